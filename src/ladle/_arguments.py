@@ -1,0 +1,43 @@
+"""Checks on the arguments that users pass."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def whole_number(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}.")
+    return number
+
+
+def seed_number(value: Any) -> int:
+    seed = whole_number("seed", value)
+    if not -(2**63) <= seed < 2**64:
+        raise ValueError(f"seed must fit in 64 bits, and {seed} does not.")
+    return seed
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be callable, not {value!r}.")
+
+
+def field_names(value: Any) -> tuple[str, ...]:
+    names = tuple(value) if np.iterable(value) and not isinstance(value, str) else (value,)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"Fields are named by strings, not by {value!r}.")
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"Name one field or more, each of them once, not {value!r}.")
+    return names

@@ -1,0 +1,240 @@
+/* Python's view of the kernels: checks buffer sizes and lets go of the GIL. See _kernel.pyi. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <string.h>
+
+#include "kernel.h"
+
+/* Winning the GIL back can take 5 ms, so work of a few microseconds keeps it. */
+enum { WORTH_RELEASING = 4096 };
+
+#define CAPSULE "ladle files"
+
+static PyThreadState *release_for(int64_t count) {
+    return count >= WORTH_RELEASING ? PyEval_SaveThread() : NULL;
+}
+
+static void reacquire(PyThreadState *thread) {
+    if (thread) PyEval_RestoreThread(thread);
+}
+
+static int require(int condition, const char *message) {
+    if (!condition) PyErr_SetString(PyExc_ValueError, message);
+    return condition;
+}
+
+/* The number of int64 in a buffer, or -1 if it does not hold whole, aligned ones. */
+static int64_t words(const Py_buffer *buffer) {
+    if (buffer->len % 8 || (buffer->len && (uintptr_t)buffer->buf % 8)) return -1;
+    return buffer->len / 8;
+}
+
+static PyObject *none_unless_error(void) {
+    if (PyErr_Occurred()) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *report(int failed, ladle_fault fault) {
+    return failed ? Py_BuildValue("Li", (long long)fault.file, fault.error) : none_unless_error();
+}
+
+static PyObject *permute(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer buffer;
+    long long length;
+    unsigned long long key;
+    if (!PyArg_ParseTuple(args, "w*LK", &buffer, &length, &key)) return NULL;
+    const int64_t count = words(&buffer);
+    if (require(count >= 0 && length >= 4 && length <= INT64_C(1) << 62, "bad values or length")) {
+        int64_t *values = buffer.buf;
+        int inside = 1;
+        PyThreadState *thread = release_for(count);
+        for (int64_t i = 0; i < count; i++) inside &= (uint64_t)values[i] < (uint64_t)length;
+        if (inside) ladle_permute(values, count, length, key);
+        reacquire(thread);
+        require(inside, "a value is out of range");
+    }
+    PyBuffer_Release(&buffer);
+    return none_unless_error();
+}
+
+static PyObject *deal(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *spans;
+    unsigned long long key;
+    Py_buffer positions, seeds, weights;
+    if (!PyArg_ParseTuple(args, "O!Kw*w*w*", &PyList_Type, &spans, &key, &positions, &seeds,
+                          &weights))
+        return NULL;
+    const int64_t room = words(&positions);
+    int ok = require(room >= 0 && words(&seeds) == room && weights.len == room * 4 &&
+                         (uintptr_t)weights.buf % 4 == 0, "the outputs differ in length");
+    int64_t at = 0;
+    for (Py_ssize_t i = 0; ok && i < PyList_Size(spans); i++) {
+        long long first, count;
+        float weight;
+        ok = PyArg_ParseTuple(PyList_GetItem(spans, i), "LLf", &first, &count, &weight) &&
+             require(count >= 0 && count <= room - at, "the spans overflow the outputs");
+        if (!ok) break;
+        ladle_deal(first, count, weight, key, (int64_t *)positions.buf + at,
+                   (int64_t *)seeds.buf + at, (float *)weights.buf + at);
+        at += count;
+    }
+    if (ok) require(at == room, "the spans do not fill the outputs");
+    PyBuffer_Release(&positions);
+    PyBuffer_Release(&seeds);
+    PyBuffer_Release(&weights);
+    return none_unless_error();
+}
+
+static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer starts, values, found;
+    if (!PyArg_ParseTuple(args, "y*y*w*", &starts, &values, &found)) return NULL;
+    const int64_t count = words(&values);
+    if (require(words(&starts) > 0 && count >= 0 && words(&found) == count, "bad buffer sizes")) {
+        PyThreadState *thread = release_for(count);
+        ladle_locate(starts.buf, words(&starts), values.buf, count, found.buf);
+        reacquire(thread);
+    }
+    PyBuffer_Release(&starts);
+    PyBuffer_Release(&values);
+    PyBuffer_Release(&found);
+    return none_unless_error();
+}
+
+typedef struct {
+    ladle_files table;
+    PyObject *sources; /* a tuple of bytes and memoryviews: it keeps paths and buffers in place */
+} handle;
+
+static void close_files(PyObject *capsule) {
+    handle *self = PyCapsule_GetPointer(capsule, CAPSULE);
+    ladle_files_unmap(&self->table);
+    Py_DECREF(self->sources);
+    PyMem_Free(self->table.files);
+    PyMem_Free(self);
+}
+
+static int describe(ladle_file *file, PyObject *source, const int64_t *stamp) {
+    if (PyBytes_Check(source)) {
+        file->path = PyBytes_AsString(source);
+        file->size = stamp[0];
+        file->mtime_ns = stamp[1];
+        file->inode = stamp[2];
+        file->check = (char)stamp[3];
+        return require(file->size >= 0, "a size is negative");
+    }
+    Py_buffer buffer;
+    if (!require(PyMemoryView_Check(source), "a source is neither bytes nor a memoryview") ||
+        PyObject_GetBuffer(source, &buffer, PyBUF_SIMPLE))
+        return 0;
+    file->base = buffer.buf;
+    file->size = buffer.len;
+    file->state = FILE_BUFFER;
+    PyBuffer_Release(&buffer);
+    return 1;
+}
+
+static PyObject *open_files(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *sources, *capsule = NULL;
+    Py_buffer stamps;
+    if (!PyArg_ParseTuple(args, "O!y*", &PyTuple_Type, &sources, &stamps)) return NULL;
+    const Py_ssize_t count = PyTuple_Size(sources);
+    handle *self = PyMem_Calloc(1, sizeof *self);
+    ladle_file *files = PyMem_Calloc((size_t)count, sizeof *files);
+    if (!self || !files) PyErr_NoMemory();
+    int ok = self && files && require(words(&stamps) == count * 4, "one stamp a source is needed");
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = describe(files + i, PyTuple_GetItem(sources, i), (int64_t *)stamps.buf + 4 * i);
+    if (ok) capsule = PyCapsule_New(self, CAPSULE, close_files);
+    if (capsule) {
+        self->table.files = files;
+        self->table.count = count;
+        self->sources = Py_NewRef(sources);
+    } else {
+        PyMem_Free(files);
+        PyMem_Free(self);
+    }
+    PyBuffer_Release(&stamps);
+    return capsule;
+}
+
+static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    handle *self = PyCapsule_GetPointer(capsule, CAPSULE);
+    if (!self) return NULL;
+    ladle_fault fault = {0, 0};
+    int failed;
+    Py_BEGIN_ALLOW_THREADS
+    failed = ladle_files_sweep(&self->table, 1, &fault);
+    Py_END_ALLOW_THREADS
+    return report(failed, fault);
+}
+
+typedef struct {
+    Py_buffer starts, segments, out;
+} column_buffers;
+
+static int fits(const column_buffers *held, int64_t rows, ladle_column *column) {
+    column->starts = held->starts.buf;
+    column->segments = held->segments.buf;
+    column->segment_count = words(&held->starts) - 1;
+    column->out = held->out.buf;
+    int64_t bytes;
+    return require(column->segment_count > 0 && column->row_bytes >= 0 &&
+                       words(&held->segments) == 3 * column->segment_count &&
+                       !__builtin_mul_overflow(rows, column->row_bytes, &bytes) &&
+                       bytes == held->out.len, "a column's buffers do not fit together");
+}
+
+static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule, *list;
+    Py_buffer index;
+    if (!PyArg_ParseTuple(args, "Oy*O!", &capsule, &index, &PyList_Type, &list)) return NULL;
+    const Py_ssize_t count = PyList_Size(list);
+    const int64_t rows = words(&index);
+    ladle_column *columns = PyMem_Calloc((size_t)count, sizeof *columns);
+    column_buffers *held = PyMem_Calloc((size_t)count, sizeof *held);
+    handle *self = columns && held ? PyCapsule_GetPointer(capsule, CAPSULE) : NULL;
+    if (!columns || !held) PyErr_NoMemory();
+    int ok = self && require(rows >= 0, "the index is not int64"), failed = 0;
+    Py_ssize_t parsed = 0;
+    while (ok && parsed < count) {
+        column_buffers *buffers = held + parsed;
+        long long row_bytes;
+        ok = PyArg_ParseTuple(PyList_GetItem(list, parsed), "y*y*Lw*", &buffers->starts,
+                              &buffers->segments, &row_bytes, &buffers->out);
+        if (!ok) break;
+        columns[parsed].row_bytes = row_bytes;
+        ok = fits(buffers, rows, columns + parsed++);
+    }
+    ladle_fault fault = {0, 0};
+    if (ok) {
+        ladle_guard_install();
+        Py_BEGIN_ALLOW_THREADS
+        failed = ladle_gather(&self->table, index.buf, rows, columns, count, &fault);
+        Py_END_ALLOW_THREADS
+    }
+    while (parsed--) {
+        PyBuffer_Release(&held[parsed].starts);
+        PyBuffer_Release(&held[parsed].segments);
+        PyBuffer_Release(&held[parsed].out);
+    }
+    PyBuffer_Release(&index);
+    PyMem_Free(columns);
+    PyMem_Free(held);
+    return report(failed, fault);
+}
+
+static PyMethodDef methods[] = {
+    {"permute", permute, METH_VARARGS, NULL},
+    {"deal", deal, METH_VARARGS, NULL},
+    {"locate", locate, METH_VARARGS, NULL},
+    {"open_files", open_files, METH_VARARGS, NULL},
+    {"sweep", sweep, METH_O, NULL},
+    {"gather", gather, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "ladle._native._kernel", .m_methods = methods,
+};
+
+PyMODINIT_FUNC PyInit__kernel(void) { return PyModuleDef_Init(&definition); }

@@ -1,0 +1,144 @@
+/* A table of files: mapped on first use, holding no descriptor, and watched for changes.
+ * There are no locks, so a table stays usable in a forked child. */
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "kernel.h"
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+enum {
+    MOST_MAPPINGS = 40000,   /* Linux allows a process 65,530; the rest are left to others */
+    FEW_FILES = 8,           /* up to here, every read is followed by a sweep */
+    REST_PER_SWEEP = 100,    /* beyond, sweeps take one part in this many of the time */
+    BLOCK = 4096,
+};
+
+static _Atomic int64_t mappings;
+
+static int64_t nanoseconds(struct timespec time) {
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec);
+}
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return nanoseconds(time);
+}
+
+static int is_same(const ladle_file *file, const struct stat *found) {
+    if (found->st_size != file->size) return 0;
+    return file->check == CHECK_SIZE ||
+           (nanoseconds(found->st_mtim) == file->mtime_ns && (int64_t)found->st_ino == file->inode);
+}
+
+static int fail(ladle_fault *fault, int64_t file, int error) {
+    *fault = (ladle_fault){file, error};
+    return -1;
+}
+
+/* O_NONBLOCK: a pipe that took the file's place must not hang us. */
+static int open_file(const ladle_file *file) {
+    return open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+}
+
+static int place_sentinel(ladle_file *file, int fd) {
+    const int64_t page_start = (file->size - 1) & -(int64_t)sysconf(_SC_PAGESIZE);
+    char block[BLOCK];
+    file->sentinel = file->base + file->size - 1;
+    file->sentinel_value = 0;
+    for (int64_t end = file->size; end > page_start;) {
+        const int64_t start = end - BLOCK > page_start ? end - BLOCK : page_start;
+        if (pread(fd, block, (size_t)(end - start), start) != end - start) return 0;
+        for (; end > start; end--) {
+            if (!block[end - 1 - start]) continue;
+            file->sentinel = file->base + end - 1;
+            file->sentinel_value = block[end - 1 - start];
+            return 1;
+        }
+    }
+    return 1;
+}
+
+/* Whatever goes wrong, the file stays FILE_UNMAPPED, and the plain read that follows says why. */
+void ladle_file_map(ladle_file *file) {
+    int untried = FILE_UNTRIED;
+    if (!atomic_compare_exchange_strong(&file->state, &untried, FILE_UNMAPPED)) return;
+    if (mappings >= MOST_MAPPINGS || file->size == 0) return;
+    const int fd = open_file(file);
+    if (fd < 0) return;
+    void *base = mmap(NULL, (size_t)file->size, PROT_READ, MAP_SHARED, fd, 0);
+    if (base != MAP_FAILED) {
+        struct stat found;
+        file->base = base;
+        if (place_sentinel(file, fd) && !fstat(fd, &found) && is_same(file, &found)) {
+            mappings++;
+            file->state = FILE_MAPPED;
+        } else {
+            munmap(base, (size_t)file->size);
+        }
+    }
+    close(fd);
+}
+
+void ladle_files_unmap(ladle_files *table) {
+    for (ladle_file *file = table->files; file < table->files + table->count; file++) {
+        if (file->state != FILE_MAPPED) continue;
+        munmap((void *)file->base, (size_t)file->size);
+        mappings--;
+    }
+}
+
+/* The check comes after the reads, so that it vouches for them. */
+int ladle_reader_close(ladle_files *table, ladle_reader *reader, ladle_fault *fault) {
+    if (reader->fd < 0) return 0;
+    struct stat found;
+    const int error = fstat(reader->fd, &found) ? errno : 0;
+    close(reader->fd);
+    reader->fd = -1;
+    if (error || !is_same(&table->files[reader->file], &found))
+        return fail(fault, reader->file, error);
+    return 0;
+}
+
+int ladle_file_read(ladle_files *table, int64_t file, int64_t offset, int64_t bytes, char *out,
+                    ladle_reader *reader, ladle_fault *fault) {
+    if (reader->fd < 0 || reader->file != file) {
+        if (ladle_reader_close(table, reader, fault)) return -1;
+        *reader = (ladle_reader){open_file(&table->files[file]), file};
+        if (reader->fd < 0) return fail(fault, file, errno);
+    }
+    for (int64_t done = 0; done < bytes;) {
+        const ssize_t got = pread(reader->fd, out + done, (size_t)(bytes - done), offset + done);
+        if (got > 0) done += got;
+        else if (got == 0 || errno != EINTR) return fail(fault, file, got ? errno : 0);
+    }
+    return 0;
+}
+
+/* Checks the files that no read will check again: mapped ones, and those only watched. */
+int ladle_files_sweep(ladle_files *table, int force, ladle_fault *fault) {
+    const int64_t start = now();
+    if (!force && start < table->next_sweep_ns) return 0;
+    int64_t checked = 0;
+    for (int64_t i = 0; i < table->count; i++) {
+        const ladle_file *file = &table->files[i];
+        if (file->state != FILE_MAPPED && file->check != CHECK_ALWAYS) continue;
+        struct stat found;
+        const int error = stat(file->path, &found) ? errno : 0;
+        if (error || !is_same(file, &found)) {
+            table->next_sweep_ns = 0;
+            return fail(fault, i, error);
+        }
+        checked++;
+    }
+    if (table->count > FEW_FILES && checked)
+        table->next_sweep_ns = start + (now() - start) * REST_PER_SWEEP;
+    return 0;
+}

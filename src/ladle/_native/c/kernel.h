@@ -1,0 +1,107 @@
+/* ladle's kernels: plain C over plain buffers. Only binding.c knows Python. */
+#ifndef LADLE_KERNEL_H
+#define LADLE_KERNEL_H
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline))
+
+/* Defines NAME, which runs BODY compiled for the widest vectors that this processor has. */
+#if defined(__x86_64__)
+#define AVX2 __attribute__((target("avx2")))
+#define VECTORISED(name, body, params, args)                  \
+    AVX2 static void name##_avx2 params { body args; }        \
+    static void name params {                                 \
+        if (__builtin_cpu_supports("avx2")) name##_avx2 args; \
+        else body args;                                       \
+    }
+#else
+#define VECTORISED(name, body, params, args) \
+    static void name params { body args; }
+#endif
+
+/* order.c */
+
+void ladle_permute(int64_t *values, int64_t count, int64_t length, uint64_t key);
+void ladle_deal(int64_t first, int64_t count, float weight, uint64_t key, int64_t *positions,
+                int64_t *seeds, float *weights);
+
+/* files.c */
+
+enum { FILE_UNTRIED, FILE_UNMAPPED, FILE_MAPPED, FILE_BUFFER };
+enum { CHECK_ALL, CHECK_SIZE, CHECK_ALWAYS };
+
+typedef struct {
+    const char *base; /* valid once state is FILE_MAPPED or FILE_BUFFER */
+    int64_t size;
+    const char *sentinel; /* see ladle_file_intact */
+    _Atomic int state;
+    char sentinel_value;
+    char check;
+    int64_t mtime_ns, inode;
+    const char *path;
+} ladle_file;
+
+typedef struct {
+    ladle_file *files;
+    int64_t count;
+    _Atomic int64_t next_sweep_ns;
+} ladle_files;
+
+/* What stopped a read. */
+typedef struct {
+    int64_t file; /* -1: an index or a segment was out of bounds */
+    int error;    /* errno, or 0 if the file is no longer the one described */
+} ladle_fault;
+
+/* The one descriptor that a call keeps while it reads files that are not mapped. */
+typedef struct {
+    int fd;
+    int64_t file;
+} ladle_reader;
+
+/* These return 0, or -1 after filling in the fault. */
+int ladle_file_read(ladle_files *, int64_t file, int64_t offset, int64_t bytes, char *out,
+                    ladle_reader *, ladle_fault *);
+int ladle_reader_close(ladle_files *, ladle_reader *, ladle_fault *);
+int ladle_files_sweep(ladle_files *, int force, ladle_fault *);
+
+void ladle_file_map(ladle_file *);
+void ladle_files_unmap(ladle_files *);
+
+/* The rest of a shrunken file's last page reads as zeros, without a signal. The sentinel is the
+ * last byte of the file's final page that was not zero, so any cut that changes a value either
+ * clears the sentinel or makes reading it fault. */
+INLINE int ladle_file_intact(const ladle_file *file) {
+    return !file->sentinel || *(const volatile char *)file->sentinel == file->sentinel_value;
+}
+
+/* guard.c */
+
+/* Runs work(argument). Returns NULL, or the address at which it met a bus error. */
+const void *ladle_guarded(void (*work)(void *), void *argument);
+/* Puts the guard's handler in front of any other. Calls must not overlap. */
+void ladle_guard_install(void);
+
+/* gather.c */
+
+typedef struct {
+    int64_t file, offset, stride;
+} ladle_segment;
+
+/* Segment s holds rows starts[s] up to starts[s + 1], each row_bytes long. */
+typedef struct {
+    const int64_t *starts;
+    const ladle_segment *segments;
+    int64_t segment_count, row_bytes;
+    char *out;
+} ladle_column;
+
+void ladle_locate(const int64_t *starts, int64_t start_count, const int64_t *values,
+                  int64_t count, int64_t *found);
+int ladle_gather(ladle_files *, const int64_t *index, int64_t count, const ladle_column *columns,
+                 int64_t column_count, ladle_fault *);
+
+#endif

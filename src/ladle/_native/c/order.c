@@ -1,0 +1,74 @@
+/* The shuffle and the row seeds. Checkpoints depend on every bit: see docs/formats.md. */
+#include "kernel.h"
+
+#define GAMMA UINT64_C(0x9E3779B97F4A7C15)
+enum { ROUNDS = 8, LANES = 64 };
+
+INLINE uint64_t mix(uint64_t x) {
+    x = (x ^ (x >> 30)) * UINT64_C(0xBF58476D1CE4E5B9);
+    x = (x ^ (x >> 27)) * UINT64_C(0x94D049BB133111EB);
+    return x ^ (x >> 31);
+}
+
+/* A Feistel network on (high, low), where low has low_bits bits and high < high_limit. That domain
+ * exceeds the length by less than its square root, so values seldom need a second pass. */
+typedef struct {
+    uint64_t keys[ROUNDS];
+    uint32_t low_bits, high_limit;
+} network;
+
+INLINE uint32_t scramble(uint32_t x, uint64_t key) {
+    x = (x ^ (uint32_t)key) * UINT32_C(0x9E3779B1);
+    return ((x ^ (x >> 15)) + (uint32_t)(key >> 32)) * UINT32_C(0x85EBCA6B);
+}
+
+INLINE void encipher(const network *net, int64_t *values, int count) {
+    uint32_t high[LANES], low[LANES];
+    const uint32_t bits = net->low_bits, limit = net->high_limit;
+    for (int i = 0; i < count; i++) {
+        high[i] = (uint32_t)((uint64_t)values[i] >> bits);
+        low[i] = (uint32_t)values[i] & ((UINT32_C(1) << bits) - 1);
+    }
+    for (int round = 0; round < ROUNDS; round += 2) {
+        const uint64_t first = net->keys[round], second = net->keys[round + 1];
+        for (int i = 0; i < count; i++) {
+            uint32_t sum = high[i] + (uint32_t)(((uint64_t)scramble(low[i], first) * limit) >> 32);
+            high[i] = sum - limit < sum ? sum - limit : sum;
+        }
+        for (int i = 0; i < count; i++) low[i] ^= scramble(high[i], second) >> (32 - bits);
+    }
+    for (int i = 0; i < count; i++) values[i] = (int64_t)((uint64_t)high[i] << bits | low[i]);
+}
+
+INLINE void permute_all(const network *net, int64_t *values, int64_t count, int64_t length) {
+    for (int64_t at = 0; at < count; at += LANES) {
+        const int lanes = count - at < LANES ? (int)(count - at) : LANES;
+        encipher(net, values + at, lanes);
+        for (int i = 0; i < lanes; i++)
+            while (values[at + i] >= length) encipher(net, values + at + i, 1);
+    }
+}
+
+VECTORISED(permute, permute_all,
+           (const network *net, int64_t *values, int64_t count, int64_t length),
+           (net, values, count, length))
+
+/* Needs 4 <= length <= 2^62, and every value in [0, length). */
+void ladle_permute(int64_t *values, int64_t count, int64_t length, uint64_t key) {
+    network net;
+    for (int round = 0; round < ROUNDS; round++)
+        net.keys[round] = mix(key + GAMMA * (uint64_t)(round + 1));
+    net.low_bits = (uint32_t)(64 - __builtin_clzll((uint64_t)length - 1)) / 2;
+    net.high_limit = (uint32_t)((length - 1) >> net.low_bits) + 1;
+    permute(&net, values, count, length);
+}
+
+void ladle_deal(int64_t first, int64_t count, float weight, uint64_t key, int64_t *positions,
+                int64_t *seeds, float *weights) {
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t position = (uint64_t)first + (uint64_t)i;
+        positions[i] = (int64_t)position;
+        seeds[i] = (int64_t)(mix(key + GAMMA * (position + 1)) >> 1);
+        weights[i] = weight;
+    }
+}

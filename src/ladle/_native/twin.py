@@ -1,0 +1,139 @@
+"""Each C kernel again in plain NumPy: the oracle in tests, and the fallback without a compiler."""
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle._types import Array, Index
+
+# How a file is checked for changes: the last number of its stamp.
+CHECK_ALL, CHECK_SIZE, CHECK_ALWAYS = range(3)
+
+GAMMA = 0x9E3779B97F4A7C15
+_ROUNDS = 8
+_LOW_32 = np.uint64(0xFFFFFFFF)
+
+# A file's number (-1: an index or a segment was out of bounds), and errno (0: the file changed).
+Fault = tuple[int, int]
+
+
+def stream(key: int, positions: Array) -> Array:
+    """The outputs of SplitMix64, started from `key`, at these positions."""
+    x: Array = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA) + np.uint64(key)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ (x >> np.uint64(31)))
+
+
+def _scramble(x: Array, key: np.uint64) -> Array:
+    x = (x ^ (key & _LOW_32)) * np.uint64(0x9E3779B1) & _LOW_32
+    x = ((x ^ (x >> np.uint64(15))) + (key >> np.uint64(32))) * np.uint64(0x85EBCA6B)
+    return np.asarray(x & _LOW_32)
+
+
+def permute(values: Index, length: int, key: int, /) -> None:
+    """Replace each value by its image under the permutation of range(length) that `key` picks."""
+    if values.size and not 0 <= values.min() <= values.max() < length:
+        raise ValueError("a value is out of range")
+    keys = stream(key, np.arange(_ROUNDS))
+    low_bits = (length - 1).bit_length() // 2
+    bits, limit = np.uint64(low_bits), np.uint64(((length - 1) >> low_bits) + 1)
+    walking = np.arange(len(values))
+    while len(walking):
+        high, low = np.divmod(values[walking].astype(np.uint64), np.uint64(1 << low_bits))
+        for first, second in keys.reshape(-1, 2):
+            high = (high + (_scramble(low, first) * limit >> np.uint64(32))) % limit
+            low ^= _scramble(high, second) >> (np.uint64(32) - bits)
+        values[walking] = high << bits | low
+        walking = walking[values[walking] >= length]
+
+
+def deal(
+    spans: list[tuple[int, int, float]], key: int, positions: Index, seeds: Index, weights: Array, /
+) -> None:
+    """Spell out (first position, count, weight) spans, and give each position its seed."""
+    at = 0
+    for first, count, weight in spans:
+        positions[at : at + count] = np.arange(first, first + count)
+        weights[at : at + count] = weight
+        at += count
+    seeds[:] = stream(key, positions) >> np.uint64(1)
+
+
+def locate(starts: Index, values: Index, found: Index, /) -> None:
+    """Find the last of the ascending `starts` that is at or below each value."""
+    found[:] = np.maximum(np.searchsorted(starts, values, side="right") - 1, 0)
+
+
+class _Files(NamedTuple):
+    sources: tuple[bytes | memoryview, ...]
+    stamps: Index
+    read: Array  # which of them have been read from
+
+
+def open_files(sources: tuple[bytes | memoryview, ...], stamps: Index, /) -> Any:
+    """A table of paths and buffers. A path's stamp is (size, mtime in ns, inode, check)."""
+    return _Files(sources, stamps.reshape(-1, 4), np.zeros(len(sources), bool))
+
+
+def _is_same(found: os.stat_result, stamp: Index) -> bool:
+    size, mtime_ns, inode, check = stamp.tolist()
+    unmoved = (found.st_mtime_ns - mtime_ns) % 2**64 == (found.st_ino - inode) % 2**64 == 0
+    return bool(found.st_size == size and (check == CHECK_SIZE or unmoved))
+
+
+def sweep(files: Any, /) -> Fault | None:
+    """Check that the files read so far, and those marked CHECK_ALWAYS, are as stamped."""
+    for file in np.flatnonzero(files.read | (files.stamps[:, 3] == CHECK_ALWAYS)).tolist():
+        try:
+            if not _is_same(os.stat(files.sources[file]), files.stamps[file]):
+                return file, 0
+        except OSError as error:
+            return file, error.errno or 0
+    return None
+
+
+def gather(
+    files: Any, index: Index, columns: list[tuple[Index, Index, int, Array]], /
+) -> Fault | None:
+    """Copy the rows `index` of each (starts, segments, row bytes, output) column.
+
+    Segment s is (file, offset, stride), and holds the rows from starts[s] up to starts[s + 1].
+    """
+    for starts, segments, row_bytes, out in columns:
+        if not row_bytes or not len(index):
+            continue
+        if index.min() < starts[0] or index.max() >= starts[-1]:
+            return -1, 0
+        found = np.searchsorted(starts, index, side="right") - 1
+        file_of, offsets, strides = segments[found].T
+        offsets = offsets + (index - starts[found]) * strides
+        rows = out.reshape(-1).view(np.uint8).reshape(len(index), row_bytes)
+        by_file = np.argsort(file_of, kind="stable")
+        for slots in np.split(by_file, np.flatnonzero(np.diff(file_of[by_file])) + 1):
+            if fault := _copy(files, int(file_of[slots[0]]), offsets[slots], rows, slots):
+                return fault
+    return None
+
+
+def _copy(files: _Files, file: int, offsets: Index, rows: Array, slots: Index) -> Fault | None:
+    source, row_bytes = files.sources[file], rows.shape[1]
+    size = source.nbytes if isinstance(source, memoryview) else files.stamps[file, 0]
+    if offsets.min() < 0 or offsets.max() > size - row_bytes:
+        return -1, 0
+    if isinstance(source, memoryview):
+        data = np.frombuffer(source, np.uint8)
+        rows[slots] = np.lib.stride_tricks.sliding_window_view(data, row_bytes)[offsets]
+        return None
+    # Plain reads, since Python cannot survive a mapped file that shrinks.
+    try:
+        with open(source, "rb") as stream:
+            for slot, offset in zip(slots.tolist(), offsets.tolist(), strict=True):
+                stream.seek(offset)
+                if stream.readinto(rows[slot].data) != row_bytes:
+                    return file, 0
+            files.read[file] = True
+            return None if _is_same(os.fstat(stream.fileno()), files.stamps[file]) else (file, 0)
+    except OSError as error:
+        return file, error.errno or 0

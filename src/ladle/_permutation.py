@@ -1,0 +1,51 @@
+"""Seeded permutations of any length in O(1) memory. A stored format: see docs/formats.md."""
+
+import enum
+import functools
+
+import numpy as np
+
+from ladle._native import kernel, twin
+from ladle._types import Index
+
+MOST_ROWS = 2**62
+
+# A Feistel network's halves are too small here to be uniform, and a table costs next to nothing.
+_SHORT = 1024
+
+
+class Purpose(enum.IntEnum):
+    """Keeps apart the keys that one seed gives."""
+
+    SHUFFLE = 1
+    ROW_SEEDS = 2
+    SPLIT = 3
+    SAMPLE = 4
+
+
+def derive_key(purpose: Purpose, *numbers: int) -> int:
+    key = int(purpose)
+    for number in numbers:
+        key = _mix(_mix(key + twin.GAMMA) + number)
+    return key
+
+
+def _mix(x: int) -> int:
+    x %= 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def permute(positions: Index, length: int, key: int) -> Index:
+    """Overwrite `positions` with the rows that the permutation puts there, and return them."""
+    if length > _SHORT:
+        kernel.permute(positions, length, key)
+    else:
+        positions[:] = _table(length, key)[positions]
+    return positions
+
+
+@functools.lru_cache(maxsize=16)
+def _table(length: int, key: int) -> Index:
+    return np.argsort(twin.stream(key, np.arange(length)))
