@@ -1,0 +1,68 @@
+"""The source for rows that lie in arrays: in files, in the cache or in memory."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ladle._dataset.columns import Column, join_columns
+from ladle._dataset.rowmaps import groups, locate
+from ladle._dataset.source import Field, Partition, field_bytes
+from ladle._storage.files import FileSet
+from ladle._storage.table import FileTable
+from ladle._types import Allocate, Array, Batch, Index
+
+
+class ArraySource:
+    def __init__(self, files: FileSet, columns: dict[str, Column]) -> None:
+        self.files, self.columns = files, columns
+        self.fields = {name: column.field for name, column in columns.items()}
+        self._plain_bytes = {
+            name: field_bytes(column.field) for name, column in columns.items() if column.is_plain
+        }
+
+    @classmethod
+    def joined(cls, sources: Sequence["ArraySource"], fields: dict[str, Field]) -> "ArraySource":
+        """The sources' rows one after another."""
+        files, firsts = FileSet.joined([source.files for source in sources])
+        numbered = list(zip(sources, firsts, strict=True))
+        columns = {
+            name: join_columns(field, [one.columns[name].renumbered(at) for one, at in numbered])
+            for name, field in fields.items()
+        }
+        return cls(files, columns)
+
+    def __len__(self) -> int:
+        return next(iter(self.columns.values())).length
+
+    def read(self, index: Index, names: Sequence[str], allocate: Allocate) -> Batch:
+        table = self.files.table()
+        batch, requests = {}, []
+        for name in names:
+            column = self.columns[name]
+            out = batch[name] = allocate((len(index), *column.field.shape), column.field.dtype)
+            if name in self._plain_bytes:
+                requests.append((column.starts, column.segments, self._plain_bytes[name], out))
+            else:
+                _read_and_convert(table, column, index, out)
+        table.gather(index, requests)
+        return batch
+
+    def partitions(self) -> list[Partition]:
+        paths = self.files.paths
+        return [
+            Partition([paths[file] for file in column.segments[:, 0].tolist()], column.starts)
+            for column in self.columns.values()
+        ]
+
+    def check(self) -> None:
+        self.files.table().sweep()
+
+
+def _read_and_convert(table: FileTable, column: Column, index: Index, out: Array) -> None:
+    for number, slots in groups(column.form_of[locate(column.starts, index)]):
+        form = column.forms[number]
+        stored = np.empty((len(slots), *form.shape), form.dtype)
+        row_bytes = math.prod(form.shape) * form.dtype.itemsize
+        table.gather(index[slots], [(column.starts, column.segments, row_bytes, stored)])
+        out[slots] = form.decode(stored)

@@ -1,0 +1,60 @@
+"""Datasets one after another."""
+
+from collections.abc import Iterable
+
+from ladle._dataset.arrays import ArraySource
+from ladle._dataset.columns import common_field
+from ladle._dataset.dataset import Dataset
+from ladle._dataset.rowmaps import join, starts_of
+from ladle._dataset.source import Field
+from ladle._errors import DataError
+from ladle._permutation import MOST_ROWS
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """A view of the datasets' rows one after another. They must have the same fields."""
+    if isinstance(datasets, Dataset):
+        raise TypeError("concat takes a list of datasets: ladle.concat([a, b]).")
+    parts = list(datasets)
+    if not parts:
+        raise ValueError("concat needs at least one dataset.")
+    for part in parts:
+        if not isinstance(part, Dataset):
+            raise TypeError(f"concat takes datasets from ladle.open, not {type(part).__name__}.")
+    fields = _common_fields(parts)
+    sources = list({id(part._source): part._source for part in parts}.values())
+    if max(sum(map(len, parts)), sum(map(len, sources))) > MOST_ROWS:
+        raise ValueError("These datasets together have more than 2**62 rows.")
+    first_rows = dict(zip(map(id, sources), starts_of([len(one) for one in sources]), strict=False))
+    rows = join([part._rows for part in parts], [first_rows[id(part._source)] for part in parts])
+    if len(sources) == 1:
+        return Dataset(sources[0], rows)
+    arrays = [source for source in sources if isinstance(source, ArraySource)]
+    assert len(arrays) == len(sources)
+    joined = ArraySource.joined(arrays, fields)
+    joined.files.table()  # takes over the parts' hold on the cache
+    return Dataset(joined, rows)
+
+
+def _common_fields(parts: list[Dataset]) -> dict[str, Field]:
+    fields = parts[0].fields
+    for number, part in enumerate(parts):
+        theirs = part.fields
+        if theirs.keys() != fields.keys():
+            raise DataError(
+                f"{_name(parts, number)} has the fields {list(theirs)}, but {_name(parts, 0)} has "
+                f"{list(fields)}. Open both with fields= to pick or rename the same ones."
+            )
+        for name, field in theirs.items():
+            if (common := common_field(fields[name], field)) is None:
+                raise DataError(
+                    f"Field {name!r} is {field} in {_name(parts, number)}, but {fields[name]} in "
+                    f"{_name(parts, 0)}. Rows must agree in dtype and shape: convert one of them."
+                )
+            fields[name] = common
+    return fields
+
+
+def _name(parts: list[Dataset], number: int) -> str:
+    path = parts[number]._source.partitions()[0].paths[0]
+    return f"dataset {number} ({path})" if path else f"dataset {number}"

@@ -1,0 +1,193 @@
+"""The Dataset: a source, and which of its rows it shows."""
+
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ladle._arguments import field_names, function, one_of, seed_number, whole_number
+from ladle._dataset import by_file, splitting
+from ladle._dataset.rowmaps import Listed, RowMap, Runs, compose, pieces
+from ladle._dataset.saving import save
+from ladle._dataset.source import Field, File, Source, field_bytes
+from ladle._errors import count_text, list_text, size_text
+from ladle._types import Allocate, Array, Batch, Index
+
+_SCAN_BYTES = 2**23
+
+
+class Dataset:
+    """Rows that stay where they are until they are read. Made by `ladle.open`; immutable.
+
+    `ds[i]` is one row as a dict. A slice, an array of row numbers or a mask gives a dict of arrays.
+    """
+
+    __module__ = "ladle"
+
+    def __init__(self, source: Source, rows: RowMap | None = None) -> None:
+        self._source = source
+        self._rows = Runs([0], [len(source)]) if rows is None else rows
+        self._names = tuple(source.fields)
+        self._files: list[File] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self._source, self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """Each field's `.dtype` and `.shape`, for one row."""
+        return dict(self._source.fields)
+
+    @property
+    def files(self) -> list[File]:
+        """The files behind the dataset, each with its `.path` and the `.rows` that come from it."""
+        if self._files is None:
+            self._files = by_file.list_files(self._rows, self._source)
+        return list(self._files)
+
+    def __repr__(self) -> str:
+        fields = list_text(f"{name}: {field}" for name, field in self._source.fields.items())
+        paths = {path for partition in self._source.partitions() for path in partition.paths}
+        rows = count_text(len(self), "row")
+        if len(self) < len(self._source):
+            rows += f" of {len(self._source):,}"
+        place = f"in {count_text(len(paths - {''}), 'file')}" if paths - {""} else "in memory"
+        return (
+            f"<ladle.Dataset: {rows} {place}, {size_text(len(self) * self._row_bytes())}; {fields}>"
+        )
+
+    def __getitem__(self, key: int | slice | Sequence[int] | Array) -> Batch:
+        if isinstance(key, int | np.integer) or getattr(key, "ndim", None) == 0:
+            return self.__getitems__([whole_number("A row number", key)])[0]
+        return self._read(self._index(key))
+
+    def __getitems__(self, keys: Sequence[Any]) -> list[Batch]:
+        """What a PyTorch DataLoader calls for a whole batch."""
+        return _as_rows(self._read(self._index(list(keys))))
+
+    def __iter__(self) -> Iterator[Batch]:
+        for _, batch in self._scan(self._names):
+            yield from _as_rows(batch)
+
+    def select(self, indices: slice | Sequence[int] | Array) -> "Dataset":
+        """A view of these rows, in this order. Takes row numbers, a slice or a mask."""
+        span = range(len(self))[indices] if isinstance(indices, slice) else None
+        if span is not None and span.step == 1:
+            return self._view(Runs([span.start], [len(span)]))
+        return self._view(Listed(self._index(indices)))
+
+    def filter(
+        self, fn: Callable[[Batch], Array], fields: str | Iterable[str] | None = None
+    ) -> "Dataset":
+        """A view of the rows that `fn` keeps. It takes a dict of arrays and returns a mask.
+
+        Reads the data once, a piece at a time: only the named `fields`, if any are.
+        """
+        function("fn", fn)
+        names = self._names if fields is None else field_names(fields)
+        if unknown := [name for name in names if name not in self._names]:
+            raise ValueError(f"There is no field {unknown[0]!r}, only {list(self._names)}.")
+        kept = [np.empty(0, np.int64)]
+        for index, batch in self._scan(names):
+            mask = np.asarray(fn(batch))
+            if mask.dtype != bool or mask.shape != index.shape:
+                raise ValueError(
+                    f"filter's function must return one bool a row, with shape {index.shape}, but "
+                    f"it returned {mask.dtype} {mask.shape}."
+                )
+            kept.append(index[mask])
+        return self._view(Listed(np.concatenate(kept)))
+
+    def select_files(self, fn: Callable[[Path], object]) -> "Dataset":
+        """A view of the rows in the files whose path `fn` accepts."""
+        function("fn", fn)
+        stretches = by_file.leading_stretches(self._rows, self._source, "select_files")
+        present = np.unique(stretches.files).tolist()
+        return self._view(stretches.in_files(n for n in present if fn(Path(stretches.paths[n]))))
+
+    def sample_per_file(self, n: int, seed: int = 0) -> "Dataset":
+        """A view of at most `n` rows from each file, drawn without replacement, kept in order."""
+        n, seed = whole_number("n", n, 0), seed_number(seed)
+        stretches = by_file.leading_stretches(self._rows, self._source, "sample_per_file")
+        return self._view(by_file.sample(stretches, n, seed))
+
+    def split(self, fractions: Iterable[float], seed: int = 0, by: str = "row") -> list["Dataset"]:
+        """Disjoint random views with these fractions of the rows, which add up to 1.
+
+        With `by="file"` no file is divided, so the fractions are met only roughly.
+        """
+        shares, seed = splitting.checked_fractions(fractions), seed_number(seed)
+        if one_of("by", by, ("row", "file")) == "row":
+            parts = splitting.by_row(len(self), shares, seed)
+        else:
+            stretches = by_file.leading_stretches(self._rows, self._source, 'by="file"')
+            parts = splitting.by_file(stretches, shares, seed)
+        return [self._view(part) for part in parts]
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write one .npy file a field, and a manifest, into a new or empty folder: all or nothing.
+
+        `ladle.open(folder)` gives the same fields back.
+        """
+        save(os.fspath(folder), self.fields, len(self), lambda name: self._scan([name]))
+
+    def _view(self, rows: RowMap) -> "Dataset":
+        return Dataset(self._source, compose(rows, self._rows))
+
+    def _row_bytes(self, names: Iterable[str] | None = None) -> int:
+        return sum(field_bytes(self._source.fields[name]) for name in names or self._names)
+
+    def _read(
+        self, index: Index, allocate: Allocate = np.empty, names: Sequence[str] | None = None
+    ) -> Batch:
+        return self._source.read(self._rows(index), names or self._names, allocate)
+
+    def _check(self) -> None:
+        self._source.check()
+
+    def _scan(self, names: Sequence[str]) -> Iterator[tuple[Index, Batch]]:
+        """All rows in order, in pieces of bounded size."""
+        self._check()
+        for index in pieces(len(self), max(_SCAN_BYTES // (self._row_bytes(names) + 16), 1)):
+            yield index, self._read(index, names=names)
+        self._check()
+
+    def _index(self, key: Any) -> Index:
+        """A fresh array of row numbers that are in range."""
+        length = len(self)
+        if isinstance(key, slice):
+            return np.arange(*key.indices(length), dtype=np.int64)
+        if isinstance(key, str):
+            raise TypeError(f"A dataset is indexed by row. For a field, use ds[rows][{key!r}].")
+        given = np.asarray(key)
+        if given.dtype == object and given.ndim == 1:  # integers too large for NumPy
+            given = np.array([min(max(operator.index(n), -(2**63)), 2**63 - 1) for n in given])
+        if (
+            isinstance(key, tuple)
+            or given.ndim != 1
+            or (given.size and given.dtype.kind not in "iub")
+        ):
+            raise TypeError(
+                "Rows are picked by an integer, a slice, or a flat list or array of integers or "
+                f"bools, not by {type(key).__name__} of {given.dtype} {given.shape}."
+            )
+        if given.dtype == bool:
+            if len(given) != length:
+                raise IndexError(f"The mask has {len(given):,} entries for {length:,} rows.")
+            return np.flatnonzero(given)
+        for row in (int(given.min()), int(given.max())) if given.size else ():
+            if not -length <= row < length:
+                raise IndexError(f"Row {row:,} is out of range: there are {length:,}.")
+        index = given.astype(np.int64)
+        index[index < 0] += length
+        return index
+
+
+def _as_rows(batch: Batch) -> list[Batch]:
+    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]

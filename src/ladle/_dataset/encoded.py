@@ -1,0 +1,63 @@
+"""The source that shows one field of another as a vocabulary's ids."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ladle._arguments import whole_number
+from ladle._dataset.source import Field, Partition, Source
+from ladle._types import Allocate, Batch, Index
+
+_ID = np.dtype(np.int64)
+
+
+class Vocabulary(Protocol):
+    @property
+    def id_limit(self) -> int: ...
+
+    def encode(self, keys: Any, unknown: int | None = None) -> Index: ...
+
+
+class EncodedSource:
+    def __init__(self, inner: Source, name: str, vocab: Vocabulary, unknown: int | None) -> None:
+        self._inner, self._name, self._vocab, self._unknown = inner, name, vocab, unknown
+        self.fields = {**inner.fields, name: Field(_ID, inner.fields[name].shape)}
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def read(self, index: Index, names: Sequence[str], allocate: Allocate) -> Batch:
+        batch = self._inner.read(index, names, allocate)
+        if self._name in names:
+            keys = batch[self._name]
+            ids = batch[self._name] = allocate(keys.shape, _ID)
+            ids[...] = self._vocab.encode(keys, self._unknown)
+        return batch
+
+    def partitions(self) -> list[Partition]:
+        return self._inner.partitions()
+
+    def check(self) -> None:
+        self._inner.check()
+
+
+def encoded_source(source: Source, field: str, vocab: Any, unknown: int | None = None) -> Source:
+    if not isinstance(field, str):
+        raise TypeError(f"The field to encode is named by a string, not by {field!r}.")
+    if field not in source.fields:
+        raise ValueError(f"There is no field {field!r}, only {list(source.fields)}.")
+    # Asked of the class, since reading an instance's id_limit goes to its store.
+    if not all(hasattr(type(vocab), name) for name in ("encode", "id_limit")):
+        raise TypeError(f"vocab must be a ladle.Vocab, not {type(vocab).__name__}.")
+    dtype = source.fields[field].dtype
+    if dtype.kind not in "USOTiuV" or dtype.names:
+        raise TypeError(
+            f"The field {field!r} holds {dtype}, but a vocabulary's keys are strings, bytes, "
+            "UUIDs or integers. Store the labels as one of those."
+        )
+    if unknown is not None:
+        unknown = whole_number("unknown", unknown)
+        if not -(2**63) <= unknown < 2**63:
+            raise ValueError(f"unknown must fit in int64, and {unknown} does not.")
+    return EncodedSource(source, field, vocab, unknown)

@@ -1,0 +1,170 @@
+"""Views as maps from a view's row numbers to its source's."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from ladle._native import kernel
+from ladle._permutation import permute
+from ladle._types import Array, Index
+
+# A computed map is spelled out instead when that is cheap, or when it would nest too deeply.
+_CHEAP_ROWS = 2**16
+_MOST_DEPTH = 6
+_PIECE_ROWS = 2**18
+
+
+class RowMap(Protocol):
+    depth: int
+
+    def __len__(self) -> int: ...
+
+    def __call__(self, index: Index) -> Index:
+        """The result may be `index` itself, which is never changed."""
+
+
+def starts_of(lengths: Sequence[int] | Array) -> Index:
+    """0, and then the running total."""
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+
+
+def locate(starts: Index, index: Index) -> Index:
+    """Which of the ranges that `starts` bounds holds each row."""
+    found = np.empty(len(index), np.int64)
+    kernel.locate(starts[:-1], index, found)
+    return found
+
+
+def pieces(length: int, size: int = _PIECE_ROWS) -> Iterator[Index]:
+    """range(length) as arrays of bounded size."""
+    for first in range(0, length, size):
+        yield np.arange(first, min(first + size, length), dtype=np.int64)
+
+
+class Runs:
+    """Ranges of consecutive rows, one after another."""
+
+    depth = 0
+
+    def __init__(self, firsts: Sequence[int] | Index, lengths: Sequence[int] | Index) -> None:
+        has_rows = np.asarray(lengths) > 0
+        begin, size = (np.asarray(part, np.int64)[has_rows] for part in (firsts, lengths))
+        fresh = np.ones(len(begin), bool)  # not the continuation of the run before
+        fresh[1:] = begin[1:] != begin[:-1] + size[:-1]
+        self.firsts = begin[fresh]
+        self.starts = starts_of(size)[np.append(fresh, True)]
+        self._shifts = self.firsts - self.starts[:-1]
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __call__(self, index: Index) -> Index:
+        if len(self._shifts) > 1:
+            rows: Index = index + self._shifts[locate(self.starts, index)]
+            return rows
+        return index + self._shifts[0] if len(self._shifts) and self._shifts[0] else index
+
+    def cut(self, at: Index) -> tuple[Index, Index]:
+        """The firsts and lengths of these runs, once cut before each of the ascending rows `at`."""
+        ends = self.firsts + np.diff(self.starts)
+        low, high = np.searchsorted(at, self.firsts, "right"), np.searchsorted(at, ends, "left")
+        cuts = high - low
+        inside = at[np.repeat(low - starts_of(cuts)[:-1], cuts) + np.arange(cuts.sum())]
+        starts = np.union1d(self.starts, inside - np.repeat(self._shifts, cuts))
+        return self(starts[:-1]), np.diff(starts)
+
+
+class Listed:
+    depth = 0
+
+    def __init__(self, rows: Index) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __call__(self, index: Index) -> Index:
+        return self._rows[index]
+
+
+class Shuffled:
+    """A seeded permutation of range(length)."""
+
+    depth = 0
+
+    def __init__(self, length: int, key: int) -> None:
+        self._length, self._key = length, key
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __call__(self, index: Index) -> Index:
+        return permute(index.copy(), self._length, self._key)
+
+
+class _Composed:
+    def __init__(self, view: RowMap, of: RowMap) -> None:
+        self._view, self._of = view, of
+        self.depth = max(view.depth, of.depth) + 1
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def __call__(self, index: Index) -> Index:
+        return self._of(self._view(index))
+
+
+class _Joined:
+    def __init__(self, maps: Sequence[RowMap], shifts: Sequence[int]) -> None:
+        self._maps, self._shifts = maps, shifts
+        self._starts = starts_of([len(one) for one in maps])
+        self.depth = max(one.depth for one in maps) + 1
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __call__(self, index: Index) -> Index:
+        rows = np.empty_like(index)
+        for part, slots in groups(locate(self._starts, index)):
+            rows[slots] = self._maps[part](index[slots] - self._starts[part]) + self._shifts[part]
+        return rows
+
+
+def groups(labels: Index) -> Iterator[tuple[int, Index]]:
+    """Each label that occurs, with the places where it does."""
+    if len(labels):
+        places = np.argsort(labels, kind="stable")
+        for slots in np.split(places, np.flatnonzero(np.diff(labels[places])) + 1):
+            yield int(labels[slots[0]]), slots
+
+
+def compose(view: RowMap, of: RowMap) -> RowMap:
+    """The map of a view whose row numbers are those of another view."""
+    if isinstance(view, Runs) and isinstance(of, Runs):
+        firsts, lengths = view.cut(of.starts)
+        return Runs(of(firsts), lengths)
+    listed = isinstance(view, Listed) or isinstance(of, Listed)
+    return _settled(_Composed(view, of), listed)
+
+
+def join(maps: Sequence[RowMap], shifts: Sequence[int]) -> RowMap:
+    """The maps one after another, each one's results shifted."""
+    runs = [one for one in maps if isinstance(one, Runs)]
+    if len(runs) == len(maps):
+        return Runs(
+            np.concatenate([one.firsts + shift for one, shift in zip(runs, shifts, strict=True)]),
+            np.concatenate([np.diff(one.starts) for one in runs]),
+        )
+    joined = _Joined(maps, shifts)
+    computed_rows = sum(len(one) for one in maps if not isinstance(one, Listed))
+    return _settled(joined, computed_rows <= _CHEAP_ROWS)
+
+
+def _settled(rows: RowMap, spell_out: bool) -> RowMap:
+    if not spell_out and len(rows) > _CHEAP_ROWS and rows.depth <= _MOST_DEPTH:
+        return rows
+    listed = np.empty(len(rows), np.int64)
+    for index in pieces(len(rows)):
+        listed[index] = rows(index)
+    return Listed(listed)

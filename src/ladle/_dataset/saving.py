@@ -1,0 +1,93 @@
+"""Writes a dataset as plain .npy files: all of them, or nothing."""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ladle._dataset.source import Field, field_bytes
+from ladle._formats import manifest, npy
+from ladle._progress import progress
+from ladle._storage.locks import locked
+from ladle._types import Batch, Index
+
+Scan = Callable[[str], Iterator[tuple[Index, Batch]]]
+
+_STAGE = ".ladle-saving"  # hidden, so that ladle.open passes over what a killed save leaves
+_LOCK = ".lock"
+
+
+def save(folder: str, fields: dict[str, Field], rows: int, scan: Scan) -> None:
+    folder = os.path.realpath(os.path.expanduser(folder))
+    if not rows:
+        raise ValueError("This dataset has no rows, so there is nothing to save.")
+    _refuse_occupied(folder)
+    parent, name = os.path.split(folder)
+    # A folder that exists may be a mount point or somebody's working directory, so it stays.
+    exists = os.path.isdir(folder)
+    stage = os.path.join(folder, _STAGE) if exists else os.path.join(parent, f".{name}{_STAGE}")
+    files = _file_names(fields)
+    with _staging(stage, folder) as staged:
+        _refuse_occupied(folder)
+        with progress("ladle: saving", rows * sum(map(field_bytes, fields.values()))) as advance:
+            for field_name, file in files.items():
+                field = fields[field_name]
+                with open(os.path.join(staged, file), "xb") as out:
+                    out.write(npy.header(field.dtype, (rows, *field.shape)))
+                    for _, batch in scan(field_name):
+                        advance(out.write(batch[field_name].reshape(-1).view(np.uint8).data))
+                    out.flush()
+                    os.fsync(out.fileno())
+        manifest.write(staged, manifest.Manifest(rows, files))
+        if exists:
+            # The manifest goes first: until the rest has followed, it makes open refuse the folder.
+            for file in (manifest.NAME, *files.values()):
+                os.rename(os.path.join(staged, file), os.path.join(folder, file))
+        else:
+            os.rename(staged, folder)
+
+
+def _refuse_occupied(folder: str) -> None:
+    if os.path.lexists(folder) and (
+        not os.path.isdir(folder) or set(os.listdir(folder)) - {_STAGE, "lost+found"}
+    ):
+        raise FileExistsError(
+            errno.EEXIST, "save never overwrites. Give it a new or empty folder, not", folder
+        )
+
+
+@contextlib.contextmanager
+def _staging(stage: str, folder: str) -> Iterator[str]:
+    """An empty folder to write into. What a killed save left there is removed."""
+    os.makedirs(stage, exist_ok=True)
+    staged = os.path.join(stage, "files")
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(os.path.join(stage, _LOCK), wait=False))
+        except BlockingIOError:
+            raise FileExistsError(errno.EEXIST, "Another save is writing to", folder) from None
+        stack.callback(shutil.rmtree, stage, ignore_errors=True)
+        shutil.rmtree(staged, ignore_errors=True)
+        os.mkdir(staged)
+        try:
+            yield staged
+        except OSError as error:
+            if error.filename:
+                raise
+            raise OSError(
+                error.errno, f"{error.strerror}, so nothing was saved to", folder
+            ) from None
+
+
+def _file_names(fields: dict[str, Field]) -> dict[str, str]:
+    """A field's name is its file's only where that is safe on any file system."""
+    files, taken = {}, set()
+    for number, name in enumerate(fields):
+        safe = re.fullmatch(r"\w[\w-]{0,99}", name, re.ASCII) and name.lower() not in taken
+        taken.add(name.lower())
+        files[name] = f"{name}.npy" if safe else f"field.{number}.npy"
+    return files

@@ -1,0 +1,57 @@
+"""From a file's header to where its rows lie."""
+
+import os
+import stat
+import zipfile
+from typing import IO, NamedTuple
+
+from ladle._errors import DataError
+from ladle._formats import npy, npz, raw
+from ladle._formats.stored import BARE, Members
+
+
+class Contents(NamedTuple):
+    status: os.stat_result
+    members: Members
+    is_archive: bool
+
+
+def read_contents(path: str, hints: raw.Hints) -> Contents:
+    """What a file holds, going by its first bytes rather than its name."""
+    try:
+        with open(path, "rb", opener=_without_blocking) as stream:
+            status = os.fstat(stream.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                raise DataError(f"{path} is a pipe or a device. Write its contents to a file.")
+            return Contents(status, *_read_members(stream, status.st_size, path, hints))
+    except PermissionError as error:
+        raise DataError(
+            f"{error.filename} cannot be read: permission denied. Give this user read access."
+        ) from None
+
+
+def _without_blocking(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+def _read_members(
+    stream: IO[bytes], size: int, path: str, hints: raw.Hints
+) -> tuple[Members, bool]:
+    sidecar = raw.read_sidecar(path)
+    described = sidecar is not None or hints.dtype is not None
+    suffix = os.path.splitext(path)[1].lower()
+    if size == 0 and (not described or suffix in (".npy", ".npz")):
+        raise DataError(f"{path} is empty (0 bytes). Copy or write it again, or remove it.")
+    start = stream.read(len(npy.MAGIC))
+    if start == npy.MAGIC:
+        arrays = npy.read_arrays(stream, size, path)
+    # Raw values can begin with zip's four bytes by chance.
+    elif suffix == ".npz" or (
+        start.startswith(npz.MAGICS) and (not described or zipfile.is_zipfile(stream))
+    ):
+        return npz.read_members(stream, size, path), True
+    else:
+        arrays = [raw.describe(size, path, sidecar, hints)]
+    for array in arrays:
+        raw.refuse_disagreement(array, path, sidecar, hints)
+    return {BARE: arrays}, False

@@ -1,0 +1,51 @@
+"""The manifest of a saved dataset. A stored format: see docs/formats.md."""
+
+import json
+import os
+from typing import NamedTuple
+
+from ladle._errors import DataError
+
+NAME = "ladle.json"
+_FORMAT = "ladle dataset"
+_VERSION = 1
+_MOST_BYTES = 2**24
+
+
+class Manifest(NamedTuple):
+    rows: int
+    files: dict[str, str]  # field -> file name
+
+
+def write(folder: str, manifest: Manifest) -> None:
+    fields = [{"name": name, "file": file} for name, file in manifest.files.items()]
+    keys = {"format": _FORMAT, "version": _VERSION, "rows": manifest.rows, "fields": fields}
+    with open(os.path.join(folder, NAME), "x", encoding="ascii") as stream:
+        json.dump(keys, stream, indent=1)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def read(path: str) -> Manifest:
+    try:
+        with open(path, "rb") as stream:
+            keys = json.loads(stream.read(_MOST_BYTES))
+        if keys["format"] != _FORMAT:
+            raise ValueError("its format is another")
+        if keys["version"] != _VERSION:
+            raise DataError(
+                f"{path} has format version {keys['version']!r}, and this ladle reads version "
+                f"{_VERSION}. Upgrade ladle."
+            )
+        files = {field["name"]: field["file"] for field in keys["fields"]}
+        if not files or len(files) != len(keys["fields"]) or type(keys["rows"]) is not int:
+            raise ValueError("its fields or rows are missing or repeated")
+        for name, file in files.items():
+            if not isinstance(name, str) or os.path.basename(file) != file or "\0" in file:
+                raise ValueError(f"{file!r} is not a plain file name")
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
+        raise DataError(
+            f"{path} is not a whole ladle manifest ({error!s:.200}). Save the dataset again, or "
+            "open its .npy files as a dict of fields."
+        ) from None
+    return Manifest(keys["rows"], files)

@@ -1,0 +1,133 @@
+"""NumPy's .npy format, versions 1 to 3."""
+
+import ast
+import functools
+import math
+import re
+import warnings
+from typing import IO
+
+import numpy as np
+
+from ladle._errors import DataError, count_text, size_text
+from ladle._formats.stored import StoredArray
+from ladle._types import DType, Shape
+
+MAGIC = b"\x93NUMPY"
+MOST_HEADER_BYTES = 2**20
+_MOST_AXES = 31  # NumPy 1 allows 32, and row_per_file adds one
+_MOST_BYTES = 2**62
+# Python 2 wrote long integers as 3L. Strings are matched too, so that they are passed over.
+_STRING_OR_LONG = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(?<=\d)L""")
+
+
+def read_arrays(stream: IO[bytes], size: int, name: str) -> list[StoredArray]:
+    """Every array in a file: np.save appends when it is given an open handle."""
+    arrays = []
+    end = 0
+    while end < size:
+        stream.seek(end)
+        if stream.read(len(MAGIC)) != MAGIC:
+            raise DataError(
+                f"{name} has {size_text(size - end)} after its array that its header does not "
+                "account for, so rows may be missing or shifted. Copy it again; or, if np.load "
+                "shows it to be whole, write it again with np.save."
+            )
+        array = read_header(stream, end, size, name)
+        refuse_objects(array, name)
+        arrays.append(array)
+        end = array.offset + array.nbytes
+    return arrays
+
+
+def read_header(stream: IO[bytes], start: int, size: int, name: str) -> StoredArray:
+    """The array that begins at byte `start` of `size`. The stream stands just past its magic."""
+    version = tuple(_read(stream, 2, name))
+    if version not in ((1, 0), (2, 0), (3, 0)):
+        raise _damaged(name, "format version {}.{} is unknown".format(*version))
+    length_bytes = 2 if version == (1, 0) else 4
+    length = int.from_bytes(_read(stream, length_bytes, name), "little")
+    if length > MOST_HEADER_BYTES:
+        raise DataError(
+            f"{name} claims a header of {size_text(length)}, over the limit of 1 MiB. If it is "
+            "not damaged, save it with fewer fields."
+        )
+    try:
+        dtype, shape, fortran = _parse(_read(stream, length, name), version == (3, 0))
+    except (ValueError, TypeError, SyntaxError, LookupError, MemoryError, RecursionError) as error:
+        raise _damaged(name, str(error)[:200] or "it is nested too deeply") from None
+    array = StoredArray(dtype, shape, start + len(MAGIC) + 2 + length_bytes + length, fortran)
+    if not dtype.hasobject:
+        refuse_short(array, size, name, "its header")
+    return array
+
+
+def header(dtype: DType, shape: Shape) -> bytes:
+    """The header for values in C order. NumPy's public writers stop short of version 3."""
+    descr = np.lib.format.dtype_to_descr(dtype)
+    text = repr({"descr": descr, "fortran_order": False, "shape": shape})
+    encoded = text.encode()
+    version, length_bytes = (1, 2) if text.isascii() and len(encoded) < 65_000 else (3, 4)
+    encoded += b" " * (-(len(MAGIC) + 2 + length_bytes + len(encoded) + 1) % 64) + b"\n"
+    return MAGIC + bytes([version, 0]) + len(encoded).to_bytes(length_bytes, "little") + encoded
+
+
+def refuse_objects(array: StoredArray, name: str) -> None:
+    if array.dtype.hasobject:
+        raise DataError(
+            f"{name} holds pickled Python objects (dtype object), and ladle never unpickles. If "
+            "you trust the file, convert it once: load it with np.load(..., allow_pickle=True), "
+            "make a plain array of it with np.stack or .astype(float) or .astype(str), and save "
+            "that."
+        )
+
+
+def refuse_short(array: StoredArray, size: int, name: str, promiser: str) -> None:
+    held = size - array.offset
+    if held < array.nbytes:
+        rows = array.shape[0] if array.shape else 1
+        raise DataError(
+            f"{name} is cut short: {promiser} promises {count_text(rows, 'row')} "
+            f"({size_text(array.nbytes)}), but the file holds {held * rows // array.nbytes:,} "
+            f"({size_text(held)}). Copy or write it again."
+        )
+
+
+def checked_shape(shape: object, dtype: DType) -> Shape:
+    if not isinstance(shape, tuple | list) or any(type(n) is not int or n < 0 for n in shape):
+        raise ValueError("the shape is not a list of sizes")
+    whole = (*shape, *dtype.shape)
+    if len(whole) > _MOST_AXES:
+        raise ValueError(f"the shape has more than {_MOST_AXES} axes")
+    if math.prod(max(n, 1) for n in whole) * max(dtype.base.itemsize, 1) > _MOST_BYTES:
+        raise ValueError("the shape is impossibly large")
+    return whole
+
+
+@functools.lru_cache(maxsize=64)  # the files of one data set mostly share their header
+def _parse(header: bytes, utf8: bool) -> tuple[DType, Shape, bool]:
+    text = header.decode("utf-8" if utf8 else "latin-1")
+    if "L" in text:
+        text = _STRING_OR_LONG.sub(lambda match: match[1] or "", text)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # old spellings of dtypes, and stray backslashes
+        keys = ast.literal_eval(text.strip())
+        if not isinstance(keys, dict) or keys.keys() != {"descr", "fortran_order", "shape"}:
+            raise ValueError("it does not have exactly descr, fortran_order and shape")
+        dtype = np.lib.format.descr_to_dtype(keys["descr"])
+    if not isinstance(keys["fortran_order"], bool):
+        raise ValueError("fortran_order is neither True nor False")
+    if dtype.shape and keys["fortran_order"]:
+        raise ValueError("a subarray dtype cannot be in Fortran order")
+    return dtype.base, checked_shape(keys["shape"], dtype), keys["fortran_order"]
+
+
+def _read(stream: IO[bytes], count: int, name: str) -> bytes:
+    data = stream.read(count)
+    if len(data) < count:
+        raise DataError(f"{name} is cut short inside its header. Copy or write it again.")
+    return data
+
+
+def _damaged(name: str, cause: str) -> DataError:
+    return DataError(f"{name} has a damaged .npy header: {cause}. Copy or write it again.")

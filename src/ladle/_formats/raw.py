@@ -1,0 +1,106 @@
+"""Headerless files, as np.memmap and ndarray.tofile write them, and their sidecars."""
+
+import json
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle._errors import DataError, count_text, size_text
+from ladle._formats import npy
+from ladle._formats.stored import StoredArray
+from ladle._types import DType, Shape
+
+SUFFIXES = (".bin", ".dat", ".raw")
+SIDECAR = ".conf"
+_MOST_SIDECAR_BYTES = 2**20
+
+
+class Hints(NamedTuple):
+    """What the user said about the files."""
+
+    dtype: DType | None = None
+    row_shape: Shape | None = None
+    row_per_file: bool = False
+
+
+def read_sidecar(path: str) -> StoredArray | None:
+    name = path + SIDECAR
+    try:
+        with open(name, "rb") as stream:
+            text = stream.read(_MOST_SIDECAR_BYTES + 1)
+    except FileNotFoundError:
+        return None
+    try:
+        if len(text) > _MOST_SIDECAR_BYTES:
+            raise ValueError("it is over the limit of 1 MiB")
+        return _described(json.loads(text))
+    except (
+        ValueError,
+        TypeError,
+        SyntaxError,
+        LookupError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        raise DataError(
+            f"{name} does not describe an array: {str(error)[:200]}. It should be JSON such as "
+            '{"shape": [1000, 64], "dtype": "float32"}.'
+        ) from None
+
+
+def _described(keys: Any) -> StoredArray:
+    if not isinstance(keys, dict) or not keys.get("dtype") or "shape" not in keys:
+        raise ValueError('"shape" or "dtype" is missing')
+    dtype = np.lib.format.descr_to_dtype(keys["dtype"])
+    if dtype.hasobject or not dtype.itemsize:
+        raise ValueError(f"dtype {dtype} has no fixed size")
+    shape = [keys["shape"]] if isinstance(keys["shape"], int) else keys["shape"]
+    # np.memmap has these two arguments as well, and ignoring either would serve wrong rows.
+    offset, order = keys.get("offset", 0), keys.get("order", "C")
+    if type(offset) is not int or offset < 0 or order not in ("C", "F"):
+        raise ValueError('"offset" must be a number of bytes, and "order" either "C" or "F"')
+    return StoredArray(dtype.base, npy.checked_shape(shape, dtype), offset, order == "F")
+
+
+def describe(size: int, name: str, sidecar: StoredArray | None, hints: Hints) -> StoredArray:
+    if sidecar is not None:
+        npy.refuse_short(sidecar, max(size, sidecar.offset), name, "its sidecar")
+        if size != sidecar.offset + sidecar.nbytes:
+            raise DataError(
+                f"{name} holds {size:,} bytes, but its sidecar describes "
+                f"{sidecar.offset + sidecar.nbytes:,}. Correct {name}{SIDECAR}."
+            )
+        return sidecar
+    if hints.dtype is None:
+        raise DataError(
+            f"{name} is not a .npy or .npz file: it has no such header. If it holds raw values, "
+            f"pass dtype= and shape= (of one row), or describe it in {name}{SIDECAR}."
+        )
+    row_shape = hints.row_shape or ()
+    row_bytes = math.prod(row_shape) * hints.dtype.itemsize
+    rows, left_over = divmod(size, row_bytes)
+    one_row = hints.row_per_file and hints.row_shape is not None
+    if left_over or (one_row and rows != 1):
+        raise DataError(
+            f"{name} holds {size:,} bytes: {count_text(rows, 'row')} of {hints.dtype} {row_shape} "
+            f"and {size_text(left_over)} over. Either it is cut short, or dtype= or shape= (of "
+            f"one row{', which is the whole file' if one_row else ''}) is wrong."
+        )
+    return StoredArray(hints.dtype, row_shape if one_row else (rows, *row_shape), 0)
+
+
+def refuse_disagreement(
+    array: StoredArray, name: str, sidecar: StoredArray | None, hints: Hints
+) -> None:
+    """A header is the truth. What the user says about the same file must match it."""
+    row_shape = array.shape if hints.row_per_file else array.shape[1:]
+    if sidecar is not None and (sidecar.dtype, sidecar.shape) != (array.dtype, array.shape):
+        said = f"its sidecar says {sidecar.dtype} {sidecar.shape}. Correct or remove the sidecar"
+    elif hints.dtype is not None and hints.dtype.newbyteorder("=") != array.dtype.newbyteorder("="):
+        said = f"dtype= says {hints.dtype}. dtype= describes headerless files and converts nothing"
+    elif hints.row_shape not in (None, row_shape):
+        said = f"shape= says that one row is {hints.row_shape}. Correct it or leave it out"
+    else:
+        return
+    raise DataError(f"{name} holds {array.dtype} {array.shape}, but {said}.")

@@ -1,0 +1,164 @@
+"""Tells from file names which files belong side by side, and whether they line up."""
+
+import glob
+import itertools
+import os
+import re
+from typing import NamedTuple
+
+from ladle._errors import DataError, count_text
+
+ShardRows = list[tuple[str, int]]
+
+_WORD = re.compile(r"[0-9]+|[^\W\d_]+")
+_DIGITS = re.compile(r"[0-9]+")
+# Words that name a part of a sample. Classes (cat, dog) and splits (train, test) name whole rows.
+_PART = re.compile(
+    "[xy]s?|(input|output|target|label|image|img|mask|feature|feat|source)s?"
+    "|src|tgt|gt|noisy|clean|lr|hr"
+)
+_MOST_FAMILIES = 50
+
+
+def _words(path: str) -> list[str]:
+    words = _WORD.findall(os.path.splitext(path)[0].lower())
+    return [word.lstrip("0") or "0" if word.isdigit() else word for word in words]
+
+
+def _keys(paths: list[str]) -> list[tuple[str, ...]]:
+    """What tells each path from the others: its words, less those all begin or end with."""
+    words = [_words(path) for path in paths]
+    head = _shared(words)
+    tail = _shared([one[head:][::-1] for one in words])
+    return [tuple(one[head : len(one) - tail]) for one in words]
+
+
+def _shared(words: list[list[str]]) -> int:
+    """How many words all begin with."""
+    pairs = zip(min(words), max(words), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _numbers(key: tuple[str, ...]) -> tuple[int, ...]:
+    return tuple(int(word) for word in key if _DIGITS.fullmatch(word))
+
+
+class Side(NamedTuple):
+    """One entry of the dict given to open."""
+
+    field: str
+    shards: ShardRows
+    is_listed: bool  # the user gave the order, file by file
+
+
+def refuse_misaligned(one: Side, other: Side) -> None:
+    """Raises unless row i of one field plainly belongs with row i of the other."""
+    if len(one.shards) > 1 and len(other.shards) > 1:
+        keys = [_keys([path for path, _ in side.shards]) for side in (one, other)]
+        if len(one.shards) == len(other.shards):
+            _refuse_unpaired(one, other, *keys)
+        elif not (one.is_listed and other.is_listed):
+            _refuse_gaps(one, other, *keys)
+    totals = [sum(rows for _, rows in side.shards) for side in (one, other)]
+    if totals[0] != totals[1]:
+        first, second = (
+            f"{side.field!r} has {count_text(total, 'row')} ({side.shards[0][0]}"
+            f"{f' to {side.shards[-1][0]}' if len(side.shards) > 1 else ''})"
+            for side, total in zip((one, other), totals, strict=True)
+        )
+        raise DataError(
+            f"Field {first}, but field {second}. Fields side by side need the same rows: look "
+            "for a missing or extra file."
+        )
+
+
+def _refuse_unpaired(
+    one: Side, other: Side, keys: list[tuple[str, ...]], other_keys: list[tuple[str, ...]]
+) -> None:
+    # Lists may pair any names, but the same names in another order are a slip.
+    by_name = not (one.is_listed and other.is_listed) or set(keys) == set(other_keys)
+    for shard, partner, key, partner_key in zip(
+        one.shards, other.shards, keys, other_keys, strict=True
+    ):
+        numbers, partner_numbers = _numbers(key), _numbers(partner_key)
+        matched = numbers == partner_numbers or not (numbers and partner_numbers)
+        if by_name and len(key) == len(partner_key):
+            matched = key == partner_key
+        if not matched:
+            raise DataError(
+                f"{shard[0]} (field {one.field!r}) would be paired with {partner[0]} (field "
+                f"{other.field!r}), but their names do not match. Look for a missing or extra "
+                "file. If the pairs are right, rename the files to match."
+            )
+        if shard[1] != partner[1]:
+            raise DataError(
+                f"{shard[0]} (field {one.field!r}) has {count_text(shard[1], 'row')}, but its "
+                f"partner {partner[0]} (field {other.field!r}) has {partner[1]:,}. Write the pair "
+                "again with the same rows."
+            )
+
+
+def _refuse_gaps(
+    one: Side, other: Side, keys: list[tuple[str, ...]], other_keys: list[tuple[str, ...]]
+) -> None:
+    """Fields may be sharded differently, but a gap in the numbering looks like a lost file."""
+    for side, side_keys in ((one, keys), (other, other_keys)):
+        numbered = zip(side.shards, map(_numbers, side_keys), strict=True)
+        for (before, low), (after, high) in itertools.pairwise(numbered):
+            if len(low) == len(high) == 1 and high[0] > low[0] + 1:
+                raise DataError(
+                    f"Field {one.field!r} has {len(one.shards):,} files and field {other.field!r} "
+                    f"has {len(other.shards):,}, with a gap between {before[0]} and {after[0]}. "
+                    "Look for a missing file. If none is missing, give both fields as lists."
+                )
+
+
+class Families:
+    """A folder's files, grouped by their names with the numbers left out: X_*.npy, y_*.npy."""
+
+    def __init__(self, folder: str, paths: list[str]) -> None:
+        self._folder = folder
+        self._root = os.path.join(os.path.commonpath([os.path.dirname(one) for one in paths]), "")
+        self._members: dict[str, list[str]] = {}
+        for path in paths:
+            pattern = _DIGITS.sub("*", glob.escape(path[len(self._root) :]))
+            self._members.setdefault(pattern, []).append(path)
+        if len(self._members) > _MOST_FAMILIES:  # files with names of their own
+            self._members = {}
+
+    def advice(self) -> str:
+        """How to open the families as fields, or nothing if there is but one."""
+        if len(self._members) < 2:
+            return ""
+        words = [[w for w in key if not w.isdigit()] for key in _keys(list(self._members))]
+        names = ["_".join(key) or "data" for key in words]
+        if len(set(names)) < len(names):
+            names = [f"field{number}" for number in range(len(names))]
+        patterns = (glob.escape(self._root) + pattern for pattern in self._members)
+        entries = ", ".join(f"{k!r}: {v!r}" for k, v in zip(names, patterns, strict=True))
+        return (
+            f" If these are different fields of the same rows, open them side by side:\n"
+            f"  ladle.open({{{entries}}})"
+        )
+
+    def refuse_mixture(self, rows: dict[str, int]) -> None:
+        """Families whose rows agree would be served end to end, and nobody would notice."""
+        for one, other in itertools.combinations(self._members, 2):
+            if self._look_like_fields(one, other, rows):
+                everything = os.path.join(glob.escape(self._root), "**", "*")
+                raise DataError(
+                    f"{self._folder} mixes two families of files, such as {self._members[one][0]} "
+                    f"and {self._members[other][0]}.{self.advice()}\nIf they are all rows of one "
+                    f"field, say so with a glob:\n  ladle.open({everything!r})"
+                )
+
+    def _look_like_fields(self, one: str, other: str, rows: dict[str, int]) -> bool:
+        differing = set(_words(one)) ^ set(_words(other))
+        if len(differing) == 2 and all(
+            _PART.fullmatch(word) or word == "data" for word in differing
+        ):
+            return True
+        counts = [[rows[path] for path in self._members[family]] for family in (one, other)]
+        # Uneven shards that match one for one in the same folder are no coincidence.
+        in_step = counts[0] == counts[1] and len(set(counts[0])) > 1
+        return in_step and os.path.dirname(one) == os.path.dirname(other)

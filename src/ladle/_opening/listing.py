@@ -1,0 +1,142 @@
+"""From a path, a folder or a glob to data files in natural order."""
+
+import errno
+import glob
+import os
+import re
+import warnings
+from collections.abc import Iterator
+
+from ladle._errors import DataError
+from ladle._formats import manifest, raw
+
+_ARRAY_SUFFIXES = (".npy", ".npz")
+_NUMBER = re.compile(r"([0-9]+)")
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def list_files(path: str, with_raw: bool) -> list[str]:
+    """Absolute paths. A saved dataset is listed as its manifest."""
+    if not path:
+        raise FileNotFoundError(errno.ENOENT, "ladle.open was given an empty path", path)
+    path = _absolute(os.path.expanduser(path))
+    suffixes = _ARRAY_SUFFIXES + raw.SUFFIXES if with_raw else _ARRAY_SUFFIXES
+    if os.path.isdir(path):
+        found = list(_walk(path, suffixes, {}))
+    elif os.path.lexists(path) or not _WILDCARD.search(path):
+        os.stat(path)
+        return [path]
+    else:
+        found = list(dict.fromkeys(_matches(path, suffixes)))
+    if not found:
+        raise DataError(
+            f"{path} has no data files: no .npy or .npz, and nothing with a {raw.SIDECAR} sidecar. "
+            f"For headerless {', '.join(raw.SUFFIXES)} files, pass dtype= and shape=."
+        )
+    return sorted(found, key=natural_key)
+
+
+def natural_key(path: str) -> tuple[list[list[str | int]], str]:
+    """1, 2, 10, whatever the letter case or the locale."""
+    folders = [_NUMBER.split(name) for name in path.lower().split(os.sep)]
+    return [[int(part) if n % 2 else part for n, part in enumerate(one)] for one in folders], path
+
+
+def _absolute(path: str) -> str:
+    # abspath would drop "link/..", which is not where the system goes.
+    if os.pardir in path.split(os.sep):
+        above, _, below = f"{path}{os.sep}".rpartition(os.pardir + os.sep)
+        path = os.path.join(os.path.realpath(above + os.pardir), below)
+    return os.path.abspath(path)
+
+
+def _walk(top: str, suffixes: tuple[str, ...], seen: dict[tuple[int, int], str]) -> Iterator[str]:
+    """Real folders go before links to folders, so that one reached twice has its real name."""
+    folders, links, files = [top], [], set()
+    linked_folders: list[str] = []
+    while folders or linked_folders:
+        folder = (folders or linked_folders).pop()
+        status = os.stat(folder)
+        if seen.setdefault((status.st_dev, status.st_ino), folder) != folder:
+            continue
+        entries = _visible_entries(folder)
+        if manifest.NAME in entries:
+            yield _saved_dataset(entries, suffixes)
+            continue
+        for name, entry in entries.items():
+            if entry.is_dir():
+                (linked_folders if entry.is_symlink() else folders).append(entry.path)
+            elif name.lower().endswith(suffixes) or name + raw.SIDECAR in entries:
+                if entry.is_symlink():
+                    links.append(entry.path)
+                else:
+                    files.add(entry.path)
+                    yield entry.path
+    for link in links:
+        folder, name = os.path.split(os.path.realpath(link))
+        status = os.stat(folder if os.path.exists(link) else link)
+        target = os.path.join(seen.get((status.st_dev, status.st_ino), ""), name)
+        if target not in files:
+            yield link
+            continue
+        warnings.warn(
+            f"{link} is a link to {target}, so its rows are served once, not twice. To repeat "
+            "them, name both in a list.",
+            stacklevel=2,
+        )
+
+
+def _visible_entries(folder: str) -> dict[str, os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name, reverse=True)
+    except PermissionError:
+        raise DataError(
+            f"{folder} cannot be listed: permission denied. Give this user access, or leave the "
+            "folder out with a glob."
+        ) from None
+    return {one.name: one for one in entries if one.name[0] != "." and one.name != "lost+found"}
+
+
+def _saved_dataset(entries: dict[str, os.DirEntry[str]], suffixes: tuple[str, ...]) -> str:
+    path = entries[manifest.NAME].path
+    listed = set(manifest.read(path).files.values())
+    for name, entry in entries.items():
+        if name not in listed and (entry.is_dir() or name.lower().endswith(suffixes)):
+            raise DataError(
+                f"{entry.path} is not part of the dataset saved in its folder, so its rows would "
+                f"be left out. Move it elsewhere, or open {path} for the saved dataset alone."
+            )
+    return path
+
+
+def _matches(pattern: str, suffixes: tuple[str, ...]) -> Iterator[str]:
+    # The folders that exist are taken as they are spelled, brackets and all.
+    root = os.path.dirname(pattern)
+    while not os.path.isdir(root):
+        root = os.path.dirname(root)
+    stem, suffix = os.path.splitext(pattern[len(root) :].lstrip(os.sep))
+    names_a_suffix = bool(suffix) and not _WILDCARD.search(suffix)
+    if names_a_suffix:
+        suffix = re.sub("[a-zA-Z]", lambda one: f"[{one[0].lower()}{one[0].upper()}]", suffix)
+    matches = glob.glob(stem + suffix, root_dir=root, recursive=True)
+    if not matches:
+        raise FileNotFoundError(errno.ENOENT, "No file matches", pattern)
+    seen: dict[tuple[int, int], str] = {}
+    files = []
+    saved: set[str] = set()
+    for match in sorted(matches):
+        path = os.path.normpath(os.path.join(root, match))
+        if os.path.isdir(path):
+            found = list(_walk(path, suffixes, seen))
+            saved.update(os.path.dirname(one) for one in found if is_manifest(one))
+            yield from found
+        elif (
+            names_a_suffix or path.lower().endswith(suffixes) or os.path.exists(path + raw.SIDECAR)
+        ):
+            files.append(path)
+    yield from (path for path in files if os.path.dirname(path) not in saved)
+
+
+def is_manifest(path: str) -> bool:
+    return os.path.basename(path) == manifest.NAME

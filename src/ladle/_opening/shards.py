@@ -1,0 +1,218 @@
+"""One file, saved dataset or array in memory, as the rows that it gives to each field."""
+
+import math
+import mmap
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from ladle._dataset.columns import Form
+from ladle._errors import DataError, count_text, list_text
+from ladle._formats import Contents, manifest, read_contents
+from ladle._formats.raw import Hints
+from ladle._formats.stored import BARE, StoredArray
+from ladle._opening.listing import is_manifest
+from ladle._storage.cache import HEADER_BYTES
+from ladle._storage.files import Holder, Plain
+from ladle._storage.table import Stamp
+from ladle._storage.unpack import Packed
+from ladle._types import Array
+
+IN_MEMORY = "the array passed to ladle.open"
+
+
+class Piece(NamedTuple):
+    """Rows at even distances from one another."""
+
+    holder: Holder
+    offset: int
+    stride: int
+    rows: int
+    form: Form
+
+
+class Shard(NamedTuple):
+    name: str
+    fields: dict[str, list[Piece] | DataError]  # an error waits until its field is asked for
+    is_bare: bool  # an array with no name, as opposed to named fields
+
+
+def read_shard(item: str | Array, hints: Hints, split_structured: bool) -> Shard:
+    if isinstance(item, np.ndarray):
+        shard = Shard(IN_MEMORY, {BARE: [_memory_piece(item)]}, True)
+    elif is_manifest(item):
+        return _saved_shard(item, hints)
+    else:
+        shard = _file_shard(item, hints)
+    return _split(shard) if split_structured and shard.is_bare else shard
+
+
+def _file_shard(path: str, hints: Hints) -> Shard:
+    contents = read_contents(path, hints)
+    plain = Plain(path, Stamp.of(contents.status))
+    fields: dict[str, list[Piece] | DataError] = {}
+    for name, arrays in contents.members.items():
+        if isinstance(arrays, DataError):
+            fields[name] = arrays
+        elif hints.row_per_file and len(arrays) > 1:
+            raise DataError(
+                f"{path} holds {len(arrays):,} arrays, so it is not one row. Open it without "
+                "row_per_file, or save each array to a file of its own."
+            )
+        elif hints.row_per_file or all(array.shape for array in arrays):
+            fields[name] = [_piece(plain, contents, name, array, hints) for array in arrays]
+        elif not contents.is_archive:
+            raise DataError(
+                f"{path} holds a single value (a 0-d array), so it has no rows. If each file is "
+                "one row, pass row_per_file=True; otherwise leave this file out with a glob."
+            )
+    if not fields:
+        raise DataError(f"{path} holds no array with rows. Write it again, or leave it out.")
+    return Shard(path, fields, not contents.is_archive)
+
+
+def _piece(plain: Plain, contents: Contents, name: str, array: StoredArray, hints: Hints) -> Piece:
+    if hints.row_per_file:  # the whole array is read at once, so any order will do
+        rows, form = 1, Form(array.dtype, array.shape, fortran=array.transposed)
+    else:
+        rows, form = array.shape[0], Form(array.dtype, array.shape[1:])
+    stride = math.prod(form.shape) * array.dtype.itemsize
+    fortran_shape = array.shape if array.transposed and not form.fortran else None
+    if not array.nbytes or not (array.deflated or fortran_shape):
+        return Piece(plain, array.offset, stride, rows, form)
+    packed = Packed(
+        *plain,
+        member=name if contents.is_archive else None,
+        offset=array.offset,
+        nbytes=array.nbytes,
+        deflated=array.deflated,
+        fortran_shape=fortran_shape,
+        ctime_ns=contents.status.st_ctime_ns,
+    )
+    return Piece(packed, HEADER_BYTES, stride, rows, form)
+
+
+def _saved_shard(path: str, hints: Hints) -> Shard:
+    folder = os.path.dirname(path)
+    if hints.row_per_file:
+        raise DataError(f"{folder} is a saved dataset of many rows. Leave out row_per_file.")
+    saved = manifest.read(path)
+    fields: dict[str, list[Piece] | DataError] = {}
+    for name, file in saved.files.items():
+        file = os.path.join(folder, file)
+        if not os.path.exists(file):
+            raise DataError(f"{file} is missing from its saved dataset. Copy or save it again.")
+        pieces = _file_shard(file, Hints()).fields.get(BARE)
+        if not isinstance(pieces, list) or rows_in(pieces) != saved.rows:
+            raise DataError(
+                f"{file} does not hold the {count_text(saved.rows, 'row')} that {path} lists. "
+                "Copy or save the dataset again."
+            )
+        fields[name] = pieces
+    return Shard(folder, fields, False)
+
+
+def _memory_piece(array: Array) -> Piece:
+    if array.dtype.hasobject or not array.ndim or np.ma.is_masked(array):
+        raise DataError(
+            f"An array passed to ladle.open is {array.dtype} {array.shape}, and has no rows of "
+            "plain values: it is 0-d, masked or made of objects. Convert it, with np.stack, "
+            ".filled() or .astype(str) for example."
+        )
+    form = Form(array.dtype, array.shape[1:])
+    stride = math.prod(form.shape) * array.itemsize
+    if place := _mapped_file(array):
+        return Piece(*place, stride, len(array), form)
+    return Piece(_bytes_of(array), 0, stride, len(array), form)
+
+
+def _bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _mapped_file(array: Array) -> tuple[Plain, int] | None:
+    """The file and offset of a read-only np.memmap, whose contents a pickle would else copy."""
+    root = array.base if isinstance(array.base, np.memmap) else array
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
+        return None
+    if root.mode != "r" or not array.flags.c_contiguous or not array.nbytes:
+        return None
+    path, offset = str(root.filename), root.offset + array.ctypes.data - root.ctypes.data
+    try:
+        with open(path, "rb") as stream:
+            status = os.fstat(stream.fileno())
+        # By now the name may belong to another file. Only the system knows which one is mapped.
+        with open("/proc/self/maps", "rb") as maps:
+            for line in maps:
+                span, _, _, _, inode, *_ = line.split()
+                low, high = (int(end, 16) for end in span.split(b"-"))
+                if low <= array.ctypes.data < high and int(inode) == status.st_ino:
+                    whole = offset + array.nbytes <= status.st_size
+                    return (Plain(path, Stamp.of(status)), offset) if whole else None
+    except OSError:
+        pass
+    return None
+
+
+def _split(shard: Shard) -> Shard:
+    """The names of a structured dtype become fields."""
+    pieces = shard.fields[BARE]
+    assert isinstance(pieces, list)
+    pieces = [piece for piece in pieces if piece.rows] or pieces
+    names = {piece.form.dtype.names for piece in pieces}
+    if len(names) > 1 or not pieces[0].form.dtype.names:
+        return shard
+    fields: dict[str, list[Piece] | DataError] = {
+        name: [_part(piece, name) for piece in pieces] for name in pieces[0].form.dtype.names
+    }
+    return Shard(shard.name, fields, False)
+
+
+def _part(piece: Piece, name: str) -> Piece:
+    if piece.form.shape:  # a row is several records, so the part is not in one stretch
+        return piece._replace(form=piece.form._replace(name=name))
+    assert piece.form.dtype.fields is not None
+    dtype, offset, *_ = piece.form.dtype.fields[name]
+    return piece._replace(offset=piece.offset + offset, form=Form(dtype.base, dtype.shape))
+
+
+def rows_in(pieces: list[Piece]) -> int:
+    return sum(piece.rows for piece in pieces)
+
+
+def pick(shard: Shard, wanted: dict[str, str] | None) -> dict[str, list[Piece]]:
+    """The wanted fields (new name -> the shard's name), or all. They must be equally long."""
+    picked = {}
+    for new_name, name in (wanted or {name: name for name in shard.fields}).items():
+        pieces = shard.fields.get(name)
+        if pieces is None:
+            raise DataError(
+                f"{shard.name} has no field {name!r}. Pick among those that it has: "
+                f"{list_text(map(repr, shard.fields), 30)}."
+            )
+        if isinstance(pieces, DataError):
+            others = [other for other, found in shard.fields.items() if isinstance(found, list)]
+            advice = f" To do without it, pass fields={others[:30]}." if others else ""
+            raise DataError(f"{pieces}{advice}")
+        picked[new_name] = pieces
+    if len(picked) > 1:
+        _refuse_unequal_lengths(shard.name, picked, wanted)
+    return picked
+
+
+def _refuse_unequal_lengths(
+    name: str, picked: dict[str, list[Piece]], wanted: dict[str, str] | None
+) -> None:
+    groups: dict[int, list[str]] = {}
+    for field, pieces in picked.items():
+        groups.setdefault(rows_in(pieces), []).append(wanted[field] if wanted else field)
+    if len(groups) > 1:
+        options = [
+            f"\n  fields=[{list_text(map(repr, names), 30)}] for {count_text(rows, 'row')}"
+            for rows, names in groups.items()
+        ]
+        raise DataError(
+            f"{name} has members of different lengths, which cannot be fields of the same rows. "
+            f"Open one group at a time:{list_text(options, 12)}"
+        )

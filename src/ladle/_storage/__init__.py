@@ -1,0 +1,1 @@
+"""Bytes for byte ranges: mapped files, and a cache for what cannot be read in place."""

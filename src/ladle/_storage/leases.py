@@ -1,0 +1,74 @@
+"""Which cache entries live processes are reading.
+
+Each process appends "+key" and "-key" lines to one file that it keeps locked. That costs one
+descriptor however many entries it reads, and the lock ends with the process.
+"""
+
+import collections
+import contextlib
+import fcntl
+import glob
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+
+from ladle._storage.locks import locked
+
+_SUFFIX = ".lease"
+_descriptors: dict[tuple[int, str], int] = {}  # by process and folder
+
+
+class Lease:
+    """Keeps entries from eviction for as long as it exists."""
+
+    def __init__(self, folder: str, keys: list[str]) -> None:
+        owner = (os.getpid(), folder)
+        with _guard(folder):
+            if owner not in _descriptors or not os.fstat(_descriptors[owner]).st_nlink:
+                _live_leases(folder)
+                descriptor, _ = tempfile.mkstemp(_SUFFIX, dir=folder)
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                _descriptors[owner] = descriptor
+            _append(_descriptors[owner], "+", keys)
+        self.end = weakref.finalize(self, _release, os.getpid(), _descriptors[owner], keys)
+
+
+def _append(descriptor: int, sign: str, keys: list[str]) -> None:
+    lines = "".join(f"\n{sign}{key}" for key in keys).encode()
+    while lines:
+        lines = lines[os.write(descriptor, lines) :]
+
+
+def _release(process: int, descriptor: int, keys: list[str]) -> None:
+    if process == os.getpid():
+        with contextlib.suppress(OSError):  # the entries then stay leased until exit
+            _append(descriptor, "-", keys)
+
+
+@contextlib.contextmanager
+def leased_keys(folder: str) -> Iterator[set[str]]:
+    """The keys in use. No lease is taken while the caller is inside."""
+    with _guard(folder):
+        lines: collections.Counter[str] = collections.Counter()
+        for path in _live_leases(folder):
+            with open(path, encoding="ascii") as stream:
+                lines.update(stream.read().split())
+        yield {line[1:] for line in lines if line[0] == "+" and lines[line] > lines[f"-{line[1:]}"]}
+
+
+def _guard(folder: str) -> contextlib.AbstractContextManager[None]:
+    return locked(os.path.join(folder, "leases.lock"))
+
+
+def _live_leases(folder: str) -> list[str]:
+    """Also removes the leases of processes that have ended."""
+    live = []
+    for path in glob.glob(os.path.join(glob.escape(folder), f"*{_SUFFIX}")):
+        try:
+            with locked(path, wait=False):
+                os.unlink(path)
+        except BlockingIOError:
+            live.append(path)
+    return live
