@@ -1,0 +1,56 @@
+"""Functions of one batch."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ladle._arguments import whole_number
+from ladle._order.epoch import SEED
+from ladle._order.schedule import share
+from ladle._types import Batch
+
+
+def rng(batch: Mapping[str, Any], stream: int = 0) -> "np.random.Generator":
+    """A generator that is the same whenever this batch is fetched, and new each epoch.
+
+    Give each transform that draws numbers a `stream` of its own.
+    """
+    if SEED not in batch:
+        raise ValueError(f"ladle.rng needs a batch from a Loader, with its {SEED!r} key.")
+    seeds = batch[SEED]
+    seeds = np.asarray(seeds if isinstance(seeds, np.ndarray) else seeds.tolist(), "<i8")
+    digest = hashlib.blake2b(seeds.tobytes(), digest_size=16).digest()
+    entropy = int.from_bytes(digest, "little")
+    sequence = np.random.SeedSequence(entropy, spawn_key=[whole_number("stream", stream, 0)])
+    return np.random.Generator(np.random.PCG64(sequence))
+
+
+def split_batch(batch: Mapping[str, Any], n: int) -> list[Batch]:
+    """Exactly `n` views of consecutive rows, sized as by np.array_split. Some may have no rows.
+
+    The weights stay as they are, so the pieces' weighted losses add up to the batch's.
+    """
+    n, rows = whole_number("n", n, 1), count_rows(batch)
+    return [
+        {name: values[first : first + count] for name, values in batch.items()}
+        for first, count in (share(rows, n, part) for part in range(n))
+    ]
+
+
+def rows_of(values: Any) -> int | None:
+    """None for what has no rows, such as a number."""
+    if isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", None) == 0:
+        return None
+    return len(values) if hasattr(values, "__len__") else None
+
+
+def count_rows(batch: Mapping[str, Any]) -> int:
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"A batch is a dict of arrays, not a {type(batch).__name__}.")
+    lengths = {name: rows_of(values) for name, values in batch.items()}
+    rows = next(iter(lengths.values()), None)
+    if rows is None or any(length != rows for length in lengths.values()):
+        raise ValueError(f"Every value in a batch needs the same number of rows, not {lengths}.")
+    return rows

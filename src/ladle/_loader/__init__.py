@@ -1,0 +1,1 @@
+"""Joins a dataset and an order: fetching, prefetching, epochs and state."""

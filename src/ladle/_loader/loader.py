@@ -1,0 +1,213 @@
+"""The Loader: its arguments, and what it offers."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle._arguments import one_of, seed_number, whole_number
+from ladle._dataset.dataset import Dataset
+from ladle._errors import count_text
+from ladle._loader import state as state_format
+from ladle._loader.buffers import BufferPool
+from ladle._loader.cursor import Cursor
+from ladle._loader.fetching import Fetcher
+from ladle._loader.handover import Handover
+from ladle._loader.prefetch import chunks_ahead, prefetch
+from ladle._loader.ranks import default_workers, find_ranks
+from ladle._loader.stats import Stats
+from ladle._loader.transforming import Transform, checked_transforms
+from ladle._order.epoch import ROW_KEYS, EpochOrder
+from ladle._order.schedule import LAST_BATCH_MODES, START, Position, Schedule
+from ladle._types import Batch
+
+
+class Sampler(NamedTuple):
+    """Where Lightning, and loops written for DistributedSampler, look for set_epoch."""
+
+    set_epoch: Callable[[int], None]
+
+
+class Loader:
+    """Batches of a dataset, as dicts of NumPy arrays: iterate for an epoch, or index by step.
+
+    Besides the fields, a batch has `_index`, `_weight` and `_seed`, with one entry a row.
+
+    Args:
+        dataset: From `ladle.open`.
+        batch_size: Rows a rank.
+        global_batch_size: Rows over all ranks, instead. It need not divide evenly.
+        shuffle: Whether each epoch takes the rows in a uniformly random order of its own.
+        seed: Decides the order and `_seed`. It must be the same on every rank.
+        last_batch: What becomes of a short last batch: "keep", "pad" with filler rows, "merge"
+            with the batch before, or "drop".
+        rank: By default from the process group, else from RANK, else 0.
+        world_size: Likewise, with WORLD_SIZE. Pass 1 to get all rows here.
+        accumulate: Batches an optimiser step. It only changes `_weight`.
+        transform: A function, or a list of them, from a dict of arrays to another.
+        workers: How many fetch at once; 0 fetches inline. It never changes a batch.
+        executor: "thread", or a `concurrent.futures.Executor` to fetch on.
+    """
+
+    __module__ = "ladle"
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int | None = None,
+        *,
+        global_batch_size: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        last_batch: str = "keep",
+        rank: int | None = None,
+        world_size: int | None = None,
+        accumulate: int = 1,
+        transform: Transform | Sequence[Transform] | None = None,
+        workers: int | None = None,
+        executor: str | Executor = "thread",
+    ) -> None:
+        self._dataset = _checked_dataset(dataset)
+        self._is_global = global_batch_size is not None
+        if self._is_global == (batch_size is not None):
+            raise ValueError("Give either batch_size (rows a rank) or global_batch_size.")
+        self._size_name = "global_batch_size" if self._is_global else "batch_size"
+        self._size = whole_number(
+            self._size_name, global_batch_size if self._is_global else batch_size, 1
+        )
+        if not isinstance(shuffle, bool | np.bool_):
+            raise ValueError(f"shuffle must be True or False, not {shuffle!r}.")
+        self._fingerprint = state_format.Fingerprint(len(dataset), seed_number(seed), bool(shuffle))
+        self._last_batch = one_of("last_batch", last_batch, LAST_BATCH_MODES)
+        self._rank = None if rank is None else whole_number("rank", rank, 0)
+        self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
+        if rank is not None or world_size is not None:
+            find_ranks(self._rank, self._world_size)
+        self._accumulate = whole_number("accumulate", accumulate, 1)
+        self._transforms = checked_transforms(transform)
+        self._workers = (
+            default_workers() if workers is None else whole_number("workers", workers, 0)
+        )
+        self._executor = executor if isinstance(executor, Executor) else None
+        if self._executor is None:
+            one_of("executor, if it is not an Executor,", executor, ["thread"])
+        self._spare_buffers = (chunks_ahead(self._workers) + 2) * len(dataset.fields)
+        self._buffers = BufferPool(self._spare_buffers)
+        self._cursor = Cursor(len(dataset), is_random=bool(shuffle or self._transforms))
+        self._stats = Stats()
+
+    @property
+    def dataset(self) -> Dataset:
+        return self._dataset
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the latest pass, or the one that was set or loaded since."""
+        return self._cursor.epoch
+
+    @property
+    def step(self) -> int:
+        """How many of this epoch's steps have been delivered, counting those before a resume."""
+        return self._schedule(self._cursor.position).first_step
+
+    @property
+    def stats(self) -> Stats:
+        """The latest pass: `.batches`, and the seconds the consumer `.waited` and `.worked`."""
+        return self._stats
+
+    @property
+    def sampler(self) -> Sampler:
+        return Sampler(self.set_epoch)
+
+    def __len__(self) -> int:
+        return self._schedule().steps
+
+    def __repr__(self) -> str:
+        schedule, (_, seed, shuffle) = self._schedule(), self._fingerprint
+        rank, world_size = find_ranks(self._rank, self._world_size)
+        return (
+            f"<{type(self).__module__}.{type(self).__name__}: {count_text(schedule.steps, 'step')} "
+            f"over {count_text(len(self._dataset), 'row')}, {self._size_name}={self._size}, "
+            f"shuffle={shuffle!r}, seed={seed}, last_batch={self._last_batch!r}, "
+            f"workers={self._workers}; rank {rank} of {world_size}, epoch {self.epoch}, "
+            f"step {self.step}>"
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch: from its start, unless a state of it was just loaded."""
+        self._cursor.set_epoch(whole_number("epoch", epoch, 0))
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator, so that the epoch and the ranks are settled at the first next().
+        asked = perf_counter()
+        self._dataset._check()
+        run, handover = self._cursor.begin(self._schedule), self._handover()
+        stats = self._stats = Stats()
+        fetcher = self._fetcher(run.epoch, run.schedule, handover)
+        with closing(prefetch(fetcher, handover, self._workers, self._executor)) as chunks:
+            for batches, error, _ in chunks:
+                for batch in map(handover.deliver, batches):
+                    run.step += 1
+                    stats.batches += 1
+                    given = perf_counter()
+                    stats.waited += given - asked
+                    yield batch
+                    asked = perf_counter()
+                    stats.worked += asked - given
+                if error is not None:
+                    raise error
+
+    def __getitem__(self, step: int) -> Batch:
+        """A batch of the current epoch."""
+        return self.batch(step)
+
+    def batch(self, step: int, epoch: int | None = None) -> Batch:
+        """Any batch of any epoch, by default the current one. It never moves the loader."""
+        step, schedule = whole_number("step", step), self._schedule()
+        if not -schedule.steps <= step < schedule.steps:
+            raise IndexError(f"Step {step:,} is out of range: an epoch has {schedule.steps:,}.")
+        step %= schedule.steps
+        if epoch is None:
+            self._cursor.note_indexed(step, schedule.steps)
+        epoch = self.epoch if epoch is None else whole_number("epoch", epoch, 0)
+        handover = self._handover()
+        chunk = self._fetcher(epoch, schedule, handover).fetch(range(step, step + 1))
+        return handover.deliver(handover.prepare(chunk.batches)[0])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader stands, after the batches delivered so far. The same on every rank."""
+        return state_format.encode(self._fingerprint, self.epoch, self._cursor.position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a state, saved with any world size or batch size."""
+        self._cursor.load(*state_format.decode(state, self._fingerprint))
+
+    def _schedule(self, start: Position = START) -> Schedule:
+        rank, world_size = find_ranks(self._rank, self._world_size)
+        size = self._size if self._is_global else self._size * world_size
+        length = self._fingerprint.length
+        return Schedule(length, size, self._last_batch, self._accumulate, rank, world_size, start)
+
+    def _fetcher(self, epoch: int, schedule: Schedule, handover: Handover) -> Fetcher:
+        length, seed, shuffle = self._fingerprint
+        order = EpochOrder(length, shuffle, seed, epoch)
+        return Fetcher(self._dataset, self._transforms, order, schedule, handover.allocate)
+
+    def _handover(self) -> Handover:
+        return Handover(self._buffers)
+
+
+def _checked_dataset(dataset: Any) -> Dataset:
+    if not isinstance(dataset, Dataset):
+        raise TypeError(f"Loader takes a dataset from ladle.open, not {type(dataset).__name__}.")
+    if not len(dataset):
+        raise ValueError("The dataset is empty: the view that made it kept no rows.")
+    if taken := [name for name in dataset.fields if name in ROW_KEYS]:
+        raise ValueError(
+            f"The field {taken[0]!r} has the name of a key that the loader adds to each batch. "
+            f"Rename it: ladle.open(..., fields={{{taken[0][1:]!r}: {taken[0]!r}, ...}})."
+        )
+    return dataset

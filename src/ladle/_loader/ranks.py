@@ -1,0 +1,58 @@
+"""Which rank this process is, and of how many."""
+
+import os
+import sys
+import warnings
+from typing import NamedTuple
+
+
+class Ranks(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
+    """What was given, completed from the process group or else the environment."""
+    if world_size == 1 and rank is None:
+        rank = 0
+    if rank is None or world_size is None:
+        found = _from_process_group() or _from_environment() or Ranks(0, 1)
+        if world_size not in (None, found.world_size):
+            raise ValueError(
+                f"world_size={world_size} needs rank= as well, since this process is not one of "
+                f"{world_size} by its process group or by RANK and WORLD_SIZE."
+            )
+        rank, world_size = found.rank if rank is None else rank, found.world_size
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank must be below world_size, but they are {rank} and {world_size}.")
+    return Ranks(rank, world_size)
+
+
+def _from_process_group() -> Ranks | None:
+    distributed = sys.modules.get("torch.distributed")  # no group exists unless it is imported
+    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        return None
+    return Ranks(distributed.get_rank(), distributed.get_world_size())
+
+
+def _from_environment() -> Ranks | None:
+    rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not world_size or world_size == "1":
+        return None
+    if not rank:  # Lightning's launcher leaves it so until the group is up
+        warnings.warn(
+            f"WORLD_SIZE is {world_size}, but RANK is not set and there is no process group yet, "
+            "so for now this process gets all rows. Pass rank= and world_size= to be explicit.",
+            stacklevel=2,
+        )
+        return None
+    if not (rank.isdecimal() and world_size.isdecimal()):
+        raise ValueError(f"RANK and WORLD_SIZE must be numbers, not {rank!r} and {world_size!r}.")
+    return Ranks(int(rank), int(world_size))
+
+
+def default_workers() -> int:
+    """The processors that are this rank's to use, up to the number that saturates memory."""
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return min(max(usable // (int(neighbours) or 1 if neighbours.isdecimal() else 1), 1), 8)

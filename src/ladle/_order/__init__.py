@@ -1,0 +1,1 @@
+"""Which rows each step of each rank gets: pure functions of the seed and the epoch."""

@@ -1,0 +1,82 @@
+"""Batch boundaries, rank shares and weights, in positions of the epoch's order."""
+
+from typing import NamedTuple
+
+LAST_BATCH_MODES = ("keep", "pad", "merge", "drop")
+
+Span = tuple[int, int, float]  # first position, count, weight
+
+
+class Position(NamedTuple):
+    """How far an epoch has got, over all ranks."""
+
+    rows: int = 0
+    window_rows: int = 0  # those of them in an accumulation window that is still open
+
+
+START = Position()
+
+
+def share(rows: int, parts: int, part: int) -> tuple[int, int]:
+    """The start and size of one of the parts that np.array_split makes."""
+    size, larger = divmod(rows, parts)
+    return part * size + min(part, larger), size + (part < larger)
+
+
+class Schedule:
+    """One rank's steps through an epoch, from `start` on. Every method is O(1)."""
+
+    def __init__(
+        self,
+        length: int,
+        global_batch_size: int,
+        last_batch: str,
+        accumulate: int,
+        rank: int,
+        world_size: int,
+        start: Position = START,
+    ) -> None:
+        self._length, self._size, self._accumulate = length, global_batch_size, accumulate
+        self._rank, self._world_size, self._start = rank, world_size, start
+        full, tail = divmod(length, global_batch_size)
+        self._end = length - tail if last_batch == "drop" else length
+        if last_batch == "merge":
+            self.steps = max(full, 1)
+        else:
+            self.steps = -(-self._end // global_batch_size)
+        self.first_step = self.steps
+        if start.rows < self._end:
+            self.first_step = min(start.rows // global_batch_size, self.steps - 1)
+        self.usual_rows = max(share(global_batch_size, world_size, rank)[1], 1)
+        self._least_rows = self.usual_rows if last_batch == "pad" else 1
+
+    def _boundary(self, step: int) -> int:
+        """The position at which a step's global batch begins."""
+        return max(step * self._size, self._start.rows) if step < self.steps else self._end
+
+    def _window_start(self, step: int) -> int:
+        first = step - step % self._accumulate
+        if first > self.first_step:
+            return first * self._size
+        # The window in which a resumed run begins takes over the one that was open.
+        return self._start.rows - self._start.window_rows
+
+    def spans(self, step: int) -> list[Span]:
+        """This rank's rows at a step: its share of the global batch, then any filler."""
+        first = self._boundary(step)
+        rows = self._boundary(step + 1) - first
+        window_end = self._boundary(step - step % self._accumulate + self._accumulate)
+        weight = self._world_size * self._accumulate / (window_end - self._window_start(step))
+        offset, count = share(rows, self._world_size, self._rank)
+        spans = [(first + offset, count, weight)]
+        while count < self._least_rows:
+            filler = min(self._least_rows - count, rows)
+            spans.append((first, filler, 0.0))
+            count += filler
+        return spans
+
+    def position_after(self, step: int) -> Position:
+        if step + 1 >= self.steps:
+            return Position(self._length)
+        rows = (step + 1) * self._size
+        return Position(rows, rows - self._window_start(step + 1))

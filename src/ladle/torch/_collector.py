@@ -1,0 +1,76 @@
+"""Per-row outputs from all ranks, back in the dataset's order."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+
+from ladle._batches import rows_of
+from ladle._order.epoch import INDEX, WEIGHT
+
+_ONLY = ""  # the name of an output that was not given in a dict
+
+# The rows' numbers, and the outputs for them.
+Part = tuple[torch.Tensor, dict[str, torch.Tensor]]
+
+
+class Collector:
+    """Collects an evaluation's outputs, so that each row counts once on any number of ranks.
+
+    Args:
+        group: The process group to gather over; by default all ranks, if there are any.
+    """
+
+    __module__ = "ladle.torch"
+
+    def __init__(self, group: "distributed.ProcessGroup | None" = None) -> None:
+        self._group = group
+        self._parts: list[Part] = []
+
+    def add(self, batch: Mapping[str, Any], outputs: Any) -> None:
+        """Keep a CPU copy of a tensor, or a dict of tensors, with one entry a row of `batch`."""
+        named = outputs if isinstance(outputs, Mapping) else {_ONLY: outputs}
+        real = _on_cpu(batch[WEIGHT]) > 0
+        for name, values in named.items():
+            if rows_of(values) != len(real):
+                raise ValueError(
+                    f"The output {f'{name!r} ' if name else ''}has {rows_of(values) or 'no'} rows, "
+                    f"but its batch has {len(real)}. Give one entry a row, with no reduction."
+                )
+        kept = {name: _on_cpu(values)[real] for name, values in named.items()}
+        self._parts.append((_on_cpu(batch[INDEX])[real], kept))
+
+    def gather(self) -> Any:
+        """All ranks' outputs in the dataset's order, without filler, and shaped as they were added.
+
+        Every rank must call it, and every rank gets the result. It empties the collector.
+        """
+        parts, self._parts = self._parts, []
+        if distributed.is_available() and distributed.is_initialized():
+            everyone: list[Any] = [None] * distributed.get_world_size(self._group)
+            distributed.all_gather_object(everyone, [_joined(parts)] if parts else [], self._group)
+            parts = [part for theirs in everyone for part in theirs]
+        if not parts:
+            raise ValueError("There is nothing to gather: call add(batch, outputs) for each batch.")
+        index, outputs = _joined(parts)
+        index, order = index.sort()
+        if len(repeated := index[1:][index[1:] == index[:-1]]):
+            raise ValueError(
+                f"Row {int(repeated[0])} was added twice. Gather after each pass, and let the "
+                "loader share the rows among the same ranks that gather them."
+            )
+        ordered = {name: values[order] for name, values in outputs.items()}
+        return ordered.get(_ONLY, ordered)
+
+
+def _on_cpu(values: Any) -> torch.Tensor:
+    return torch.as_tensor(values).detach().cpu()
+
+
+def _joined(parts: list[Part]) -> Part:
+    names = parts[0][1].keys()
+    if any(outputs.keys() != names for _, outputs in parts):
+        raise ValueError("Every batch must add outputs with the same names.")
+    joined = {name: torch.cat([outputs[name] for _, outputs in parts]) for name in names}
+    return torch.cat([index for index, _ in parts]), joined

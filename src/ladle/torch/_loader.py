@@ -1,0 +1,82 @@
+"""The Loader that yields tensors, and its counterpart of split_batch."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+import ladle
+from ladle._batches import count_rows
+from ladle._loader.buffers import BufferPool
+from ladle._loader.handover import Handover
+from ladle._types import Batch
+from ladle.torch._handover import CudaHandover, TensorHandover, as_tensors, moved, pinned_memory
+
+Device = torch.device | str | int
+
+
+class Loader(ladle.Loader):
+    """A `ladle.Loader` that yields tensors, which share the arrays' memory.
+
+    Transforms still see NumPy arrays, and fields that no tensor can hold stay so. With a CUDA
+    `device`, batches are copied from pinned memory on a side stream, ahead of their use.
+    """
+
+    __module__ = "ladle.torch"
+
+    def __init__(
+        self,
+        dataset: ladle.Dataset,
+        batch_size: int | None = None,
+        *,
+        device: Device | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(dataset, batch_size, **options)
+        self._device = None if device is None else _checked_device(device)
+        self._pinned: dict[torch.device, BufferPool] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_pinned": {}}
+
+    def _handover(self) -> Handover:
+        device = self._device
+        if device is None or device.type != "cuda":
+            return TensorHandover(self._buffers, device)
+        if device.index is None:  # each thread has a current device of its own
+            device = torch.device("cuda", torch.cuda.current_device())
+        if device not in self._pinned:
+            obtain = functools.partial(pinned_memory, device)
+            self._pinned[device] = BufferPool(self._spare_buffers, obtain)
+        return CudaHandover(self._pinned[device], device)
+
+
+def split_and_load(batch: Mapping[str, Any], devices: Sequence[Device]) -> list[Batch]:
+    """Split a batch over devices. Returns the pieces that have rows, in the devices' order.
+
+    The pieces' weighted losses add up to the batch's.
+    """
+    if isinstance(devices, str) or not isinstance(devices, Sequence):
+        raise TypeError(f"devices must be a list, such as ['cuda:0', 'cuda:1'], not {devices!r}.")
+    if not devices:
+        raise ValueError("devices must name one device or more.")
+    targets = [_checked_device(device) for device in devices]
+    return [
+        moved(as_tensors(piece), device)
+        for piece, device in zip(ladle.split_batch(batch, len(targets)), targets, strict=True)
+        if count_rows(piece)
+    ]
+
+
+def _checked_device(device: Device) -> torch.device:
+    try:
+        checked = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device={device!r} is not a device: {error}") from None
+    if checked.type == "cuda" and (checked.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"device={device!r} is not available: PyTorch sees {torch.cuda.device_count()} CUDA "
+            "devices here."
+        )
+    return checked
