@@ -1,0 +1,42 @@
+"""List or clear the cache of unpacked arrays."""
+
+import argparse
+import contextlib
+import time
+
+from ladle._cli.terminal import say, say_table
+from ladle._errors import size_text
+from ladle._storage import cache
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "action",
+        nargs="?",
+        choices=("list", "clear"),
+        default="list",
+        help="clear leaves what a running program is reading (%(default)s)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    entries = cache.entries()
+    if arguments.action == "clear":
+        before = _total(entries)
+        cache.clear()
+        entries = cache.entries()
+        in_use = " What is listed below is in use." if entries else ""
+        say(f"Freed {size_text(max(before - _total(entries), 0))}.{in_use}")
+    say(f"{cache.location()} holds {size_text(_total(entries))} of {size_text(cache.cap())}")
+    rows = [["size", "last opened", "from"]]
+    for entry in reversed(entries):
+        with contextlib.suppress(FileNotFoundError):
+            opened = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
+            rows.append([size_text(entry.size), opened, entry.origin()])
+    if entries:
+        say_table(rows)
+    return 0
+
+
+def _total(entries: list[cache.Entry]) -> int:
+    return sum(entry.size for entry in entries)

@@ -1,0 +1,52 @@
+"""Draw a random sample as a PNG: a contact sheet of image-shaped rows, else histograms."""
+
+import argparse
+
+import numpy as np
+
+from ladle._cli.target import add_target, target_of
+from ladle._cli.terminal import say
+from ladle._dataset.dataset import Dataset
+from ladle._extras import needs_extra
+from ladle._permutation import Purpose, derive_key, permute
+from ladle._types import Array, Index
+
+_MOST_FIELDS = 12
+_SAMPLE_BYTES = 2**25
+_SHEET_ROWS, _HISTOGRAM_ROWS = 32, 10_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser)
+    parser.add_argument("-o", "--output", default="preview.png", help="a .png file (%(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="picks the sample (%(default)s)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.output.lower().endswith(".png"):  # so that a slip cannot overwrite data
+        raise ValueError(f"The output's name must end in .png, and {arguments.output} does not.")
+    with needs_extra("images", "ladle preview"):
+        from ladle._cli import drawing
+
+    dataset = target_of(arguments).open()
+    sheets, histograms = [], []
+    for name, field in list(dataset.fields.items())[:_MOST_FIELDS]:
+        title = f"{name}: {field}"
+        if drawing.is_image(field):
+            index, values = _sample(dataset, name, _SHEET_ROWS, arguments.seed)
+            sheets.append(drawing.contact_sheet(title, values, index))
+        else:
+            _, values = _sample(dataset, name, _HISTOGRAM_ROWS, arguments.seed)
+            histograms.append(drawing.histogram(title, values))
+    drawing.page([*sheets, *histograms]).save(arguments.output, "PNG")
+    if len(dataset.fields) > _MOST_FIELDS:
+        say(f"Drew {_MOST_FIELDS} of {len(dataset.fields):,} fields: --fields picks others")
+    say(f"Wrote {arguments.output}")
+    return 0
+
+
+def _sample(dataset: Dataset, name: str, most: int, seed: int) -> tuple[Index, Array]:
+    count = min(most, len(dataset), max(_SAMPLE_BYTES // (dataset._row_bytes([name]) + 1), 1))
+    key = derive_key(Purpose.SAMPLE, seed)
+    index = np.sort(permute(np.arange(count, dtype=np.int64), len(dataset), key))
+    return index, dataset._read(index, names=[name])[name]

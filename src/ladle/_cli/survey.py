@@ -1,0 +1,77 @@
+"""Looks at each file by itself, to find every fault where ladle.open stops at the first."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ladle._cli.target import Target
+from ladle._dataset.columns import common_field
+from ladle._dataset.source import Field
+from ladle._errors import DataError, list_text
+from ladle._opening import only_field
+from ladle._opening.listing import list_files
+from ladle._opening.shards import Piece, pick, read_shard, rows_in
+
+
+class Kind(NamedTuple):
+    """Files whose rows agree."""
+
+    fields: dict[str, Field]
+    rows: dict[str, int]  # by path
+
+    def __str__(self) -> str:
+        return list_text(f"{name}: {field}" for name, field in self.fields.items())
+
+    def admits(self, fields: dict[str, Field]) -> bool:
+        return fields.keys() == self.fields.keys() and all(
+            common_field(field, self.fields[name]) for name, field in fields.items()
+        )
+
+
+class Survey(NamedTuple):
+    paths: list[str]
+    kinds: list[Kind]
+    faults: dict[str, str]  # by path
+
+
+def survey(target: Target) -> Survey:
+    found = Survey([], [], {})
+    for field, specs in _entries(target):
+        paths = [p for spec in specs for p in list_files(spec, target.hints.dtype is not None)]
+        found.paths.extend(paths)
+        kinds: list[Kind] = []
+        for path in paths:
+            try:
+                shard = read_shard(path, target.hints, split_structured=field is None)
+                picked = pick(shard, target.wanted if field is None else only_field(shard, field))
+                _sort_into(kinds, path, picked)
+            except (DataError, OSError) as error:
+                found.faults[path] = str(error)
+        kinds.sort(key=lambda kind: -len(kind.rows))
+        found.kinds.extend(kinds)
+        for kind in kinds[1:]:
+            for path in kind.rows:
+                found.faults[path] = f"{path} has {kind}, but other files have {kinds[0]}."
+    return found
+
+
+def _entries(target: Target) -> Iterator[tuple[str | None, list[str]]]:
+    if isinstance(target.source, list):
+        yield None, target.source
+    else:
+        wanted = target.wanted or target.source
+        yield from ((name, [spec]) for name, spec in target.source.items() if name in wanted)
+
+
+def _sort_into(kinds: list[Kind], path: str, picked: dict[str, list[Piece]]) -> None:
+    if not (rows := rows_in(next(iter(picked.values())))):
+        return
+    fields = {}
+    for name, pieces in picked.items():
+        first, *others = (piece.form.field() for piece in pieces if piece.rows)
+        if not all(common_field(first, other) for other in others):
+            raise DataError(f"{path} holds several arrays whose rows disagree. Save them apart.")
+        fields[name] = first
+    kind = next((kind for kind in kinds if kind.admits(fields)), None)
+    if kind is None:
+        kinds.append(kind := Kind(fields, {}))
+    kind.rows[path] = rows

@@ -1,0 +1,70 @@
+"""The arguments that say which data a command is about."""
+
+import argparse
+import os
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from ladle._dataset.arrays import ArraySource
+from ladle._dataset.dataset import Dataset
+from ladle._formats.raw import Hints
+from ladle._opening import checked_hints, describe
+from ladle._types import DType, Shape
+
+
+class Target(NamedTuple):
+    source: list[str] | dict[str, str]
+    wanted: dict[str, str] | None
+    hints: Hints
+
+    def describe(self) -> ArraySource:
+        return describe(*self)
+
+    def open(self) -> Dataset:
+        dataset = Dataset(self.describe())
+        dataset._check()  # unpacks
+        return dataset
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="a file, a folder or a glob; or NAME=PATH for each field that lies side by side",
+    )
+    parser.add_argument("--fields", metavar="A,B", help="only these fields")
+    parser.add_argument("--dtype", type=dtype, help="of headerless files, such as uint16")
+    parser.add_argument("--shape", type=shape, help="of one row of headerless files: 3,32,32")
+    parser.add_argument("--row-per-file", action="store_true", help="take each file as one row")
+
+
+def target_of(arguments: argparse.Namespace) -> Target:
+    paths = arguments.paths
+    source: list[str] | dict[str, str] = paths
+    if all(re.match(r"\w+=", path) and not os.path.exists(path.split(os.sep)[0]) for path in paths):
+        source = dict(path.split("=", 1) for path in paths)
+        if len(source) < len(paths):
+            raise ValueError("Give each NAME=PATH once. Quote a glob, so that the shell leaves it.")
+    wanted = {name: name for name in arguments.fields.split(",")} if arguments.fields else None
+    hints = checked_hints(arguments.dtype, arguments.shape, arguments.row_per_file)
+    return Target(source, wanted, hints)
+
+
+# argparse names these functions in its messages.
+
+
+def dtype(text: str) -> DType:
+    return np.dtype(text)
+
+
+def shape(text: str) -> Shape:
+    return tuple(int(size) for size in re.split(r"[\s,x()\[\]]+", text) if size)
+
+
+def positive_integer(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
