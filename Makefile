@@ -1,0 +1,54 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+KERNEL := $(wildcard src/ladle/_native/c/*)
+
+.PHONY: demo test lint bench fuzz sanitize clean
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: $(VENV)/.fuzz
+	$(BIN)/python fuzz/parsers.py $(or $(SECONDS_TO_FUZZ),300)
+
+sanitize: $(VENV)/.dev
+	fuzz/sanitize.sh $(BIN)/python
+
+clean:
+	rm -rf $(VENV) build dist src/*.egg-info src/ladle/_native/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.ladle: pyproject.toml setup.py $(KERNEL) | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.demo: | $(VENV)/.ladle
+	$(INSTALL) scikit-learn
+	touch $@
+
+$(VENV)/.dev: requirements-dev.txt | $(VENV)/.ladle
+	$(INSTALL) --requirement $<
+	touch $@
+
+$(VENV)/.bench: benchmarks/requirements.txt | $(VENV)/.ladle
+	$(INSTALL) --requirement $<
+	touch $@
+
+$(VENV)/.fuzz: | $(VENV)/.ladle
+	$(INSTALL) atheris
+	touch $@

@@ -1,0 +1,36 @@
+import importlib
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path_factory, monkeypatch):
+    """Every test has a cache of its own, and starts as a lone rank."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("LADLE_CACHE_DIR", str(folder))
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LADLE_CACHE_MAX_GB"):
+        monkeypatch.delenv(name, raising=False)
+    return folder
+
+
+@pytest.fixture(params=["_kernel", "twin"])
+def either_kernel(request, monkeypatch):
+    """Runs a test on the C kernel and on its twin. A kernel that was not built fails it."""
+    from ladle._native import kernel
+
+    chosen = importlib.import_module(f"ladle._native.{request.param}")
+    for name, function in vars(importlib.import_module("ladle._native._kernel")).items():
+        if callable(function):
+            monkeypatch.setattr(kernel, name, getattr(chosen, name))
+    return chosen
