@@ -4,8 +4,10 @@ from ladle._batches import rng, split_batch
 from ladle._dataset.concat import concat
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
+from ladle._labels.compact import compact
+from ladle._labels.vocab import Vocab
 from ladle._loader.loader import Loader
 from ladle._opening import open as open
 
 # `open` is left out so that `from ladle import *` does not hide the built-in.
-__all__ = ["DataError", "Dataset", "Loader", "concat", "rng", "split_batch"]
+__all__ = ["DataError", "Dataset", "Loader", "Vocab", "compact", "concat", "rng", "split_batch"]

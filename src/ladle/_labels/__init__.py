@@ -1,0 +1,1 @@
+"""Vocabularies, which give class names their ids, and dense targets for ids far apart."""

@@ -1,0 +1,127 @@
+"""A vocabulary in one LMDB file. A stored format: see docs/labels.md."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ladle._labels import keys, ledger
+from ladle._labels.ledger import CHUNK_KEYS, Mark
+from ladle._labels.lmdb_file import LmdbFile
+from ladle._types import Index
+
+if TYPE_CHECKING:
+    from lmdb import Transaction
+
+# Packed keys begin with neither byte, so the chunks come last and can be appended.
+_HEAD, _CHUNK = b"\x00head", b"\xff"
+_UNKNOWN = b"\xff" * 4
+
+_READ_KEYS = 2**14  # a transaction, so that a writer's wait is short
+_WRITE_KEYS = 2**17  # each may cost a page of memory until its transaction ends
+_MANY_KEYS = 2**12
+
+
+class EmbeddedStore:
+    pack = staticmethod(keys.pack)
+
+    def __init__(self, path: str) -> None:
+        self.where = os.path.realpath(path)
+        self._file = LmdbFile(self.where)
+        if not os.path.exists(self.where):
+            new = Mark.fresh()
+            self._file.create({_HEAD: new.head, _chunk_key(0): new.tail})
+        with self._file.transaction() as transaction:
+            self._seen = self._mark(transaction)
+
+    def find(self, packed: list[bytes]) -> Index:
+        ids = np.empty(len(packed), np.int64)
+        for start in range(0, len(packed), _READ_KEYS):
+            part = slice(start, start + _READ_KEYS)
+            with self._reading() as transaction:
+                ids[part] = _ids(transaction, packed[part])
+        return ids
+
+    def add(self, packed: list[bytes]) -> Index:
+        ids = self.find(packed)
+        unknown = np.flatnonzero(ids < 0)
+        for start in range(0, len(unknown), _WRITE_KEYS):
+            slots = unknown[start : start + _WRITE_KEYS]
+            ids[slots] = self._assign([packed[slot] for slot in slots.tolist()])
+        if len(unknown) > _MANY_KEYS:
+            self._file.release_memory()
+        return ids
+
+    def keys_of(self, ids: Index) -> dict[int, keys.Key]:
+        found = {}
+        for start in range(0, len(ids), _READ_KEYS):
+            part = ids[start : start + _READ_KEYS]
+            with self._reading() as transaction:
+                known = part[part < self._seen.labels].tolist()
+                for number, group in itertools.groupby(known, lambda id_: id_ // CHUNK_KEYS):
+                    packed = ledger.records(self._chunk(transaction, number), ledger.LINK_BYTES)
+                    found.update({id_: keys.unpack(packed[id_ % CHUNK_KEYS]) for id_ in group})
+        return found
+
+    def count(self) -> int:
+        with self._reading():
+            return self._seen.labels
+
+    id_limit = count
+
+    def _assign(self, packed: list[bytes]) -> Index:
+        with self._file.transaction(write=True) as transaction:
+            before = self._continued(transaction)
+            ids = _ids(transaction, packed)  # another writer may have come in between
+            slots = np.flatnonzero(ids < 0)
+            if before.labels + len(slots) > ledger.MOST_LABELS:
+                raise ledger.full(self.where)
+            ids[slots] = before.labels + np.arange(len(slots))
+            new = [packed[slot] for slot in slots.tolist()]
+            values = ids[slots].astype("<i4").view("V4").tolist()
+            transaction.cursor().putmulti(zip(new, values, strict=True))
+            chunks, after = ledger.extended(before, new)
+            for step, chunk in enumerate(chunks):
+                key = _chunk_key(before.labels // CHUNK_KEYS + step)
+                if not transaction.put(key, chunk, append=step > 0):
+                    raise ledger.damaged(self.where, "it has entries that ladle did not write")
+            transaction.put(_HEAD, after.head)
+        if after.labels > self._seen.labels:
+            self._seen = after
+        return ids
+
+    @contextmanager
+    def _reading(self) -> Iterator["Transaction[bytes]"]:
+        with self._file.transaction() as transaction:
+            self._seen = self._continued(transaction)
+            yield transaction
+
+    def _continued(self, transaction: "Transaction[bytes]") -> Mark:
+        """The store's mark, once it is known to have all that was seen in it before."""
+        seen, now = self._seen, self._mark(transaction)
+        chunk = transaction.get(_chunk_key(seen.labels // CHUNK_KEYS), b"")
+        ledger.check_continues(seen, now.identity, now.labels, chunk, self.where)
+        return now
+
+    def _mark(self, transaction: "Transaction[bytes]") -> Mark:
+        identity, labels = ledger.parse_head(transaction.get(_HEAD), self.where)
+        if transaction.stat()["entries"] != labels + labels // CHUNK_KEYS + 2:
+            raise ledger.damaged(self.where, "entries have been removed from it or added to it")
+        return Mark(identity, labels, self._chunk(transaction, labels // CHUNK_KEYS))
+
+    def _chunk(self, transaction: "Transaction[bytes]", number: int) -> bytes:
+        if (chunk := transaction.get(_chunk_key(number))) is None:
+            raise ledger.damaged(self.where, f"the keys from id {number * CHUNK_KEYS:,} are gone")
+        return chunk
+
+
+def _chunk_key(number: int) -> bytes:
+    return _CHUNK + number.to_bytes(4, "big")
+
+
+def _ids(transaction: "Transaction[bytes]", packed: list[bytes]) -> Index:
+    values = b"".join(map(transaction.get, packed, itertools.repeat(_UNKNOWN)))
+    return np.frombuffer(values, "<i4").astype(np.int64)

@@ -1,0 +1,119 @@
+"""Keys as the stores hold them: a byte for the kind, then the value. A stored format."""
+
+import binascii
+import re
+import reprlib
+import uuid
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ladle._types import Shape
+
+Key = str | bytes | int | uuid.UUID
+
+MOST_KEY_BYTES = 500  # LMDB's keys end at 511
+
+_STR, _BYTES, _INT, _UUID = 1, 2, 3, 4
+# A UUID that is spelt out takes 16 bytes too. Its kind is _SPELT plus the flags that apply.
+_SPELT, _UPPER, _NO_DASHES, _AS_BYTES = 8, 1, 2, 4
+_SPELLING = re.compile(
+    rb"[0-9a-f]{8}(-?)[0-9a-f]{4}\1[0-9a-f]{4}\1[0-9a-f]{4}\1[0-9a-f]{12}", re.IGNORECASE
+)
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = _brief.maxlong = 120
+key_text = _brief.repr
+
+
+def flattened(keys: Any) -> tuple[list[Any], Shape]:
+    """The keys in a flat list, and the shape that their ids take."""
+    if isinstance(keys, str | bytes | bytearray) or not (
+        isinstance(keys, Iterable) or hasattr(keys, "__array__")
+    ):
+        raise TypeError(f"Keys come in a list or an array: pass [{key_text(keys)}].")
+    if not hasattr(keys, "__array__"):
+        listed = list(keys)
+        return listed, (len(listed),)
+    array = np.asarray(keys)
+    if array.size and (array.dtype.kind not in "USOTiuV" or array.dtype.names):
+        raise TypeError(f"Keys are strings, bytes, UUIDs or integers, not {array.dtype}.")
+    return array.ravel().tolist(), array.shape
+
+
+def checked(key: Any) -> Key:
+    if isinstance(key, str | bytes | uuid.UUID):
+        return key
+    if isinstance(key, int | np.integer) and not isinstance(key, bool | np.timedelta64):
+        return int(key)
+    raise TypeError(
+        f"Keys are strings, bytes, UUIDs or integers, but {key_text(key)} is a "
+        f"{type(key).__name__}. Convert it, or leave it out."
+    )
+
+
+def pack(keys: list[Any]) -> list[bytes]:
+    return _pack_usual_uuids(keys) or list(map(_pack_one, keys))
+
+
+def unpack(packed: bytes) -> Key:
+    kind, value = packed[0], packed[1:]
+    if kind == _STR:
+        return value.decode("utf-8", "surrogatepass")
+    if kind == _BYTES:
+        return value
+    if kind == _INT:
+        return int.from_bytes(value, "big", signed=True)
+    if kind == _UUID:
+        return uuid.UUID(bytes=value)
+    text = value.hex()
+    if not kind & _NO_DASHES:
+        text = f"{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
+    if kind & _UPPER:
+        text = text.upper()
+    return text.encode() if kind & _AS_BYTES else text
+
+
+def _pack_one(given: Any) -> bytes:
+    key = checked(given)
+    if isinstance(key, uuid.UUID):
+        return b"%c%b" % (_UUID, key.bytes)
+    if isinstance(key, int):
+        kind, value = _INT, key.to_bytes(key.bit_length() // 8 + 1, "big", signed=True)
+    else:
+        if isinstance(key, str):
+            kind, value = _STR, key.encode("utf-8", "surrogatepass")
+        else:
+            kind, value = _BYTES, key
+        if _SPELLING.fullmatch(value) and value in (value.lower(), value.upper()):
+            flags = _UPPER * (value != value.lower()) + _NO_DASHES * (len(value) == 32)
+            kind = _SPELT + flags + _AS_BYTES * (kind == _BYTES)
+            value = binascii.unhexlify(value.replace(b"-", b""))
+    if len(value) > MOST_KEY_BYTES:
+        what = "An integer key" if kind == _INT else f"The key {key_text(key)}"
+        raise ValueError(
+            f"{what} takes {len(value):,} bytes, and the limit is {MOST_KEY_BYTES}. Use a digest "
+            "of it as the key."
+        )
+    return b"%c%b" % (kind, value)
+
+
+def _pack_usual_uuids(keys: list[Any]) -> list[bytes] | None:
+    """What _pack_one gives, all at once, if every key is a UUID as str(uuid) spells it."""
+    kinds, count = set(map(type, keys)), len(keys)
+    if not (kinds <= {str, np.str_} or kinds <= {bytes, np.bytes_}) or set(map(len, keys)) != {36}:
+        return None
+    as_bytes = isinstance(keys[0], bytes)
+    text = b"".join(keys) if as_bytes else "".join(keys).encode("ascii", "replace")
+    dashes = b"-" * count
+    if any(text[at::36] != dashes for at in (8, 13, 18, 23)):
+        return None
+    if text.translate(None, b"0123456789abcdef") != dashes * 4:
+        return None
+    packed = np.empty((count, 17), np.uint8)
+    packed[:, 0] = _SPELT + _AS_BYTES * as_bytes
+    values = binascii.unhexlify(text.translate(None, b"-"))
+    packed[:, 1:] = np.frombuffer(values, np.uint8).reshape(count, 16)
+    listed: list[bytes] = packed.view("V17").ravel().tolist()
+    return listed

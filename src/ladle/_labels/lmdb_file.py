@@ -1,0 +1,156 @@
+"""Transactions on one LMDB file, from any number of threads and processes.
+
+LMDB's own locking is off. It keeps a table of process ids beside the file, which goes stale when
+the file is replaced, clashes between containers and cannot be made on a read-only volume. A flock
+on the file has none of those faults, and the system lets go of it when its holder dies.
+"""
+
+import fcntl
+import os
+import secrets
+import stat
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import lmdb
+
+from ladle._errors import size_text
+from ladle._labels import ledger
+
+_ROOM = 2**31  # of address space, for one transaction to grow into
+_HEADER_BYTES = 8192
+
+
+class _Mapping:
+    """LMDB allows a process one of these for each file, so all users of a file share it."""
+
+    def __init__(self) -> None:
+        self._environment: lmdb.Environment | None = None
+        self._writable, self._size = False, 0
+
+    def environment(self, path: str, file_size: int, write: bool) -> lmdb.Environment:
+        if (write and not self._writable) or file_size + write * _ROOM > self._size:
+            self.close()
+        if self._environment is None:
+            self._writable, self._size = write, file_size + (1 + write) * _ROOM
+            self._environment = _open(path, self._size, write)
+        return self._environment
+
+    def close(self) -> None:
+        if self._environment is not None:
+            self._environment.close()
+            self._environment = None
+
+    __del__ = close
+
+
+_mappings: "weakref.WeakValueDictionary[tuple[int, int], _Mapping]" = weakref.WeakValueDictionary()
+# Look-ups drop and retake the GIL for each key, so threads are faster in turn than side by side.
+_turn = threading.RLock()
+
+
+def _before_fork() -> None:
+    """A child may use nothing of its parent's LMDB, so it inherits no mapping and no lock."""
+    _turn.acquire()
+    for mapping in list(_mappings.values()):
+        mapping.close()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_turn.release, after_in_child=_turn.release
+)
+
+
+class LmdbFile:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._mapping: _Mapping | None = None
+
+    def __reduce__(self) -> tuple[type["LmdbFile"], tuple[str]]:
+        return LmdbFile, (self.path,)
+
+    def create(self, items: dict[bytes, bytes]) -> None:
+        """Make the file, whole or not at all, unless another process gets there first."""
+        folder, name = os.path.split(self.path)
+        draft = os.path.join(folder, f".{name}.{secrets.token_hex(8)}")
+        try:
+            os.close(os.open(draft, os.O_CREAT | os.O_EXCL, 0o666))
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.path) from None
+        try:
+            with _turn, _open(draft, _ROOM, True) as new, new.begin(write=True) as transaction:
+                transaction.cursor().putmulti(items.items())
+            with suppress(FileExistsError):
+                os.link(draft, self.path)
+        finally:
+            os.unlink(draft)
+        with ExitStack() as stack:
+            os.fsync(_descriptor(stack, folder, os.O_RDONLY))
+
+    @contextmanager
+    def transaction(self, write: bool = False) -> Iterator["lmdb.Transaction[bytes]"]:
+        with _turn, ExitStack() as stack:
+            descriptor = self._lock(stack, write)
+            try:
+                environment = self._environment(os.fstat(descriptor), write)
+                with environment.begin(write=write) as transaction:
+                    yield transaction
+                # LMDB does not write last pages that it freed again, which would look cut short.
+                if write and os.fstat(descriptor).st_size < _bytes_used(environment):
+                    os.ftruncate(descriptor, _bytes_used(environment))
+            except (lmdb.InvalidError, lmdb.VersionMismatchError):
+                raise ledger.foreign(self.path) from None
+            except (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.BadTxnError) as error:
+                raise ledger.damaged(self.path, str(error)) from None
+            except lmdb.Error as error:
+                self.release_memory()
+                raise OSError(f"{self.path} could not be used: {error}.") from None
+
+    def release_memory(self) -> None:
+        """LMDB keeps the pages that its largest write needed until the file is closed."""
+        with _turn:
+            if self._mapping is not None:
+                self._mapping.close()
+
+    def _lock(self, stack: ExitStack, write: bool) -> int:
+        try:
+            descriptor = _descriptor(stack, self.path, os.O_RDWR if write else os.O_RDONLY)
+        except FileNotFoundError:
+            raise ledger.gone(self.path) from None
+        # flock lets readers overtake a waiting writer for ever, so all pass through one gate and a
+        # writer holds it while it waits. Only fairness depends on it: it may be missing.
+        with ExitStack() as gate:
+            with suppress(FileNotFoundError, PermissionError):
+                flags = os.O_RDONLY | os.O_CREAT * write
+                fcntl.flock(_descriptor(gate, f"{self.path}-lock", flags), fcntl.LOCK_EX)
+            fcntl.flock(descriptor, fcntl.LOCK_EX if write else fcntl.LOCK_SH)
+        return descriptor
+
+    def _environment(self, status: os.stat_result, write: bool) -> lmdb.Environment:
+        # Sizes come first, since reading a mapping past the end of its file kills the process.
+        if not stat.S_ISREG(status.st_mode) or status.st_size < _HEADER_BYTES:
+            raise ledger.foreign(self.path) if self._mapping is None else ledger.gone(self.path)
+        self._mapping = _mappings.setdefault((status.st_dev, status.st_ino), _Mapping())
+        environment = self._mapping.environment(self.path, status.st_size, write)
+        if status.st_size < (used := _bytes_used(environment)):
+            how = f"it is cut short, at {size_text(status.st_size)} of {size_text(used)}"
+            raise ledger.damaged(self.path, how)
+        return environment
+
+
+def _open(path: str, size: int, write: bool) -> lmdb.Environment:
+    return lmdb.open(
+        path, size, subdir=False, readonly=not write, lock=False, readahead=False, lib_version=0
+    )
+
+
+def _bytes_used(environment: lmdb.Environment) -> int:
+    return (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+
+
+def _descriptor(stack: ExitStack, path: str, flags: int) -> int:
+    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)  # a named pipe must not hang it
+    stack.callback(os.close, descriptor)
+    return descriptor

@@ -1,0 +1,120 @@
+"""Someone else's Redis hash from names to ids, read where it is and never written."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ladle._errors import DataError
+from ladle._labels.keys import Key, checked, key_text
+from ladle._labels.redis_server import Server
+from ladle._types import Index
+
+_CALL_KEYS = 4096
+_WITNESSES = 8
+
+
+class RedisHash:
+    def __init__(self, server: Server, name: str) -> None:
+        self._server, self._name = server, name
+        self.where = f"the hash {name!r} at {server.where}"
+        self._subject = f"The key {name!r} at {server.where}"
+        self._count = 0
+        self._limit = (0, 0)  # the count at which it was found, and the id limit
+        # A few entries go along with every call, to tell this hash from another in its place.
+        self._witnesses = dict(itertools.islice(self._entries(_WITNESSES), _WITNESSES))
+        if not self._witnesses:
+            raise DataError(f"{self._subject} does not exist. Check the name and the database.")
+        self.count()
+
+    def pack(self, keys: list[Any]) -> list[bytes]:
+        return [_field(checked(key)) for key in keys]
+
+    def find(self, packed: list[bytes]) -> Index:
+        ids = np.empty(len(packed), np.int64)
+        for start in range(0, len(packed), _CALL_KEYS):
+            part = packed[start : start + _CALL_KEYS]
+            ids[start : start + len(part)] = list(map(self._id, part, self._values(part)))
+        return ids
+
+    def add(self, packed: list[bytes]) -> Index:
+        raise TypeError(
+            f"Keys cannot be added to {self.where}: from_redis_hash is read-only. Look them up "
+            "with encode, or use ladle.Vocab(url, name=...) for a vocabulary that grows."
+        )
+
+    def keys_of(self, ids: Index) -> dict[int, Key]:
+        wanted, found = set(ids.tolist()), {}
+        for field, id_ in self._entries(_CALL_KEYS) if wanted else ():
+            if id_ in wanted:
+                found[id_] = _key(field)
+                if len(found) == len(wanted):
+                    break
+        self.count()
+        return found
+
+    def count(self) -> int:
+        self._values([])
+        return self._count
+
+    def id_limit(self) -> int:
+        if (count := self.count()) != self._limit[0]:
+            largest = max((id_ for _, id_ in self._entries(_CALL_KEYS)), default=-1)
+            self.count()  # a scan of a hash that was wiped meanwhile just ends early
+            self._limit = count, largest + 1
+        return self._limit[1]
+
+    def _values(self, fields: list[bytes]) -> list[bytes | None]:
+        asked, before = [*self._witnesses, *fields], self._count
+
+        def request(client: Any) -> Any:
+            return client.pipeline(False).hmget(self._name, asked).hlen(self._name).execute()
+
+        values, count = self._server.call(request, self._subject)
+        witnessed = list(map(self._id, self._witnesses, values))
+        if count < before or witnessed != list(self._witnesses.values()):
+            raise DataError(
+                f"{self._subject} has lost or changed entries since it was opened: it had "
+                f"{before:,} and has {count:,}. If it was wiped, evicted, rolled back or swapped, "
+                "restore it. If the change was meant, open a new Vocab."
+            )
+        self._count = max(self._count, count)
+        return list(values[len(witnessed) :])
+
+    def _entries(self, page_size: int) -> Iterator[tuple[bytes, int]]:
+        cursor = 0
+        while True:
+            cursor, page = self._page(cursor, page_size)
+            yield from zip(page, map(self._id, page, page.values()), strict=True)
+            if not cursor:
+                return
+
+    def _page(self, cursor: int, size: int) -> Any:
+        return self._server.call(
+            lambda client: client.hscan(self._name, cursor, count=size), self._subject
+        )
+
+    def _id(self, field: bytes, value: bytes | None) -> int:
+        if value is None:
+            return -1
+        if value.isdigit() and len(value) < 40 and (id_ := int(value)) < 2**63:
+            return id_
+        raise DataError(
+            f"{self._subject} gives {key_text(_key(field))} the value {key_text(_key(value))}, but "
+            "an id is a whole number from 0 that fits in int64. Check that the hash maps names to "
+            "ids, and correct that entry."
+        )
+
+
+def _field(key: Key) -> bytes:
+    if isinstance(key, bytes):
+        return key
+    return (key if isinstance(key, str) else str(key)).encode("utf-8", "surrogatepass")
+
+
+def _key(field: bytes) -> Key:
+    try:
+        return field.decode()
+    except UnicodeDecodeError:
+        return field

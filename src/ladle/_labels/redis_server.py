@@ -1,0 +1,103 @@
+"""Calls to one Redis server: brief retries, and errors that keep the password to themselves."""
+
+import re
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+from ladle._errors import DataError
+from ladle._extras import needs_extra
+
+with needs_extra("redis", "A vocabulary in Redis"):
+    import redis
+
+_TIMEOUT_SECONDS = 4
+_RETRY_SECONDS = 2
+_BAD_URL = (
+    "The Redis URL cannot be read. Write it as redis://user:password@host:port/db (or rediss://, "
+    "or unix://), with any of / ? # @ in the password percent-encoded."
+)
+
+
+class Server:
+    """Connects at the first call, and again after a fork."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        try:
+            parts = urlsplit(url)
+            # An @ further on means that a piece of the password would be taken for the host.
+            if "@" in parts.path + parts.query + parts.fragment:
+                raise ValueError
+            if parts.scheme != "unix" and not re.fullmatch(r"/?\d*/?", parts.path):
+                raise ValueError
+            pool = redis.ConnectionPool.from_url(
+                url,
+                protocol=2,
+                socket_timeout=_TIMEOUT_SECONDS,
+                socket_connect_timeout=_TIMEOUT_SECONDS,
+            )
+            options = pool.connection_kwargs
+            options["decode_responses"] = False
+            pool.connection_class(**options)  # refuses unknown options now, without connecting
+        except (ValueError, TypeError):
+            raise ValueError(_BAD_URL) from None
+        self._client = redis.Redis(connection_pool=pool)
+        weakref.finalize(self, pool.disconnect)
+        host = f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
+        self.where = f"{parts.scheme}://{options.get('path', host)}/{options.get('db', 0)}"
+
+    def __reduce__(self) -> tuple[type["Server"], tuple[str]]:
+        return Server, (self._url,)
+
+    def call(self, request: Callable[[Any], Any], subject: str) -> Any:
+        """`request` takes a client. It may run twice, since a reply can be lost."""
+        deadline, pause = time.monotonic() + _RETRY_SECONDS, 0.01
+        while True:
+            try:
+                return request(self._client)
+            except redis.AuthenticationError:
+                raise ConnectionError(
+                    f"Redis at {self.where} refused the login. Check the user and the password in "
+                    "the URL."
+                ) from None
+            except (redis.ConnectionError, redis.TimeoutError, redis.InvalidResponse) as error:
+                if time.monotonic() > deadline:
+                    raise ConnectionError(
+                        f"Redis at {self.where} cannot be reached: {str(error).rstrip('.')}. Check "
+                        "that it is running, and the URL. The call is safe to repeat."
+                    ) from None
+            except redis.RedisError as error:
+                if "WRONGTYPE" in str(error):
+                    raise DataError(
+                        f"{subject} is not a hash, and was left as it is. Check the name."
+                    ) from None
+                raise OSError(f"{subject} could not be used. Redis says: {error}") from None
+            time.sleep(pause)
+            pause = min(pause * 2, 0.25)
+
+    def risks(self) -> list[str]:
+        """The ways in which this server can lose what it has acknowledged, each with its fix."""
+        settings = self.call(_settings, self.where)
+        if settings is None:
+            return [
+                "it does not show its settings, so see that it has appendonly yes, appendfsync "
+                "always and maxmemory-policy noeviction"
+            ]
+        risks = []
+        if settings.get("appendonly") != "yes":
+            risks.append("a crash loses recent labels (set appendonly yes and appendfsync always)")
+        elif settings.get("appendfsync") != "always":
+            risks.append("a crash can lose the last seconds' labels (set appendfsync always)")
+        if (policy := settings.get("maxmemory-policy", "")).startswith("allkeys"):
+            risks.append(f"{policy} can evict it (set maxmemory-policy noeviction)")
+        return risks
+
+
+def _settings(client: Any) -> dict[str, str] | None:
+    try:
+        return {**client.config_get("append*"), **client.config_get("maxmemory-policy")}
+    except redis.ResponseError:  # hosted servers turn CONFIG off
+        return None

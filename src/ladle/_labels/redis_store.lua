@@ -1,0 +1,130 @@
+-- One call on the vocabulary in the hash KEYS[1]. A stored format: see docs/labels.md.
+--
+-- ARGV: the operation; the identity, label count and tail that the client last saw; its input.
+-- Reply: a status, the head, a chunk and the output. With 'ok' the chunk is the current tail, and
+-- with 'changed' it is what now lies in the place of the client's.
+--
+-- Redis does not undo a script that fails, so changes are gathered and written by one HSET.
+
+local CHUNK_KEYS, LINK_BYTES, SLOT_BYTES, MOST_LABELS = 32, 16, 10, 2147483647
+local UNKNOWN = '\255\255\255\255'
+local pack, read, find, sub, floor = struct.pack, struct.unpack, string.find, string.sub, math.floor
+local call, vocab = redis.call, KEYS[1]
+local operation, identity, seen, seen_tail = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
+
+local function field(letter, number)
+  return pack('>c1I4', letter, number)
+end
+
+if call('EXISTS', vocab) == 0 then
+  if operation ~= 'open' then return {'gone'} end
+  call('HSET', vocab, 'head', ARGV[5], field('c', 0), seen_tail, field('b', 0), '')
+end
+
+local head = call('HGET', vocab, 'head') or ''
+local stored_identity, labels = string.match(head, '^ladle%-vocab 1 (%x+) (%d+)$')
+if not labels then return {'changed', head, ''} end
+labels = tonumber(labels)
+-- There are always as many buckets as chunks.
+local buckets = floor(labels / CHUNK_KEYS) + 1
+if call('HLEN', vocab) ~= 1 + 2 * buckets then return {'damaged'} end
+
+local changes = {}
+local function get(name)
+  return changes[name] or call('HGET', vocab, name)
+end
+
+if operation ~= 'open' then
+  local chunk = get(field('c', floor(seen / CHUNK_KEYS))) or ''
+  if stored_identity ~= identity or labels < seen or sub(chunk, 1, #seen_tail) ~= seen_tail then
+    return {'changed', head, chunk}
+  end
+end
+
+-- Linear hashing: the table grows by one bucket at a time, so no call ever rehashes it all.
+local span = 1
+while span < buckets do span = span * 2 end
+
+local function bucket_of(hash)
+  local number = hash % span
+  return field('b', number < buckets and number or number - span / 2)
+end
+
+local function add_bucket()
+  if buckets == span then span = span * 2 end
+  local parent = field('b', buckets - span / 2)
+  local slots, stay, move = get(parent), {}, {}
+  for at = 1, #slots, SLOT_BYTES do
+    local side = read('<I4', slots, at) % span == buckets and move or stay
+    side[#side + 1] = sub(slots, at, at + SLOT_BYTES - 1)
+  end
+  changes[parent], changes[field('b', buckets)] = table.concat(stay), table.concat(move)
+  buckets = buckets + 1
+end
+
+-- A slot holds a key's hash, its id and its place in its chunk. Only the key itself is proof.
+local function look_up(slots, hash_bytes, record)
+  local at = find(slots, hash_bytes, 1, true)
+  while at do
+    if at % SLOT_BYTES == 1 then
+      local id, place = read('<I4I2', slots, at + 4)
+      local chunk = get(field('c', floor(id / CHUNK_KEYS)))
+      if sub(chunk, place + 1, place + #record) == record then return sub(slots, at + 4, at + 7) end
+    end
+    at = find(slots, hash_bytes, at + 1, true)
+  end
+end
+
+local function assign(bucket, slots, hash_bytes, record)
+  local id, tail_name = pack('<I4', labels), field('c', buckets - 1)
+  local tail = get(tail_name)
+  changes[bucket] = slots .. hash_bytes .. id .. pack('<I2', #tail)
+  changes[tail_name] = tail .. record
+  labels = labels + 1
+  if labels % CHUNK_KEYS == 0 then
+    changes[field('c', buckets)] = sub(redis.sha1hex(changes[tail_name]), 1, LINK_BYTES)
+    add_bucket()
+  end
+  return id
+end
+
+local output = {}
+if operation == 'find' or operation == 'add' then
+  local hashes, records, at = ARGV[5], ARGV[6], 1
+  for n = 1, #hashes / 4 do
+    local after = at + 2 + read('<I2', records, at)
+    local record, hash_bytes = sub(records, at, after - 1), sub(hashes, 4 * n - 3, 4 * n)
+    local bucket = bucket_of((read('<I4', hash_bytes)))
+    local slots = get(bucket)
+    local id = look_up(slots, hash_bytes, record)
+    if not id and operation == 'add' then
+      if labels == MOST_LABELS then return {'full'} end
+      id = assign(bucket, slots, hash_bytes, record)
+    end
+    output[n], at = id or UNKNOWN, after
+  end
+elseif operation == 'keys' then
+  local ids, number, chunk, at, next_id = ARGV[5]
+  for n = 1, #ids / 4 do
+    local id = read('<I4', ids, 4 * n - 3)
+    if id >= labels then break end
+    if floor(id / CHUNK_KEYS) ~= number then
+      number = floor(id / CHUNK_KEYS)
+      chunk, at, next_id = get(field('c', number)), LINK_BYTES + 1, number * CHUNK_KEYS
+    end
+    local start
+    for _ = next_id, id do start, at = at, at + 2 + read('<I2', chunk, at) end
+    output[n], next_id = sub(chunk, start, at - 1), id + 1
+  end
+end
+
+if next(changes) then
+  head = string.format('ladle-vocab 1 %s %d', identity, labels)
+  local arguments = {'head', head}
+  for name, value in pairs(changes) do
+    arguments[#arguments + 1] = name
+    arguments[#arguments + 1] = value
+  end
+  call('HSET', vocab, unpack(arguments))
+end
+return {'ok', head, get(field('c', buckets - 1)), table.concat(output)}

@@ -1,0 +1,83 @@
+"""A vocabulary in one Redis hash, which redis_store.lua reads and writes.
+
+One key means that Redis can only evict, dump or restore all of it at once.
+"""
+
+import zlib
+from importlib import resources
+
+import numpy as np
+
+from ladle._labels import keys, ledger
+from ladle._labels.ledger import Mark
+from ladle._labels.redis_server import Server
+from ladle._types import Index
+
+_SCRIPT = resources.files("ladle._labels").joinpath("redis_store.lua").read_bytes()
+
+# Other clients wait while a script runs, and Lua passes at most 8,000 values to the closing HSET.
+_CALL_KEYS = 2048
+
+
+class RedisStore:
+    pack = staticmethod(keys.pack)
+
+    def __init__(self, server: Server, name: str) -> None:
+        self._server, self._key = server, f"ladle:vocab:{name}".encode("utf-8", "surrogatepass")
+        self.where = f"{name!r} at {server.where}"
+        self._seen = Mark.fresh()
+        self._run("open", self._seen.head)
+
+    def find(self, packed: list[bytes]) -> Index:
+        return self._ids("find", packed)
+
+    def add(self, packed: list[bytes]) -> Index:
+        return self._ids("add", packed)
+
+    def keys_of(self, ids: Index) -> dict[int, keys.Key]:
+        found: dict[int, keys.Key] = {}
+        for start in range(0, len(ids), _CALL_KEYS):
+            part = np.minimum(ids[start : start + _CALL_KEYS], ledger.MOST_LABELS)
+            packed = ledger.records(self._run("keys", part.astype("<u4").tobytes()))
+            # The script stops at the first id that is too large.
+            found.update(zip(part.tolist(), map(keys.unpack, packed), strict=False))
+        return found
+
+    def count(self) -> int:
+        self._run("count")
+        return self._seen.labels
+
+    id_limit = count
+
+    def _ids(self, operation: str, packed: list[bytes]) -> Index:
+        ids = np.empty(len(packed), np.int64)
+        for start in range(0, len(packed), _CALL_KEYS):
+            part = packed[start : start + _CALL_KEYS]
+            # Two long arguments cost the client far less than thousands of short ones.
+            hashes = np.fromiter(map(zlib.crc32, part), "<u4", len(part)).tobytes()
+            records = b"".join([len(key).to_bytes(2, "little") + key for key in part])
+            output = self._run(operation, hashes, records)
+            ids[start : start + len(part)] = np.frombuffer(output, "<i4")
+        return ids
+
+    def _run(self, operation: str, *inputs: bytes) -> bytes:
+        seen = self._seen
+        status, *reply = self._server.call(
+            lambda client: client.register_script(_SCRIPT)(
+                [self._key], [operation, *seen, *inputs]
+            ),
+            self.where,
+        )
+        if status == b"gone":
+            raise ledger.gone(self.where)
+        if status == b"full":
+            raise ledger.full(self.where)
+        if status == b"damaged":
+            raise ledger.damaged(self.where, "fields have been removed from it or added to it")
+        identity, labels = ledger.parse_head(reply[0], self.where)
+        if status == b"changed":
+            ledger.check_continues(seen, identity, labels, reply[1], self.where)
+        if operation == "open" or labels > self._seen.labels:
+            self._seen = Mark(identity, labels, reply[1])
+        output: bytes = reply[2]
+        return output

@@ -1,0 +1,147 @@
+"""The Vocab: keys to ids and back, in batches, over one of the stores."""
+
+import contextlib
+import os
+import uuid
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ladle._arguments import whole_number
+from ladle._errors import count_text
+from ladle._labels.ids import id_array
+from ladle._labels.keys import Key, checked, flattened, key_text
+from ladle._labels.store import Store
+from ladle._types import Index
+
+
+class Vocab:
+    """Gives each key an id that never changes, the same for every process that shares the store.
+
+    Keys are strings, bytes, UUIDs or integers, and differ as they would in a dict.
+
+    Args:
+        location: A file, which is made if it is missing, or a `redis://`, `rediss://` or
+            `unix://` URL.
+        name: Which of a Redis database's vocabularies; "default" if left out.
+    """
+
+    __module__ = "ladle"
+
+    _store: Store
+
+    def __init__(self, location: str | os.PathLike[str], name: str | None = None) -> None:
+        if not isinstance(location, str | os.PathLike):
+            raise TypeError(f"location must be a path or a URL, not {type(location).__name__}.")
+        location = os.fspath(location)
+        # The stores are imported here, so that `import ladle` loads no engine.
+        if "://" in location or location.lower().startswith(("redis:/", "rediss:/")):
+            from ladle._labels.redis_server import Server
+            from ladle._labels.redis_store import RedisStore
+
+            name = _text("name", "default" if name is None else name)
+            server = Server(location)
+            if risks := server.risks():
+                warnings.warn(
+                    f"Redis at {server.where} can lose the vocabulary {name!r}, and its ids could "
+                    f"then go to other keys: {'; '.join(risks)}.",
+                    stacklevel=2,
+                )
+            self._store = RedisStore(server, name)
+        elif name is not None:
+            raise ValueError("name is for Redis. A file holds one vocabulary: use a file for each.")
+        else:
+            from ladle._labels.embedded import EmbeddedStore
+
+            self._store = EmbeddedStore(os.path.expanduser(_text("location", location)))
+
+    @classmethod
+    def from_redis_hash(cls, url: str, name: str) -> "Vocab":
+        """A read-only vocabulary over an existing hash from names to any ids. It is not loaded."""
+        from ladle._labels.redis_hash import RedisHash
+        from ladle._labels.redis_server import Server
+
+        vocab = cls.__new__(cls)
+        vocab._store = RedisHash(Server(_text("url", url)), _text("name", name))
+        return vocab
+
+    def __len__(self) -> int:
+        return self._store.count()
+
+    def __repr__(self) -> str:
+        return f"<ladle.Vocab: {self._store.where}>"
+
+    @property
+    def id_limit(self) -> int:
+        """One more than the largest id: the width that a dense classifier would need."""
+        return self._store.id_limit()
+
+    def add(self, keys: Any) -> Index:
+        """The keys' ids, in the keys' shape. New keys get the next ids, in order of first sight."""
+        listed, shape = flattened(keys)
+        return self._each_once(self._store.add, listed).reshape(shape)
+
+    def encode(self, keys: Any, unknown: int | None = None) -> Index:
+        """The keys' ids. A key that was never added is a KeyError, or gets the id `unknown`."""
+        if unknown is not None and not -(2**63) <= whole_number("unknown", unknown) < 2**63:
+            raise ValueError(f"unknown must fit in int64, and {unknown} does not.")
+        listed, shape = flattened(keys)
+        ids = self._each_once(self._store.find, listed)
+        if len(missing := np.flatnonzero(ids < 0)):
+            if unknown is None:
+                raise self._unknown_key(checked(listed[missing[0]]), len(missing), len(ids))
+            ids[missing] = unknown
+        return ids.reshape(shape)
+
+    def decode(self, ids: Any) -> Any:
+        """The keys as they were added, in a list that is nested like `ids`."""
+        given = id_array(ids)
+        distinct, slots = np.unique(given.ravel(), return_inverse=True)
+        found = self._store.keys_of(distinct[distinct >= 0])
+        keys = np.empty(len(distinct), object)
+        try:
+            keys[:] = [found[id_] for id_ in distinct.tolist()]
+        except KeyError as error:
+            raise KeyError(
+                f"No key has the id {error.args[0]} in {self._store.where}, which has "
+                f"{count_text(len(self), 'label')}. Check that the ids came from this vocabulary."
+            ) from None
+        return keys[slots].reshape(given.shape).tolist()
+
+    def _each_once(self, ask: Callable[[list[bytes]], Index], keys: list[Any]) -> Index:
+        packed = self._store.pack(keys)
+        if len(set(packed)) == len(packed):
+            return ask(packed)
+        distinct = list(dict.fromkeys(packed))
+        ids = dict(zip(distinct, ask(distinct).tolist(), strict=True))
+        return np.fromiter(map(ids.__getitem__, packed), np.int64, len(packed))
+
+    def _unknown_key(self, key: Key, missing: int, asked: int) -> KeyError:
+        fix = "Add it first, or pass unknown= to give such keys an id."
+        for other in _other_types(key):
+            with contextlib.suppress(ValueError):  # too long to be a key
+                if self._store.find(self._store.pack([other]))[0] >= 0:
+                    fix = f"It has {key_text(other)}, which is another type: convert the keys."
+        return KeyError(
+            f"{key_text(key)} is not in {self._store.where} ({missing:,} of "
+            f"{count_text(asked, 'key')} unknown). {fix}"
+        )
+
+
+def _other_types(key: Key) -> list[Key]:
+    text = key.decode(errors="replace") if isinstance(key, bytes) else str(key)
+    others: list[Key] = [text, text.encode(errors="replace")]
+    for convert in (int, uuid.UUID):
+        with contextlib.suppress(ValueError):
+            others.append(convert(text))
+    return [other for other in others if type(other) is not type(key)]
+
+
+def _text(argument: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{argument} must be a string, not {type(value).__name__}.")
+    if not value:
+        raise ValueError(f"{argument} must not be empty.")
+    return value
