@@ -10,6 +10,7 @@ import numpy as np
 
 from ladle._arguments import field_names, function, one_of, seed_number, whole_number
 from ladle._dataset import by_file, splitting
+from ladle._dataset.encoded import encoded_source
 from ladle._dataset.rowmaps import Listed, RowMap, Runs, compose, pieces
 from ladle._dataset.saving import save
 from ladle._dataset.source import Field, File, Source, field_bytes
@@ -129,6 +130,13 @@ class Dataset:
             stretches = by_file.leading_stretches(self._rows, self._source, 'by="file"')
             parts = splitting.by_file(stretches, shares, seed)
         return [self._view(part) for part in parts]
+
+    def encode(self, field: str, vocab: Any, unknown: int | None = None) -> "Dataset":
+        """A view in which a field of keys is their int64 ids in a `Vocab`. It adds no key.
+
+        Reading a key that the vocabulary lacks is a KeyError, unless `unknown` gives it an id.
+        """
+        return Dataset(encoded_source(self._source, field, vocab, unknown), self._rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write one .npy file a field, and a manifest, into a new or empty folder: all or nothing.

@@ -26,7 +26,8 @@ def read_members(stream: IO[bytes], size: int, name: str) -> Members:
     members: Members = {}
     with _opened(stream, name) as archive:
         for info in archive.infolist():
-            if info.is_dir() or info.filename.rpartition("/")[2].startswith("._"):
+            base_name = info.filename.rpartition("/")[2]
+            if not base_name or base_name.startswith("._"):  # a folder, or macOS's notes on a file
                 continue
             key = _key(info)
             label = f"{name}, member {key!r},"

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,11 +27,10 @@ class Hints(NamedTuple):
 
 def read_sidecar(path: str) -> StoredArray | None:
     name = path + SIDECAR
-    try:
-        with open(name, "rb") as stream:
-            text = stream.read(_MOST_SIDECAR_BYTES + 1)
-    except FileNotFoundError:
+    if not os.access(name, os.F_OK):
         return None
+    with open(name, "rb") as stream:
+        text = stream.read(_MOST_SIDECAR_BYTES + 1)
     try:
         if len(text) > _MOST_SIDECAR_BYTES:
             raise ValueError("it is over the limit of 1 MiB")

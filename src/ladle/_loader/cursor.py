@@ -60,7 +60,8 @@ class Cursor:
             if latest.step > 1:  # more than a peek
                 self._warn(
                     f"The last pass over epoch {self.epoch} stopped at step {latest.step} of "
-                    f"{latest.schedule.steps}, so this one replays the same order and randomness"
+                    f"{latest.schedule.steps}, so this one replays the same order and randomness",
+                    stacklevel=4,
                 )
             start = START
         self._latest, self._loaded = Pass(self.epoch, start, schedule_from(start)), None
@@ -75,10 +76,13 @@ class Cursor:
         if self._indexed >= (steps + 2 if sweeping else 2 * steps):
             self._warn(
                 f"Indexing has gone over epoch {self.epoch} before, and replays the same order "
-                "and randomness"
+                "and randomness",
+                stacklevel=5,
             )
 
-    def _warn(self, what: str) -> None:
+    def _warn(self, what: str, stacklevel: int) -> None:
         if self._may_warn:
             self._may_warn = False
-            warnings.warn(f"{what}. Call loader.set_epoch(e) before each epoch.", stacklevel=4)
+            warnings.warn(
+                f"{what}. Call loader.set_epoch(e) before each epoch.", stacklevel=stacklevel
+            )

@@ -54,6 +54,8 @@ class Loader:
 
     __module__ = "ladle"
 
+    batch_sampler = None  # Lightning reads it from any validation loader that has a sampler
+
     def __init__(
         self,
         dataset: Dataset,
@@ -162,10 +164,13 @@ class Loader:
 
     def __getitem__(self, step: int) -> Batch:
         """A batch of the current epoch."""
-        return self.batch(step)
+        return self._batch(step, None)
 
     def batch(self, step: int, epoch: int | None = None) -> Batch:
         """Any batch of any epoch, by default the current one. It never moves the loader."""
+        return self._batch(step, epoch)
+
+    def _batch(self, step: int, epoch: int | None) -> Batch:
         step, schedule = whole_number("step", step), self._schedule()
         if not -schedule.steps <= step < schedule.steps:
             raise IndexError(f"Step {step:,} is out of range: an epoch has {schedule.steps:,}.")

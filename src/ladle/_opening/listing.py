@@ -11,7 +11,7 @@ from ladle._errors import DataError
 from ladle._formats import manifest, raw
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
-_NUMBER = re.compile(r"([0-9]+)")
+_NUMBER = re.compile(r"0*([0-9]+)")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -36,10 +36,11 @@ def list_files(path: str, with_raw: bool) -> list[str]:
     return sorted(found, key=natural_key)
 
 
-def natural_key(path: str) -> tuple[list[list[str | int]], str]:
-    """1, 2, 10, whatever the letter case or the locale."""
-    folders = [_NUMBER.split(name) for name in path.lower().split(os.sep)]
-    return [[int(part) if n % 2 else part for n, part in enumerate(one)] for one in folders], path
+def natural_key(path: str) -> str:
+    """1, 2, 10, folder by folder, whatever the letter case or the locale."""
+    # A number becomes its length and its digits, behind a mark that sorts before any letter.
+    spelled = _NUMBER.sub(lambda number: f"\2{len(number[1]):03}{number[1]}", path.lower())
+    return f"{spelled.replace(os.sep, chr(1))}\0{path}"
 
 
 def _absolute(path: str) -> str:

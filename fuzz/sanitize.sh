@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Runs the tests that reach the C kernel against a copy built with ASan and UBSan. Needs gcc.
+set -euo pipefail
+python=$1
+copy=$(mktemp -d)
+trap 'rm -rf "$copy"' EXIT
+cp -r src/ladle "$copy"
+rm -f "$copy"/ladle/_native/*.so
+gcc -shared -fPIC -O2 -g -std=gnu11 -ffp-contract=off -Wall -Wextra -Werror \
+    -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer \
+    -I"$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+    src/ladle/_native/c/*.c -o "$copy/ladle/_native/_kernel.so"
+
+export PYTHONPATH=$copy PYTHONMALLOC=malloc
+export ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0 UBSAN_OPTIONS=print_stacktrace=1
+preload="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
+LD_PRELOAD=$preload "$python" -c \
+    "import ladle._native._kernel as built; assert built.__file__.startswith('$copy')"
+LD_PRELOAD=$preload "$python" -m pytest -q -s -k "not 200_000 and not memory_cap" \
+    tests/{native,formats,storage,opening,dataset,order,loader}

@@ -1,0 +1,167 @@
+import json
+import os
+import re
+import sys
+
+import numpy as np
+import pytest
+from making import numbered, run, write_shards
+from PIL import Image
+
+import ladle
+from ladle._cli import main
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, code=0):
+        try:
+            exited = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            exited = stop.code
+        out, err = capsys.readouterr()
+        assert exited == code, out + err
+        return out if "--json" in arguments else out + err
+
+    return call
+
+
+@pytest.mark.parametrize("command", ["inspect", "check", "bench", "preview", "cache"])
+def test_every_command_has_help_and_exit_codes(cli, tmp_path, command):
+    assert f"usage: ladle {command}" in cli(command, "--help")
+    cli(command, "--nonsense", code=2)
+    if command != "cache":
+        (tmp_path / "bad.npy").write_text("rubbish")
+        assert "nowhere" in cli(command, "nowhere", code=1)
+        assert "bad.npy is not a .npy" in cli(command, "bad.npy", code=1)
+        cli(command, "bad.npy", "--dtype", "object", code=2)
+
+
+def test_the_installed_command_runs_and_names_the_kernel(tmp_path):
+    write_shards(tmp_path, [500, 300], 4)
+    command = [os.path.join(os.path.dirname(sys.executable), "ladle"), "bench", tmp_path]
+    said = run([*command, "--seconds", "0.05"]).stdout
+    assert "kernel: native" in said
+    assert re.search(r"[1-9][\d,]* rows/s", said)
+    assert "kernel: numpy" in run([*command, "--seconds", "0.05"], LADLE_KERNEL="numpy").stdout
+
+
+def test_inspect_says_what_is_read_in_place_and_unpacks_nothing(cli, tmp_path, cache_dir):
+    np.savez(tmp_path / "1.npz", x=np.asfortranarray(numbered(10, 3)), y=np.arange(10))
+    np.savez(tmp_path / "2.npz", x=numbered(5, 3), y=np.arange(5))
+    report = json.loads(cli("inspect", tmp_path, "--json"))
+    assert (report["rows"], report["bytes"], report["cache_bytes"]) == (15, 300, 120)
+    assert report["fields"]["y"] == {
+        "dtype": "int64",
+        "shape": [],
+        "bytes": 120,
+        "in_place": True,
+        "unpacked_because": [],
+    }
+    assert [(file["rows"], file["in_place"]) for file in report["files"]] == [
+        (10, False),
+        (5, True),
+    ]
+    said = cli("inspect", tmp_path)
+    assert "15 rows in 2 files, 300 bytes" in said
+    assert re.search(r"x +float32 +\(3,\) +180 bytes +from the cache \(Fortran order\)", said)
+    assert not os.listdir(cache_dir)
+
+
+def test_inspect_helps_with_what_open_refuses(cli, tmp_path):
+    write_shards(tmp_path, [2, 3], 4, name="X_{}.npy")
+    write_shards(tmp_path, [2, 3], name="y_{}.npy")
+    said = cli("inspect", ".", code=1)
+    assert "float32  (4,)" in said
+    assert "ladle.open({'x':" in said
+    assert len(json.loads(cli("inspect", ".", "--json", code=1))["kinds"]) == 2
+    assert "5 rows in 4 files" in cli("inspect", "x=X_*.npy", "y=y_*.npy")
+
+
+def test_names_cannot_steer_the_terminal(cli, tmp_path):
+    np.savez(tmp_path / "a.npz", **{"\x1b[2Jx": np.ones(2)})
+    assert "\\x1b[2Jx" in cli("inspect", "a.npz")
+
+
+def test_raw_files_are_described_by_options(cli, tmp_path):
+    numbered(6, 2, 2).tofile(tmp_path / "a.bin")
+    assert "6 rows" in cli("inspect", ".", "--dtype", "float32", "--shape", "2,2")
+    assert "OK" in cli("check", ".", "--dtype", "float32", "--shape", "2,2")
+
+
+def test_check_lists_every_bad_file_and_counts_nan_and_infinity(cli, tmp_path):
+    values = numbered(5000, 2)
+    values[[1, 4999], 0], values[7] = np.nan, np.inf
+    for name in "123":
+        np.save(tmp_path / f"{name}.npy", values.astype(">f4") if name == "2" else values)
+    np.savez_compressed(tmp_path / "4.npz", data=np.asfortranarray(values))
+    said = cli("check", ".")
+    assert "2.npy: 2 NaN, 2 infinite in 'data'" in said
+    assert "In all, 8 NaN and 8 infinite" in said
+    os.truncate(tmp_path / "1.npy", 999)
+    np.save(tmp_path / "5.npy", np.ones(3))
+    np.save(tmp_path / "6.npy", np.array([None]))
+    np.savez(tmp_path / "7.npz", data=values)
+    with open(tmp_path / "7.npz", "r+b") as file:
+        file.seek(30_000)
+        file.write(b"flip")
+    said = cli("check", ".", code=1)
+    assert sorted(re.findall(r"^BAD +\S+/(\d)\.np", said, re.M)) == ["1", "5", "6", "7"]
+    assert "Bad CRC" in said
+    assert "4 bad" in said
+
+
+def test_check_reads_saved_datasets_and_records(cli, tmp_path):
+    ladle.open({"x": np.array([np.nan]), "r": np.array([(np.inf,)], [("v", "f4")])}).save("saved")
+    said = cli("check", "saved")
+    assert "1 NaN, 0 infinite in 'x'" in said
+    assert "0 NaN, 1 infinite in 'r.v'" in said
+
+
+def colours(path):
+    with Image.open(path) as image:
+        assert image.format == "PNG"
+        return {colour: count for count, colour in image.getcolors(2**24)}
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_preview_shows_images_in_their_colours(cli, tmp_path, axes):
+    np.save("a.npy", np.full((5, 16, 16, 3), (200, 10, 90), np.uint8).transpose(axes))
+    cli("preview", "a.npy", "-o", "x.png")
+    assert colours("x.png")[200, 10, 90] == 5 * 112 * 112
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [1.0, np.nan, 1.7e308, -1.7e308],
+        [True, True],
+        [2**62, 2**62 + 1],
+        [1j, 2],
+        ["a", "数"],
+        np.array(["2020", "NaT"], "M8[D]"),
+        np.zeros((3, 400, 16), np.float16),
+    ],
+)
+def test_preview_draws_a_histogram_of_anything_else(cli, values):
+    np.save("a.npy", values)
+    cli("preview", "a.npy")
+    assert colours("preview.png")[0x3B, 0x6E, 0xA5] > 1000
+
+
+def test_preview_cannot_overwrite_data(cli):
+    np.save("a.npy", np.ones(3))
+    cli("preview", "a.npy", "-o", "a.npy", code=2)
+    assert np.load("a.npy").sum() == 3
+
+
+def test_cache_lists_and_clears_only_its_own(cli, cache_dir):
+    (cache_dir / "theirs").write_text("kept")
+    np.savez_compressed("a.npz", x=np.ones(10_000))
+    ladle.open("a.npz")
+    assert "a.npz, member 'x'" in cli("cache")
+    assert "Freed 84.1 kB" in cli("cache", "clear")
+    assert "a.npz" not in cli("cache", "list")
+    assert (cache_dir / "theirs").exists()

@@ -1,0 +1,116 @@
+import json
+import os
+import signal
+
+import numpy as np
+import pytest
+from making import assert_same, npy_bytes, numbered, run_python
+
+import ladle
+
+FIELDS = {
+    "x": numbered(20, 2, 3),
+    "X": numbered(20, dtype="M8[s]"),
+    "a name/with 数": np.array(list("abcdefghijklmnopqrst")),
+    "record": numbered(20, 2).view([("é", "f4"), ("数", "f4")])[:, 0],
+}
+MANIFEST_V1 = """{"format": "ladle dataset", "version": 1, "rows": 2,
+"fields": [{"name": "x", "file": "x.npy"}, {"name": "a b", "file": "field.1.npy"}]}"""
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_saved_view_opens_with_the_same_fields_in_ladle_and_numpy(tmp_path, exists):
+    folder = tmp_path / "new/saved"
+    if exists:
+        folder.mkdir(parents=True)
+    view = ladle.open(FIELDS).select(slice(None, None, -2))
+    view.save(folder)
+    assert_same(ladle.open(folder)[:], view[:])
+    assert os.listdir(folder.parent) == ["saved"]
+    assert len(os.listdir(folder)) == len(FIELDS) + 1
+    listed = json.loads((folder / "ladle.json").read_text())["fields"]
+    assert_same({field["name"]: np.load(folder / field["file"]) for field in listed}, view[:])
+
+
+def test_saved_datasets_in_one_folder_follow_one_another(tmp_path):
+    ds = ladle.open(FIELDS)
+    ds.select(slice(0, 5)).save(tmp_path / "2")
+    ds.select(slice(5, 20)).save(tmp_path / "10")
+    for source in (tmp_path, f"{tmp_path}/*", f"{tmp_path}/**"):
+        assert_same(ladle.open(source)[:], FIELDS)
+
+
+def test_version_1_is_what_is_written_and_opens(tmp_path):
+    fields = {"x": np.array([1.5, 2.5]), "a b": np.array([[1], [2]])}
+    ladle.open(fields).save(tmp_path / "now")
+    assert json.loads((tmp_path / "now/ladle.json").read_text()) == json.loads(MANIFEST_V1)
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/ladle.json").write_text(MANIFEST_V1)
+    (tmp_path / "old/x.npy").write_bytes(npy_bytes(fields["x"]))
+    (tmp_path / "old/field.1.npy").write_bytes(npy_bytes(fields["a b"]))
+    assert_same(ladle.open(tmp_path / "old")[:], fields)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda at: (at / "x.npy").unlink(), r"x\.npy is missing"),
+        (lambda at: np.save(at / "x.npy", np.ones(3)), "does not hold the 2 rows"),
+        (lambda at: np.save(at / "more.npy", np.ones(2)), r"more\.npy is not part of"),
+        (lambda at: (at / "ladle.json").write_text(MANIFEST_V1[:40]), "not a whole"),
+        (lambda at: (at / "ladle.json").write_text(MANIFEST_V1.replace(": 1", ": 2")), "Upgrade"),
+        (lambda at: (at / "ladle.json").write_text(MANIFEST_V1.replace("x.n", "../x.n")), "plain"),
+    ],
+)
+def test_a_saved_dataset_that_was_changed_is_refused(tmp_path, damage, message):
+    ladle.open({"x": np.ones(2), "a b": np.ones(2)}).save(tmp_path)
+    damage(tmp_path)
+    with pytest.raises(ladle.DataError, match=message):
+        ladle.open(tmp_path)
+
+
+def test_save_never_overwrites(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    for target in (tmp_path, tmp_path / "notes"):
+        with pytest.raises(FileExistsError, match="new or empty"):
+            ladle.open(FIELDS).save(target)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+SAVE = """
+import os, resource, sys, ladle, numpy as np
+folder, fault = sys.argv[1:]
+if fault == "full":
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+else:
+    name, calls = fault.split()
+    real, left = getattr(os, name), [None] * int(calls)
+    setattr(os, name, lambda *a: (left.pop(), real(*a)) if left else os.kill(os.getpid(), 9))
+ladle.open({"x": np.ones(1000), "y": np.ones((1000, 9))}).save(folder)
+"""
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("fault", ["full", "fsync 1", "rename 0"])
+def test_a_killed_save_or_a_full_disk_leaves_no_data_and_can_be_retried(tmp_path, exists, fault):
+    folder = tmp_path / "saved"
+    if exists:
+        folder.mkdir()
+    done = run_python(SAVE, folder, fault, check=False)
+    if fault == "full":
+        assert f"so nothing was saved to: '{folder}'" in done.stderr
+        assert list(tmp_path.rglob("*")) == [folder] * exists
+    else:
+        assert done.returncode == -signal.SIGKILL
+    with pytest.raises(ladle.DataError, match="no data files"):
+        ladle.open(tmp_path)
+    ladle.open(FIELDS).save(folder)
+    assert_same(ladle.open(folder)[:], FIELDS)
+    assert not list(tmp_path.rglob(".*"))
+
+
+@pytest.mark.parametrize("renames", [1, 2])
+def test_a_save_killed_while_moving_its_files_in_is_refused(tmp_path, renames):
+    run_python(SAVE, tmp_path, f"rename {renames}", check=False)
+    with pytest.raises(ladle.DataError, match="missing from its saved dataset"):
+        ladle.open(tmp_path)

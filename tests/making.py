@@ -1,0 +1,113 @@
+"""Files and processes for the tests."""
+
+import io
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import ladle
+
+ROOT = Path(__file__).parent.parent
+
+
+def numbered(rows, *shape, dtype="float32"):
+    """Values that are all different, and none of them zero."""
+    return (1 + np.arange(rows * int(np.prod(shape)))).reshape(rows, *shape).astype(dtype)
+
+
+def write_shards(folder, lengths, *shape, name="{}.npy", dtype="float32"):
+    """Returns all their rows."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = numbered(sum(lengths), *shape, dtype=dtype)
+    for number, shard in enumerate(np.split(rows, np.cumsum(lengths)[:-1]), 1):
+        np.save(folder / name.format(number), shard)
+    return rows
+
+
+def counting(rows):
+    """A dataset in memory whose row i is i."""
+    return ladle.open(np.arange(rows))
+
+
+def npy_bytes(array, version=None):
+    stream = io.BytesIO()
+    np.lib.format.write_array(stream, np.asanyarray(array), version)
+    return stream.getvalue()
+
+
+def with_header(text, data=b"", version=1):
+    header = text.encode("latin-1")
+    length = len(header).to_bytes(2 if version == 1 else 4, "little")
+    return b"\x93NUMPY" + bytes([version, 0]) + length + header + data
+
+
+def write_zip(path, members, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return path
+
+
+def assert_same(got, expected):
+    assert list(got) == list(expected)
+    for name, values in expected.items():
+        np.testing.assert_array_equal(np.asarray(got[name]), np.asarray(values), strict=True)
+
+
+def column(batches, name="_index"):
+    return np.concatenate([np.asarray(batch[name]) for batch in batches])
+
+
+def python_command(code, *arguments):
+    return [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+
+
+def run_python(code, *arguments, check=True, **environment):
+    return run(python_command(code, *arguments), check=check, **environment)
+
+
+def run(command, check=True, cwd=None, **environment):
+    done = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=200,
+        cwd=cwd,
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""}
+
+
+def run_ranks(world_size, *arguments, cwd=None):
+    """One process a rank, with torchrun's environment. Returns their exit codes and output."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **ON_LOOPBACK}
+    shared |= {"WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": world_size, "GROUP_RANK": 0}
+    shared |= {"TORCHELASTIC_RUN_ID": "test"}
+
+    def start(rank):
+        command = [sys.executable, *arguments]
+        return run(command, check=False, cwd=cwd, RANK=rank, LOCAL_RANK=rank, **shared)
+
+    with ThreadPoolExecutor(world_size) as threads:
+        return list(threads.map(start, range(world_size)))
+
+
+def assert_succeeded(ranks):
+    assert not any(rank.returncode for rank in ranks), "\n".join(rank.stderr for rank in ranks)

@@ -1,0 +1,145 @@
+import sys
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from making import run_python
+
+from ladle._native import _kernel, twin
+
+KEYS = st.integers(0, 2**64 - 1)
+
+
+def in_memory(kernel, *buffers):
+    return kernel.open_files(tuple(b.data for b in buffers), np.zeros((len(buffers), 4), np.int64))
+
+
+@given(st.integers(2, 62), st.integers(-1, 1), KEYS, st.integers(0, 200))
+def test_permute_matches_its_twin(bits, off, key, count):
+    length = min(max(2**bits + off, 4), 2**62)
+    ours = np.random.default_rng(count).integers(0, length, count)
+    theirs = ours.copy()
+    _kernel.permute(ours, length, key)
+    twin.permute(theirs, length, key)
+    np.testing.assert_array_equal(ours, theirs)
+
+
+@given(st.lists(st.tuples(st.integers(0, 2**62), st.integers(0, 70), st.floats(0, 9))), KEYS)
+def test_deal_matches_its_twin(spans, key):
+    rows = sum(count for _, count, _ in spans)
+    results = []
+    for kernel in (_kernel, twin):
+        outputs = np.empty(rows, np.int64), np.empty(rows, np.int64), np.empty(rows, np.float32)
+        kernel.deal(spans, key, *outputs)
+        results.append(outputs)
+    np.testing.assert_equal(*results)
+
+
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=300))
+def test_locate_matches_its_twin(lengths):
+    starts, values = np.cumsum([0, *lengths[1:]]), np.arange(-1, sum(lengths) + 2)
+    ours, theirs = np.empty_like(values), np.empty_like(values)
+    _kernel.locate(starts, values, ours)
+    twin.locate(starts, values, theirs)
+    np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("row_bytes", [1, 2, 3, 4, 8, 33, 64, 96, 1023, 1024, 1025, 5000])
+@pytest.mark.parametrize("output_bytes", [6000, 2**21 + 6000], ids=["cached", "streamed"])
+@pytest.mark.parametrize("misalignment", [0, 5])
+def test_gather_copies_any_width_at_any_alignment_and_no_further(
+    either_kernel, row_bytes, output_bytes, misalignment
+):
+    generator = np.random.default_rng(row_bytes)
+    first, second = generator.integers(0, 256, (2, 40 * (row_bytes + 7)), np.uint8)
+    starts = np.array([0, 30, 30, 55])
+    segments = np.array([[0, 3, row_bytes], [1, 0, 0], [1, 1, row_bytes + 7]])
+    rows = np.concatenate(
+        [
+            first[3 : 3 + 30 * row_bytes].reshape(30, -1),
+            second[1 : 1 + 25 * (row_bytes + 7)].reshape(25, -1)[:, :row_bytes],
+        ]
+    )
+    index = generator.integers(0, 55, min(output_bytes // row_bytes, 100_000))
+    memory = np.zeros(len(index) * row_bytes + 256, np.uint8)
+    begin = 64 + -memory.ctypes.data % 64 + misalignment
+    out = memory[begin : begin + len(index) * row_bytes]
+    files = in_memory(either_kernel, first, second)
+    assert either_kernel.gather(files, index, [(starts, segments, row_bytes, out)]) is None
+    assert np.array_equal(out.reshape(len(index), -1), rows[index])
+    assert not memory[:begin].any()
+    assert not memory[begin + len(out) :].any()
+
+
+@pytest.mark.parametrize(
+    ("row", "segment"),
+    [(-1, (0, 0, 1)), (10, (0, 0, 1)), (9, (0, 1, 1)), (0, (0, -1, 1)), (9, (0, 0, 2**62))],
+)
+def test_gather_refuses_what_lies_outside_a_file(either_kernel, row, segment):
+    column = (np.array([0, 10]), np.array([segment]), 1, np.empty(1, np.uint8))
+    files = in_memory(either_kernel, np.ones(10, np.uint8))
+    assert either_kernel.gather(files, np.array([row]), [column]) == (-1, 0)
+
+
+def test_the_binding_refuses_buffers_that_do_not_fit():
+    files, three = in_memory(_kernel, np.ones(9, np.uint8)), np.zeros(3, np.int64)
+    with pytest.raises(ValueError, match="do not fit"):
+        _kernel.gather(files, three, [(np.array([0, 9]), three, 1, np.empty(2, np.uint8))])
+    with pytest.raises(ValueError, match="out of range"):
+        _kernel.permute(np.array([5]), 5, 0)
+    with pytest.raises(ValueError, match="overflow"):
+        _kernel.deal([(0, 4, 1.0)], 0, three, three.copy(), np.zeros(3, np.float32))
+    with pytest.raises(ValueError, match="sizes"):
+        _kernel.locate(three, three, np.zeros(2, np.int64))
+
+
+@pytest.mark.parametrize("work", ["permute", "gather"])
+def test_kernels_let_other_threads_run(work):
+    index, out = np.zeros(2**20, np.int64), np.empty(2**20, np.uint8)
+    files = in_memory(_kernel, np.ones(9, np.uint8))
+    column = (np.array([0, 9]), np.array([0, 0, 1]), 1, out)
+    go, ran = threading.Event(), []
+    other = threading.Thread(target=lambda: go.wait() and ran.append(True))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so only a kernel can give the GIL away
+    try:
+        other.start()
+        go.set()
+        for _ in range(500):
+            if work == "permute":
+                _kernel.permute(index, 2**30, 1)
+            else:
+                _kernel.gather(files, index, [column])
+            if ran:
+                break
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def test_the_compiled_kernel_is_the_default_and_no_framework_is_imported():
+    done = run_python(
+        """
+        import sys, ladle
+        heavy = {"torch", "jax", "redis", "PIL", "fsspec", "tqdm"} & set(sys.modules)
+        print(ladle._native.KERNEL_NAME, heavy, {"open", "torch"} & set(ladle.__all__))
+        """
+    )
+    assert done.stdout == "native set() set()\n"
+
+
+def test_without_the_kernel_the_twin_runs_with_a_warning():
+    done = run_python(
+        """
+        import sys
+        sys.modules["ladle._native._kernel"] = None
+        import ladle, numpy as np
+        batch = ladle.Loader(ladle.open(np.arange(5000)), 9, shuffle=True)[3]
+        print(ladle._native.KERNEL_NAME, (batch["data"] == batch["_index"]).all())
+        """
+    )
+    assert done.stdout == "numpy True\n"
+    assert "NumPy twin" in done.stderr

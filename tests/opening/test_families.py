@@ -1,0 +1,85 @@
+import re
+
+import numpy as np
+import pytest
+from making import assert_same, numbered, write_shards
+
+import ladle
+
+
+def write(folder, **rows):
+    for name, count in rows.items():
+        np.save(folder / f"{name}.npy", numbered(count))
+    return {"x": f"{folder}/X_*.npy", "y": f"{folder}/y_*.npy"}
+
+
+def test_files_arrays_and_archive_members_go_side_by_side(tmp_path, either_kernel):
+    x = write_shards(tmp_path, [3, 4, 5], 2, name="X_{}.npy")
+    y = write_shards(tmp_path, [3, 4, 5], name="y_{:03}.npy", dtype="i8")
+    z = write_shards(tmp_path / "z", [6, 6], dtype="u1")
+    np.savez_compressed(tmp_path / "more.npz", w=-y, unused=y)
+    strided = numbered(12, 6)[::-1, ::2]
+    ds = ladle.open(
+        write(tmp_path) | {"z": tmp_path / "z", "w": tmp_path / "more.npz", "strided": strided}
+    )
+    assert_same(ds[:], {"x": x, "y": y, "z": z, "w": -y, "strided": strided})
+    assert [file.rows for file in ds.files] == [3, 4, 5, 3, 4, 5, 6, 6, 12]
+    assert_same(ladle.open(write(tmp_path), fields={"label": "y"})[:], {"label": y})
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ({"X_1": 2, "X_2": 3, "y_1": 2, "y_3": 3}, r"X_2\.npy.*y_3\.npy.*names do not match"),
+        ({"X_cat": 2, "X_dog": 2, "y_cat": 2, "y_fox": 2}, r"X_dog\.npy.*y_fox\.npy"),
+        ({"X_1": 2, "X_2": 3, "y_1": 3, "y_2": 2}, r"X_1\.npy.* 2 rows.*y_1\.npy.* 3"),
+        ({"X_1": 2, "X_2": 2, "X_3": 2, "y_1": 3, "y_3": 3}, r"gap between .*y_1\.npy"),
+        ({"X_1": 2, "X_2": 2, "y_1": 2}, r"'x' has 4 rows.*'y' has 2 rows"),
+    ],
+)
+def test_fields_that_do_not_line_up_are_refused(tmp_path, rows, message):
+    with pytest.raises(ladle.DataError, match=message):
+        ladle.open(write(tmp_path, **rows))
+
+
+def test_lists_may_pair_any_names_but_not_the_same_ones_crosswise(tmp_path):
+    write(tmp_path, X_cat=2, X_dog=2, y_cat=2, y_dog=2, y_fox=2)
+    x, y = ([tmp_path / f"{field}_{name}.npy" for name in ("cat", "dog")] for field in "Xy")
+    assert len(ladle.open({"x": x, "y": [y[0], tmp_path / "y_fox.npy"]})) == 4
+    with pytest.raises(ladle.DataError, match="names do not match"):
+        ladle.open({"x": x, "y": y[::-1]})
+
+
+@pytest.mark.parametrize(
+    ("names", "lengths", "second_shape"),
+    [
+        (("X_{}.npy", "y_{}.npy"), [2, 3], ()),
+        (("X_{}.npy", "y_{}.npy"), [3, 3], (4,)),
+        (("audio-{}.npy", "text-{}.npy"), [2, 3], (4,)),
+        (("images/{}.npy", "masks/{}.npy"), [3, 3], (4,)),
+    ],
+)
+def test_a_folder_of_mixed_families_shows_a_dict_that_works(tmp_path, names, lengths, second_shape):
+    folder = tmp_path / "run [1]"
+    expected = []
+    for name, shape in zip(names, [(4,), second_shape], strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        expected.append(write_shards(folder, lengths, *shape, name=name))
+    with pytest.raises(ladle.DataError) as caught:
+        ladle.open(folder)
+    suggestion, *as_one_field = re.findall(r"ladle\.open\(.*\)", str(caught.value))
+    np.testing.assert_equal(list(eval(suggestion)[:].values()), expected)
+    assert [len(eval(code)) for code in as_one_field] == [2 * sum(lengths)] * len(second_shape)
+
+
+def test_classes_and_splits_in_one_folder_are_just_rows(tmp_path):
+    write(tmp_path, cat_1=3, cat_2=3, dog_1=3, dog_2=3, train=5, test=5)
+    assert len(ladle.open(tmp_path)) == 22
+
+
+def test_an_unclear_member_or_an_array_of_objects_is_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", p=np.ones(2), q=np.ones(2))
+    with pytest.raises(ladle.DataError, match="unclear which of them is 'x'"):
+        ladle.open({"x": tmp_path / "a.npz"})
+    with pytest.raises(ladle.DataError, match="objects"):
+        ladle.open({"x": np.array([None, 1])})

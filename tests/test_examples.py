@@ -1,0 +1,42 @@
+import re
+import sys
+
+import pytest
+from making import ON_LOOPBACK, ROOT, assert_succeeded, free_port, run, run_ranks
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    run([sys.executable, EXAMPLES / "make_data.py", "data"], cwd=tmp_path)
+    return tmp_path
+
+
+def error_in(output):
+    return float(re.search(r"mean squared error over 1025 rows: ([\d.]+)", output)[1])
+
+
+def test_the_demo_learns_the_digits():
+    said = run([sys.executable, EXAMPLES / "digits.py"]).stdout
+    assert float(re.search(r"accuracy.*: ([\d.]+)%", said)[1]) > 94
+    assert re.search(r"[1-9][\d,]+ rows/s", said)
+
+
+def test_the_three_torch_examples_reach_the_same_error(folder):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    done = run([*torchrun, EXAMPLES / "with_ddp.py", "data"], cwd=folder, **ON_LOOPBACK)
+    errors = [error_in(done.stdout)]
+    for name in ("with_lightning.py", "with_accelerate.py"):
+        assert_succeeded(ranks := run_ranks(2, EXAMPLES / name, "data", cwd=folder))
+        errors.append(error_in(ranks[0].stdout))
+    assert errors == pytest.approx([errors[0]] * 3, abs=2e-4)
+    assert errors[0] < 0.1  # it starts above 3
+
+
+def test_the_jax_example_compiles_once(folder):
+    command = [sys.executable, EXAMPLES / "with_jax.py", "data"]
+    said = run(command, cwd=folder, JAX_PLATFORMS="cpu").stdout
+    assert "compilations: 1\n" in said
+    assert error_in(said) < 0.1
