@@ -2,16 +2,18 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ladle._labels import keys, ledger
+from ladle._labels import keys, ledger, shortcut
 from ladle._labels.ledger import CHUNK_KEYS, Mark
 from ladle._labels.lmdb_file import LmdbFile
-from ladle._types import Index
+from ladle._labels.shortcut import Shortcut
+from ladle._types import Array, Index
 
 if TYPE_CHECKING:
     from lmdb import Transaction
@@ -21,28 +23,36 @@ _HEAD, _CHUNK = b"\x00head", b"\xff"
 _UNKNOWN = b"\xff" * 4
 
 _READ_KEYS = 2**14  # a transaction, so that a writer's wait is short
-_WRITE_KEYS = 2**17  # each may cost a page of memory until its transaction ends
+_WRITE_KEYS = 2**19  # each may cost a page of the file, but more keys share more pages
 _MANY_KEYS = 2**12
+
+# The shortcut is written again once it lacks this many labels, and this share of them.
+_STALE_LABELS, _STALE_SHARE = 2**16, 1 / 16
 
 
 class EmbeddedStore:
     pack = staticmethod(keys.pack)
 
+    _loaded: tuple[object, Shortcut | None] = (None, None)  # the file's signature, and its table
+
     def __init__(self, path: str) -> None:
         self.where = os.path.realpath(path)
-        self._file = LmdbFile(self.where)
+        self._file, self._shortcut_path = LmdbFile(self.where), f"{self.where}-index"
         if not os.path.exists(self.where):
             new = Mark.fresh()
             self._file.create({_HEAD: new.head, _chunk_key(0): new.tail})
         with self._file.transaction() as transaction:
             self._seen = self._mark(transaction)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_loaded"}
+
     def find(self, packed: list[bytes]) -> Index:
         ids = np.empty(len(packed), np.int64)
         for start in range(0, len(packed), _READ_KEYS):
             part = slice(start, start + _READ_KEYS)
             with self._reading() as transaction:
-                ids[part] = _ids(transaction, packed[part])
+                ids[part] = self._ids(transaction, packed[part])
         return ids
 
     def add(self, packed: list[bytes]) -> Index:
@@ -53,6 +63,8 @@ class EmbeddedStore:
             ids[slots] = self._assign([packed[slot] for slot in slots.tolist()])
         if len(unknown) > _MANY_KEYS:
             self._file.release_memory()
+        if self._seen.labels >= _STALE_LABELS:
+            self._renew_shortcut()
         return ids
 
     def keys_of(self, ids: Index) -> dict[int, keys.Key]:
@@ -75,14 +87,14 @@ class EmbeddedStore:
     def _assign(self, packed: list[bytes]) -> Index:
         with self._file.transaction(write=True) as transaction:
             before = self._continued(transaction)
-            ids = _ids(transaction, packed)  # another writer may have come in between
+            ids = self._ids(transaction, packed)  # another writer may have come in between
             slots = np.flatnonzero(ids < 0)
             if before.labels + len(slots) > ledger.MOST_LABELS:
                 raise ledger.full(self.where)
             ids[slots] = before.labels + np.arange(len(slots))
             new = [packed[slot] for slot in slots.tolist()]
             values = ids[slots].astype("<i4").view("V4").tolist()
-            transaction.cursor().putmulti(zip(new, values, strict=True))
+            transaction.cursor().putmulti(sorted(zip(new, values, strict=True)))
             chunks, after = ledger.extended(before, new)
             for step, chunk in enumerate(chunks):
                 key = _chunk_key(before.labels // CHUNK_KEYS + step)
@@ -92,6 +104,55 @@ class EmbeddedStore:
         if after.labels > self._seen.labels:
             self._seen = after
         return ids
+
+    def _ids(self, transaction: "Transaction[bytes]", packed: list[bytes]) -> Index:
+        if (table := self._shortcut(transaction)) is None:
+            return _stored_ids(transaction, packed)
+        ids = table.find(packed)
+        rest = np.flatnonzero(ids < 0)
+        ids[rest] = _stored_ids(transaction, [packed[slot] for slot in rest.tolist()])
+        return ids
+
+    def _shortcut(self, transaction: "Transaction[bytes]") -> Shortcut | None:
+        """The table beside the file, if it was made from a part of this very history."""
+        try:
+            status = os.stat(self._shortcut_path)
+        except OSError:
+            return None
+        if (signature := (status.st_ino, status.st_size, status.st_mtime_ns)) != self._loaded[0]:
+            self._loaded = signature, Shortcut.load(self._shortcut_path)
+        if (table := self._loaded[1]) is None:
+            return None
+        chunk = transaction.get(_chunk_key(table.mark.labels // CHUNK_KEYS), b"")
+        return table if chunk.startswith(table.mark.tail) else None
+
+    def _renew_shortcut(self) -> None:
+        with self._reading() as transaction:
+            old, mark = self._shortcut(transaction), self._seen
+        covered = old.mark.labels if old else 0
+        if mark.labels - covered < max(_STALE_LABELS, mark.labels * _STALE_SHARE):
+            return
+        pieces = itertools.chain(old.pieces() if old else (), self._entries(covered, mark.labels))
+        try:
+            with shortcut.replacing(self._shortcut_path) as draft:
+                shortcut.write(draft, mark, pieces)
+        except BlockingIOError:
+            pass  # another writer is at it
+        except OSError as error:
+            warnings.warn(
+                f"Look-ups in {self.where} are slower than they could be, since its index cannot "
+                f"be written: {error}. No label is lost.",
+                stacklevel=5,
+            )
+
+    def _entries(self, first: int, end: int) -> Iterator[Array]:
+        for start in range(first, end, _READ_KEYS):
+            count, skip = min(_READ_KEYS, end - start), start % CHUNK_KEYS
+            with self._reading() as transaction:
+                numbers = range(start // CHUNK_KEYS, (start + count) // CHUNK_KEYS + 1)
+                chunks = [self._chunk(transaction, n)[ledger.LINK_BYTES :] for n in numbers]
+            packed = ledger.records(b"".join(chunks))[skip : skip + count]
+            yield shortcut.entries(packed, np.arange(start, start + count))
 
     @contextmanager
     def _reading(self) -> Iterator["Transaction[bytes]"]:
@@ -122,6 +183,6 @@ def _chunk_key(number: int) -> bytes:
     return _CHUNK + number.to_bytes(4, "big")
 
 
-def _ids(transaction: "Transaction[bytes]", packed: list[bytes]) -> Index:
+def _stored_ids(transaction: "Transaction[bytes]", packed: list[bytes]) -> Index:
     values = b"".join(map(transaction.get, packed, itertools.repeat(_UNKNOWN)))
     return np.frombuffer(values, "<i4").astype(np.int64)

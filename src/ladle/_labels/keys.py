@@ -54,7 +54,21 @@ def checked(key: Any) -> Key:
 
 
 def pack(keys: list[Any]) -> list[bytes]:
-    return _pack_usual_uuids(keys) or list(map(_pack_one, keys))
+    """What _pack_one gives for each key, with quicker ways for the usual batches."""
+    kinds = set(map(type, keys))
+    if kinds == {uuid.UUID}:
+        return [(_UUID << 128 | key.int).to_bytes(17, "big") for key in keys]
+    as_bytes = kinds <= {bytes, np.bytes_}
+    if as_bytes or kinds <= {str, np.str_}:
+        lengths = set(map(len, keys))
+        if lengths == {36} and (packed := _pack_usual_uuids(keys, as_bytes)):
+            return packed
+        if not lengths & {32, 36} and max(lengths, default=0) <= MOST_KEY_BYTES // 4:
+            kind = bytes([_BYTES if as_bytes else _STR])
+            if as_bytes:
+                return [b"%b%b" % (kind, key) for key in keys]
+            return [kind + key.encode("utf-8", "surrogatepass") for key in keys]
+    return list(map(_pack_one, keys))
 
 
 def unpack(packed: bytes) -> Key:
@@ -77,10 +91,10 @@ def unpack(packed: bytes) -> Key:
 
 def _pack_one(given: Any) -> bytes:
     key = checked(given)
-    if isinstance(key, uuid.UUID):
-        return b"%c%b" % (_UUID, key.bytes)
     if isinstance(key, int):
         kind, value = _INT, key.to_bytes(key.bit_length() // 8 + 1, "big", signed=True)
+    elif isinstance(key, uuid.UUID):
+        kind, value = _UUID, key.bytes
     else:
         if isinstance(key, str):
             kind, value = _STR, key.encode("utf-8", "surrogatepass")
@@ -99,12 +113,9 @@ def _pack_one(given: Any) -> bytes:
     return b"%c%b" % (kind, value)
 
 
-def _pack_usual_uuids(keys: list[Any]) -> list[bytes] | None:
-    """What _pack_one gives, all at once, if every key is a UUID as str(uuid) spells it."""
-    kinds, count = set(map(type, keys)), len(keys)
-    if not (kinds <= {str, np.str_} or kinds <= {bytes, np.bytes_}) or set(map(len, keys)) != {36}:
-        return None
-    as_bytes = isinstance(keys[0], bytes)
+def _pack_usual_uuids(keys: list[Any], as_bytes: bool) -> list[bytes] | None:
+    """None unless every key is a UUID as str(uuid) spells it."""
+    count = len(keys)
     text = b"".join(keys) if as_bytes else "".join(keys).encode("ascii", "replace")
     dashes = b"-" * count
     if any(text[at::36] != dashes for at in (8, 13, 18, 23)):

@@ -85,7 +85,7 @@ def records(data: bytes, at: int = 0) -> list[bytes]:
     """The keys that lie one after another from `at` on, each behind its length."""
     found = []
     while at < len(data):
-        end = at + 2 + int.from_bytes(data[at : at + 2], "little")
+        end = at + 2 + data[at] + 256 * data[at + 1]
         found.append(data[at + 2 : end])
         at = end
     return found

@@ -19,7 +19,7 @@ import lmdb
 from ladle._errors import size_text
 from ladle._labels import ledger
 
-_ROOM = 2**31  # of address space, for one transaction to grow into
+_ROOM = 2**32  # of address space, for one transaction to grow into
 _HEADER_BYTES = 8192
 
 
@@ -34,7 +34,7 @@ class _Mapping:
         if (write and not self._writable) or file_size + write * _ROOM > self._size:
             self.close()
         if self._environment is None:
-            self._writable, self._size = write, file_size + (1 + write) * _ROOM
+            self._writable, self._size = write, 2 * file_size + write * _ROOM
             self._environment = _open(path, self._size, write)
         return self._environment
 
@@ -141,9 +141,7 @@ class LmdbFile:
 
 
 def _open(path: str, size: int, write: bool) -> lmdb.Environment:
-    return lmdb.open(
-        path, size, subdir=False, readonly=not write, lock=False, readahead=False, lib_version=0
-    )
+    return lmdb.open(path, size, subdir=False, readonly=not write, lock=False, lib_version=0)
 
 
 def _bytes_used(environment: lmdb.Environment) -> int:

@@ -1,0 +1,1 @@
+"""A classifier head for class ids that are many, far apart or not known in advance."""

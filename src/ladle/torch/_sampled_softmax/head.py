@@ -1,0 +1,273 @@
+"""The SampledSoftmax module."""
+
+import math
+import numbers
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as distributed
+from torch.nn import functional
+
+from ladle._arguments import one_of, seed_number, whole_number
+from ladle._labels.compact import draw_negatives
+from ladle._labels.ids import id_array, refuse_negative
+from ladle._types import Index
+from ladle.torch._sampled_softmax import checkpoint, ranks
+from ladle.torch._sampled_softmax.rows import ClassRows
+
+_USUAL_SCALE = 32.0
+_BLOCK_LOGITS = 2**22  # at a time, when every class is scored
+_LONGEST_WINDOW = 256
+
+
+class SampledSoftmax(torch.nn.Module):
+    """A classifier's last layer and its loss, with a weight row for each class id it has seen.
+
+    In training mode a call scores the batch's classes and a sample of the others. The rows are not
+    parameters: call `step()` after `backward()`, beside your optimiser's.
+
+    Args:
+        dim: The width of the features.
+        negatives: How many classes to score beyond those of the batch, over all ranks.
+        lr: The learning rate of row-wise Adagrad. Assign to `head.lr` for a schedule.
+        margin: Use cosine logits, and take this off the true class's cosine in training.
+        scale: Use cosine logits, times this; 32 if only `margin` is given.
+        seed: For new rows and for the negatives. The same on all ranks.
+        group: The ranks that keep identical rows; by default all, if there are any.
+    """
+
+    __module__ = "ladle.torch"
+
+    def __init__(
+        self,
+        dim: int,
+        negatives: int = 8192,
+        lr: float = 0.1,
+        *,
+        margin: float | None = None,
+        scale: float | None = None,
+        seed: int = 0,
+        group: "distributed.ProcessGroup | None" = None,
+    ) -> None:
+        super().__init__()
+        self._dim = whole_number("dim", dim, 1)
+        self._negatives = whole_number("negatives", negatives, 0)
+        self.lr = _not_negative("lr", lr)
+        self._margin = 0.0 if margin is None else _not_negative("margin", margin)
+        if scale is None and margin is not None:
+            scale = _USUAL_SCALE
+        self._scale = None if scale is None else _not_negative("scale", scale)
+        if self._scale == 0:
+            raise ValueError("scale must be above 0. For dot-product logits, leave it out.")
+        self._seed, self._group = seed_number(seed) % 2**64, group
+        self._rows, self._draws = ClassRows.empty(self._dim), 0
+        # For each call since the last step: its rows, and the copy of them that gets the gradient.
+        self._used: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def extra_repr(self) -> str:
+        cosine = "" if self._scale is None else f", margin={self._margin}, scale={self._scale}"
+        return f"{self._dim}, negatives={self._negatives}, lr={self.lr}{cosine}"
+
+    def forward(self, features: torch.Tensor, ids: Any, reduction: str = "mean") -> torch.Tensor:
+        """The cross-entropy: its "mean" or "sum", or with "none" one for each row.
+
+        After `eval()` it is exact over all classes seen, without the margin, and changes nothing.
+        """
+        one_of("reduction", reduction, ("mean", "sum", "none"))
+        features = self._prepared(features)
+        classes = id_array(_on_host(ids))
+        if classes.shape != features.shape[:1]:
+            raise ValueError(
+                f"ids must have shape ({len(features)},), one for each row of features, not "
+                f"{classes.shape}."
+            )
+        losses = (self._sampled_losses if self.training else self._exact_losses)(features, classes)
+        if reduction == "none":
+            return losses
+        return losses.mean() if reduction == "mean" else losses.sum()
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Update the rows that were used since the last step, and clear their gradients."""
+        lr = _not_negative("lr", self.lr)
+        used, self._used = self._used, []
+        if not used:
+            return
+        rows = used[0][0]
+        if len(used) == 1:
+            gradient = _gradient(used[0][1])
+        else:
+            rows = torch.unique(torch.cat([some for some, _ in used]))
+            gradient = self._rows.weight.new_zeros(len(rows), self._dim)
+            for some, weight in used:
+                gradient.index_add_(0, torch.searchsorted(rows, some), _gradient(weight))
+        ranks.average(gradient, self._group)
+        if torch.linalg.vector_norm(gradient).isfinite():
+            self._rows.update(rows, gradient, lr)
+        else:
+            warnings.warn(
+                "SampledSoftmax skipped a step, since its gradient was not finite. Unless a "
+                "GradScaler is finding its scale, look for NaN or overflow in the features.",
+                stacklevel=3,
+            )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients since the last step."""
+        for _, weight in self._used:
+            weight.grad = None
+
+    @torch.no_grad()
+    def predict(self, features: torch.Tensor) -> torch.Tensor:
+        """For each row, the id of the best of all the classes seen."""
+        features = self._prepared(features)
+        if not len(self._rows):
+            raise RuntimeError("The head has seen no class yet. Train it, or load a checkpoint.")
+        best = features.new_full((len(features),), -math.inf)
+        winners = torch.zeros_like(best, dtype=torch.int64)
+        for first, logits in self._all_logits(features):
+            scores, rows = logits.max(1)
+            winners = torch.where(scores > best, first + rows, winners)
+            best = torch.maximum(best, scores)
+        return self._rows.ids[winners]
+
+    def _prepared(self, features: torch.Tensor) -> torch.Tensor:
+        if not isinstance(features, torch.Tensor) or not features.is_floating_point():
+            kind = features.dtype if isinstance(features, torch.Tensor) else type(features).__name__
+            raise TypeError(f"features must be a floating-point tensor, not {kind}.")
+        if features.shape[1:] != (self._dim,):
+            raise ValueError(
+                f"features must have shape (rows, {self._dim}), not {tuple(features.shape)}."
+            )
+        weight = self._rows.weight
+        if features.device != weight.device:
+            raise ValueError(
+                f"The features are on {features.device} and the head is on {weight.device}. Call "
+                f"head.to('{features.device}')."
+            )
+        features = features.to(weight.dtype)
+        return features if self._scale is None else self._scale * functional.normalize(features)
+
+    def _directions(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight if self._scale is None else functional.normalize(weight)
+
+    def _logits(self, features: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        # Under autocast only the product has low precision.
+        return functional.linear(features, self._directions(weight)).to(weight.dtype)
+
+    def _sampled_losses(self, features: torch.Tensor, ids: Index) -> torch.Tensor:
+        device = features.device
+        everyones = ranks.everyones_ids(ids, self._fingerprint(), device, self._group)
+        refuse_negative(everyones)  # only now, so that all ranks raise and none is left waiting
+        classes = np.unique(everyones)
+        present = self._rows.find_or_create(classes, self._seed)
+        drawn = draw_negatives(
+            np.sort(present), self._negatives, len(self._rows), self._seed, self._draws
+        )
+        self._draws += 1
+        rows = torch.from_numpy(np.concatenate([present, drawn])).to(device)
+        weight = self._rows.weight.index_select(0, rows)
+        if torch.is_grad_enabled():
+            self._remember(rows, weight.requires_grad_())
+        logits = self._logits(features, weight)
+        if len(drawn):
+            # Each negative stands for all that were not drawn, so that the softmax's denominator
+            # is the full one on average. Without this, sampling costs over twice the accuracy.
+            offsets = weight.new_zeros(len(rows))
+            offsets[len(present) :] = math.log((len(self._rows) - len(present)) / len(drawn))
+            logits += offsets
+        targets = torch.from_numpy(np.searchsorted(classes, ids)).to(device)
+        if self._scale is not None and self._margin:
+            logits[torch.arange(len(ids), device=device), targets] -= self._scale * self._margin
+        return functional.cross_entropy(logits, targets, reduction="none")
+
+    def _exact_losses(self, features: torch.Tensor, ids: Index) -> torch.Tensor:
+        refuse_negative(ids)
+        rows = torch.from_numpy(self._rows.find(ids)).to(features.device)
+        seen = rows >= 0
+        # A class that was never seen has the logit 0, in its own rows' softmax alone.
+        true = features.new_zeros(len(ids))
+        total = true.masked_fill(seen, -math.inf)
+        for first, logits in self._all_logits(features):
+            columns = (rows - first).clamp(0, logits.shape[1] - 1)
+            true = torch.where(
+                columns == rows - first, logits.gather(1, columns[:, None])[:, 0], true
+            )
+            total = torch.logaddexp(total, logits.logsumexp(1))
+        return total - true
+
+    def _all_logits(self, features: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+        """A block of classes at a time, with the number of its first row."""
+        size = max(_BLOCK_LOGITS // max(len(features), self._dim), 1)
+        for first in range(0, len(self._rows), size):
+            yield first, self._logits(features, self._rows.weight[first : first + size])
+
+    def _remember(self, rows: torch.Tensor, weight: torch.Tensor) -> None:
+        self._used.append((rows, weight))
+        if len(self._used) == _LONGEST_WINDOW + 1:
+            warnings.warn(
+                f"SampledSoftmax was called over {_LONGEST_WINDOW} times without a step, and keeps "
+                "each call's rows. An optimiser does not train it: call head.step() after "
+                "backward(), or head.eval() to evaluate.",
+                stacklevel=2,
+            )
+
+    def _fingerprint(self) -> int:
+        settings = self._dim, self._negatives, float(self.lr), self._margin, self._scale, self._seed
+        progress = self._draws, len(self._rows), len(self._used), torch.is_grad_enabled()
+        return zlib.crc32(repr((settings, progress)).encode())
+
+    # The rows are not buffers, which DistributedDataParallel would broadcast at every call, so
+    # moving, saving and loading them is done here.
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        moved = fn(self._rows.weight.new_empty(0))
+        self._rows.move(moved.device, torch.promote_types(moved.dtype, torch.float32))
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        entries = checkpoint.entries(checkpoint.Checkpoint(self._rows, self._seed, self._draws))
+        destination.update({prefix + name: tensor for name, tensor in entries.items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        saved = {
+            key[len(prefix) :]: state_dict[key] for key in state_dict if key.startswith(prefix)
+        }
+        unexpected_keys.extend(prefix + name for name in saved if name not in checkpoint.NAMES)
+        try:
+            self._rows, self._seed, self._draws = checkpoint.restored(saved, self._rows.weight)
+            self._used = []
+        except KeyError:
+            missing_keys.extend(prefix + name for name in checkpoint.NAMES if name not in saved)
+        except ValueError as error:
+            error_msgs.append(f"The checkpoint of a SampledSoftmax cannot be loaded: {error}")
+
+
+def _not_negative(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value}.")
+    return float(value)
+
+
+def _on_host(ids: Any) -> Any:
+    if not isinstance(ids, torch.Tensor):
+        return ids
+    return (ids.float() if ids.dtype == torch.bfloat16 else ids).numpy(force=True)
+
+
+def _gradient(weight: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(weight) if weight.grad is None else weight.grad

@@ -1,0 +1,89 @@
+"""A weight row and its optimiser state for each class seen, in order of first sight."""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+
+from ladle._permutation import Purpose, derive_key
+from ladle._types import Index
+
+_EPSILON = 1e-30  # only keeps 0 / 0 away: a mean over a large batch has tiny gradients
+
+
+class ClassRows:
+    def __init__(self, ids: torch.Tensor, weight: torch.Tensor, squares: torch.Tensor) -> None:
+        # The tensors have spare room at the end, so that a new class does not copy them all.
+        self._ids, self._weight, self._squares = ids, weight, squares
+        self._row_of = dict(zip(ids.tolist(), itertools.count()))
+
+    @classmethod
+    def empty(cls, dim: int) -> "ClassRows":
+        weight = torch.empty(0, dim, dtype=torch.float32)
+        return cls(torch.empty(0, dtype=torch.int64), weight, weight.new_empty(0))
+
+    def __len__(self) -> int:
+        return len(self._row_of)
+
+    @property
+    def ids(self) -> torch.Tensor:
+        return self._ids[: len(self)]
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self._weight[: len(self)]
+
+    @property
+    def squares(self) -> torch.Tensor:
+        """For each row, the sum over its steps of the gradient's mean square."""
+        return self._squares[: len(self)]
+
+    def move(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._ids = self._ids.to(device)
+        self._weight = self._weight.to(device, dtype)
+        self._squares = self._squares.to(device, dtype)
+
+    def find(self, ids: Index) -> Index:
+        """The classes' rows, with -1 for a class that has none."""
+        rows = map(self._row_of.get, ids.tolist(), itertools.repeat(-1))
+        return np.fromiter(rows, np.int64, len(ids))
+
+    def find_or_create(self, ids: Index, seed: int) -> Index:
+        """`ids` all differ."""
+        rows = self.find(ids)
+        if (new := rows < 0).any():
+            first, end = len(self), len(self) + int(new.sum())
+            self._make_room(end)
+            # Drawn on the CPU from a generator of its own, so that all ranks and devices agree.
+            generator = torch.Generator().manual_seed(derive_key(Purpose.ROW_SEEDS, seed, first))
+            dim = self._weight.shape[1]
+            noise = torch.rand(
+                end - first, dim, generator=generator, dtype=torch.float32, device="cpu"
+            )
+            self._weight[first:end] = (2 * noise - 1) / math.sqrt(dim)
+            self._squares[first:end] = 0
+            self._ids[first:end] = torch.from_numpy(ids[new])
+            self._row_of.update(zip(ids[new].tolist(), itertools.count(first)))
+            rows[new] = np.arange(first, end)
+        return rows
+
+    def update(self, rows: torch.Tensor, gradient: torch.Tensor, lr: float) -> None:
+        """One step of Adagrad with a single accumulator a row. `rows` all differ."""
+        squares = self._squares[rows] + gradient.square().mean(1)
+        self._squares[rows] = squares
+        self._weight.index_add_(0, rows, gradient * (-lr / (squares + _EPSILON).sqrt())[:, None])
+
+    def _make_room(self, rows: int) -> None:
+        if rows > len(self._ids):
+            size = max(rows, len(self._ids) * 3 // 2)
+            self._ids, self._weight, self._squares = (
+                _grown(used, size) for used in (self.ids, self.weight, self.squares)
+            )
+
+
+def _grown(used: torch.Tensor, size: int) -> torch.Tensor:
+    with torch.inference_mode(False):  # or later steps could not write to it
+        grown = used.new_empty((size, *used.shape[1:]))
+    grown[: len(used)] = used
+    return grown
