@@ -47,6 +47,8 @@ def checked(key: Any) -> Key:
         return key
     if isinstance(key, int | np.integer) and not isinstance(key, bool | np.timedelta64):
         return int(key)
+    if isinstance(key, np.void) and not key.dtype.names:
+        return key.tobytes()
     raise TypeError(
         f"Keys are strings, bytes, UUIDs or integers, but {key_text(key)} is a "
         f"{type(key).__name__}. Convert it, or leave it out."

@@ -124,7 +124,7 @@ class LmdbFile:
         with ExitStack() as gate:
             with suppress(FileNotFoundError, PermissionError):
                 flags = os.O_RDONLY | os.O_CREAT * write
-                fcntl.flock(_descriptor(gate, f"{self.path}-lock", flags), fcntl.LOCK_EX)
+                fcntl.flock(_descriptor(gate, f"{self.path}-gate", flags), fcntl.LOCK_EX)
             fcntl.flock(descriptor, fcntl.LOCK_EX if write else fcntl.LOCK_SH)
         return descriptor
 

@@ -132,6 +132,11 @@ class SampledSoftmax(torch.nn.Module):
             scores, rows = logits.max(1)
             winners = torch.where(scores > best, first + rows, winners)
             best = torch.maximum(best, scores)
+        if len(broken := torch.nonzero(~best.isfinite())):
+            raise ValueError(
+                f"Row {int(broken[0])} of the features has no best class, since it holds NaN or "
+                "overflows. Check the model that made it."
+            )
         return self._rows.ids[winners]
 
     def _prepared(self, features: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,41 @@
+import pytest
+import redis
+from labels.places import FilePlace, RedisPlace
+from redis_server import redis_server
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    with redis_server() as url:
+        yield url
+
+
+@pytest.fixture
+def client(shared_server):
+    """Of the shared server, which is emptied first."""
+    with redis.Redis.from_url(shared_server) as client:
+        client.flushall()
+        yield client
+
+
+@pytest.fixture
+def url(shared_server, client):
+    return shared_server
+
+
+@pytest.fixture(params=["file", "redis"])
+def place(request, tmp_path):
+    if request.param == "file":
+        return FilePlace(tmp_path / "labels.db")
+    return RedisPlace(request.getfixturevalue("url"), request.getfixturevalue("client"))
+
+
+@pytest.fixture
+def vocab(place):
+    return place.open()
+
+
+@pytest.fixture
+def early_index(monkeypatch):
+    """Small vocabularies get an index too."""
+    monkeypatch.setattr("ladle._labels.embedded._STALE_LABELS", 8)

@@ -1,0 +1,72 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from labels.places import uuids
+from making import column
+
+import ladle
+
+KEYS = np.array(uuids(500))
+IDS = np.random.default_rng(0).integers(500, size=2000)
+
+
+@pytest.fixture
+def ds(tmp_path):
+    np.savez(tmp_path / "rows.npz", x=np.arange(2000), label=KEYS[IDS], score=np.ones(2000))
+    return ladle.open(tmp_path / "rows.npz")
+
+
+def test_the_field_becomes_ids_in_views_and_saved_copies(ds, vocab, tmp_path):
+    vocab.add(KEYS)
+    encoded = ds.select(slice(5, None)).encode("label", vocab)
+    assert (encoded.fields["label"].dtype, encoded.fields["label"].shape) == (np.int64, ())
+    assert (list(encoded.fields), encoded.files[0].rows) == (list(ds.fields), 1995)
+    assert encoded[0] == {"x": 5, "label": IDS[5], "score": 1}
+    few = encoded.filter(lambda batch: batch["label"] < 9, fields="label")
+    few.save(tmp_path / "few")
+    saved = ladle.open(tmp_path / "few")[:]["label"]
+    np.testing.assert_array_equal(saved, IDS[5:][IDS[5:] < 9], strict=True)
+
+
+@pytest.mark.parametrize(
+    "new_pool",
+    [ThreadPoolExecutor, lambda n: ProcessPoolExecutor(n, multiprocessing.get_context("spawn"))],
+    ids=["threads", "spawned"],
+)
+def test_workers_deliver_the_right_ids(ds, vocab, new_pool):
+    vocab.add(KEYS)
+    with new_pool(2) as pool:
+        batches = list(ladle.Loader(ds.encode("label", vocab), 256, shuffle=True, executor=pool))
+    np.testing.assert_array_equal(column(batches, "label"), IDS[column(batches, "x")], strict=True)
+
+
+def test_a_read_is_one_round_trip_and_other_fields_need_none(ds, url, client):
+    (vocab := ladle.Vocab(url)).add(KEYS)
+    client.config_resetstat()
+    encoded = ds.encode("label", vocab)
+    encoded.filter(lambda batch: batch["x"] > 0, fields="x")
+    encoded[:]
+    assert client.info("commandstats")["cmdstat_evalsha"]["calls"] == 1
+
+
+def test_unknown_keys_are_never_added(vocab):
+    vocab.add([10, 30])
+    pairs = ladle.open(np.array([[10, 20], [30, 10]], np.int16))
+    with pytest.raises(KeyError, match="20 is not in"):
+        pairs.encode("data", vocab)[0]
+    assert pairs.encode("data", vocab, unknown=-100)[:]["data"].tolist() == [[0, -100], [1, 0]]
+    assert len(vocab) == 2
+
+
+def test_wrong_arguments_fail_at_once(ds, tmp_path):
+    vocab = ladle.Vocab(tmp_path / "labels.db")
+    with pytest.raises(ValueError, match="no field 'y'"):
+        ds.encode("y", vocab)
+    with pytest.raises(TypeError, match="holds float64"):
+        ds.encode("score", vocab)
+    with pytest.raises(TypeError, match=r"ladle\.Vocab, not str"):
+        ds.encode("label", "labels.db")
+    with pytest.raises(TypeError, match="unknown must be an integer"):
+        ds.encode("label", vocab, unknown=0.5)

@@ -1,0 +1,78 @@
+"""What users have stored must open in every later release. Add files here; never change one."""
+
+import gzip
+import json
+import uuid
+from pathlib import Path
+
+import lmdb
+import pytest
+import torch
+from labels.places import REDIS_KEY
+
+import ladle
+from ladle._labels import keys, shortcut
+from ladle.torch import SampledSoftmax
+
+GOLDEN = Path(__file__).parent / "golden"
+ONE = uuid.UUID("abcdef01-2345-6789-abcd-ef0123456789")
+SPELT = [str(ONE), str(ONE).upper(), ONE.hex, ONE.hex.upper()]
+KEYS = ["", "é", b"\0\xff", 0, -128, 2**70, ONE, *SPELT, *map(str.encode, SPELT), "long" * 80]
+KEYS += [f"class {number}" for number in range(60)]
+
+
+@pytest.fixture
+def same_identity(monkeypatch):
+    monkeypatch.setattr("secrets.token_hex", lambda _: "0123456789abcdef")
+
+
+def unzipped(name, folder):
+    (folder / name).write_bytes(gzip.decompress((GOLDEN / f"{name}.gz").read_bytes()))
+    return folder / name
+
+
+def redis_fields():
+    stored = json.loads((GOLDEN / "v1-redis.json").read_text())
+    return {bytes.fromhex(name): bytes.fromhex(value) for name, value in stored.items()}
+
+
+def lmdb_entries(path):
+    with lmdb.open(str(path), subdir=False, lock=False) as file, file.begin() as reading:
+        return dict(reading.cursor())
+
+
+def assert_holds_the_keys_and_grows(vocab):
+    assert list(map(repr, vocab.decode(range(76)))) == list(map(repr, KEYS))
+    assert vocab.encode(KEYS).tolist() == list(range(76))
+    assert vocab.add([*KEYS, *range(1, 101)]).tolist() == list(range(176))
+
+
+@pytest.mark.parametrize("with_index", [False, True])
+def test_a_version_1_file_opens(tmp_path, with_index):
+    if with_index:
+        table = shortcut.Shortcut.load(unzipped("v1.db-index", tmp_path))
+        assert (table.find(keys.pack(KEYS)) == range(76)).sum() > 70
+    assert_holds_the_keys_and_grows(ladle.Vocab(unzipped("v1.db", tmp_path)))
+
+
+def test_a_version_1_hash_opens(url, client):
+    client.hset(REDIS_KEY, mapping=redis_fields())
+    assert_holds_the_keys_and_grows(ladle.Vocab(url))
+
+
+def test_both_stores_still_write_version_1(tmp_path, url, client, same_identity):
+    for location in (tmp_path / "new.db", url):
+        ladle.Vocab(location).add(KEYS)
+    assert lmdb_entries(tmp_path / "new.db") == lmdb_entries(unzipped("v1.db", tmp_path))
+    assert client.hgetall(REDIS_KEY) == redis_fields()
+
+
+def test_a_version_1_checkpoint_opens_and_resumes():
+    saved = torch.load(GOLDEN / "v1-head.pt", weights_only=True)
+    head = SampledSoftmax(3, negatives=2)
+    head.load_state_dict(saved["before"])
+    torch.testing.assert_close(head.state_dict(), saved["before"], rtol=0, atol=0)
+    assert head.predict(saved["features"]).tolist() == saved["predicted"].tolist()
+    head(saved["features"][:2], [112_378_570, 112_378_575]).backward()
+    head.step()
+    torch.testing.assert_close(head.state_dict(), saved["after"])
