@@ -199,10 +199,12 @@ def test_a_removed_field_is_an_error(url, client):
     assert client.hdel(REDIS_KEY, b"b\0\0\0\1")
     with pytest.raises(ladle.DataError, match="is damaged"):
         vocab.add(uuids(100))
+    with pytest.raises(ladle.DataError, match="is damaged"):
+        vocab.encode(uuids(100), unknown=0)
 
 
 def test_buckets_stay_small_for_uuids_that_share_their_tails(url, client):
     ladle.Vocab(url).add([uuid.UUID(int=tick << 96 | 0xABCDEF) for tick in range(5000)])
     buckets = [slots for name, slots in client.hgetall(REDIS_KEY).items() if name[:1] == b"b"]
-    assert sum(map(len, buckets)) == 5000 * 10
-    assert max(map(len, buckets)) < 100 * 10
+    assert sum(map(len, buckets)) == 5000 * 20
+    assert max(map(len, buckets)) < 100 * 20

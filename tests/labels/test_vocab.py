@@ -4,7 +4,6 @@ import gc
 import os
 import pickle
 import uuid
-import zlib
 
 import numpy as np
 import pytest
@@ -63,11 +62,12 @@ def test_the_longest_keys_fill_whole_chunks(vocab, early_index):
     assert vocab.encode(keys).tolist() == list(range(100))
 
 
-def test_keys_with_one_hash_get_ids_of_their_own(vocab):
-    assert zlib.crc32(b"\x01plumless") == zlib.crc32(b"\x01buckeroo")
-    vocab.add(["plumless"])
-    assert vocab.encode(["buckeroo"], unknown=-1).tolist() == [-1]
-    assert vocab.add(["buckeroo", "plumless"]).tolist() == [1, 0]
+def test_a_reader_sees_what_others_have_added_since(place, vocab):
+    writer, keys = place.open(), uuids(300)
+    for end in (1, 31, 32, 33, 64, 65, 300):
+        writer.add(keys[:end])
+        for _ in range(2):  # first with news, then with none
+            assert vocab.encode(keys, unknown=-1).tolist() == [*range(end), *[-1] * (300 - end)]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 # Packed keys begin with neither byte, so the chunks come last and can be appended.
 _HEAD, _CHUNK = b"\x00head", b"\xff"
-_UNKNOWN = b"\xff" * 4
 
 _READ_KEYS = 2**14  # a transaction, so that a writer's wait is short
 _WRITE_KEYS = 2**19  # each may cost a page of the file, but more keys share more pages
@@ -184,5 +183,5 @@ def _chunk_key(number: int) -> bytes:
 
 
 def _stored_ids(transaction: "Transaction[bytes]", packed: list[bytes]) -> Index:
-    values = b"".join(map(transaction.get, packed, itertools.repeat(_UNKNOWN)))
+    values = b"".join(map(transaction.get, packed, itertools.repeat(ledger.UNKNOWN)))
     return np.frombuffer(values, "<i4").astype(np.int64)

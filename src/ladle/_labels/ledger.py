@@ -15,6 +15,7 @@ VERSION = 1
 CHUNK_KEYS = 32
 LINK_BYTES = 16
 MOST_LABELS = 2**31 - 1
+UNKNOWN = b"\xff" * 4  # -1 as an int32
 
 _HEAD = re.compile(rb"ladle-vocab (\d+) (.*)", re.DOTALL)
 _FIELDS = re.compile(rb"([0-9a-f]{16}) (\d+)")

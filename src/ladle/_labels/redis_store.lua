@@ -6,7 +6,8 @@
 --
 -- Redis does not undo a script that fails, so changes are gathered and written by one HSET.
 
-local CHUNK_KEYS, LINK_BYTES, SLOT_BYTES, MOST_LABELS = 32, 16, 10, 2147483647
+local CHUNK_KEYS, LINK_BYTES, MOST_LABELS = 32, 16, 2147483647
+local DIGEST_BYTES, SLOT_BYTES = 16, 20 -- a slot is a key's digest, then its id
 local UNKNOWN = '\255\255\255\255'
 local pack, read, find, sub, floor = struct.pack, struct.unpack, string.find, string.sub, math.floor
 local call, vocab = redis.call, KEYS[1]
@@ -62,24 +63,10 @@ local function add_bucket()
   buckets = buckets + 1
 end
 
--- A slot holds a key's hash, its id and its place in its chunk. Only the key itself is proof.
-local function look_up(slots, hash_bytes, record)
-  local at = find(slots, hash_bytes, 1, true)
-  while at do
-    if at % SLOT_BYTES == 1 then
-      local id, place = read('<I4I2', slots, at + 4)
-      local chunk = get(field('c', floor(id / CHUNK_KEYS)))
-      if sub(chunk, place + 1, place + #record) == record then return sub(slots, at + 4, at + 7) end
-    end
-    at = find(slots, hash_bytes, at + 1, true)
-  end
-end
-
-local function assign(bucket, slots, hash_bytes, record)
+local function assign(bucket, slots, digest, record)
   local id, tail_name = pack('<I4', labels), field('c', buckets - 1)
-  local tail = get(tail_name)
-  changes[bucket] = slots .. hash_bytes .. id .. pack('<I2', #tail)
-  changes[tail_name] = tail .. record
+  changes[bucket] = slots .. digest .. id
+  changes[tail_name] = get(tail_name) .. record
   labels = labels + 1
   if labels % CHUNK_KEYS == 0 then
     changes[field('c', buckets)] = sub(redis.sha1hex(changes[tail_name]), 1, LINK_BYTES)
@@ -90,16 +77,17 @@ end
 
 local output = {}
 if operation == 'find' or operation == 'add' then
-  local hashes, records, at = ARGV[5], ARGV[6], 1
-  for n = 1, #hashes / 4 do
+  local digests, records, at = ARGV[5], ARGV[6], 1
+  for n = 1, #digests / DIGEST_BYTES do
     local after = at + 2 + read('<I2', records, at)
-    local record, hash_bytes = sub(records, at, after - 1), sub(hashes, 4 * n - 3, 4 * n)
-    local bucket = bucket_of((read('<I4', hash_bytes)))
+    local digest = sub(digests, (n - 1) * DIGEST_BYTES + 1, n * DIGEST_BYTES)
+    local bucket = bucket_of((read('<I4', digest)))
     local slots = get(bucket)
-    local id = look_up(slots, hash_bytes, record)
+    local _, last = find(slots, digest, 1, true)
+    local id = last and sub(slots, last + 1, last + 4)
     if not id and operation == 'add' then
       if labels == MOST_LABELS then return {'full'} end
-      id = assign(bucket, slots, hash_bytes, record)
+      id = assign(bucket, slots, digest, sub(records, at, after - 1))
     end
     output[n], at = id or UNKNOWN, after
   end

@@ -3,13 +3,14 @@
 One key means that Redis can only evict, dump or restore all of it at once.
 """
 
-import zlib
+from hashlib import blake2b
 from importlib import resources
+from typing import Any
 
 import numpy as np
 
 from ladle._labels import keys, ledger
-from ladle._labels.ledger import Mark
+from ladle._labels.ledger import CHUNK_KEYS, Mark
 from ladle._labels.redis_server import Server
 from ladle._types import Index
 
@@ -17,6 +18,9 @@ _SCRIPT = resources.files("ladle._labels").joinpath("redis_store.lua").read_byte
 
 # Other clients wait while a script runs, and Lua passes at most 8,000 values to the closing HSET.
 _CALL_KEYS = 2048
+
+_DIGEST_BYTES = 16
+_FIELD = np.dtype([("letter", "S1"), ("number", ">u4")])
 
 
 class RedisStore:
@@ -53,12 +57,38 @@ class RedisStore:
         ids = np.empty(len(packed), np.int64)
         for start in range(0, len(packed), _CALL_KEYS):
             part = packed[start : start + _CALL_KEYS]
-            # Two long arguments cost the client far less than thousands of short ones.
-            hashes = np.fromiter(map(zlib.crc32, part), "<u4", len(part)).tobytes()
-            records = b"".join([len(key).to_bytes(2, "little") + key for key in part])
-            output = self._run(operation, hashes, records)
+            digests = [blake2b(key, digest_size=_DIGEST_BYTES).digest() for key in part]
+            output = self._find_without_script(digests) if operation == "find" else None
+            if output is None:
+                # Two long arguments cost the client far less than thousands of short ones.
+                records = b"".join([len(key).to_bytes(2, "little") + key for key in part])
+                output = self._run(operation, b"".join(digests), records)
             ids[start : start + len(part)] = np.frombuffer(output, "<i4")
         return ids
+
+    def _find_without_script(self, digests: list[bytes]) -> bytes | None:
+        """Twice as fast as the script, but None unless the store is just as it was last seen."""
+        seen = self._seen
+        last = seen.labels // CHUNK_KEYS  # the number of the last bucket, and of the last chunk
+        span = 1 << last.bit_length()
+        numbers = np.frombuffer(b"".join(digests), "<u4")[:: _DIGEST_BYTES // 4] % span
+        fields = np.empty(len(digests), _FIELD)
+        fields["letter"] = b"b"
+        fields["number"] = np.where(numbers > last, numbers - span // 2, numbers)
+        asked = [b"head", b"c" + last.to_bytes(4, "big"), *fields.view("V5").tolist()]
+
+        def request(client: Any) -> Any:
+            return client.pipeline(False).hmget(self._key, asked).hlen(self._key).execute()
+
+        (head, tail, *buckets), length = self._server.call(request, self.where)
+        if (head, tail, length) != (seen.head, seen.tail, 3 + 2 * last):
+            return None
+        return b"".join(
+            [
+                ledger.UNKNOWN if at < 0 else slots[at + _DIGEST_BYTES : at + _DIGEST_BYTES + 4]
+                for slots, at in zip(buckets, map(bytes.find, buckets, digests), strict=True)
+            ]
+        )
 
     def _run(self, operation: str, *inputs: bytes) -> bytes:
         seen = self._seen

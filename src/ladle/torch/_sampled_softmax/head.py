@@ -180,7 +180,7 @@ class SampledSoftmax(torch.nn.Module):
         logits = self._logits(features, weight)
         if len(drawn):
             # Each negative stands for all that were not drawn, so that the softmax's denominator
-            # is the full one on average. Without this, sampling costs over twice the accuracy.
+            # is the full one on average.
             offsets = weight.new_zeros(len(rows))
             offsets[len(present) :] = math.log((len(self._rows) - len(present)) / len(drawn))
             logits += offsets
