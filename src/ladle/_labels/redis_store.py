@@ -67,7 +67,7 @@ class RedisStore:
         return ids
 
     def _find_without_script(self, digests: list[bytes]) -> bytes | None:
-        """Twice as fast as the script, but None unless the store is just as it was last seen."""
+        """Faster than the script, but None unless the store is just as it was last seen."""
         seen = self._seen
         last = seen.labels // CHUNK_KEYS  # the number of the last bucket, and of the last chunk
         span = 1 << last.bit_length()
