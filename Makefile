@@ -1,16 +1,16 @@
-# Each target sets up what it needs in .venv.
+# Each target sets up what it needs: in .venv or, for the benchmark's rivals, in .venv-bench.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 KERNEL := $(wildcard src/ladle/_native/c/*)
 
-.PHONY: demo test lint bench fuzz sanitize clean
+.PHONY: demo test lint bench fuzz sanitize redis clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev redis
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.dev
@@ -18,8 +18,8 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: $(VENV)-bench/.ready redis
+	$(VENV)-bench/bin/python -m benchmarks $(ARGS)
 
 fuzz: $(VENV)/.fuzz
 	$(BIN)/python fuzz/parsers.py $(or $(SECONDS_TO_FUZZ),300)
@@ -27,8 +27,11 @@ fuzz: $(VENV)/.fuzz
 sanitize: $(VENV)/.dev
 	fuzz/sanitize.sh $(BIN)/python
 
+redis:
+	@bash scripts/ensure-redis.sh
+
 clean:
-	rm -rf $(VENV) build dist src/*.egg-info src/ladle/_native/*.so
+	rm -rf $(VENV) $(VENV)-bench build dist src/*.egg-info src/ladle/_native/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -41,12 +44,13 @@ $(VENV)/.demo: | $(VENV)/.ladle
 	$(INSTALL) scikit-learn
 	touch $@
 
-$(VENV)/.dev: requirements-dev.txt | $(VENV)/.ladle
-	$(INSTALL) --requirement $<
+$(VENV)/.dev: requirements-dev.txt pyproject.toml | $(VENV)/.ladle
+	$(INSTALL) --requirement $< --editable ".[all]"
 	touch $@
 
-$(VENV)/.bench: benchmarks/requirements.txt | $(VENV)/.ladle
-	$(INSTALL) --requirement $<
+$(VENV)-bench/.ready: benchmarks/requirements.txt pyproject.toml setup.py $(KERNEL)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $< --editable ".[all]"
 	touch $@
 
 $(VENV)/.fuzz: | $(VENV)/.ladle

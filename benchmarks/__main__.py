@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.report import Targets, machine
 from ladle._native import KERNEL_NAME
 
-PARTS = ("throughput", "scale")
+PARTS = ("throughput", "scale", "vision", "labels")
 
 
 def main() -> int:

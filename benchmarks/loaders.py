@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import ladle.torch
 from benchmarks.workloads import MEAN, STD, Workload
 
 Epoch = Callable[[], Iterable[dict]]
@@ -36,26 +37,19 @@ def mapped_shards(folder: Path, scratch: Path) -> list[dict[str, np.ndarray]]:
     return [{k: np.asarray(np.load(v, mmap_mode="r")) for k, v in one.items()} for one in shards]
 
 
-def _normalise_rows(batch: dict) -> dict:
-    out = np.empty(batch["data"].shape, np.float32)
-    for row, place in zip(batch["data"], out, strict=True):
-        normalised(row, place)
-    return {"data": out}
-
-
-def with_ladle(workload: Workload, folder: Path, scratch: Path) -> Epoch:
-    import ladle.torch
-
-    transform = _normalise_rows if workload.normalise else None
-    loader = ladle.torch.Loader(
-        ladle.open(folder), workload.batch_size, shuffle=True, transform=transform
-    )
+def ladle_epochs(dataset: ladle.Dataset, batch_size: int, **options: object) -> Epoch:
+    loader = ladle.torch.Loader(dataset, batch_size, shuffle=True, **options)
 
     def epoch() -> Iterable[dict]:
         loader.set_epoch(loader.epoch + 1)
         return loader
 
     return epoch
+
+
+def with_ladle(workload: Workload, folder: Path, scratch: Path) -> Epoch:
+    transform = ladle.transforms.Normalize(MEAN, STD) if workload.normalise else None
+    return ladle_epochs(ladle.open(folder), workload.batch_size, transform=transform)
 
 
 class _Shard(torch.utils.data.Dataset):

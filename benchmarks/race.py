@@ -60,8 +60,8 @@ def _cpu_seconds(process: int) -> float:
     return sum(sum(map(int, one[11:15])) for one in fields) / os.sysconf("SC_CLK_TCK")
 
 
-def _rows(batch: dict) -> int:
-    return len(next(iter(batch.values())))
+def _rows(batch: dict | list) -> int:
+    return len(next(iter(batch.values() if isinstance(batch, dict) else batch)))
 
 
 def _verify(epoch: Iterable[dict], check: Check, rows: int | None) -> None:

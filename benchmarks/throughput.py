@@ -18,7 +18,12 @@ LOADERS = {
     "TensorDict": loaders.with_tensordict,
     **{f"usual recipe/{n}": partial(loaders.usual_recipe, workers=n) for n in WORKER_COUNTS},
 }
-TARGETS = {("tabular", "row loop"): 6, ("small", "row loop"): 3, ("images", "row loop"): 1}
+TARGETS = {
+    ("tabular", "row loop"): 6,
+    ("small", "row loop"): 3,
+    ("images", "row loop"): 1,
+    ("images-f32", "row loop"): 2.5,
+}
 
 
 def best_of_each(results: dict[str, Result]) -> dict[str, Result]:

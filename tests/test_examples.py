@@ -40,3 +40,9 @@ def test_the_jax_example_compiles_once(folder):
     said = run(command, cwd=folder, JAX_PLATFORMS="cpu").stdout
     assert "compilations: 1\n" in said
     assert error_in(said) < 0.1
+
+
+def test_fresh_augmentation_beats_frozen():
+    said = run([sys.executable, EXAMPLES / "fresh_augmentation.py"]).stdout
+    frozen, fresh = map(float, re.findall(r"^\w+: ([\d.]+)%", said, re.M))
+    assert fresh > frozen + 5

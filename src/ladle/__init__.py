@@ -1,13 +1,28 @@
 """Training batches straight from the files you already have."""
 
+from ladle import transforms
 from ladle._batches import rng, split_batch
 from ladle._dataset.concat import concat
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
+from ladle._images.folders import open_images
 from ladle._labels.compact import compact
 from ladle._labels.vocab import Vocab
 from ladle._loader.loader import Loader
 from ladle._opening import open as open
+from ladle._wrapping import wrap
 
 # `open` is left out so that `from ladle import *` does not hide the built-in.
-__all__ = ["DataError", "Dataset", "Loader", "Vocab", "compact", "concat", "rng", "split_batch"]
+__all__ = [
+    "DataError",
+    "Dataset",
+    "Loader",
+    "Vocab",
+    "compact",
+    "concat",
+    "open_images",
+    "rng",
+    "split_batch",
+    "transforms",
+    "wrap",
+]

@@ -1,10 +1,12 @@
 """Checks on the arguments that users pass."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+_MOST_SIDE = 2**24
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:
@@ -41,3 +43,22 @@ def field_names(value: Any) -> tuple[str, ...]:
     if not names or len(set(names)) < len(names):
         raise ValueError(f"Name one field or more, each of them once, not {value!r}.")
     return names
+
+
+def height_and_width(name: str, value: Any, least: int) -> tuple[int, int]:
+    sides = list(value) if np.iterable(value) and not isinstance(value, str) else [value, value]
+    if len(sides) != 2:
+        raise ValueError(f"{name} must be one number or (height, width), not {value!r}.")
+    height, width = (whole_number(name, side, least) for side in sides)
+    if max(height, width) > _MOST_SIDE:
+        raise ValueError(f"{name} must be at most {_MOST_SIDE:,}, not {value!r}.")
+    return height, width
+
+
+def wanted_fields(fields: Any) -> dict[str, str] | None:
+    """From a `fields=` argument: each new name, with the name in the data."""
+    if fields is None:
+        return None
+    if not isinstance(fields, Mapping):
+        return {name: name for name in field_names(fields)}
+    return {new: field_names([fields[new]])[0] for new in field_names(fields)}

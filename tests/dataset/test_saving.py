@@ -69,6 +69,22 @@ def test_a_saved_dataset_that_was_changed_is_refused(tmp_path, damage, message):
         ladle.open(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("stored", "classes"),
+    [
+        ({"classes": ["cat", "dog"]}, ["cat", "dog"]),
+        ({"classes": ["cat", "dog"], "labels": [112378570, 4]}, {112378570: "cat", 4: "dog"}),
+    ],
+)
+def test_version_1_keeps_classes(tmp_path, stored, classes):
+    ladle.open({"x": np.ones(2), "a b": np.ones(2)}).save(tmp_path / "old")
+    (tmp_path / "old/ladle.json").write_text(json.dumps(json.loads(MANIFEST_V1) | stored))
+    ds = ladle.open(tmp_path / "old")
+    assert ds.classes == classes
+    ds.save(tmp_path / "now")
+    assert json.loads((tmp_path / "now/ladle.json").read_text()) == json.loads(MANIFEST_V1) | stored
+
+
 def test_save_never_overwrites(tmp_path):
     (tmp_path / "notes").write_text("mine")
     for target in (tmp_path, tmp_path / "notes"):

@@ -48,7 +48,7 @@ def test_workers_and_executors_never_change_a_batch(tmp_path):
     options = {"dataset": ladle.open(tmp_path), "batch_size": 7, "transform": add_noise}
     expected = list(ladle.Loader(**options, shuffle=True, workers=0))
     with ThreadPoolExecutor(2) as threads:
-        for more in ({"workers": 4}, {"executor": threads}):
+        for more in ({"workers": 4}, {"executor": threads}, {"executor": "process"}):
             for got, wanted in zip(
                 ladle.Loader(**options, shuffle=True, **more), expected, strict=True
             ):

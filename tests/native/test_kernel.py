@@ -3,7 +3,7 @@ import threading
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from making import run_python
 
@@ -81,6 +81,42 @@ def test_gather_refuses_what_lies_outside_a_file(either_kernel, row, segment):
     column = (np.array([0, 10]), np.array([segment]), 1, np.empty(1, np.uint8))
     files = in_memory(either_kernel, np.ones(10, np.uint8))
     assert either_kernel.gather(files, np.array([row]), [column]) == (-1, 0)
+
+
+@given(
+    st.lists(st.integers(1, 40), min_size=6, max_size=6),
+    st.sampled_from(range(len(twin.TYPES))),
+    st.sampled_from(["move", "i4", "i8", "f4", "f8", "scale"]),
+    st.booleans(),
+)
+@settings(max_examples=300)
+def test_a_recipe_matches_its_twin_wherever_its_window_lies(sides, in_type, change, moves):
+    generator, stored = np.random.default_rng(sides), twin.TYPES[in_type]
+    planes, height, width, depth, *out_sides = sides
+    planes, depth = planes % 4 + 1, depth % 4 + 1
+    result = {"move": stored, "scale": np.dtype("f4")}.get(change) or np.dtype(change)
+    assume((stored.kind, result.kind) != ("f", "i"))
+    values = generator.integers(-(2**40), 2**40, (5, planes, height, width, depth)).astype(stored)
+    geometry = np.c_[generator.integers(-45, 45, (5, 2)), generator.choice([-1, 1], 5)] * moves
+    scaling = generator.normal(size=(2, (depth if depth > 1 else planes) * (change == "scale")))
+    out_sides = out_sides if moves else [height, width]
+    recipe = twin.PlainRecipe(
+        *(planes, height, width, depth, *out_sides, stored.itemsize, result.itemsize),
+        *(in_type, twin.TYPES.index(result), geometry[: 5 * moves], *scaling.astype("f4")),
+    )
+    misaligned = np.frombuffer(b"." + values.tobytes(), np.uint8)
+    outputs = []
+    for kernel in (_kernel, twin):
+        outputs.append(np.full((5, planes, *out_sides, depth), 7, result))
+        column = np.array([0, 5]), np.array([[0, 1, values[0].nbytes]]), values[0].nbytes
+        files = in_memory(kernel, misaligned)
+        assert not kernel.gather(files, np.arange(5)[::-1].copy(), [(*column, outputs[-1], recipe)])
+    assert outputs[0].tobytes() == outputs[1].tobytes()
+    for wrong in (recipe._replace(width=width + 1), recipe._replace(geometry=np.zeros(3, int))):
+        with pytest.raises(ValueError, match="does not fit"):
+            _kernel.gather(
+                in_memory(_kernel, misaligned), np.arange(5), [(*column, outputs[0], wrong)]
+            )
 
 
 def test_the_binding_refuses_buffers_that_do_not_fit():

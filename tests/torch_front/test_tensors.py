@@ -72,7 +72,6 @@ def test_the_collector_orders_rows_and_drops_filler():
         collector.gather()
 
 
-@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 @pytest.mark.parametrize("context", [None, "fork", "spawn"])
 def test_a_dataset_works_inside_a_plain_data_loader(tmp_path, context):
     rows = write_shards(tmp_path, [30, 11], 3)

@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         if elapsed > arguments.seconds:
             break
     say(repr(dataset))
-    say(f"kernel: {_KERNELS[KERNEL_NAME]}, {count_text(loader._workers, 'worker')}")
+    say(f"kernel: {_KERNELS[KERNEL_NAME]}, {count_text(loader._staffing.workers, 'worker')}")
     say(f"opened in {opened - began:.3f} s, first batch after {first_batch:.3f} s")
     say(
         f"{rows / elapsed:,.0f} rows/s, {size_text(rows * dataset._row_bytes() / elapsed)}/s, in "

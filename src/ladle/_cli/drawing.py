@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ladle._dataset.source import Field
+from ladle._dataset.fields import Field
 from ladle._errors import count_text
 from ladle._types import Array, Index
 

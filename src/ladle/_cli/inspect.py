@@ -10,7 +10,7 @@ from ladle._cli.target import Target, add_target, target_of
 from ladle._cli.terminal import say, say_table
 from ladle._dataset.arrays import ArraySource
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.source import Field, field_bytes
+from ladle._dataset.fields import Field, field_bytes
 from ladle._errors import DataError, count_text, size_text
 from ladle._storage.unpack import Packed
 

@@ -7,6 +7,7 @@ import numpy as np
 from ladle._cli.target import add_target, target_of
 from ladle._cli.terminal import say
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.source import Reading
 from ladle._extras import needs_extra
 from ladle._permutation import Purpose, derive_key, permute
 from ladle._types import Array, Index
@@ -49,4 +50,4 @@ def _sample(dataset: Dataset, name: str, most: int, seed: int) -> tuple[Index, A
     count = min(most, len(dataset), max(_SAMPLE_BYTES // (dataset._row_bytes([name]) + 1), 1))
     key = derive_key(Purpose.SAMPLE, seed)
     index = np.sort(permute(np.arange(count, dtype=np.int64), len(dataset), key))
-    return index, dataset._read(index, names=[name])[name]
+    return index, dataset._read(index, Reading([name]))[name]

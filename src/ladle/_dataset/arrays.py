@@ -6,23 +6,29 @@ from collections.abc import Sequence
 import numpy as np
 
 from ladle._dataset.columns import Column, join_columns
+from ladle._dataset.fields import Classes, Field, field_bytes
+from ladle._dataset.recipes import apply_recipes
 from ladle._dataset.rowmaps import groups, locate
-from ladle._dataset.source import Field, Partition, field_bytes
+from ladle._dataset.source import Partition, Reading, Traits
+from ladle._native import twin
 from ladle._storage.files import FileSet
 from ladle._storage.table import FileTable
-from ladle._types import Allocate, Array, Batch, Index
+from ladle._types import Array, Batch, Index
 
 
 class ArraySource:
-    def __init__(self, files: FileSet, columns: dict[str, Column]) -> None:
+    def __init__(self, files: FileSet, columns: dict[str, Column], classes: Classes | None) -> None:
         self.files, self.columns = files, columns
         self.fields = {name: column.field for name, column in columns.items()}
+        self.traits = Traits(classes=classes)
         self._plain_bytes = {
             name: field_bytes(column.field) for name, column in columns.items() if column.is_plain
         }
 
     @classmethod
-    def joined(cls, sources: Sequence["ArraySource"], fields: dict[str, Field]) -> "ArraySource":
+    def joined(
+        cls, sources: Sequence["ArraySource"], fields: dict[str, Field], classes: Classes | None
+    ) -> "ArraySource":
         """The sources' rows one after another."""
         files, firsts = FileSet.joined([source.files for source in sources])
         numbered = list(zip(sources, firsts, strict=True))
@@ -30,23 +36,31 @@ class ArraySource:
             name: join_columns(field, [one.columns[name].renumbered(at) for one, at in numbered])
             for name, field in fields.items()
         }
-        return cls(files, columns)
+        return cls(files, columns, classes)
 
     def __len__(self) -> int:
         return next(iter(self.columns.values())).length
 
-    def read(self, index: Index, names: Sequence[str], allocate: Allocate) -> Batch:
-        table = self.files.table()
-        batch, requests = {}, []
-        for name in names:
-            column = self.columns[name]
-            out = batch[name] = allocate((len(index), *column.field.shape), column.field.dtype)
-            if name in self._plain_bytes:
-                requests.append((column.starts, column.segments, self._plain_bytes[name], out))
+    def read(self, index: Index, reading: Reading) -> Batch:
+        table, allocate = self.files.table(), reading.allocate
+        batch, unfused = {}, dict(reading.recipes)
+        requests: list[twin.Column] = []
+        for name in reading.names:
+            column, recipe = self.columns[name], unfused.get(name)
+            row_bytes = self._plain_bytes.get(name)
+            if recipe is not None and recipe.is_native and row_bytes is not None:
+                out = allocate((len(index), *recipe.result.shape), recipe.result.dtype)
+                requests.append((column.starts, column.segments, row_bytes, out, recipe.plain()))
+                del unfused[name]
             else:
-                _read_and_convert(table, column, index, out)
+                out = allocate((len(index), *column.field.shape), column.field.dtype)
+                if row_bytes is None:
+                    _read_and_convert(table, column, index, out)
+                else:
+                    requests.append((column.starts, column.segments, row_bytes, out))
+            batch[name] = out
         table.gather(index, requests)
-        return batch
+        return apply_recipes(batch, unfused, allocate)
 
     def partitions(self) -> list[Partition]:
         paths = self.files.paths

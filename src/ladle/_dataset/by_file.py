@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle._dataset.rowmaps import Listed, RowMap, Runs, locate, pieces, starts_of
-from ladle._dataset.source import File, Partition, Source
+from ladle._dataset.source import File, Partition, Source, file_count
 from ladle._permutation import Purpose, derive_key, permute
 from ladle._types import Array, Index
 
@@ -49,7 +49,7 @@ class Stretches(NamedTuple):
 
 def leading_stretches(rows: RowMap, source: Source, purpose: str) -> Stretches:
     """Of fields that lie side by side, the one with the most files says which file a row is in."""
-    partition = max(source.partitions(), key=lambda one: len(set(one.paths) - {""}))
+    partition = max(source.partitions(), key=file_count)
     stretches = Stretches.of(rows, partition)
     if "" in stretches.paths and stretches.rows_per_file()[stretches.paths.index("")]:
         raise ValueError(f"{purpose} needs rows that lie in files, and some of these are in none.")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ladle._dataset.fields import Field
 from ladle._dataset.rowmaps import starts_of
-from ladle._dataset.source import Field
 from ladle._types import Array, DType, Index, Shape
 
 

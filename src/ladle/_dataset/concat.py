@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from ladle._dataset.arrays import ArraySource
+from ladle._dataset.chain import ChainSource
 from ladle._dataset.columns import common_field
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.fields import Field, common_classes
 from ladle._dataset.rowmaps import join, starts_of
-from ladle._dataset.source import Field
 from ladle._errors import DataError
 from ladle._permutation import MOST_ROWS
 
@@ -20,7 +21,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
         raise ValueError("concat needs at least one dataset.")
     for part in parts:
         if not isinstance(part, Dataset):
-            raise TypeError(f"concat takes datasets from ladle.open, not {type(part).__name__}.")
+            raise TypeError(f"concat takes ladle datasets, not {type(part).__name__}.")
     fields = _common_fields(parts)
     sources = list({id(part._source): part._source for part in parts}.values())
     if max(sum(map(len, parts)), sum(map(len, sources))) > MOST_ROWS:
@@ -30,8 +31,12 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     if len(sources) == 1:
         return Dataset(sources[0], rows)
     arrays = [source for source in sources if isinstance(source, ArraySource)]
-    assert len(arrays) == len(sources)
-    joined = ArraySource.joined(arrays, fields)
+    classes = common_classes(
+        (f"Dataset {n}", one._source.traits.classes) for n, one in enumerate(parts)
+    )
+    if len(arrays) < len(sources):
+        return Dataset(ChainSource(sources, fields, classes), rows)
+    joined = ArraySource.joined(arrays, fields, classes)
     joined.files.table()  # takes over the parts' hold on the cache
     return Dataset(joined, rows)
 

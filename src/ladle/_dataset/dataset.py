@@ -1,8 +1,11 @@
 """The Dataset: a source, and which of its rows it shows."""
 
+import copy
+import itertools
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +14,13 @@ import numpy as np
 from ladle._arguments import field_names, function, one_of, seed_number, whole_number
 from ladle._dataset import by_file, splitting
 from ladle._dataset.encoded import encoded_source
+from ladle._dataset.fields import Classes, Field, field_bytes
 from ladle._dataset.rowmaps import Listed, RowMap, Runs, compose, pieces
 from ladle._dataset.saving import save
-from ladle._dataset.source import Field, File, Source, field_bytes
+from ladle._dataset.source import File, Reading, Source
 from ladle._errors import count_text, list_text, size_text
-from ladle._types import Allocate, Array, Batch, Index
+from ladle._processors import default_workers
+from ladle._types import Array, Batch, Index
 
 _SCAN_BYTES = 2**23
 
@@ -52,6 +57,11 @@ class Dataset:
             self._files = by_file.list_files(self._rows, self._source)
         return list(self._files)
 
+    @property
+    def classes(self) -> Classes | None:
+        """Each class's name by its label: a list, or a dict if a `Vocab` gave the labels."""
+        return copy.copy(self._source.traits.classes)
+
     def __repr__(self) -> str:
         fields = list_text(f"{name}: {field}" for name, field in self._source.fields.items())
         paths = {path for partition in self._source.partitions() for path in partition.paths}
@@ -59,6 +69,8 @@ class Dataset:
         if len(self) < len(self._source):
             rows += f" of {len(self._source):,}"
         place = f"in {count_text(len(paths - {''}), 'file')}" if paths - {""} else "in memory"
+        if self._source.traits.is_wrapped:
+            place = "wrapped"
         return (
             f"<ladle.Dataset: {rows} {place}, {size_text(len(self) * self._row_bytes())}; {fields}>"
         )
@@ -143,7 +155,7 @@ class Dataset:
 
         `ladle.open(folder)` gives the same fields back.
         """
-        save(os.fspath(folder), self.fields, len(self), lambda name: self._scan([name]))
+        save(os.fspath(folder), self._source, len(self), self._scan)
 
     def _view(self, rows: RowMap) -> "Dataset":
         return Dataset(self._source, compose(rows, self._rows))
@@ -151,19 +163,23 @@ class Dataset:
     def _row_bytes(self, names: Iterable[str] | None = None) -> int:
         return sum(field_bytes(self._source.fields[name]) for name in names or self._names)
 
-    def _read(
-        self, index: Index, allocate: Allocate = np.empty, names: Sequence[str] | None = None
-    ) -> Batch:
-        return self._source.read(self._rows(index), names or self._names, allocate)
+    def _read(self, index: Index, reading: Reading | None = None) -> Batch:
+        return self._source.read(self._rows(index), reading or Reading(self._names))
 
     def _check(self) -> None:
         self._source.check()
 
     def _scan(self, names: Sequence[str]) -> Iterator[tuple[Index, Batch]]:
         """All rows in order, in pieces of bounded size."""
+        traits, reading = self._source.traits, Reading(names)
+        indices = pieces(len(self), max(_SCAN_BYTES // (self._row_bytes(names) + 16), 1))
+        threads = default_workers() if traits.is_slow and not traits.is_wrapped else 1
         self._check()
-        for index in pieces(len(self), max(_SCAN_BYTES // (self._row_bytes(names) + 16), 1)):
-            yield index, self._read(index, names=names)
+        with ThreadPoolExecutor(threads) as pool:
+            read_each = pool.map if threads > 1 else map
+            while several := list(itertools.islice(indices, threads)):
+                batches = read_each(self._read, several, itertools.repeat(reading))
+                yield from zip(several, batches, strict=True)
         self._check()
 
     def _index(self, key: Any) -> Index:

@@ -1,13 +1,14 @@
 """The source that shows one field of another as a vocabulary's ids."""
 
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from ladle._arguments import whole_number
-from ladle._dataset.source import Field, Partition, Source
-from ladle._types import Allocate, Batch, Index
+from ladle._dataset.fields import Field
+from ladle._dataset.recipes import apply_recipes
+from ladle._dataset.source import Partition, Reading, Source
+from ladle._types import Batch, Index
 
 _ID = np.dtype(np.int64)
 
@@ -23,17 +24,20 @@ class EncodedSource:
     def __init__(self, inner: Source, name: str, vocab: Vocabulary, unknown: int | None) -> None:
         self._inner, self._name, self._vocab, self._unknown = inner, name, vocab, unknown
         self.fields = {**inner.fields, name: Field(_ID, inner.fields[name].shape)}
+        self.traits = inner.traits
 
     def __len__(self) -> int:
         return len(self._inner)
 
-    def read(self, index: Index, names: Sequence[str], allocate: Allocate) -> Batch:
-        batch = self._inner.read(index, names, allocate)
-        if self._name in names:
+    def read(self, index: Index, reading: Reading) -> Batch:
+        theirs = {name: one for name, one in reading.recipes.items() if name != self._name}
+        ours = {name: one for name, one in reading.recipes.items() if name == self._name}
+        batch = self._inner.read(index, reading._replace(recipes=theirs))
+        if self._name in reading.names:
             keys = batch[self._name]
-            ids = batch[self._name] = allocate(keys.shape, _ID)
+            ids = batch[self._name] = reading.allocate(keys.shape, _ID)
             ids[...] = self._vocab.encode(keys, self._unknown)
-        return batch
+        return apply_recipes(batch, ours, reading.allocate)
 
     def partitions(self) -> list[Partition]:
         return self._inner.partitions()

@@ -5,26 +5,40 @@ import errno
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ladle._dataset.source import Field, field_bytes
+from ladle._dataset.fields import Field, field_bytes
+from ladle._dataset.source import Source
 from ladle._formats import manifest, npy
-from ladle._progress import progress
+from ladle._progress import Advance, progress
 from ladle._storage.locks import locked
 from ladle._types import Batch, Index
 
-Scan = Callable[[str], Iterator[tuple[Index, Batch]]]
+Scan = Callable[[list[str]], Iterator[tuple[Index, Batch]]]
 
 _STAGE = ".ladle-saving"  # hidden, so that ladle.open passes over what a killed save leaves
 _LOCK = ".lock"
+_OPEN_FILES = 32  # fields that share one pass over the rows
 
 
-def save(folder: str, fields: dict[str, Field], rows: int, scan: Scan) -> None:
-    folder = os.path.realpath(os.path.expanduser(folder))
+def save(folder: str, source: Source, rows: int, scan: Scan) -> None:
+    folder, fields = os.path.realpath(os.path.expanduser(folder)), source.fields
     if not rows:
         raise ValueError("This dataset has no rows, so there is nothing to save.")
+    if objects := [name for name, field in fields.items() if field.dtype.hasobject]:
+        raise ValueError(
+            f"The field {objects[0]!r} holds text or other Python objects, which have no fixed "
+            "size. Leave it out with wrap's fields=, or turn it into ids with ds.encode."
+        )
+    if source.traits.is_random:
+        warnings.warn(
+            "The wrapped dataset draws random numbers, and saving it freezes one draw for every "
+            "epoch. Save it without its augmentation, and augment in the loader.",
+            stacklevel=3,
+        )
     _refuse_occupied(folder)
     parent, name = os.path.split(folder)
     # A folder that exists may be a mount point or somebody's working directory, so it stays.
@@ -34,21 +48,33 @@ def save(folder: str, fields: dict[str, Field], rows: int, scan: Scan) -> None:
     with _staging(stage, folder) as staged:
         _refuse_occupied(folder)
         with progress("ladle: saving", rows * sum(map(field_bytes, fields.values()))) as advance:
-            for field_name, file in files.items():
-                field = fields[field_name]
-                with open(os.path.join(staged, file), "xb") as out:
-                    out.write(npy.header(field.dtype, (rows, *field.shape)))
-                    for _, batch in scan(field_name):
-                        advance(out.write(batch[field_name].reshape(-1).view(np.uint8).data))
-                    out.flush()
-                    os.fsync(out.fileno())
-        manifest.write(staged, manifest.Manifest(rows, files))
+            names = list(fields)
+            for first in range(0, len(names), _OPEN_FILES):
+                some = names[first : first + _OPEN_FILES]
+                paths = {name: os.path.join(staged, files[name]) for name in some}
+                _write_fields(paths, fields, rows, scan, advance)
+        manifest.write(staged, manifest.Manifest(rows, files, source.traits.classes))
         if exists:
             # The manifest goes first: until the rest has followed, it makes open refuse the folder.
             for file in (manifest.NAME, *files.values()):
                 os.rename(os.path.join(staged, file), os.path.join(folder, file))
         else:
             os.rename(staged, folder)
+
+
+def _write_fields(
+    paths: dict[str, str], fields: dict[str, Field], rows: int, scan: Scan, advance: Advance
+) -> None:
+    with contextlib.ExitStack() as stack:
+        outs = {name: stack.enter_context(open(path, "xb")) for name, path in paths.items()}
+        for name, out in outs.items():
+            out.write(npy.header(fields[name].dtype, (rows, *fields[name].shape)))
+        for _, batch in scan(list(paths)):
+            for name, out in outs.items():
+                advance(out.write(batch[name].reshape(-1).view(np.uint8).data))
+        for out in outs.values():
+            out.flush()
+            os.fsync(out.fileno())
 
 
 def _refuse_occupied(folder: str) -> None:

@@ -1,23 +1,16 @@
 """What a dataset asks of the thing that holds its rows."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
-from ladle._types import Allocate, Batch, DType, Index, Shape
+import numpy as np
 
-
-@dataclass(frozen=True)
-class Field:
-    """The dtype and shape of one row of a field."""
-
-    dtype: DType
-    shape: Shape
-
-    def __str__(self) -> str:
-        return f"{self.dtype} {self.shape}"
+from ladle._dataset.fields import Classes, Field
+from ladle._dataset.recipes import Recipe
+from ladle._types import Allocate, Batch, Index
 
 
 @dataclass(frozen=True)
@@ -28,15 +21,27 @@ class File:
     rows: int
 
 
-def field_bytes(field: Field) -> int:
-    return math.prod(field.shape) * field.dtype.itemsize
-
-
 class Partition(NamedTuple):
     """A field's rows by file: paths[i] has those from starts[i] up to starts[i + 1]."""
 
-    paths: list[str]  # "" for rows that are in no file
+    paths: Sequence[str]  # "" for rows that are in no file
     starts: Index
+
+
+class Reading(NamedTuple):
+    """What to read of the rows that are asked for."""
+
+    names: Sequence[str]
+    allocate: Allocate = np.empty
+    seeds: Index | None = None  # one a row, under a loader
+    recipes: Mapping[str, Recipe] = MappingProxyType({})  # for the source to apply
+
+
+class Traits(NamedTuple):
+    is_slow: bool = False  # a row takes computing, not just copying
+    is_wrapped: bool = False  # reading runs the user's code, which may use global generators
+    is_random: bool = False  # and has been seen to
+    classes: Classes | None = None
 
 
 class Source(Protocol):
@@ -45,13 +50,20 @@ class Source(Protocol):
     @property
     def fields(self) -> dict[str, Field]: ...
 
+    @property
+    def traits(self) -> Traits: ...
+
     def __len__(self) -> int: ...
 
-    def read(self, index: Index, names: Sequence[str], allocate: Allocate) -> Batch:
-        """The rows `index`, which are in range, of the named fields."""
+    def read(self, index: Index, reading: Reading) -> Batch:
+        """The rows `index`, which are in range."""
 
     def partitions(self) -> list[Partition]:
-        """One for each field."""
+        """One for each field, or one for all."""
 
     def check(self) -> None:
         """Raise DataError if a file has changed since it was opened."""
+
+
+def file_count(partition: Partition) -> int:
+    return len(set(partition.paths) - {""})

@@ -4,10 +4,13 @@ import time
 from typing import NamedTuple
 
 from ladle._dataset.dataset import Dataset
-from ladle._loader import transforming
-from ladle._order.epoch import INDEX, EpochOrder
+from ladle._dataset.source import Reading
+from ladle._order.epoch import INDEX, SEED, EpochOrder
 from ladle._order.schedule import Schedule
+from ladle._transforms.pipeline import Pipeline
 from ladle._types import Allocate, Batch
+
+_ROW_KEY_BYTES = 20
 
 
 class Chunk(NamedTuple):
@@ -15,35 +18,45 @@ class Chunk(NamedTuple):
 
     batches: list[Batch]
     error: Exception | None = None
-    transform_seconds: float = 0.0
+    computing_seconds: float = 0.0  # apart from copying, whose cost follows from the bytes
 
 
 class Fetcher(NamedTuple):
-    """A pure function of the steps. It pickles if the transforms do."""
+    """A pure function of the steps. It pickles if the dataset and the transforms do."""
 
     dataset: Dataset
-    transforms: tuple[transforming.Transform, ...]
+    pipeline: Pipeline
     order: EpochOrder
     schedule: Schedule
     allocate: Allocate
 
+    @property
+    def batch_bytes(self) -> int:
+        return self.schedule.usual_rows * (self.pipeline.row_bytes + _ROW_KEY_BYTES)
+
     def fetch(self, steps: range) -> Chunk:
         """One read serves all the steps, so small batches share the cost of getting to the C."""
+        began = time.perf_counter()
         keys, ends = self.order.deal(map(self.schedule.spans, steps))
-        rows = self.dataset._read(keys[INDEX], self.allocate) | keys
+        recipes = self.pipeline.recipes(keys[SEED])
+        reading = Reading(self.dataset._names, self.allocate, keys[SEED], recipes)
+        rows = self.dataset._read(keys[INDEX], reading) | keys
         batches = [rows]
         if len(ends) > 1:
             parts = list(map(slice, [0, *ends], ends))
             batches = [{name: values[part] for name, values in rows.items()} for part in parts]
-        if not self.transforms:
-            return Chunk(batches)
+        if not self.dataset._source.traits.is_slow:
+            if self.pipeline.is_all_fused:
+                return Chunk(batches)
+            began = time.perf_counter()
         done: list[Batch] = []
-        began = time.perf_counter()
+        error = None
         for batch in batches:
             try:
-                done.append(transforming.apply(self.transforms, batch))
-            except Exception as error:
+                done.append(self.pipeline.finish(batch, self.allocate))
+            except Exception as raised:
                 if not done:
                     raise
-                return Chunk(done, error)
-        return Chunk(done, None, time.perf_counter() - began)
+                error = raised
+                break
+        return Chunk(done, error, time.perf_counter() - began)

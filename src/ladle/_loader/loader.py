@@ -16,12 +16,13 @@ from ladle._loader.buffers import BufferPool
 from ladle._loader.cursor import Cursor
 from ladle._loader.fetching import Fetcher
 from ladle._loader.handover import Handover
-from ladle._loader.prefetch import chunks_ahead, prefetch
-from ladle._loader.ranks import default_workers, find_ranks
+from ladle._loader.prefetch import prefetch
+from ladle._loader.ranks import find_ranks
+from ladle._loader.staffing import Staffing
 from ladle._loader.stats import Stats
-from ladle._loader.transforming import Transform, checked_transforms
 from ladle._order.epoch import ROW_KEYS, EpochOrder
 from ladle._order.schedule import LAST_BATCH_MODES, START, Position, Schedule
+from ladle._transforms.pipeline import Pipeline, Transform
 from ladle._types import Batch
 
 
@@ -37,7 +38,7 @@ class Loader:
     Besides the fields, a batch has `_index`, `_weight` and `_seed`, with one entry a row.
 
     Args:
-        dataset: From `ladle.open`.
+        dataset: From `ladle.open`, `ladle.open_images` or `ladle.wrap`.
         batch_size: Rows a rank.
         global_batch_size: Rows over all ranks, instead. It need not divide evenly.
         shuffle: Whether each epoch takes the rows in a uniformly random order of its own.
@@ -49,7 +50,8 @@ class Loader:
         accumulate: Batches an optimiser step. It only changes `_weight`.
         transform: A function, or a list of them, from a dict of arrays to another.
         workers: How many fetch at once; 0 fetches inline. It never changes a batch.
-        executor: "thread", or a `concurrent.futures.Executor` to fetch on.
+        executor: What they fetch on: "thread", "process" or a `concurrent.futures.Executor`. By
+            default processes for a wrapped dataset, and threads for any other.
     """
 
     __module__ = "ladle"
@@ -70,7 +72,7 @@ class Loader:
         accumulate: int = 1,
         transform: Transform | Sequence[Transform] | None = None,
         workers: int | None = None,
-        executor: str | Executor = "thread",
+        executor: str | Executor | None = None,
     ) -> None:
         self._dataset = _checked_dataset(dataset)
         self._is_global = global_batch_size is not None
@@ -89,16 +91,13 @@ class Loader:
         if rank is not None or world_size is not None:
             find_ranks(self._rank, self._world_size)
         self._accumulate = whole_number("accumulate", accumulate, 1)
-        self._transforms = checked_transforms(transform)
-        self._workers = (
-            default_workers() if workers is None else whole_number("workers", workers, 0)
-        )
-        self._executor = executor if isinstance(executor, Executor) else None
-        if self._executor is None:
-            one_of("executor, if it is not an Executor,", executor, ["thread"])
-        self._spare_buffers = (chunks_ahead(self._workers) + 2) * len(dataset.fields)
+        self._pipeline = Pipeline(transform, dataset.fields)
+        traits = dataset._source.traits
+        self._staffing = Staffing(workers, executor, traits.is_wrapped)
+        self._spare_buffers = self._staffing.most_chunks * len(dataset.fields)
         self._buffers = BufferPool(self._spare_buffers)
-        self._cursor = Cursor(len(dataset), is_random=bool(shuffle or self._transforms))
+        is_random = bool(shuffle) or traits.is_random or not self._pipeline.is_empty
+        self._cursor = Cursor(len(dataset), is_random)
         self._stats = Stats()
 
     @property
@@ -134,7 +133,7 @@ class Loader:
             f"<{type(self).__module__}.{type(self).__name__}: {count_text(schedule.steps, 'step')} "
             f"over {count_text(len(self._dataset), 'row')}, {self._size_name}={self._size}, "
             f"shuffle={shuffle!r}, seed={seed}, last_batch={self._last_batch!r}, "
-            f"workers={self._workers}; rank {rank} of {world_size}, epoch {self.epoch}, "
+            f"workers={self._staffing.workers}; rank {rank} of {world_size}, epoch {self.epoch}, "
             f"step {self.step}>"
         )
 
@@ -149,7 +148,7 @@ class Loader:
         run, handover = self._cursor.begin(self._schedule), self._handover()
         stats = self._stats = Stats()
         fetcher = self._fetcher(run.epoch, run.schedule, handover)
-        with closing(prefetch(fetcher, handover, self._workers, self._executor)) as chunks:
+        with closing(prefetch(lambda: self._staffing.crew(fetcher, handover))) as chunks:
             for batches, error, _ in chunks:
                 for batch in map(handover.deliver, batches):
                     run.step += 1
@@ -199,7 +198,7 @@ class Loader:
     def _fetcher(self, epoch: int, schedule: Schedule, handover: Handover) -> Fetcher:
         length, seed, shuffle = self._fingerprint
         order = EpochOrder(length, shuffle, seed, epoch)
-        return Fetcher(self._dataset, self._transforms, order, schedule, handover.allocate)
+        return Fetcher(self._dataset, self._pipeline, order, schedule, handover.allocate)
 
     def _handover(self) -> Handover:
         return Handover(self._buffers)
@@ -207,7 +206,10 @@ class Loader:
 
 def _checked_dataset(dataset: Any) -> Dataset:
     if not isinstance(dataset, Dataset):
-        raise TypeError(f"Loader takes a dataset from ladle.open, not {type(dataset).__name__}.")
+        raise TypeError(
+            f"Loader takes a ladle dataset, not {type(dataset).__name__}. ladle.wrap makes one of "
+            "anything with len() and [i]."
+        )
     if not len(dataset):
         raise ValueError("The dataset is empty: the view that made it kept no rows.")
     if taken := [name for name in dataset.fields if name in ROW_KEYS]:

@@ -49,10 +49,3 @@ def _from_environment() -> Ranks | None:
     if not (rank.isdecimal() and world_size.isdecimal()):
         raise ValueError(f"RANK and WORLD_SIZE must be numbers, not {rank!r} and {world_size!r}.")
     return Ranks(int(rank), int(world_size))
-
-
-def default_workers() -> int:
-    """The processors that are this rank's to use, up to the number that saturates memory."""
-    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return min(max(usable // (int(neighbours) or 1 if neighbours.isdecimal() else 1), 1), 8)

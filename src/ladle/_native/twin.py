@@ -17,10 +17,42 @@ _LOW_32 = np.uint64(0xFFFFFFFF)
 # A file's number (-1: an index or a segment was out of bounds), and errno (0: the file changed).
 Fault = tuple[int, int]
 
+# What a recipe converts from. It converts to the last four, but never from a float to an integer.
+TYPES = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "u4", "i4", "i8", "f4", "f8")))
 
-def stream(key: int, positions: Array) -> Array:
+
+class PlainRecipe(NamedTuple):
+    """What becomes of a row of planes x height x width pixels, each of `depth` values.
+
+    Output pixel (y, x) is the row's (top + y, left + step * x), or zero if that lies outside. Then
+    each value is converted, and scaled and shifted for its channel: its place in the pixel or, if
+    depth is 1, its plane modulo the number of channels.
+    """
+
+    planes: int
+    height: int
+    width: int
+    depth: int
+    out_height: int
+    out_width: int
+    in_size: int  # bytes a value
+    out_size: int
+    in_type: int  # a place in TYPES. If the two are equal and nothing is scaled, any type will do.
+    out_type: int
+    geometry: Index  # top, left and step (1 or -1) for each row; or empty, to move nothing
+    scale: Array  # float32, like shift; or empty
+    shift: Array
+
+
+# Starts, segments, row bytes, output, and perhaps a recipe.
+Column = tuple[Index, Index, int, Array] | tuple[Index, Index, int, Array, PlainRecipe]
+
+
+def stream(key: int | Array, positions: Array) -> Array:
     """The outputs of SplitMix64, started from `key`, at these positions."""
-    x: Array = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA) + np.uint64(key)
+    x: Array = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA) + np.asarray(
+        key, np.uint64
+    )
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.asarray(x ^ (x >> np.uint64(31)))
@@ -94,14 +126,12 @@ def sweep(files: Any, /) -> Fault | None:
     return None
 
 
-def gather(
-    files: Any, index: Index, columns: list[tuple[Index, Index, int, Array]], /
-) -> Fault | None:
-    """Copy the rows `index` of each (starts, segments, row bytes, output) column.
+def gather(files: Any, index: Index, columns: list[Column], /) -> Fault | None:
+    """Copy the rows `index` of each column.
 
     Segment s is (file, offset, stride), and holds the rows from starts[s] up to starts[s + 1].
     """
-    for starts, segments, row_bytes, out in columns:
+    for starts, segments, row_bytes, out, *recipes in columns:
         if not row_bytes or not len(index):
             continue
         if index.min() < starts[0] or index.max() >= starts[-1]:
@@ -109,12 +139,40 @@ def gather(
         found = np.searchsorted(starts, index, side="right") - 1
         file_of, offsets, strides = segments[found].T
         offsets = offsets + (index - starts[found]) * strides
-        rows = out.reshape(-1).view(np.uint8).reshape(len(index), row_bytes)
+        target = out.reshape(-1).view(np.uint8).reshape(len(index), -1)
+        rows = np.empty((len(index), row_bytes), np.uint8) if recipes else target
         by_file = np.argsort(file_of, kind="stable")
         for slots in np.split(by_file, np.flatnonzero(np.diff(file_of[by_file])) + 1):
             if fault := _copy(files, int(file_of[slots[0]]), offsets[slots], rows, slots):
                 return fault
+        for recipe in recipes:
+            target[:] = _cook(recipe, rows).reshape(len(index), -1).view(np.uint8)
     return None
+
+
+def _cook(recipe: PlainRecipe, rows: Array) -> Array:
+    shape = (len(rows), recipe.planes, recipe.height, recipe.width, recipe.depth, recipe.in_size)
+    values = rows.reshape(shape)
+    if recipe.geometry.size:
+        top, left, step = recipe.geometry.reshape(-1, 3).T[..., None, None]
+        y = top + np.arange(recipe.out_height)[:, None]
+        x = left + step * np.arange(recipe.out_width)
+        inside = (y >= 0) & (y < recipe.height) & (x >= 0) & (x < recipe.width)
+        each = np.arange(len(rows))[:, None, None]
+        picked = (
+            values[each, :, y % recipe.height, x % recipe.width] * inside[..., None, None, None]
+        )
+        values = np.ascontiguousarray(np.moveaxis(picked, 3, 1))
+    if recipe.in_type == recipe.out_type and not recipe.scale.size:
+        return values
+    with np.errstate(all="ignore"):
+        values = values.view(TYPES[recipe.in_type])[..., 0].astype(TYPES[recipe.out_type])
+        if recipe.scale.size:
+            channel = np.arange(recipe.depth)
+            if recipe.depth == 1:
+                channel = np.arange(recipe.planes)[:, None, None, None] % len(recipe.scale)
+            values = values * recipe.scale[channel] + recipe.shift[channel]
+    return np.ascontiguousarray(values)
 
 
 def _copy(files: _Files, file: int, offsets: Index, rows: Array, slots: Index) -> Fault | None:

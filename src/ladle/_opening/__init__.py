@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ladle._arguments import field_names, whole_number
+from ladle._arguments import field_names, wanted_fields, whole_number
 from ladle._dataset.arrays import ArraySource
 from ladle._dataset.columns import Column
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.fields import common_classes
 from ladle._errors import DataError, list_text
 from ladle._formats.raw import Hints
 from ladle._opening.families import Families, Side, refuse_misaligned
@@ -47,7 +48,7 @@ def open(
         DataError: A file is empty, cut short, pickled, or disagrees with the others.
         FileNotFoundError: A path does not exist, or a glob matches nothing.
     """
-    described = describe(source, _wanted(fields), checked_hints(dtype, shape, row_per_file))
+    described = describe(source, wanted_fields(fields), checked_hints(dtype, shape, row_per_file))
     described.files.table()  # what must be unpacked is unpacked now, not in the first batch
     return Dataset(described)
 
@@ -56,19 +57,11 @@ def describe(source: Any, wanted: dict[str, str] | None, hints: Hints) -> ArrayS
     """Reads headers and nothing else."""
     holders = Holders()
     if isinstance(source, Mapping):
-        columns = _side_by_side(source, wanted, hints, holders)
+        columns, classes = _side_by_side(source, wanted, hints, holders), None
     else:
         stack = _stacked(source, wanted, hints, holders)
-        columns = stack.columns(_spec_text(source))
-    return ArraySource(FileSet.of(holders), columns)
-
-
-def _wanted(fields: Any) -> dict[str, str] | None:
-    if fields is None:
-        return None
-    if not isinstance(fields, Mapping):
-        return {name: name for name in field_names(fields)}
-    return {new: field_names([fields[new]])[0] for new in field_names(fields)}
+        columns, classes = stack.columns(_spec_text(source)), common_classes(stack.classes)
+    return ArraySource(FileSet.of(holders), columns, classes)
 
 
 def checked_hints(dtype: Any, shape: Any, row_per_file: Any) -> Hints:
@@ -139,7 +132,7 @@ def _stacked(
             all_bare = all_bare and shard.is_bare
             picked = pick(shard, wanted if field is None else only_field(shard, field))
             try:
-                stack.add(shard.name, picked)
+                stack.add(shard, picked)
             except DataError as error:
                 advice = Families(folder or "", paths).advice() if paths and all_bare else ""
                 raise DataError(f"{error}{advice}") from None

@@ -19,10 +19,10 @@ def list_files(path: str, with_raw: bool) -> list[str]:
     """Absolute paths. A saved dataset is listed as its manifest."""
     if not path:
         raise FileNotFoundError(errno.ENOENT, "ladle.open was given an empty path", path)
-    path = _absolute(os.path.expanduser(path))
+    path = absolute(os.path.expanduser(path))
     suffixes = _ARRAY_SUFFIXES + raw.SUFFIXES if with_raw else _ARRAY_SUFFIXES
     if os.path.isdir(path):
-        found = list(_walk(path, suffixes, {}))
+        found = list(walk(path, suffixes))
     elif os.path.lexists(path) or not _WILDCARD.search(path):
         os.stat(path)
         return [path]
@@ -43,7 +43,7 @@ def natural_key(path: str) -> str:
     return f"{spelled.replace(os.sep, chr(1))}\0{path}"
 
 
-def _absolute(path: str) -> str:
+def absolute(path: str) -> str:
     # abspath would drop "link/..", which is not where the system goes.
     if os.pardir in path.split(os.sep):
         above, _, below = f"{path}{os.sep}".rpartition(os.pardir + os.sep)
@@ -51,8 +51,15 @@ def _absolute(path: str) -> str:
     return os.path.abspath(path)
 
 
-def _walk(top: str, suffixes: tuple[str, ...], seen: dict[tuple[int, int], str]) -> Iterator[str]:
-    """Real folders go before links to folders, so that one reached twice has its real name."""
+def walk(
+    top: str,
+    suffixes: tuple[str, ...],
+    arrays: bool = True,
+    seen: dict[tuple[int, int], str] | None = None,
+) -> Iterator[str]:
+    """Files with these suffixes and, with `arrays`, saved datasets and files with a sidecar."""
+    seen = {} if seen is None else seen
+    # Real folders go before links to folders, so that one reached twice has its real name.
     folders, links, files = [top], [], set()
     linked_folders: list[str] = []
     while folders or linked_folders:
@@ -60,14 +67,14 @@ def _walk(top: str, suffixes: tuple[str, ...], seen: dict[tuple[int, int], str])
         status = os.stat(folder)
         if seen.setdefault((status.st_dev, status.st_ino), folder) != folder:
             continue
-        entries = _visible_entries(folder)
-        if manifest.NAME in entries:
+        entries = visible_entries(folder)
+        if arrays and manifest.NAME in entries:
             yield _saved_dataset(entries, suffixes)
             continue
         for name, entry in entries.items():
             if entry.is_dir():
                 (linked_folders if entry.is_symlink() else folders).append(entry.path)
-            elif name.lower().endswith(suffixes) or name + raw.SIDECAR in entries:
+            elif name.lower().endswith(suffixes) or (arrays and name + raw.SIDECAR in entries):
                 if entry.is_symlink():
                     links.append(entry.path)
                 else:
@@ -87,7 +94,7 @@ def _walk(top: str, suffixes: tuple[str, ...], seen: dict[tuple[int, int], str])
         )
 
 
-def _visible_entries(folder: str) -> dict[str, os.DirEntry[str]]:
+def visible_entries(folder: str) -> dict[str, os.DirEntry[str]]:
     try:
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=lambda entry: entry.name, reverse=True)
@@ -129,7 +136,7 @@ def _matches(pattern: str, suffixes: tuple[str, ...]) -> Iterator[str]:
     for match in sorted(matches):
         path = os.path.normpath(os.path.join(root, match))
         if os.path.isdir(path):
-            found = list(_walk(path, suffixes, seen))
+            found = list(walk(path, suffixes, seen=seen))
             saved.update(os.path.dirname(one) for one in found if is_manifest(one))
             yield from found
         elif (

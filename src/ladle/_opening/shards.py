@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle._dataset.columns import Form
+from ladle._dataset.fields import Classes
 from ladle._errors import DataError, count_text, list_text
 from ladle._formats import Contents, manifest, read_contents
 from ladle._formats.raw import Hints
@@ -36,6 +37,7 @@ class Shard(NamedTuple):
     name: str
     fields: dict[str, list[Piece] | DataError]  # an error waits until its field is asked for
     is_bare: bool  # an array with no name, as opposed to named fields
+    classes: Classes | None = None
 
 
 def read_shard(item: str | Array, hints: Hints, split_structured: bool) -> Shard:
@@ -110,7 +112,7 @@ def _saved_shard(path: str, hints: Hints) -> Shard:
                 "Copy or save the dataset again."
             )
         fields[name] = pieces
-    return Shard(folder, fields, False)
+    return Shard(folder, fields, False, saved.classes)
 
 
 def _memory_piece(array: Array) -> Piece:

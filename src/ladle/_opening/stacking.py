@@ -5,10 +5,10 @@ from array import array
 import numpy as np
 
 from ladle._dataset.columns import Column, Form, common_field
+from ladle._dataset.fields import Classes, Field
 from ladle._dataset.rowmaps import starts_of
-from ladle._dataset.source import Field
 from ladle._errors import DataError
-from ladle._opening.shards import Piece, rows_in
+from ladle._opening.shards import Piece, Shard, rows_in
 from ladle._permutation import MOST_ROWS
 from ladle._storage.files import Holder
 
@@ -34,9 +34,12 @@ class Stack:
         self._without_rows: list[Piece] = []
         self._length = 0
         self.shard_rows: list[tuple[str, int]] = []
+        self.classes: list[tuple[str, Classes]] = []
 
-    def add(self, shard_name: str, fields: dict[str, list[Piece]]) -> None:
-        pieces = next(iter(fields.values()))
+    def add(self, shard: Shard, fields: dict[str, list[Piece]]) -> None:
+        shard_name, pieces = shard.name, next(iter(fields.values()))
+        if shard.classes is not None:
+            self.classes.append((shard_name, shard.classes))
         rows = rows_in(pieces)
         self.shard_rows.append((shard_name, rows))
         self._length += rows

@@ -11,9 +11,6 @@ from ladle._errors import DataError
 from ladle._native import kernel, twin
 from ladle._types import Array, Index
 
-# (starts, segments, row bytes, output), as the kernel's gather takes it.
-Request = tuple[Index, Index, int, Array]
-
 
 class Stamp(NamedTuple):
     """What tells one version of a file from the next."""
@@ -44,8 +41,8 @@ class FileTable:
             stamps,
         )
 
-    def gather(self, index: Index, requests: list[Request]) -> None:
-        if fault := kernel.gather(self._handle, index, requests):
+    def gather(self, index: Index, columns: list[twin.Column]) -> None:
+        if fault := kernel.gather(self._handle, index, columns):
             raise self._explain(*fault)
 
     def sweep(self) -> None:
@@ -54,7 +51,7 @@ class FileTable:
 
     def _explain(self, file: int, code: int) -> Exception:
         if file < 0:
-            return IndexError("A row lies outside the dataset.")
+            return MemoryError() if code else IndexError("A row lies outside the dataset.")
         path = self._sources[file]
         if not isinstance(path, str):
             return DataError(

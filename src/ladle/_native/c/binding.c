@@ -168,20 +168,49 @@ static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *capsule) {
     return report(failed, fault);
 }
 
-typedef struct {
-    Py_buffer starts, segments, out;
-} column_buffers;
+enum { STARTS, SEGMENTS, OUT, GEOMETRY, SCALE, SHIFT, BUFFERS };
 
-static int fits(const column_buffers *held, int64_t rows, ladle_column *column) {
-    column->starts = held->starts.buf;
-    column->segments = held->segments.buf;
-    column->segment_count = words(&held->starts) - 1;
-    column->out = held->out.buf;
+typedef struct {
+    Py_buffer buffers[BUFFERS];
+    ladle_recipe recipe;
+} column_parts;
+
+static int parse_recipe(PyObject *tuple, int64_t rows, column_parts *parts, ladle_column *column) {
+    Py_buffer *held = parts->buffers;
+    long long n[8];
+    int in_type, out_type;
+    if (!PyArg_ParseTuple(tuple, "LLLLLLLLiiy*y*y*", n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6,
+                          n + 7, &in_type, &out_type, held + GEOMETRY, held + SCALE, held + SHIFT))
+        return 0;
+    parts->recipe = (ladle_recipe){
+        n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], in_type, out_type,
+        held[GEOMETRY].len || !rows ? held[GEOMETRY].buf : NULL,
+        held[SCALE].buf, held[SHIFT].buf, held[SCALE].len / 4,
+    };
+    column->recipe = &parts->recipe;
+    return require((!held[GEOMETRY].len || words(held + GEOMETRY) == 3 * rows) &&
+                       held[SCALE].len == held[SHIFT].len &&
+                       (!held[SCALE].len ||
+                        ((uintptr_t)held[SCALE].buf | (uintptr_t)held[SHIFT].buf) % 4 == 0) &&
+                       ladle_recipe_is_valid(column->recipe, column->row_bytes, &column->out_bytes),
+                   "a recipe does not fit its column");
+}
+
+static int parse_column(PyObject *tuple, int64_t rows, column_parts *parts, ladle_column *column) {
+    Py_buffer *held = parts->buffers;
+    PyObject *recipe = NULL;
+    long long row_bytes;
+    if (!PyArg_ParseTuple(tuple, "y*y*Lw*|O!", held + STARTS, held + SEGMENTS, &row_bytes,
+                          held + OUT, &PyTuple_Type, &recipe))
+        return 0;
+    *column = (ladle_column){held[STARTS].buf, held[SEGMENTS].buf, words(held + STARTS) - 1,
+                             row_bytes, row_bytes, held[OUT].buf, NULL};
+    if (recipe && !parse_recipe(recipe, rows, parts, column)) return 0;
     int64_t bytes;
-    return require(column->segment_count > 0 && column->row_bytes >= 0 &&
-                       words(&held->segments) == 3 * column->segment_count &&
-                       !__builtin_mul_overflow(rows, column->row_bytes, &bytes) &&
-                       bytes == held->out.len, "a column's buffers do not fit together");
+    return require(column->segment_count > 0 && row_bytes >= 0 &&
+                       words(held + SEGMENTS) == 3 * column->segment_count &&
+                       !__builtin_mul_overflow(rows, column->out_bytes, &bytes) &&
+                       bytes == held[OUT].len, "a column's buffers do not fit together");
 }
 
 static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -191,20 +220,12 @@ static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
     const Py_ssize_t count = PyList_Size(list);
     const int64_t rows = words(&index);
     ladle_column *columns = PyMem_Calloc((size_t)count, sizeof *columns);
-    column_buffers *held = PyMem_Calloc((size_t)count, sizeof *held);
+    column_parts *held = PyMem_Calloc((size_t)count, sizeof *held);
     handle *self = columns && held ? PyCapsule_GetPointer(capsule, CAPSULE) : NULL;
     if (!columns || !held) PyErr_NoMemory();
     int ok = self && require(rows >= 0, "the index is not int64"), failed = 0;
-    Py_ssize_t parsed = 0;
-    while (ok && parsed < count) {
-        column_buffers *buffers = held + parsed;
-        long long row_bytes;
-        ok = PyArg_ParseTuple(PyList_GetItem(list, parsed), "y*y*Lw*", &buffers->starts,
-                              &buffers->segments, &row_bytes, &buffers->out);
-        if (!ok) break;
-        columns[parsed].row_bytes = row_bytes;
-        ok = fits(buffers, rows, columns + parsed++);
-    }
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = parse_column(PyList_GetItem(list, i), rows, held + i, columns + i);
     ladle_fault fault = {0, 0};
     if (ok) {
         ladle_guard_install();
@@ -212,11 +233,8 @@ static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
         failed = ladle_gather(&self->table, index.buf, rows, columns, count, &fault);
         Py_END_ALLOW_THREADS
     }
-    while (parsed--) {
-        PyBuffer_Release(&held[parsed].starts);
-        PyBuffer_Release(&held[parsed].segments);
-        PyBuffer_Release(&held[parsed].out);
-    }
+    for (Py_ssize_t i = 0; held && i < count; i++) /* releasing an unfilled buffer does nothing */
+        for (int buffer = 0; buffer < BUFFERS; buffer++) PyBuffer_Release(held[i].buffers + buffer);
     PyBuffer_Release(&index);
     PyMem_Free(columns);
     PyMem_Free(held);

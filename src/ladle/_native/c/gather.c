@@ -1,16 +1,13 @@
 /* Copies rows, picked by index from many files, into one buffer a column. */
-#include <string.h>
+#include <errno.h>
+#include <stdlib.h>
 #include <unistd.h>
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
 
-#include "kernel.h"
+#include "stream.h"
 
 enum {
     BLOCK = 256,
     AHEAD = 16,
-    LINE = 64,
     BEYOND_CACHE = 2 << 20, /* an output that will have left the cache before it is used */
 };
 
@@ -33,8 +30,10 @@ typedef struct {
     ladle_files *table;
     const int64_t *index;
     int64_t count;
-    const ladle_column *columns;
-    int64_t column_count;
+    const ladle_column *column;
+    int streaming;
+    void *scratch;
+    char *stored_row; /* where a row that is not mapped waits for its recipe */
     ladle_reader reader;
     ladle_fault *fault;
     int failed;
@@ -43,7 +42,7 @@ typedef struct {
 /* Rows that lie in memory and are still to be copied. */
 typedef struct {
     const char *from[BLOCK];
-    char *to[BLOCK];
+    int64_t slot[BLOCK];
     const ladle_file *file[BLOCK];
     int count;
 } copies;
@@ -54,7 +53,8 @@ static int out_of_bounds(job *work) {
 }
 
 /* Finds the rows' addresses. Rows of files that are not mapped are read here and now. */
-static int resolve(job *work, const ladle_column *column, int64_t at, int count, copies *rows) {
+static int resolve(job *work, int64_t at, int count, copies *rows) {
+    const ladle_column *column = work->column;
     const int64_t *index = work->index + at, bytes = column->row_bytes;
     int64_t found[BLOCK];
     ladle_locate(column->starts, column->segment_count, index, count, found);
@@ -72,93 +72,75 @@ static int resolve(job *work, const ladle_column *column, int64_t at, int count,
         ladle_file *file = work->table->files + segment->file;
         if (offset < 0 || offset > file->size - bytes) return out_of_bounds(work);
         if (file->state == FILE_UNTRIED) ladle_file_map(file);
-        char *to = column->out + (at + i) * bytes;
         if (file->state >= FILE_MAPPED) {
             rows->from[kept] = file->base + offset;
-            rows->to[kept] = to;
+            rows->slot[kept] = at + i;
             rows->file[kept++] = file;
-        } else if (ladle_file_read(work->table, segment->file, offset, bytes, to, &work->reader,
-                                   work->fault)) {
-            return -1;
+            continue;
         }
+        char *to = column->out + (at + i) * column->out_bytes;
+        if (ladle_file_read(work->table, segment->file, offset, bytes,
+                            column->recipe ? work->stored_row : to, &work->reader, work->fault))
+            return -1;
+        if (column->recipe)
+            ladle_cook(column->recipe, at + i, work->stored_row, to, work->scratch, work->streaming);
     }
     rows->count = kept;
     return 0;
 }
 
-INLINE void plain_copy(char *to, const char *from, int64_t bytes) {
-    memcpy(to, from, (size_t)bytes);
-}
+typedef enum { PLAIN, STREAMED, COOKED } method;
 
 /* Each row costs a walk of the page tables, so later rows are requested while this one is copied.
  * Returns a file that has been cut, or NULL. */
-INLINE const ladle_file *copy_ahead(const copies *rows, int64_t bytes,
-                                    void (*copy_row)(char *, const char *, int64_t)) {
+INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t bytes, method how) {
+    const ladle_column *column = work->column;
     for (int i = -AHEAD; i < rows->count; i++) {
         if (i + AHEAD < rows->count) {
             __builtin_prefetch(rows->from[i + AHEAD]);
             __builtin_prefetch(rows->from[i + AHEAD] + bytes - 1);
         }
         if (i < 0) continue;
-        copy_row(rows->to[i], rows->from[i], bytes);
+        const char *from = rows->from[i];
+        char *to = column->out + rows->slot[i] * column->out_bytes;
+        if (how == PLAIN) memcpy(to, from, (size_t)bytes);
+        else if (how == STREAMED) streaming_copy(to, from, bytes);
+        else ladle_cook(column->recipe, rows->slot[i], from, to, work->scratch, work->streaming);
         /* A cut zeroes the end of what it reaches, so only rows that end in zero are suspect. */
-        if (!((const volatile char *)rows->from[i])[bytes - 1] && !ladle_file_intact(rows->file[i]))
+        if (!((const volatile char *)from)[bytes - 1] && !ladle_file_intact(rows->file[i]))
             return rows->file[i];
     }
     return NULL;
 }
 
-#if defined(__x86_64__)
-/* Stores that bypass the cache. They save reading each line in before it is overwritten. */
-AVX2 INLINE void streaming_copy(char *to, const char *from, int64_t bytes) {
-    int64_t at = 0, end = bytes;
-    if (((uintptr_t)to | (uintptr_t)bytes) % 32) { /* a line must not get stores of both kinds */
-        at = (int64_t)(-(uintptr_t)to % LINE);
-        end = bytes - (bytes - at) % LINE;
-        memcpy(to, from, (size_t)at);
-        memcpy(to + end, from + end, (size_t)(bytes - end));
-    }
-    for (; at < end; at += 32)
-        _mm256_stream_si256((__m256i *)(to + at), _mm256_loadu_si256((const __m256i *)(from + at)));
+AVX2 static const ladle_file *copy_past_cache(const job *work, const copies *rows) {
+    return copy_ahead(work, rows, work->column->row_bytes, STREAMED);
 }
 
-AVX2 static const ladle_file *copy_past_cache(const copies *rows, int64_t bytes) {
-    const ladle_file *cut = copy_ahead(rows, bytes, streaming_copy);
-    _mm_sfence(); /* makes the stores visible to other threads */
-    return cut;
-}
-#endif
-
-static const ladle_file *copy(const copies *rows, const ladle_column *column, int64_t count) {
-    const int64_t bytes = column->row_bytes;
+static const ladle_file *copy(const job *work, const copies *rows) {
+    const int64_t bytes = work->column->row_bytes;
+    if (work->column->recipe) return copy_ahead(work, rows, bytes, COOKED);
     switch (bytes) { /* a constant size turns memcpy into one move */
-    case 1: return copy_ahead(rows, 1, plain_copy);
-    case 2: return copy_ahead(rows, 2, plain_copy);
-    case 4: return copy_ahead(rows, 4, plain_copy);
-    case 8: return copy_ahead(rows, 8, plain_copy);
+    case 1: return copy_ahead(work, rows, 1, PLAIN);
+    case 2: return copy_ahead(work, rows, 2, PLAIN);
+    case 4: return copy_ahead(work, rows, 4, PLAIN);
+    case 8: return copy_ahead(work, rows, 8, PLAIN);
     }
-#if defined(__x86_64__)
-    const int whole_vectors = ((uintptr_t)column->out | (uintptr_t)bytes) % 32 == 0;
-    if (count * bytes >= BEYOND_CACHE && (whole_vectors || bytes >= 16 * LINE) &&
-        __builtin_cpu_supports("avx2"))
-        return copy_past_cache(rows, bytes);
-#endif
-    return copy_ahead(rows, bytes, plain_copy);
+    const int whole_vectors = ((uintptr_t)work->column->out | (uintptr_t)bytes) % 32 == 0;
+    if (work->streaming && (whole_vectors || bytes >= 16 * LINE)) return copy_past_cache(work, rows);
+    return copy_ahead(work, rows, bytes, PLAIN);
 }
 
-static void run(void *argument) {
+static void gather_column(void *argument) {
     job *work = argument;
     copies rows;
-    for (int64_t c = 0; c < work->column_count; c++) {
-        const ladle_column *column = work->columns + c;
-        for (int64_t at = 0; at < work->count && column->row_bytes; at += BLOCK) {
-            const int count = work->count - at < BLOCK ? (int)(work->count - at) : BLOCK;
-            if (resolve(work, column, at, count, &rows)) return;
-            const ladle_file *cut = copy(&rows, column, work->count);
-            if (cut) {
-                *work->fault = (ladle_fault){cut - work->table->files, 0};
-                return;
-            }
+    for (int64_t at = 0; at < work->count; at += BLOCK) {
+        const int count = work->count - at < BLOCK ? (int)(work->count - at) : BLOCK;
+        if (resolve(work, at, count, &rows)) return;
+        const ladle_file *cut = copy(work, &rows);
+        if (cut) {
+            *work->fault = (ladle_fault){cut - work->table->files, 0};
+            return;
         }
     }
     work->failed = 0;
@@ -176,9 +158,23 @@ static int64_t file_at(const ladle_files *table, const void *address) {
 
 int ladle_gather(ladle_files *table, const int64_t *index, int64_t count,
                  const ladle_column *columns, int64_t column_count, ladle_fault *fault) {
-    job work = {table, index, count, columns, column_count, {-1, -1}, fault, 1};
-    const void *address = ladle_guarded(run, &work);
-    if (address) *fault = (ladle_fault){file_at(table, address), 0};
+    job work = {.table = table, .index = index, .count = count, .reader = {-1, -1}, .fault = fault};
+    for (int64_t c = 0; c < column_count && !work.failed; c++) {
+        const ladle_column *column = work.column = columns + c;
+        if (!column->row_bytes) continue;
+        work.streaming = count * column->out_bytes >= BEYOND_CACHE && can_stream();
+        work.scratch = column->recipe ? ladle_recipe_scratch(column->recipe) : NULL;
+        work.stored_row = column->recipe ? malloc((size_t)column->row_bytes) : NULL;
+        work.failed = 1;
+        *fault = (ladle_fault){-1, ENOMEM};
+        if (!column->recipe || (work.scratch && work.stored_row)) {
+            const void *address = ladle_guarded(gather_column, &work);
+            if (address) *fault = (ladle_fault){file_at(table, address), 0};
+        }
+        free(work.scratch);
+        free(work.stored_row);
+    }
+    end_streaming();
     if (work.failed) {
         if (work.reader.fd >= 0) close(work.reader.fd);
         return -1;

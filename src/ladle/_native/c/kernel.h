@@ -85,6 +85,24 @@ const void *ladle_guarded(void (*work)(void *), void *argument);
 /* Puts the guard's handler in front of any other. Calls must not overlap. */
 void ladle_guard_install(void);
 
+/* recipe.c */
+
+/* What becomes of a row on its way to the output. A row is planes x height x width pixels, each of
+ * depth values. See twin.py for the meaning of each part. */
+typedef struct {
+    int64_t planes, height, width, depth, out_height, out_width, in_size, out_size;
+    int in_type, out_type;   /* places in ladle's list of types; unused if they are equal */
+    const int64_t *geometry; /* top, left and step for each row, or NULL */
+    const float *scale, *shift;
+    int64_t channels; /* the length of scale and shift; 0 if there are none */
+} ladle_recipe;
+
+int ladle_recipe_is_valid(const ladle_recipe *, int64_t row_bytes, int64_t *out_bytes);
+/* Working memory for ladle_cook, to be freed by the caller. NULL if there is none to be had. */
+void *ladle_recipe_scratch(const ladle_recipe *);
+void ladle_cook(const ladle_recipe *, int64_t row, const char *from, char *to, void *scratch,
+                int streaming);
+
 /* gather.c */
 
 typedef struct {
@@ -95,8 +113,9 @@ typedef struct {
 typedef struct {
     const int64_t *starts;
     const ladle_segment *segments;
-    int64_t segment_count, row_bytes;
+    int64_t segment_count, row_bytes, out_bytes;
     char *out;
+    const ladle_recipe *recipe; /* NULL for a plain copy */
 } ladle_column;
 
 void ladle_locate(const int64_t *starts, int64_t start_count, const int64_t *values,

@@ -1,0 +1,178 @@
+"""Augmentation, image folders and wrapped datasets, against torchvision in a DataLoader."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import torchvision
+from PIL import Image
+from torchvision import transforms
+from torchvision.transforms import v2
+
+import ladle
+from benchmarks import torchvision_oracle
+from benchmarks.loaders import Epoch, data_loader, ladle_epochs, mapped_shards, normalised
+from benchmarks.race import race
+from benchmarks.report import Targets
+from benchmarks.throughput import WORKER_COUNTS, best_of_each, print_rates
+from benchmarks.workloads import MEAN, SMALL, STD
+from ladle.transforms import Normalize, RandomCrop, RandomFlip
+
+PHOTOS, PHOTO_SIZE, SIDE, BITS = 3000, (500, 375), 224, 14
+
+
+def _parts(batch: dict | list) -> list[np.ndarray]:
+    return [np.asarray(part) for part in (batch.values() if isinstance(batch, dict) else batch)][:2]
+
+
+class Samples(torch.utils.data.Dataset):
+    """The small workload, a row at a time, with the row's number as its label."""
+
+    def __init__(self, folder: Path, style: str) -> None:
+        self.rows = np.concatenate([shard["data"] for shard in mapped_shards(folder, folder)])
+        self.style = style
+        moves = transforms.RandomHorizontalFlip(), transforms.RandomCrop(32, padding=4)
+        self.transform = {
+            "PIL": transforms.Compose(
+                [*moves, transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+            ),
+            "tensors": v2.Compose(
+                [
+                    v2.RandomHorizontalFlip(),
+                    v2.RandomCrop(32, padding=4),
+                    v2.ToDtype(torch.float32, scale=True),
+                    v2.Normalize(MEAN, STD, inplace=True),
+                ]
+            ),
+            "plain": torch.nn.Identity().forward,
+        }[style]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, row: int) -> tuple:
+        if self.style == "PIL":  # as torchvision's CIFAR10 does it
+            return self.transform(Image.fromarray(self.rows[row].transpose(1, 2, 0))), row
+        return self.transform(torch.from_numpy(self.rows[row])), row
+
+
+def check_augmented(batch: dict | list) -> np.ndarray:
+    """A few rows of each batch must be a flip and a crop of the row that their label names."""
+    images, numbers = _parts(batch)
+    for image, stored in zip(images, SMALL.contents(numbers[:4])["data"], strict=False):
+        padded = normalised(np.pad(stored, [(0, 0), (4, 4), (4, 4)]))
+        both = np.stack([padded, padded[..., ::-1]])
+        windows = np.lib.stride_tricks.sliding_window_view(both, (1, 3, 32, 32))
+        if np.abs(windows - image).max(axis=(-3, -2, -1)).min() > 1e-5:
+            raise AssertionError("an image is no flip and crop of its row")
+    return numbers
+
+
+def check_plain(batch: dict | list) -> np.ndarray:
+    return SMALL.check({"data": _parts(batch)[0]})
+
+
+def fused(folder: Path) -> Epoch:
+    dataset = ladle.open({"image": folder, "label": np.arange(SMALL.rows)})
+    transform = [RandomFlip(), RandomCrop(32, padding=4), Normalize(MEAN, STD)]
+    return ladle_epochs(dataset, SMALL.batch_size, transform=transform)
+
+
+def per_sample(folder: Path, style: str, workers: int) -> Epoch:
+    return data_loader(Samples(folder, style), SMALL.batch_size, workers)
+
+
+def wrapped(folder: Path, style: str, workers: int) -> Epoch:
+    dataset = ladle.wrap(Samples(folder, style), ["image", "label"])
+    return ladle_epochs(dataset, SMALL.batch_size, workers=workers)
+
+
+@cache
+def _scenes() -> list[Image.Image]:
+    from sklearn.datasets import load_sample_images
+
+    return [Image.fromarray(pixels) for pixels in load_sample_images().images]
+
+
+def photo(number: int) -> Image.Image:
+    """Part of a real photograph, with its number in black and white along the top."""
+    left, top = number * 7 % 140, number * 3 % 52
+    image = _scenes()[number % 2].crop((left, top, left + PHOTO_SIZE[0], top + PHOTO_SIZE[1]))
+    bits = np.uint8([[255 * (number >> bit & 1) for bit in range(BITS)]])
+    image.paste(Image.fromarray(bits).resize((PHOTO_SIZE[0], 16), Image.NEAREST))
+    return image
+
+
+def check_photos(batch: dict | list) -> np.ndarray:
+    images, labels = _parts(batch)
+    numbers = (images[:, 0, 3, SIDE // BITS // 2 :: SIDE // BITS] > 127) @ (1 << np.arange(BITS))
+    expected = np.asarray(photo(int(numbers[0])).resize((SIDE, SIDE), Image.BILINEAR), int)
+    if (labels != numbers % 10).any() or np.abs(images[0].transpose(1, 2, 0) - expected).mean() > 4:
+        raise AssertionError("an image or a label is wrong")
+    return numbers
+
+
+def image_folder(folder: Path, workers: int) -> Epoch:
+    steps = transforms.Compose([transforms.Resize((SIDE, SIDE)), transforms.PILToTensor()])
+    return data_loader(torchvision.datasets.ImageFolder(folder, steps), 64, workers)
+
+
+def tuned_image_folder(folder: Path, workers: int) -> Epoch:
+    """Without Pillow: torchvision's own decoder, and its vectorised resize of uint8 tensors."""
+    decode = partial(torchvision.io.decode_image, mode="RGB")
+    dataset = torchvision.datasets.ImageFolder(folder, v2.Resize((SIDE, SIDE)), loader=decode)
+    return data_loader(dataset, 64, workers)
+
+
+def opened_images(folder: Path) -> Epoch:
+    return ladle_epochs(ladle.open_images(folder, (SIDE, SIDE)), 64)
+
+
+def _ratio(title: str, builds: dict[str, Callable], check: Callable, rows: int) -> float:
+    """ladle's rate over that of the loader named after it."""
+    results = best_of_each(race(builds, check, rows))
+    print_rates(title, results)
+    ours, rival, *_ = results.values()
+    return ours.rate / rival.rate
+
+
+def run(root: Path, targets: Targets) -> None:
+    torchvision_oracle.compare(targets)
+
+    small = SMALL.write(root)
+    builds = {"ladle": partial(fused, small)} | {
+        f"DataLoader/{style} {workers}": partial(per_sample, small, style, workers)
+        for style in ("PIL", "tensors")
+        for workers in WORKER_COUNTS
+    }
+    title = "flip, crop and normalise"
+    targets.at_least(
+        f"{title} over DataLoader", _ratio(title, builds, check_augmented, SMALL.rows), 30
+    )
+
+    for number in range(PHOTOS):
+        (folder := root / "photos" / str(number % 10)).mkdir(parents=True, exist_ok=True)
+        photo(number).save(folder / f"{number}.jpg", quality=90)
+    builds = {"ladle": partial(opened_images, root / "photos")} | {
+        f"{name}/{workers}": partial(build, root / "photos", workers)
+        for name, build in {
+            "ImageFolder": image_folder,
+            "ImageFolder, tuned": tuned_image_folder,
+        }.items()
+        for workers in WORKER_COUNTS
+    }
+    title = "JPEG folder to 224"
+    targets.at_least(f"{title} over ImageFolder", _ratio(title, builds, check_photos, PHOTOS), 1.5)
+
+    for style, check in {"PIL": check_augmented, "plain": check_plain}.items():
+        for workers in (0, 2):
+            builds = {
+                "ladle": partial(wrapped, small, style, workers),
+                "DataLoader": partial(per_sample, small, style, workers),
+            }
+            title = f"wrap, {'augmenting' if style == 'PIL' else style}, {workers} workers"
+            targets.at_least(
+                f"{title} over DataLoader", _ratio(title, builds, check, SMALL.rows), 1
+            )

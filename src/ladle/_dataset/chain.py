@@ -1,0 +1,64 @@
+"""The source for sources of different kinds, one after another."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ladle._dataset.fields import Classes, Field
+from ladle._dataset.recipes import apply_recipes
+from ladle._dataset.rowmaps import groups, locate, starts_of
+from ladle._dataset.source import Partition, Reading, Source, Traits, file_count
+from ladle._types import Batch, Index
+
+
+class ChainSource:
+    def __init__(
+        self, sources: Sequence[Source], fields: dict[str, Field], classes: Classes | None
+    ) -> None:
+        # Chains of chains are spread out, so that they nest without depth.
+        self._parts: list[Source] = [
+            part
+            for source in sources
+            for part in (source._parts if isinstance(source, ChainSource) else [source])
+        ]
+        self._starts = starts_of([len(part) for part in self._parts])
+        self.fields = fields
+        self.traits = Traits(
+            any(source.traits.is_slow for source in sources),
+            any(source.traits.is_wrapped for source in sources),
+            any(source.traits.is_random for source in sources),
+            classes,
+        )
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read(self, index: Index, reading: Reading) -> Batch:
+        batch = {
+            name: reading.allocate((len(index), *self.fields[name].shape), self.fields[name].dtype)
+            for name in reading.names
+        }
+        for part, slots in groups(locate(self._starts, index)):
+            seeds = None if reading.seeds is None else reading.seeds[slots]
+            theirs = Reading(reading.names, reading.allocate, seeds)
+            for name, values in (
+                self._parts[part].read(index[slots] - self._starts[part], theirs).items()
+            ):
+                batch[name][slots] = values
+        return apply_recipes(batch, reading.recipes, reading.allocate)
+
+    def partitions(self) -> list[Partition]:
+        # Each part's partition with the most files comes first, so that those end up together.
+        each = [sorted(part.partitions(), key=file_count, reverse=True) for part in self._parts]
+        joined = []
+        for place in range(max(map(len, each))):
+            picked = [theirs[min(place, len(theirs) - 1)] for theirs in each]
+            paths = list(itertools.chain.from_iterable(one.paths for one in picked))
+            lengths = np.concatenate([np.diff(one.starts) for one in picked])
+            joined.append(Partition(paths, starts_of(lengths)))
+        return joined
+
+    def check(self) -> None:
+        for part in self._parts:
+            part.check()

@@ -1,0 +1,149 @@
+"""Changes to a field's rows that the kernel can make while it copies them."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ladle._dataset.fields import Field, field_bytes
+from ladle._native.twin import TYPES, PlainRecipe
+from ladle._storage.table import FileTable
+from ladle._types import Allocate, Array, Batch, DType, Index
+
+_FLOAT32 = np.dtype(np.float32)
+_NO_GEOMETRY, _NO_SCALE = np.empty(0, np.int64), np.empty(0, np.float32)
+
+
+class Recipe(NamedTuple):
+    """Moves pixels, then converts values. Each method returns the recipe with one more change, or
+    None if one copy cannot make them all. A recipe that is still empty takes any change."""
+
+    stored: Field
+    result: Field
+    geometry: Index | None = None  # top, left and step for each row
+    scaling: tuple[Array, Array] | None = None  # scale and shift, for each channel
+    channels_last: bool | None = None  # None until something depends on it
+    is_cropped: bool = False
+
+    @classmethod
+    def empty(cls, field: Field) -> "Recipe":
+        return cls(field, field)
+
+    def _geometry(self, rows: int) -> Index:
+        if self.geometry is None:
+            return np.tile(np.array([0, 0, 1], np.int64), (rows, 1))
+        return self.geometry.copy()
+
+    def _can_move(self, channels_last: bool) -> bool:
+        # In a row of two axes the channels, if there are several, lie along one that would move.
+        along_channels = self.scaling and len(self.scaling[0]) > 1 and len(self.stored.shape) < 3
+        return self.channels_last in (None, channels_last) and not along_channels
+
+    def cropped(
+        self, top: Index, left: Index, size: tuple[int, int], pads: bool, channels_last: bool
+    ) -> "Recipe | None":
+        # Padding is zeros from beyond the stored row, which are then scaled like any pixel.
+        if not self._can_move(channels_last) or (pads and (self.scaling or self.is_cropped)):
+            return None
+        geometry = self._geometry(len(top))
+        geometry[:, 0] += top
+        geometry[:, 1] += geometry[:, 2] * left
+        shape, axis = self.result.shape, height_axis(self.result, channels_last)
+        result = Field(self.result.dtype, (*shape[:axis], *size, *shape[axis + 2 :]))
+        return Recipe(self.stored, result, geometry, self.scaling, channels_last, True)
+
+    def flipped(self, which: Array, channels_last: bool) -> "Recipe | None":
+        if not self._can_move(channels_last):
+            return None
+        geometry = self._geometry(len(which))
+        width = self.result.shape[height_axis(self.result, channels_last) + 1]
+        geometry[:, 1] += which * geometry[:, 2] * (width - 1)
+        geometry[:, 2] *= 1 - 2 * which
+        return self._replace(geometry=geometry, channels_last=channels_last)
+
+    def scaled(self, scale: Array, shift: Array, channels_last: bool) -> "Recipe | None":
+        if self.scaling or self.result.dtype not in (self.stored.dtype, _FLOAT32):
+            return None
+        recipe = self._replace(result=Field(_FLOAT32, self.result.shape), scaling=(scale, shift))
+        if len(scale) == 1:
+            return recipe
+        if self.geometry is not None and not recipe._can_move(channels_last):
+            return None
+        return recipe._replace(channels_last=channels_last)
+
+    def cast(self, dtype: DType) -> "Recipe | None":
+        if dtype == self.result.dtype:
+            return self
+        if self.scaling or self.result.dtype != self.stored.dtype:
+            return None
+        return self._replace(result=Field(dtype, self.result.shape))
+
+    @property
+    def _converts(self) -> bool:
+        return self.scaling is not None or self.result.dtype != self.stored.dtype
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the kernel has this conversion."""
+        stored, result = self.stored.dtype, self.result.dtype
+        if not field_bytes(self.stored):
+            return False
+        known = (
+            stored in TYPES and result in TYPES[-4:] and (stored.kind, result.kind) != ("f", "i")
+        )
+        return known or not self._converts
+
+    def plain(self) -> PlainRecipe:
+        shape, (scale, shift) = self.stored.shape, self.scaling or (_NO_SCALE, _NO_SCALE)
+        last = bool(self.channels_last)
+        if self.geometry is not None:
+            axis = height_axis(self.stored, last)
+            planes, depth = math.prod(shape[:axis]), math.prod(shape[axis + 2 :])
+            out = self.result.shape
+            sides = (shape[axis], shape[axis + 1], depth, out[axis], out[axis + 1])
+        else:
+            # With nothing to move, a plane is one line: all that lies between changes of channel.
+            axis = channel_axis(self.stored, last) if len(scale) > 1 else -1
+            depth = len(scale) if axis == len(shape) - 1 >= 0 else 1
+            planes = math.prod(shape[: axis + 1]) if depth == 1 else 1
+            width = math.prod(shape) // (planes * depth)
+            sides = (1, width, depth, 1, width)
+        if len(scale) == 1:
+            scale, shift = scale.repeat(depth), shift.repeat(depth)
+        dtypes = self.stored.dtype, self.result.dtype
+        in_type, out_type = map(TYPES.index, dtypes) if self._converts else (0, 0)
+        geometry = _NO_GEOMETRY if self.geometry is None else self.geometry
+        sizes = dtypes[0].itemsize, dtypes[1].itemsize
+        return PlainRecipe(planes, *sides, *sizes, in_type, out_type, geometry, scale, shift)
+
+    def apply(self, values: Array, allocate: Allocate) -> Array:
+        """For rows that are in memory already. They are left as they are."""
+        shape = (len(values), *self.result.shape)
+        if not values.size:
+            return np.zeros(shape, self.result.dtype)
+        if not self.is_native:
+            converted = Field(self.result.dtype, self.stored.shape)
+            return self._replace(stored=converted).apply(values.astype(converted.dtype), allocate)
+        if self.geometry is None and not self._converts:
+            return values
+        stored = np.ascontiguousarray(values, self.stored.dtype).reshape(-1).view(np.uint8)
+        row_bytes, out = field_bytes(self.stored), allocate(shape, self.result.dtype)
+        starts, segment = np.array([0, len(values)]), np.array([[0, 0, row_bytes]])
+        FileTable([stored], np.zeros((1, 4), np.int64)).gather(
+            np.arange(len(values)), [(starts, segment, row_bytes, out, self.plain())]
+        )
+        return out
+
+
+def height_axis(field: Field, channels_last: bool) -> int:
+    """The width's follows it. A row of two axes has no channels, whichever way they would lie."""
+    return max(len(field.shape) - (3 if channels_last else 2), 0)
+
+
+def channel_axis(field: Field, channels_last: bool) -> int:
+    return len(field.shape) - 1 if channels_last else max(len(field.shape) - 3, 0)
+
+
+def apply_recipes(batch: Batch, recipes: Mapping[str, Recipe], allocate: Allocate) -> Batch:
+    return batch | {name: recipe.apply(batch[name], allocate) for name, recipe in recipes.items()}

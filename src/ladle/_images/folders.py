@@ -1,0 +1,110 @@
+"""ladle.open_images: finds the classes and their files."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ladle._arguments import height_and_width, whole_number
+from ladle._dataset.dataset import Dataset
+from ladle._dataset.fields import Classes, by_label
+from ladle._dataset.rowmaps import starts_of
+from ladle._errors import DataError, count_text, list_text
+from ladle._images.paths import Paths
+from ladle._opening.listing import absolute, natural_key, visible_entries, walk
+
+_SUFFIXES = tuple(
+    f".{suffix}"
+    for suffix in "jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm pnm avif jp2".split()  # noqa: SIM905
+)
+# Images that users would expect to be served, and must not go missing in silence.
+_UNREADABLE = (".heic", ".heif", ".jxl")
+
+
+def open_images(
+    folder: str | os.PathLike[str],
+    size: int | Sequence[int] | None = None,
+    *,
+    classes: Any = None,
+) -> Dataset:
+    """Open a folder that has a folder of images for each class.
+
+    The fields are "image", uint8 RGB with the channels first, and "label", which is int64 and
+    numbers `ds.classes`.
+
+    Args:
+        size: The (height, width), or the side of a square, that each image is stretched to.
+            Without it, all must be the size of the first.
+        classes: Another split's `ds.classes`, or a `Vocab`, so that labels agree. By default,
+            the folders' names in sorted order.
+    """
+    from ladle._images.source import ImageSource  # imports Pillow
+
+    sides = None if size is None else height_and_width("size", size, 1)
+    is_vocab = hasattr(type(classes), "id_limit")
+    given = None if classes is None or is_vocab else _checked_classes(classes)
+    root = absolute(os.path.expanduser(folder))
+    names = _class_folders(root)
+    paths, counts = Paths(root), []
+    for name in names:
+        found = walk(os.path.join(root, name), _SUFFIXES + _UNREADABLE, arrays=False)
+        files = sorted(found, key=natural_key)
+        if unreadable := [file for file in files if file.lower().endswith(_UNREADABLE)]:
+            raise DataError(f"{unreadable[0]} is in a format that ladle cannot read. Convert it.")
+        paths.extend(files)
+        counts.append(len(files))
+    if not paths:
+        raise DataError(
+            f"{root} has no folder with images in it. Put each class's images in a folder of its "
+            "own, such as cat/1.jpg, and open the folder above those."
+        )
+    if is_vocab:
+        ids = classes.encode(names, unknown=-1).tolist()
+        given = {label: name for label, name in zip(ids, names, strict=True) if label >= 0}
+        label_of = {name: label for label, name in zip(ids, names, strict=True) if label >= 0}
+    else:
+        given = names if given is None else given
+        label_of = {name: label for label, name in by_label(given).items()}
+    if unknown := [
+        n for n, count in zip(names, counts, strict=True) if count and n not in label_of
+    ]:
+        raise DataError(
+            f"{root} has {count_text(len(unknown), 'folder')} outside classes=: "
+            f"{list_text(map(repr, unknown))}. Add each to the classes, or rename or move it."
+        )
+    labels = np.array([label_of.get(name, -1) for name in names], np.int64)
+    return Dataset(ImageSource(paths, starts_of(counts), labels, given, sides))
+
+
+def _checked_classes(classes: Any) -> Classes:
+    checked: Classes
+    if isinstance(classes, Mapping):
+        checked = {whole_number("A label in classes", k, 0): v for k, v in classes.items()}
+    elif isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str):
+        checked = classes.tolist() if isinstance(classes, np.ndarray) else list(classes)
+    else:
+        raise TypeError(
+            f"classes must be a list of names or a Vocab, not {type(classes).__name__}."
+        )
+    names = by_label(checked).values()
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError("classes must hold the names of folders, as strings.")
+    if len(set(names)) < len(names):
+        raise ValueError("classes names a class twice.")
+    return checked
+
+
+def _class_folders(root: str) -> list[str]:
+    """Sorted as torchvision's ImageFolder sorts them, so that its labels carry over."""
+    entries = visible_entries(root)
+    names = sorted(name for name, one in entries.items() if one.is_dir() and name != "__MACOSX")
+    loose = [n for n, one in entries.items() if n.lower().endswith(_SUFFIXES) and one.is_file()]
+    if names and loose:
+        warnings.warn(
+            f"{root} has {count_text(len(loose), 'image')} in no class's folder, which will not "
+            f"be served: {list_text(loose, 3)}.",
+            stacklevel=3,
+        )
+    return names

@@ -1,0 +1,75 @@
+"""A worker's answer on its way to the parent: arrays by shared memory, the rest by pipe."""
+
+import mmap
+import pickle
+import traceback
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle._types import Allocate
+
+_ALIGNMENT = 64
+_BYTE = np.dtype(np.uint8)
+
+
+class Parcel(NamedTuple):
+    pickled: bytes
+    places: list[tuple[int, int]]  # where in the window each array's bytes start and end
+    is_error: bool = False
+
+
+def wrap(answer: Any, window: mmap.mmap) -> Parcel:
+    places = [(0, 0)]
+
+    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        data = buffer.raw()
+        start = -(-places[-1][1] // _ALIGNMENT) * _ALIGNMENT
+        if start + len(data) > len(window):
+            return True
+        window[start : start + len(data)] = data
+        places.append((start, start + len(data)))
+        return False
+
+    return Parcel(pickle.dumps(answer, 5, buffer_callback=stays_in_pickle), places[1:])
+
+
+def wrap_error(error: Exception, window: mmap.mmap) -> Parcel:
+    return wrap(portable(error), window)._replace(is_error=True)
+
+
+def unwrap(parcel: Parcel, window: mmap.mmap, allocate: Allocate) -> Any:
+    """Copies the arrays out, so they are the caller's to keep and the window is free at once."""
+    buffers = []
+    for start, end in parcel.places:
+        buffers.append(allocate((end - start,), _BYTE))
+        buffers[-1][:] = np.frombuffer(window, _BYTE, end - start, start)
+    answer = pickle.loads(parcel.pickled, buffers=buffers)
+    if parcel.is_error:
+        raise answer
+    return answer
+
+
+class WorkerTraceback(Exception):
+    """Shows where in the worker an exception was raised."""
+
+
+class _Portable(Exception):
+    """Pickles as another exception, with that one's traceback as its cause."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _with_cause, self.args
+
+
+def _with_cause(error: Exception, trace: str) -> Exception:
+    error.__cause__ = WorkerTraceback(trace)
+    return error
+
+
+def portable(error: Exception) -> Exception:
+    trace = "".join(["\n", *traceback.format_exception(error)]).rstrip()
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:  # as for any exception whose constructor takes other arguments than it keeps
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    return _Portable(error, trace)

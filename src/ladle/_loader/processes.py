@@ -1,0 +1,128 @@
+"""Persistent worker processes. They are forked, so neither dataset nor transforms are pickled."""
+
+import contextlib
+import mmap
+import multiprocessing
+import os
+import queue
+import signal
+import threading
+import weakref
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
+
+from ladle._loader import parcels, worker
+from ladle._loader.fetching import Chunk, Fetcher
+from ladle._types import Allocate
+
+LANES = 2  # tasks in flight to a worker, so that it has the next while its last is collected
+_WINDOW_BYTES = 2**28  # only what a chunk touches takes memory; what does not fit goes by pipe
+_POLL_SECONDS = 0.2
+
+
+class _Lane(NamedTuple):
+    process: BaseProcess
+    pipe: Connection
+    window: mmap.mmap  # shared but nameless, so no crash can leave it behind
+
+
+class ProcessPool:
+    """Thread-safe. Each call blocks until a worker has answered."""
+
+    def __init__(self, fetcher: Fetcher, workers: int) -> None:
+        self._owner = os.getpid()
+        self._processes: list[BaseProcess] = []
+        self.close = weakref.finalize(self, _kill, self._owner, self._processes)
+        self._free: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
+        self._checking, self._reaping = threading.Lock(), threading.Lock()
+        self._cause = "The loader's worker processes were stopped in the middle of this pass."
+        lanes = [self._start(fetcher) for _ in range(workers)]
+        for turn in zip(*lanes, strict=True):
+            for lane in turn:
+                self._free.put(lane)
+
+    def _start(self, fetcher: Fetcher) -> list[_Lane]:
+        context = multiprocessing.get_context("fork")
+        ours, theirs = zip(*(context.Pipe() for _ in range(LANES)), strict=True)
+        windows = [mmap.mmap(-1, _WINDOW_BYTES) for _ in range(LANES)]
+        arguments = (fetcher, dict(zip(theirs, windows, strict=True)), self._owner)
+        process = context.Process(target=worker.serve, args=arguments, name="ladle", daemon=True)
+        process.start()
+        self._processes.append(process)
+        for pipe in theirs:
+            pipe.close()
+        return [_Lane(process, pipe, window) for pipe, window in zip(ours, windows, strict=True)]
+
+    @property
+    def is_usable(self) -> bool:
+        return self._owner == os.getpid() and self.close.alive
+
+    def fetch(self, fetcher: Fetcher, steps: range) -> Chunk:
+        with self._lane() as lane:
+            task = worker.Task(steps, fetcher.order, fetcher.schedule)
+            chunk: Chunk = self._ask(lane, task, fetcher.allocate)
+        return chunk
+
+    def check(self, allocate: Allocate) -> None:
+        """Have each worker check the files that it has mapped."""
+        with self._checking, contextlib.ExitStack() as held:
+            lanes = [held.enter_context(self._lane()) for _ in range(LANES * len(self._processes))]
+            for lane in {lane.process: lane for lane in lanes}.values():
+                self._ask(lane, None, allocate)
+
+    @contextlib.contextmanager
+    def _lane(self) -> Iterator[_Lane]:
+        lane = self._free.get()
+        try:
+            yield lane
+        finally:
+            self._free.put(lane)
+
+    def _ask(self, lane: _Lane, task: worker.Task | None, allocate: Allocate) -> Any:
+        try:
+            if not self.close.alive:
+                raise EOFError
+            lane.pipe.send(task)
+            # A worker's own children may keep its end of the pipe open after it has died.
+            while not lane.pipe.poll(_POLL_SECONDS):
+                if not lane.process.is_alive():
+                    raise EOFError
+            parcel = lane.pipe.recv()
+        except (EOFError, OSError):
+            raise self._death(lane.process) from None
+        except BaseException:  # such as Ctrl-C: the answer would be taken for the next task's
+            self.close()
+            raise
+        return parcels.unwrap(parcel, lane.window, allocate)
+
+    def _death(self, process: BaseProcess) -> RuntimeError:
+        with self._reaping:
+            # The first to notice names the cause, since it goes on to kill the other workers.
+            if self.close.alive:
+                process.join(1)
+                self._cause = _cause_of_death(process)
+                self.close()
+        return RuntimeError(self._cause)
+
+
+def _cause_of_death(process: BaseProcess) -> str:
+    code = process.exitcode or 0
+    how = f"exited with code {code}"
+    if code < 0:
+        how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    if code == -signal.SIGKILL:
+        how += ", which often means that memory ran out"
+    return (
+        f"The loader's worker process {process.pid} died: it {how}. With workers=0 the same code "
+        "runs in this process, where it can be debugged. The next pass starts new workers."
+    )
+
+
+def _kill(owner: int, processes: list[BaseProcess]) -> None:
+    if owner == os.getpid():
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()

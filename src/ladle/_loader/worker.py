@@ -1,0 +1,64 @@
+"""What runs in a worker process."""
+
+import gc
+import mmap
+import os
+import signal
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection, wait
+from typing import NamedTuple
+
+from ladle._loader import parcels
+from ladle._loader.buffers import BufferPool
+from ladle._loader.fetching import Fetcher
+from ladle._order.epoch import EpochOrder
+from ladle._order.schedule import Schedule
+
+
+class Task(NamedTuple):
+    steps: range
+    order: EpochOrder
+    schedule: Schedule
+
+
+def serve(fetcher: Fetcher, windows: dict[Connection, mmap.mmap], parent: int) -> None:
+    """Answers each task with its chunk, and None with a check of the files. It never returns."""
+    gc.freeze()  # the parent's garbage is the parent's to finalise
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent acts
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # its threads did not survive the fork, and it would wait for them
+    fetcher = fetcher._replace(allocate=BufferPool(2 * len(fetcher.dataset.fields)))
+    try:
+        while True:
+            tasks = [(pipe, pipe.recv()) for pipe in wait(windows) if isinstance(pipe, Connection)]
+            for pipe, task in sorted(tasks, key=lambda one: one[1].steps.start if one[1] else 0):
+                pipe.send(_answer(fetcher, task, windows[pipe]))
+    except (EOFError, OSError):  # the parent has gone
+        os._exit(0)
+
+
+def _answer(fetcher: Fetcher, task: Task | None, window: mmap.mmap) -> parcels.Parcel:
+    try:
+        if task is None:
+            fetcher.dataset._check()
+            return parcels.wrap(None, window)
+        chunk = fetcher._replace(order=task.order, schedule=task.schedule).fetch(task.steps)
+        if chunk.error is not None:
+            chunk = chunk._replace(error=parcels.portable(chunk.error))
+        return parcels.wrap(chunk, window)
+    except Exception as error:
+        return parcels.wrap_error(error, window)
+    finally:
+        for stream in (sys.stdout, sys.stderr):  # workers end by being killed
+            if stream is not None:
+                stream.flush()
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(0)

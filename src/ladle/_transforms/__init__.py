@@ -1,0 +1,1 @@
+"""The built-in transforms, and how a list of transforms is run."""

@@ -1,0 +1,106 @@
+"""What the built-in transforms share: picking their fields, and folding into one copy."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle._arguments import field_names
+from ladle._dataset.fields import Field
+from ladle._dataset.recipes import Recipe, apply_recipes
+from ladle._order.epoch import ROW_KEYS, SEED
+from ladle._types import Allocate, Batch, Index
+
+FieldNames = str | Iterable[str] | None
+
+
+class BuiltIn:
+    _least_axes = 0  # of a row that it can work on
+
+    def __init__(self, field: FieldNames, channels_last: bool | None = None, **shown: Any) -> None:
+        if not isinstance(channels_last, bool | None):
+            raise TypeError(f"channels_last must be True or False, not {channels_last!r}.")
+        self._names = None if field is None else field_names(field)
+        self._channels_last = channels_last
+        self._shown = shown | {"field": self._names, "channels_last": channels_last}
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in self._shown.items() if value is not None)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def __call__(self, batch: Mapping[str, Any]) -> Batch:
+        """A new batch. The arrays of the one given are left as they are."""
+        return run_steps([Step(self, 0)], dict(batch), np.empty)
+
+    def _extend(
+        self, recipes: dict[str, Recipe], seeds: Index | None, place: int
+    ) -> dict[str, Recipe | None]:
+        """Add this transform to the recipes of its fields."""
+        raise NotImplementedError
+
+    def _targets(self, fields: Mapping[str, Field]) -> Sequence[str]:
+        axes = {name: len(one.shape) for name, one in fields.items() if one.dtype.kind in "buifc"}
+        usable = [name for name, count in axes.items() if count >= self._least_axes]
+        listed = ", ".join(
+            f"{name!r} ({one})" for name, one in fields.items() if name not in ROW_KEYS
+        )
+        if self._names is not None:
+            for name in self._names:
+                if name not in usable:
+                    rows = f" with {self._least_axes} axes or more a row" * bool(self._least_axes)
+                    raise ValueError(
+                        f"{self} needs a field {name!r} of numbers{rows}, among {listed}."
+                    )
+            return self._names
+        usable = [name for name in usable if name not in ROW_KEYS]
+        # Pictures go before vectors, and vectors before single numbers such as labels.
+        most = min(max((axes[name] for name in usable), default=0), 2)
+        candidates = [name for name in usable if axes[name] >= most]
+        if len(candidates) != 1:
+            raise ValueError(
+                f"{self} cannot tell which field to work on. Pass field= one of {listed}."
+            )
+        return candidates
+
+    def _is_channels_last(self, name: str, field: Field) -> bool:
+        shape = field.shape
+        looks_so = len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 16
+        if self._channels_last is None and looks_so:
+            raise ValueError(
+                f"{self} takes images as channels first, but the rows of {name!r} are {shape}. "
+                "Pass channels_last=True, or False if that is no slip."
+            )
+        return bool(self._channels_last)
+
+
+class Step(NamedTuple):
+    transform: BuiltIn
+    place: int  # among the list's transforms of the same kind, which keeps their draws apart
+
+
+def fuse(
+    steps: Sequence[Step], fields: Mapping[str, Field], seeds: Index | None
+) -> tuple[dict[str, Recipe], Sequence[Step]]:
+    """Recipes for as many of the first steps as one copy can do, and the steps that remain."""
+    recipes: dict[str, Recipe] = {}
+    for done, (transform, place) in enumerate(steps):
+        names = transform._targets({**fields, **{n: one.result for n, one in recipes.items()}})
+        before = {name: recipes.get(name) or Recipe.empty(fields[name]) for name in names}
+        after = {n: one for n, one in transform._extend(before, seeds, place).items() if one}
+        if len(after) < len(before):
+            return recipes, steps[done:]
+        recipes |= after
+    return recipes, ()
+
+
+def run_steps(steps: Sequence[Step], batch: Batch, allocate: Allocate) -> Batch:
+    seeds = np.asarray(batch[SEED]) if SEED in batch else None
+    while steps:
+        fields = {
+            name: Field(values.dtype.newbyteorder("="), values.shape[1:])
+            for name, values in batch.items()
+            if isinstance(values, np.ndarray)
+        }
+        recipes, steps = fuse(steps, fields, seeds)
+        batch = apply_recipes(batch, recipes, allocate)
+    return batch

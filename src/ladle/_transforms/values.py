@@ -1,0 +1,78 @@
+"""Built-in transforms that change values."""
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ladle._dataset.recipes import Recipe, channel_axis
+from ladle._transforms.fusion import BuiltIn, FieldNames
+from ladle._types import Index
+
+
+class Normalize(BuiltIn):
+    """(value - mean) / std as float32, for each channel. uint8 is first scaled to 0..1.
+
+    Args:
+        mean: One number, or one a channel. In a row of one axis, each value is a channel.
+        std: Likewise.
+        field: The field or fields, unless there is only one candidate.
+        channels_last: Rows are (height, width, channels).
+    """
+
+    __module__ = "ladle.transforms"
+
+    def __init__(
+        self,
+        mean: ArrayLike,
+        std: ArrayLike,
+        *,
+        field: FieldNames = None,
+        channels_last: bool | None = None,
+    ) -> None:
+        means, stds = (np.asarray(one, np.float64).reshape(-1) for one in (mean, std))
+        if not means.size or not stds.size or len({means.size, stds.size} - {1}) > 1:
+            raise ValueError(f"mean has {means.size} numbers, but std has {stds.size}.")
+        if not (np.isfinite(means).all() and np.isfinite(stds).all() and (stds > 0).all()):
+            raise ValueError(f"mean must be finite and std above 0, not {mean!r} and {std!r}.")
+        self._shift = (-means / stds).astype(np.float32)
+        self._scale = np.broadcast_to(1 / stds, self._shift.shape)
+        super().__init__(field, channels_last, mean=mean, std=std)
+
+    def _extend(
+        self, recipes: dict[str, Recipe], seeds: Index | None, place: int
+    ) -> dict[str, Recipe | None]:
+        extended = {}
+        for name, recipe in recipes.items():
+            field, channels = recipe.result, len(self._shift)
+            last = channels > 1 and self._is_channels_last(name, field)
+            if channels > 1 and field.shape[channel_axis(field, last) :][:1] != (channels,):
+                raise ValueError(
+                    f"Normalize has {channels} channels, but the rows of {name!r} are "
+                    f"{field.shape}, taken as channels {'last' if last else 'first'}. Check mean, "
+                    "std and channels_last."
+                )
+            if field.dtype.kind == "c":
+                raise ValueError(f"Normalize gives real numbers, but {name!r} is {field.dtype}.")
+            scale = self._scale / (255 if field.dtype == np.uint8 else 1)
+            extended[name] = recipe.scaled(scale.astype(np.float32), self._shift, last)
+        return extended
+
+
+class Cast(BuiltIn):
+    """Converts a field's numbers as `ndarray.astype` does, without scaling them.
+
+    Args:
+        field: The field or fields, unless there is only one candidate.
+    """
+
+    __module__ = "ladle.transforms"
+
+    def __init__(self, dtype: DTypeLike, *, field: FieldNames = None) -> None:
+        self._dtype = np.dtype(dtype).newbyteorder("=")
+        if dtype is None or self._dtype.kind not in "buifc":
+            raise ValueError(f"Cast converts to numbers or bool, not to {dtype!r}.")
+        super().__init__(field, dtype=str(self._dtype))
+
+    def _extend(
+        self, recipes: dict[str, Recipe], seeds: Index | None, place: int
+    ) -> dict[str, Recipe | None]:
+        return {name: recipe.cast(self._dtype) for name, recipe in recipes.items()}

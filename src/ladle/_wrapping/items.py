@@ -1,0 +1,92 @@
+"""From what a map-style dataset returns to the values of fields."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ladle._dataset.fields import Field
+from ladle._errors import DataError
+from ladle._formats.stored import BARE
+from ladle._types import Allocate, Array
+
+_OBJECT = np.dtype(object)
+_PYTHON_TYPES = {Field(np.dtype(np.int64), ()): int, Field(np.dtype(np.float64), ()): float}
+
+Key = Any  # into an item: a dict's key or a tuple's position. None is the whole item.
+
+
+def find_keys(item: Any, wanted: dict[str, str] | None, renames: bool) -> dict[str, Key]:
+    """Each field's name, with where its value is in an item."""
+    parts: dict[str, Key]
+    if isinstance(item, Mapping):
+        parts = {str(key): key for key in item}
+    elif isinstance(item, np.void) and item.dtype.names:
+        parts = {name: name for name in item.dtype.names}
+    elif hasattr(item, "_fields") and (not wanted or set(wanted.values()) <= set(item._fields)):
+        parts = {name: place for place, name in enumerate(item._fields)}
+    else:
+        # A list of plain numbers is one value, unless it is given as many names as it has entries.
+        is_parts = isinstance(item, tuple) or (
+            isinstance(item, list)
+            and (len(wanted) > 1 if wanted else not all(np.isscalar(one) for one in item))
+        )
+        parts = {f"item{place}": place for place in range(len(item))} if is_parts else {BARE: None}
+        if wanted and not renames and not set(wanted) <= set(parts):
+            if len(wanted) != len(parts):
+                raise ValueError(f"fields= has {len(wanted)} names, but an item has {len(parts)}.")
+            return dict(zip(wanted, parts.values(), strict=True))
+    if unknown := [name for name in (wanted or {}).values() if name not in parts]:
+        raise ValueError(f"fields= names {unknown[0]!r}, but an item has only {list(parts)}.")
+    if not parts:
+        raise ValueError("The dataset's items are empty, so it has no fields.")
+    return {new: parts[name] for new, name in wanted.items()} if wanted else parts
+
+
+def value_in(item: Any, key: Key) -> Any:
+    return item if key is None else item[key]
+
+
+def _as_array(value: Any) -> Array:
+    if hasattr(value, "detach"):  # a tensor; NumPy's own route to it is several times slower
+        array: Array = value.numpy(force=True)
+        return array
+    return np.asarray(value)
+
+
+def field_of(value: Any) -> Field:
+    """Text, and whatever else has no fixed size, is kept as Python objects."""
+    try:
+        array = _as_array(value)
+    except ValueError:  # a ragged list
+        return Field(_OBJECT, ())
+    if array.dtype.kind in "OSUT":
+        return Field(_OBJECT, ())
+    return Field(array.dtype.newbyteorder("="), array.shape)
+
+
+def stack(name: str, field: Field, values: list[Any], rows: list[int], allocate: Allocate) -> Array:
+    if field.dtype == _OBJECT:
+        return np.fromiter(values, _OBJECT, len(values))
+    out = allocate((len(values), *field.shape), field.dtype)
+    if set(map(type, values)) == {_PYTHON_TYPES.get(field)}:
+        out[:] = values
+        return out
+    for slot, value in enumerate(values):
+        array = _as_array(value)
+        if array.shape != field.shape or (array.dtype != field.dtype and not _fits(array, field)):
+            raise DataError(
+                f"Row {rows[slot]:,} of the wrapped dataset has {array.dtype} {array.shape} in "
+                f"field {name!r}, but row 0 has {field}. Make the dataset return one dtype and "
+                "shape, by resizing or padding for example."
+            )
+        out[slot] = array
+    return out
+
+
+def _fits(array: Array, field: Field) -> bool:
+    """Whether the values survive the change of dtype, as a label of 0 does among floats."""
+    if array.dtype.kind not in "buif" or field.dtype.kind not in "buif":
+        return bool(np.can_cast(array.dtype, field.dtype))
+    with np.errstate(all="ignore"):
+        return np.array_equal(array.astype(field.dtype), array, equal_nan=True)
