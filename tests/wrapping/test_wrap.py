@@ -140,8 +140,10 @@ def test_a_dataset_that_draws_nothing_is_asked_for_whole_batches():
         ({"x": np.ones(3)}, "lacks the field 'y'"),
     ],
 )
-def test_a_row_unlike_the_first_is_named(odd, message):
-    ds = ladle.wrap(Made(lambda row: odd if row == 7 else {"x": np.ones(3), "y": 1}))
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_a_row_unlike_the_first_is_named(odd, message, kind):
+    usual, odd = {"x": kind(np.ones(3)), "y": 1}, odd | {"x": kind(odd["x"])}
+    ds = ladle.wrap(Made(lambda row: odd if row == 7 else usual))
     with pytest.raises(ladle.DataError, match=f"Row 7 of the wrapped dataset {message}"):
         list(ladle.Loader(ds, 4))
 

@@ -31,7 +31,7 @@ class BufferPool:
 
     def __call__(self, shape: Shape, dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        if size < _LEAST_BYTES:
+        if size < _LEAST_BYTES or dtype.hasobject:
             return np.empty(shape, dtype)
         grain = 1 << (size.bit_length() - 4)  # eight sizes to each doubling
         capacity = -(-size // grain) * grain

@@ -19,8 +19,6 @@ def chunks_ahead(workers: int) -> int:
 class Crew:
     """Fetches on threads or, with no workers, inline."""
 
-    chunk_seconds = 0.002  # work enough to make a chunk's own cost small
-
     def __init__(self, fetcher: Fetcher, handover: Handover, workers: int) -> None:
         self.fetcher, self._handover = fetcher, handover
         self.ahead = chunks_ahead(workers) if workers else 0
@@ -46,8 +44,6 @@ class Crew:
 
 
 class ExecutorCrew(Crew):
-    chunk_seconds = 0.02
-
     def __init__(
         self, fetcher: Fetcher, handover: Handover, workers: int, executor: Executor
     ) -> None:
@@ -72,8 +68,6 @@ class ExecutorCrew(Crew):
 
 
 class ProcessCrew(Crew):
-    chunk_seconds = 0.02
-
     def __init__(
         self, fetcher: Fetcher, handover: Handover, workers: int, pool: ProcessPool
     ) -> None:

@@ -10,6 +10,7 @@ from ladle._loader.fetching import Chunk
 
 _AHEAD_BYTES = 2**25  # all chunks in the making, unless single batches are larger
 _CHUNK_STEPS = 128
+_CHUNK_SECONDS = 0.01  # of computing: enough to make a chunk's own cost small
 
 
 def prefetch(hire: Callable[[], Crew]) -> Generator[Chunk, None, None]:
@@ -42,9 +43,9 @@ def prefetch(hire: Callable[[], Crew]) -> Generator[Chunk, None, None]:
             delivered += len(chunk.batches)
             if not chunk.computing_seconds:
                 size = most_steps
-            elif crew.ahead:
+            elif crew.ahead or crew.fetcher.pipeline.is_all_fused:  # inline, transforms stay lazy
                 # Cheap work shares a chunk. Slow work is spread over the workers.
-                affordable = crew.chunk_seconds * len(chunk.batches) / chunk.computing_seconds
+                affordable = _CHUNK_SECONDS * len(chunk.batches) / chunk.computing_seconds
                 size = min(1 << (max(int(affordable), 1).bit_length() - 1), 4 * size, most_steps)
             if delivered == schedule.steps:
                 # Lightning, for one, takes the last batch and never asks for another.

@@ -1,7 +1,8 @@
 """ladle.wrap: any map-style dataset as a source."""
 
+import operator
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from ladle._dataset.dataset import Dataset
 from ladle._dataset.recipes import apply_recipes
 from ladle._dataset.source import Partition, Reading, Traits
 from ladle._errors import DataError
-from ladle._types import Batch, Index
+from ladle._types import Array, Batch, Index
 from ladle._wrapping import generators, items
+
+_LIVE_ITEMS = 256  # more at once leave the processor's cache, and wake the garbage collector
 
 
 def wrap(dataset: Any, fields: str | Iterable[str] | Mapping[str, str] | None = None) -> Dataset:
@@ -41,20 +44,20 @@ class WrappedSource:
         with generators.restored():
             (first, drew), (second, _) = (self._probe(seed) for seed in (0, 1))
         self._keys = items.find_keys(first, wanted, renames)
-        self.fields = {n: items.field_of(items.value_in(first, k)) for n, k in self._keys.items()}
+        self.fields = {
+            n: items.field_of(first if k is None else first[k]) for n, k in self._keys.items()
+        }
         # Code that puts a generator's state back after drawing shows only in what it returns.
-        one, other = (
-            self._batch([item], [0], Reading(list(self.fields))) for item in (first, second)
-        )
-        self._draws = drew or any(_differ(one[name], other[name]) for name in one)
+        both = self._empty(2, Reading(list(self.fields)))
+        self._store([first, second], np.zeros(2, np.int64), slice(2), both)
+        self._draws = drew or any(map(_rows_differ, both.values()))
         classes = getattr(dataset, "classes", None)
         named = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
         self.traits = Traits(True, True, self._draws, classes if named else None)
 
     def _probe(self, seed: int) -> tuple[Any, bool]:
-        generators.seed(generators.seeds_for(np.array([seed]))[0])
-        before = generators.fingerprint()
-        return self._dataset[0], generators.fingerprint() != before
+        has_drawn = generators.watch(generators.seeds_for(np.array([seed]))[0])
+        return self._dataset[0], has_drawn()
 
     def __len__(self) -> int:
         return self._length
@@ -63,41 +66,51 @@ class WrappedSource:
         seeds = reading.seeds
         if seeds is None:  # with no loader to vary them, fixed seeds would freeze the augmentation
             seeds = secrets.randbits(62) + np.arange(len(index))
-        rows = index.tolist()
+        batch = self._empty(len(index), reading)
         with generators.restored():
-            found = None if self._draws or not rows else self._read_unless_it_draws(rows, seeds)
-            if found is None:
-                found = []
-                for row, row_seeds in zip(rows, generators.seeds_for(seeds), strict=True):
-                    generators.seed(row_seeds)
-                    found.append(self._dataset[row])
-        return apply_recipes(self._batch(found, rows, reading), reading.recipes, reading.allocate)
+            if len(index) and not self._draws:
+                # Rows that draw nothing need no seeds of their own, and can be asked for together.
+                has_drawn = generators.watch(generators.seeds_for(seeds[:1])[0])
+                for part in _parts(len(index)):
+                    self._store(self._unseeded(index[part].tolist()), index, part, batch)
+                self._draws = has_drawn()
+            for part in _parts(len(index)) if self._draws else ():
+                self._store(self._seeded(index[part].tolist(), seeds[part]), index, part, batch)
+        return apply_recipes(batch, reading.recipes, reading.allocate)
 
-    def _read_unless_it_draws(self, rows: list[int], seeds: Index) -> list[Any] | None:
-        """Rows that draw nothing need no seeds of their own, and can be asked for all at once."""
-        generators.seed(generators.seeds_for(seeds[:1])[0])
-        before = generators.fingerprint()
+    def _unseeded(self, rows: list[int]) -> list[Any]:
         if get_many := getattr(type(self._dataset), "__getitems__", None):
             found = get_many(self._dataset, rows)
-        if not get_many or not isinstance(found, list) or len(found) != len(rows):
-            found = [self._dataset[row] for row in rows]
-        self._draws = generators.fingerprint() != before
-        return None if self._draws else found
+            if isinstance(found, list) and len(found) == len(rows):  # and not collated already
+                return found
+        return list(map(self._dataset.__getitem__, rows))
 
-    def _batch(self, found: list[Any], rows: list[int], reading: Reading) -> Batch:
+    def _seeded(self, rows: list[int], seeds: Index) -> list[Any]:
+        found = []
+        for row, row_seeds in zip(rows, generators.seeds_for(seeds), strict=True):
+            generators.seed(row_seeds)
+            found.append(self._dataset[row])
+        return found
+
+    def _empty(self, rows: int, reading: Reading) -> Batch:
         batch = {}
         for name in reading.names:
-            key, values = self._keys[name], []
+            field = self.fields[name]
+            batch[name] = reading.allocate((rows, *field.shape), field.dtype)
+        return batch
+
+    def _store(self, found: list[Any], index: Index, part: slice, batch: Batch) -> None:
+        for name, out in batch.items():
+            key = self._keys[name]
+            values: list[Any] = []
             try:
-                for item in found:
-                    values.append(items.value_in(item, key))
+                values.extend(found if key is None else map(operator.itemgetter(key), found))
             except (LookupError, TypeError):
                 raise DataError(
-                    f"Row {rows[len(values)]:,} of the wrapped dataset lacks the field {name!r}, "
-                    "which row 0 has. Make every item alike, or leave the field out of fields=."
+                    f"Row {index[part][len(values)]:,} of the wrapped dataset lacks the field "
+                    f"{name!r}, which row 0 has. Make every item alike, or leave it out of fields=."
                 ) from None
-            batch[name] = items.stack(name, self.fields[name], values, rows, reading.allocate)
-        return batch
+            items.stack(name, self.fields[name], values, index[part], out[part])
 
     def partitions(self) -> list[Partition]:
         return [Partition([""], np.array([0, self._length], np.int64))]
@@ -110,7 +123,11 @@ class WrappedSource:
             )
 
 
-def _differ(one: Any, other: Any) -> bool:
-    if one.dtype != object:
-        return bool(one.tobytes() != other.tobytes())
-    return isinstance(one[0], str | bytes) and one[0] != other[0]
+def _parts(rows: int) -> Iterator[slice]:
+    return (slice(first, first + _LIVE_ITEMS) for first in range(0, rows, _LIVE_ITEMS))
+
+
+def _rows_differ(pair: Array) -> bool:
+    if pair.dtype != object:
+        return pair[:1].tobytes() != pair[1:].tobytes()
+    return isinstance(pair[0], str | bytes) and pair[0] != pair[1]

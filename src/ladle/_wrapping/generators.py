@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,25 +29,29 @@ def seed(seeds: list[int]) -> None:
         torch.default_generator.manual_seed(seeds[2])  # torch.manual_seed would reseed GPUs too
 
 
-def _states() -> list[Any]:
+def watch(seeds: list[int]) -> Callable[[], bool]:
+    """Seeds the generators. The result says, once, whether any has been drawn from since."""
+    seed(seeds)
+    untouched = _draw()  # cheaper than comparing their states
+    seed(seeds)
+    return lambda: _draw() != untouched
+
+
+def _draw() -> tuple[Any, ...]:
     torch = sys.modules.get("torch")
-    return [random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state()]
-
-
-def fingerprint() -> tuple[Any, ...]:
-    """It changes whenever any of the generators is drawn from."""
-    python, numpy, torch = _states()
-    keys = {name: np.asarray(part).tolist() for name, part in numpy.pop("state").items()}
-    return python, numpy, keys, None if torch is None else torch.numpy().tobytes()
+    theirs = torch and torch.empty((), dtype=torch.int64, device="cpu").random_().item()
+    return random.random(), np.random.random(), theirs
 
 
 @contextmanager
 def restored() -> Iterator[None]:
-    python, numpy, torch = _states()
+    torch = sys.modules.get("torch")
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    theirs = torch and torch.get_rng_state()
     try:
         yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        if torch is not None:
-            sys.modules["torch"].set_rng_state(torch)
+        if torch:
+            torch.set_rng_state(theirs)

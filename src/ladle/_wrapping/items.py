@@ -1,5 +1,7 @@
 """From what a map-style dataset returns to the values of fields."""
 
+import operator
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +10,10 @@ import numpy as np
 from ladle._dataset.fields import Field
 from ladle._errors import DataError
 from ladle._formats.stored import BARE
-from ladle._types import Allocate, Array
+from ladle._types import Array, Index
 
 _OBJECT = np.dtype(object)
+_DTYPE = operator.attrgetter("dtype")
 _PYTHON_TYPES = {Field(np.dtype(np.int64), ()): int, Field(np.dtype(np.float64), ()): float}
 
 Key = Any  # into an item: a dict's key or a tuple's position. None is the whole item.
@@ -43,10 +46,6 @@ def find_keys(item: Any, wanted: dict[str, str] | None, renames: bool) -> dict[s
     return {new: parts[name] for new, name in wanted.items()} if wanted else parts
 
 
-def value_in(item: Any, key: Key) -> Any:
-    return item if key is None else item[key]
-
-
 def _as_array(value: Any) -> Array:
     if hasattr(value, "detach"):  # a tensor; NumPy's own route to it is several times slower
         array: Array = value.numpy(force=True)
@@ -65,13 +64,12 @@ def field_of(value: Any) -> Field:
     return Field(array.dtype.newbyteorder("="), array.shape)
 
 
-def stack(name: str, field: Field, values: list[Any], rows: list[int], allocate: Allocate) -> Array:
+def stack(name: str, field: Field, values: list[Any], rows: Index, out: Array) -> None:
     if field.dtype == _OBJECT:
-        return np.fromiter(values, _OBJECT, len(values))
-    out = allocate((len(values), *field.shape), field.dtype)
-    if set(map(type, values)) == {_PYTHON_TYPES.get(field)}:
-        out[:] = values
-        return out
+        out[:] = np.fromiter(values, _OBJECT, len(values))
+        return
+    if _stack_at_once(field, values, out):
+        return
     for slot, value in enumerate(values):
         array = _as_array(value)
         if array.shape != field.shape or (array.dtype != field.dtype and not _fits(array, field)):
@@ -81,7 +79,34 @@ def stack(name: str, field: Field, values: list[Any], rows: list[int], allocate:
                 "shape, by resizing or padding for example."
             )
         out[slot] = array
-    return out
+
+
+def _stack_at_once(field: Field, values: list[Any], out: Array) -> bool:
+    """The usual case, with no Python a row. False leaves it to the loop, which can name a row."""
+    kinds, torch = set(map(type, values)), sys.modules.get("torch")
+    if kinds == {_PYTHON_TYPES.get(field)} or (kinds == {field.dtype.type} and _is_number(field)):
+        out[:] = values
+        return True
+    is_tensor = torch is not None and kinds == {torch.Tensor}
+    if not (is_tensor or kinds == {np.ndarray}) or len(set(map(_DTYPE, values))) > 1:
+        return False
+    first = _as_array(values[0])
+    if (first.dtype, first.shape) != (field.dtype, field.shape):
+        return False
+    try:
+        if torch is not None and is_tensor:
+            torch.stack(values, out=torch.from_numpy(out))
+        elif field.shape and len(set(map(len, values))) == 1:
+            np.concatenate(values, out=out.reshape(-1, *field.shape[1:]))
+        else:
+            return False
+    except (ValueError, TypeError, RuntimeError):  # unequal shapes, or tensors that need detaching
+        return False
+    return True
+
+
+def _is_number(field: Field) -> bool:
+    return not field.shape and field.dtype.kind in "buifc"
 
 
 def _fits(array: Array, field: Field) -> bool:
