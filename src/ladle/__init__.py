@@ -1,5 +1,8 @@
 """Training batches straight from the files you already have."""
 
+import importlib as _importlib
+import types as _modules
+
 from ladle import transforms
 from ladle._batches import rng, split_batch
 from ladle._dataset.concat import concat
@@ -26,3 +29,10 @@ __all__ = [
     "transforms",
     "wrap",
 ]
+
+
+def __getattr__(name: str) -> _modules.ModuleType:
+    """`ladle.torch` works without an import of its own, and PyTorch is imported only then."""
+    if name != "torch":
+        raise AttributeError(f"module 'ladle' has no attribute {name!r}")
+    return _importlib.import_module("ladle.torch")

@@ -78,8 +78,9 @@ def test_python_2_and_other_writers_headers_are_read(tmp_path, header):
     assert_holds(opened(tmp_path, with_header(header, rows.tobytes()))[:]["data"], rows)
 
 
-def test_a_field_name_that_looks_like_a_python_2_long_is_kept(tmp_path):
-    assert list(opened(tmp_path, npy_bytes(np.zeros(2, [("size_2L", "i4")]))).fields) == ["size_2L"]
+@pytest.mark.parametrize("name", ["size_2L", "it's", "a \"b\" 'c' \\ \n", "(é, [1]): {"])
+def test_a_field_may_have_any_name(tmp_path, name):
+    assert list(opened(tmp_path, npy_bytes(np.zeros(2, [(name, "i4")]))).fields) == [name]
 
 
 def test_a_header_with_thousands_of_fields_is_read(tmp_path):
@@ -131,7 +132,9 @@ HEADER = "{{'descr': {}, 'fortran_order': False, 'shape': {}}}"
         (npy_bytes(np.zeros(2, [("a", "O")])), "never unpickles"),
         (with_header("{'descr': '<f4'}"), "damaged .npy header"),
         (with_header("__import__('os').abort()"), "damaged .npy header"),
-        (with_header("(" * 5000), "damaged .npy header"),
+        (with_header("(" * 5000), "nested too deeply"),
+        (with_header("1" + "+1" * 400_000, version=2), "damaged .npy header"),
+        (with_header("'" + "\\'" * 400_000, version=2), "damaged .npy header"),
         (with_header(HEADER.format("'<f4'", "(-1,)")), "not a list of sizes"),
         (with_header(HEADER.format("'<f4'", (2**40, 2**40))), "impossibly large"),
         (with_header(HEADER.format("'<f4'", (1,) * 99)), "axes"),

@@ -34,6 +34,17 @@ def test_a_sidecar_is_read_as_windows_editors_save_it(raw, encoding):
     assert_same(ladle.open(raw.parent)[:], {"data": ROWS})
 
 
+def test_a_file_that_has_lost_its_sidecar_or_its_data_is_not_passed_over(raw):
+    describe(raw)
+    ROWS.tofile(other := raw.with_name("b.bin"))
+    with pytest.raises(ladle.DataError, match=r"b\.bin\.conf"):
+        ladle.open(raw.parent)
+    describe(other)
+    other.unlink()
+    with pytest.raises(FileNotFoundError, match=r"b\.bin"):
+        ladle.open(raw.parent)
+
+
 def test_a_sidecar_may_give_an_order_and_an_offset(raw):
     raw.write_bytes(b"head" + ROWS.tobytes("F"))
     describe(raw, order="F", offset=4)

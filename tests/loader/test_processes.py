@@ -94,6 +94,11 @@ def test_a_worker_that_dies_is_an_error_and_the_next_pass_works(tmp_path, die, m
     assert column(loader).tolist() == list(range(200))
 
 
+def test_workers_do_not_repeat_one_anothers_global_draws():
+    draws = column(make(lambda batch: {"r": np.random.random(4)}), "r")  # noqa: NPY002
+    assert len(set(draws)) == 200
+
+
 def test_workers_notice_a_changed_file(tmp_path):
     write_shards(tmp_path, [10] * 40)
     loader = make(dataset=ladle.open(tmp_path))

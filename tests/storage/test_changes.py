@@ -74,6 +74,8 @@ def test_a_rewritten_archive_is_noticed_though_its_rows_are_cached(tmp_path, eit
     np.savez_compressed(tmp_path / "a.npz", x=numbered(90))
     with pytest.raises(ladle.DataError, match=r"a\.npz has been rewritten"):
         next(iter(loader))
+    with pytest.raises(ladle.DataError, match=r"a\.npz has been rewritten"):
+        loader.dataset[0]
 
 
 def test_new_permissions_and_links_are_no_change(tmp_path):

@@ -88,6 +88,10 @@ def test_a_dataset_works_inside_a_plain_data_loader(tmp_path, context):
     assert column(batches, "name").tolist() == list(map(str, index))
 
 
+def test_the_torch_front_is_reached_without_its_own_import():
+    assert run_python("import ladle; print(ladle.torch.Loader.__name__)").stdout == "Loader\n"
+
+
 def test_without_torch_the_error_says_what_to_install():
     done = run_python("import sys; sys.modules['torch'] = None; import ladle.torch", check=False)
     assert 'pip install ".[torch]"' in done.stderr

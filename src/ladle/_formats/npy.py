@@ -1,15 +1,14 @@
 """NumPy's .npy format, versions 1 to 3."""
 
-import ast
 import functools
 import math
-import re
 import warnings
 from typing import IO
 
 import numpy as np
 
 from ladle._errors import DataError, count_text, size_text
+from ladle._formats import literal
 from ladle._formats.stored import StoredArray
 from ladle._types import DType, Shape
 
@@ -17,8 +16,6 @@ MAGIC = b"\x93NUMPY"
 MOST_HEADER_BYTES = 2**20
 _MOST_AXES = 31  # NumPy 1 allows 32, and row_per_file adds one
 _MOST_BYTES = 2**62
-# Python 2 wrote long integers as 3L. Strings are matched too, so that they are passed over.
-_STRING_OR_LONG = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(?<=\d)L""")
 
 
 def read_arrays(stream: IO[bytes], size: int, name: str) -> list[StoredArray]:
@@ -54,8 +51,15 @@ def read_header(stream: IO[bytes], start: int, size: int, name: str) -> StoredAr
         )
     try:
         dtype, shape, fortran = _parse(_read(stream, length, name), version == (3, 0))
-    except (ValueError, TypeError, SyntaxError, LookupError, MemoryError, RecursionError) as error:
-        raise _damaged(name, str(error)[:200] or "it is nested too deeply") from None
+    except (
+        ValueError,
+        TypeError,
+        SyntaxError,
+        LookupError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        raise _damaged(name, str(error)[:200]) from None
     array = StoredArray(dtype, shape, start + len(MAGIC) + 2 + length_bytes + length, fortran)
     if not dtype.hasobject:
         refuse_short(array, size, name, "its header")
@@ -107,11 +111,9 @@ def checked_shape(shape: object, dtype: DType) -> Shape:
 @functools.lru_cache(maxsize=64)  # the files of one data set mostly share their header
 def _parse(header: bytes, utf8: bool) -> tuple[DType, Shape, bool]:
     text = header.decode("utf-8" if utf8 else "latin-1")
-    if "L" in text:
-        text = _STRING_OR_LONG.sub(lambda match: match[1] or "", text)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # old spellings of dtypes, and stray backslashes
-        keys = ast.literal_eval(text.strip())
+        keys = literal.parse(text)
         if not isinstance(keys, dict) or keys.keys() != {"descr", "fortran_order", "shape"}:
             raise ValueError("it does not have exactly descr, fortran_order and shape")
         dtype = np.lib.format.descr_to_dtype(keys["descr"])

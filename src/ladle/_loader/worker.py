@@ -10,6 +10,8 @@ import time
 from multiprocessing.connection import Connection, wait
 from typing import NamedTuple
 
+import numpy as np
+
 from ladle._loader import parcels
 from ladle._loader.buffers import BufferPool
 from ladle._loader.fetching import Fetcher
@@ -29,7 +31,10 @@ def serve(fetcher: Fetcher, windows: dict[Connection, mmap.mmap], parent: int) -
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent acts
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    # A transform that uses a global generator would else draw the same numbers in every worker.
+    np.random.seed()  # noqa: NPY002
     if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
         torch.set_num_threads(1)  # its threads did not survive the fork, and it would wait for them
     fetcher = fetcher._replace(allocate=BufferPool(2 * len(fetcher.dataset.fields)))
     try:

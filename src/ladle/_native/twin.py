@@ -12,6 +12,7 @@ CHECK_ALL, CHECK_SIZE, CHECK_ALWAYS = range(3)
 
 GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = 8
+_FEW_FILES = 8  # up to here, every read is followed by a sweep
 _LOW_32 = np.uint64(0xFFFFFFFF)
 
 # A file's number (-1: an index or a segment was out of bounds), and errno (0: the file changed).
@@ -147,7 +148,7 @@ def gather(files: Any, index: Index, columns: list[Column], /) -> Fault | None:
                 return fault
         for recipe in recipes:
             target[:] = _cook(recipe, rows).reshape(len(index), -1).view(np.uint8)
-    return None
+    return sweep(files) if len(files.sources) <= _FEW_FILES else None
 
 
 def _cook(recipe: PlainRecipe, rows: Array) -> Array:

@@ -5,7 +5,7 @@ import glob
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ladle._errors import DataError
 from ladle._formats import manifest, raw
@@ -71,10 +71,12 @@ def walk(
         if arrays and manifest.NAME in entries:
             yield _saved_dataset(entries, suffixes)
             continue
+        described = _described_files(entries) if arrays else set()
+        yield from (os.path.join(folder, name) for name in described - entries.keys())
         for name, entry in entries.items():
             if entry.is_dir():
                 (linked_folders if entry.is_symlink() else folders).append(entry.path)
-            elif name.lower().endswith(suffixes) or (arrays and name + raw.SIDECAR in entries):
+            elif name.lower().endswith(suffixes) or name in described:
                 if entry.is_symlink():
                     links.append(entry.path)
                 else:
@@ -92,6 +94,14 @@ def walk(
             "them, name both in a list.",
             stacklevel=2,
         )
+
+
+def _described_files(names: Collection[str]) -> set[str]:
+    """Files with a sidecar. Their like that lack either half are included, for open to refuse."""
+    sidecars = {name.removesuffix(raw.SIDECAR) for name in names if name.endswith(raw.SIDECAR)}
+    described = {name for name in sidecars if name in names}
+    kinds = tuple({os.path.splitext(name)[1] for name in described} - {""})
+    return described | {name for name in (*sidecars, *names) if name.endswith(kinds)}
 
 
 def visible_entries(folder: str) -> dict[str, os.DirEntry[str]]:

@@ -42,8 +42,8 @@ class RandomCrop(_Geometric):
         self,
         size: int | Sequence[int],
         padding: int | Sequence[int] = 0,
-        *,
         field: FieldNames = None,
+        *,
         channels_last: bool | None = None,
     ) -> None:
         self._size = height_and_width("size", size, 1)
@@ -85,7 +85,7 @@ class RandomFlip(_Geometric):
     __module__ = "ladle.transforms"
 
     def __init__(
-        self, p: float = 0.5, *, field: FieldNames = None, channels_last: bool | None = None
+        self, p: float = 0.5, field: FieldNames = None, *, channels_last: bool | None = None
     ) -> None:
         if not isinstance(p, numbers.Real):
             raise TypeError(f"p must be a number, not {p!r}.")

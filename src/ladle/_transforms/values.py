@@ -24,8 +24,8 @@ class Normalize(BuiltIn):
         self,
         mean: ArrayLike,
         std: ArrayLike,
-        *,
         field: FieldNames = None,
+        *,
         channels_last: bool | None = None,
     ) -> None:
         means, stds = (np.asarray(one, np.float64).reshape(-1) for one in (mean, std))
@@ -66,7 +66,7 @@ class Cast(BuiltIn):
 
     __module__ = "ladle.transforms"
 
-    def __init__(self, dtype: DTypeLike, *, field: FieldNames = None) -> None:
+    def __init__(self, dtype: DTypeLike, field: FieldNames = None) -> None:
         self._dtype = np.dtype(dtype).newbyteorder("=")
         if dtype is None or self._dtype.kind not in "buifc":
             raise ValueError(f"Cast converts to numbers or bool, not to {dtype!r}.")

@@ -35,10 +35,10 @@ class Loader(ladle.Loader):
     ) -> None:
         super().__init__(dataset, batch_size, **options)
         self._device = None if device is None else _checked_device(device)
-        self._pinned: dict[torch.device, BufferPool] = {}
+        self._to_gpu: dict[torch.device, CudaHandover] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_pinned": {}}
+        return self.__dict__ | {"_to_gpu": {}}
 
     def _handover(self) -> Handover:
         device = self._device
@@ -46,10 +46,10 @@ class Loader(ladle.Loader):
             return TensorHandover(self._buffers, device)
         if device.index is None:  # each thread has a current device of its own
             device = torch.device("cuda", torch.cuda.current_device())
-        if device not in self._pinned:
-            obtain = functools.partial(pinned_memory, device)
-            self._pinned[device] = BufferPool(self._spare_buffers, obtain)
-        return CudaHandover(self._pinned[device], device)
+        if device not in self._to_gpu:
+            pinned = BufferPool(self._spare_buffers, functools.partial(pinned_memory, device))
+            self._to_gpu[device] = CudaHandover(pinned, device)
+        return self._to_gpu[device]
 
 
 def split_and_load(batch: Mapping[str, Any], devices: Sequence[Device]) -> list[Batch]:
