@@ -72,7 +72,6 @@ def test_the_collector_orders_rows_and_drops_filler():
         collector.gather()
 
 
-@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 @pytest.mark.parametrize("context", [None, "fork", "spawn"])
 def test_a_dataset_works_inside_a_plain_data_loader(tmp_path, context):
     rows = write_shards(tmp_path, [30, 11], 3)
@@ -87,6 +86,10 @@ def test_a_dataset_works_inside_a_plain_data_loader(tmp_path, context):
     assert sorted(index) == list(range(41))
     np.testing.assert_array_equal(column(batches, "x"), rows[index])
     assert column(batches, "name").tolist() == list(map(str, index))
+
+
+def test_the_torch_front_is_reached_without_its_own_import():
+    assert run_python("import ladle; print(ladle.torch.Loader.__name__)").stdout == "Loader\n"
 
 
 def test_without_torch_the_error_says_what_to_install():

@@ -1,0 +1,133 @@
+"""ladle.wrap: any map-style dataset as a source."""
+
+import operator
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ladle._arguments import wanted_fields
+from ladle._dataset.dataset import Dataset
+from ladle._dataset.recipes import apply_recipes
+from ladle._dataset.source import Partition, Reading, Traits
+from ladle._errors import DataError
+from ladle._types import Array, Batch, Index
+from ladle._wrapping import generators, items
+
+_LIVE_ITEMS = 256  # more at once leave the processor's cache, and wake the garbage collector
+
+
+def wrap(dataset: Any, fields: str | Iterable[str] | Mapping[str, str] | None = None) -> Dataset:
+    """A ladle dataset over any object with `len()` and `[i]`. Row 0 is read now, for the fields.
+
+    Under a loader, the global generators of Python, NumPy and PyTorch are seeded for each row from
+    its `_seed`: the object's own random transforms are fresh each epoch, and reproducible.
+
+    Args:
+        dataset: Its items are tuples, dicts, arrays or tensors.
+        fields: The names of a tuple's parts; or the keys of a dict to keep; or a dict from new
+            names to those keys.
+    """
+    if isinstance(dataset, str | bytes) or not all(
+        hasattr(dataset, name) for name in ("__len__", "__getitem__")
+    ):
+        raise TypeError(f"wrap takes a dataset with len() and [i], not {type(dataset).__name__}.")
+    if not len(dataset):
+        raise DataError(f"This {type(dataset).__name__} is empty: it has no rows to wrap.")
+    return Dataset(WrappedSource(dataset, wanted_fields(fields), isinstance(fields, Mapping)))
+
+
+class WrappedSource:
+    def __init__(self, dataset: Any, wanted: dict[str, str] | None, renames: bool) -> None:
+        self._dataset, self._length = dataset, len(dataset)
+        with generators.restored():
+            (first, drew), (second, _) = (self._probe(seed) for seed in (0, 1))
+        self._keys = items.find_keys(first, wanted, renames)
+        self.fields = {
+            n: items.field_of(first if k is None else first[k]) for n, k in self._keys.items()
+        }
+        # Code that puts a generator's state back after drawing shows only in what it returns.
+        both = self._empty(2, Reading(list(self.fields)))
+        self._store([first, second], np.zeros(2, np.int64), slice(2), both)
+        self._draws = drew or any(map(_rows_differ, both.values()))
+        classes = getattr(dataset, "classes", None)
+        named = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
+        self.traits = Traits(True, True, self._draws, classes if named else None)
+
+    def _probe(self, seed: int) -> tuple[Any, bool]:
+        has_drawn = generators.watch(generators.seeds_for(np.array([seed]))[0])
+        return self._dataset[0], has_drawn()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, index: Index, reading: Reading) -> Batch:
+        seeds = reading.seeds
+        if seeds is None:  # with no loader to vary them, fixed seeds would freeze the augmentation
+            seeds = secrets.randbits(62) + np.arange(len(index))
+        batch = self._empty(len(index), reading)
+        with generators.restored():
+            if len(index) and not self._draws:
+                # Rows that draw nothing need no seeds of their own, and can be asked for together.
+                has_drawn = generators.watch(generators.seeds_for(seeds[:1])[0])
+                for part in _parts(len(index)):
+                    self._store(self._unseeded(index[part].tolist()), index, part, batch)
+                self._draws = has_drawn()
+            for part in _parts(len(index)) if self._draws else ():
+                self._store(self._seeded(index[part].tolist(), seeds[part]), index, part, batch)
+        return apply_recipes(batch, reading.recipes, reading.allocate)
+
+    def _unseeded(self, rows: list[int]) -> list[Any]:
+        if get_many := getattr(type(self._dataset), "__getitems__", None):
+            found = get_many(self._dataset, rows)
+            if isinstance(found, list) and len(found) == len(rows):  # and not collated already
+                return found
+        return list(map(self._dataset.__getitem__, rows))
+
+    def _seeded(self, rows: list[int], seeds: Index) -> list[Any]:
+        found = []
+        for row, row_seeds in zip(rows, generators.seeds_for(seeds), strict=True):
+            generators.seed(row_seeds)
+            found.append(self._dataset[row])
+        return found
+
+    def _empty(self, rows: int, reading: Reading) -> Batch:
+        batch = {}
+        for name in reading.names:
+            field = self.fields[name]
+            batch[name] = reading.allocate((rows, *field.shape), field.dtype)
+        return batch
+
+    def _store(self, found: list[Any], index: Index, part: slice, batch: Batch) -> None:
+        for name, out in batch.items():
+            key = self._keys[name]
+            values: list[Any] = []
+            try:
+                values.extend(found if key is None else map(operator.itemgetter(key), found))
+            except (LookupError, TypeError):
+                raise DataError(
+                    f"Row {index[part][len(values)]:,} of the wrapped dataset lacks the field "
+                    f"{name!r}, which row 0 has. Make every item alike, or leave it out of fields=."
+                ) from None
+            items.stack(name, self.fields[name], values, index[part], out[part])
+
+    def partitions(self) -> list[Partition]:
+        return [Partition([""], np.array([0, self._length], np.int64))]
+
+    def check(self) -> None:
+        if len(self._dataset) != self._length:
+            raise DataError(
+                f"The wrapped dataset had {self._length:,} rows and now has "
+                f"{len(self._dataset):,}. Wrap it again."
+            )
+
+
+def _parts(rows: int) -> Iterator[slice]:
+    return (slice(first, first + _LIVE_ITEMS) for first in range(0, rows, _LIVE_ITEMS))
+
+
+def _rows_differ(pair: Array) -> bool:
+    if pair.dtype != object:
+        return pair[:1].tobytes() != pair[1:].tobytes()
+    return isinstance(pair[0], str | bytes) and pair[0] != pair[1]

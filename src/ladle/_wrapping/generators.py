@@ -1,0 +1,57 @@
+"""The global random generators of Python, NumPy and, once it is imported, PyTorch."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ladle._native.twin import stream
+from ladle._types import Index
+
+# ruff: noqa: NPY002  (the global generator is the very thing that users' transforms draw from)
+
+
+def seeds_for(row_seeds: Index) -> list[list[int]]:
+    """Three for each row: given one seed, the three generators would draw the same numbers."""
+    drawn = stream(row_seeds.astype(np.uint64)[:, None], np.arange(3))
+    drawn[:, 1] >>= np.uint64(32)  # NumPy's takes 32 bits
+    seeds: list[list[int]] = drawn.tolist()
+    return seeds
+
+
+def seed(seeds: list[int]) -> None:
+    random.seed(seeds[0])
+    np.random.seed(seeds[1])
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seeds[2])  # torch.manual_seed would reseed GPUs too
+
+
+def watch(seeds: list[int]) -> Callable[[], bool]:
+    """Seeds the generators. The result says, once, whether any has been drawn from since."""
+    seed(seeds)
+    untouched = _draw()  # cheaper than comparing their states
+    seed(seeds)
+    return lambda: _draw() != untouched
+
+
+def _draw() -> tuple[Any, ...]:
+    torch = sys.modules.get("torch")
+    theirs = torch and torch.empty((), dtype=torch.int64, device="cpu").random_().item()
+    return random.random(), np.random.random(), theirs
+
+
+@contextmanager
+def restored() -> Iterator[None]:
+    torch = sys.modules.get("torch")
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    theirs = torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        if torch:
+            torch.set_rng_state(theirs)
