@@ -1,5 +1,6 @@
 """A progress bar on standard error, shown only on a terminal."""
 
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ Advance = Callable[[int], object]
 
 
 @contextmanager
-def progress(label: str, total: int, unit: str = "B") -> Iterator[Advance]:
+def progress(label: str, total: int) -> Iterator[Advance]:
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda amount: None
         return
@@ -18,5 +19,15 @@ def progress(label: str, total: int, unit: str = "B") -> Iterator[Advance]:
     class Bar(tqdm):  # type: ignore[type-arg]
         monitor_interval = 0  # or tqdm starts a thread that outlives the bar
 
-    with Bar(desc=label, total=total, unit=unit, unit_scale=True, leave=False) as bar:
+    # tqdm shows nothing on a terminal that reports no size, as a container's may.
+    width, height = (size or 80 for size in shutil.get_terminal_size())
+    with Bar(
+        desc=label,
+        total=total,
+        unit="B",
+        unit_scale=True,
+        leave=False,
+        ncols=width - 1,
+        nrows=height,
+    ) as bar:
         yield bar.update

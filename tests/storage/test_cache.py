@@ -4,7 +4,6 @@ import pty
 import shutil
 import signal
 import subprocess
-import termios
 
 import numpy as np
 import pytest
@@ -163,8 +162,6 @@ def test_progress_shows_on_a_terminal_and_nowhere_else(archive):
     code = "import ladle, sys, threading; ladle.open(sys.argv[1]); print(threading.active_count())"
     assert run_python(code, archive(1)).stderr == ""
     screen, terminal = pty.openpty()
-    if hasattr(termios, "tcsetwinsize"):
-        termios.tcsetwinsize(terminal, (24, 80))
     done = subprocess.run(python_command(code, archive(2)), stderr=terminal, stdout=subprocess.PIPE)
     os.write(terminal, b".")
     assert b"unpacking" in os.read(screen, 4096)
