@@ -16,6 +16,8 @@ MAGIC = b"\x93NUMPY"
 MOST_HEADER_BYTES = 2**20
 _MOST_AXES = 31  # NumPy 1 allows 32, and row_per_file adds one
 _MOST_BYTES = 2**62
+# What a damaged description can raise on its way to a dtype and a shape.
+PARSE_ERRORS = (ValueError, TypeError, SyntaxError, LookupError, OverflowError, RecursionError)
 
 
 def read_arrays(stream: IO[bytes], size: int, name: str) -> list[StoredArray]:
@@ -51,14 +53,7 @@ def read_header(stream: IO[bytes], start: int, size: int, name: str) -> StoredAr
         )
     try:
         dtype, shape, fortran = _parse(_read(stream, length, name), version == (3, 0))
-    except (
-        ValueError,
-        TypeError,
-        SyntaxError,
-        LookupError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except PARSE_ERRORS as error:
         raise _damaged(name, str(error)[:200]) from None
     array = StoredArray(dtype, shape, start + len(MAGIC) + 2 + length_bytes + length, fortran)
     if not dtype.hasobject:

@@ -35,14 +35,7 @@ def read_sidecar(path: str) -> StoredArray | None:
         if len(text) > _MOST_SIDECAR_BYTES:
             raise ValueError("it is over the limit of 1 MiB")
         return _described(json.loads(text))
-    except (
-        ValueError,
-        TypeError,
-        SyntaxError,
-        LookupError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except npy.PARSE_ERRORS as error:
         raise DataError(
             f"{name} does not describe an array: {str(error)[:200]}. It should be JSON such as "
             '{"shape": [1000, 64], "dtype": "float32"}.'
