@@ -25,6 +25,16 @@ def seed_number(value: Any) -> int:
     return seed
 
 
+def unknown_id(value: Any) -> int | None:
+    """From an `unknown=` argument: the id for keys that a vocabulary lacks."""
+    if value is None:
+        return None
+    number = whole_number("unknown", value)
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"unknown must fit in int64, and {number} does not.")
+    return number
+
+
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

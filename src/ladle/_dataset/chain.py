@@ -35,10 +35,7 @@ class ChainSource:
         return int(self._starts[-1])
 
     def read(self, index: Index, reading: Reading) -> Batch:
-        batch = {
-            name: reading.allocate((len(index), *self.fields[name].shape), self.fields[name].dtype)
-            for name in reading.names
-        }
+        batch = reading.empty_batch(self.fields, len(index))
         for part, slots in groups(locate(self._starts, index)):
             seeds = None if reading.seeds is None else reading.seeds[slots]
             theirs = Reading(reading.names, reading.allocate, seeds)

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ladle._arguments import whole_number
+from ladle._arguments import unknown_id
 from ladle._dataset.fields import Field
 from ladle._dataset.recipes import apply_recipes
 from ladle._dataset.source import Partition, Reading, Source
@@ -18,6 +18,11 @@ class Vocabulary(Protocol):
     def id_limit(self) -> int: ...
 
     def encode(self, keys: Any, unknown: int | None = None) -> Index: ...
+
+
+def is_vocabulary(value: Any) -> bool:
+    # Asked of the class, since reading an instance's id_limit goes to its store.
+    return all(hasattr(type(value), name) for name in ("encode", "id_limit"))
 
 
 class EncodedSource:
@@ -51,8 +56,7 @@ def encoded_source(source: Source, field: str, vocab: Any, unknown: int | None =
         raise TypeError(f"The field to encode is named by a string, not by {field!r}.")
     if field not in source.fields:
         raise ValueError(f"There is no field {field!r}, only {list(source.fields)}.")
-    # Asked of the class, since reading an instance's id_limit goes to its store.
-    if not all(hasattr(type(vocab), name) for name in ("encode", "id_limit")):
+    if not is_vocabulary(vocab):
         raise TypeError(f"vocab must be a ladle.Vocab, not {type(vocab).__name__}.")
     dtype = source.fields[field].dtype
     if dtype.kind not in "USOTiuV" or dtype.names:
@@ -60,8 +64,4 @@ def encoded_source(source: Source, field: str, vocab: Any, unknown: int | None =
             f"The field {field!r} holds {dtype}, but a vocabulary's keys are strings, bytes, "
             "UUIDs or integers. Store the labels as one of those."
         )
-    if unknown is not None:
-        unknown = whole_number("unknown", unknown)
-        if not -(2**63) <= unknown < 2**63:
-            raise ValueError(f"unknown must fit in int64, and {unknown} does not.")
-    return EncodedSource(source, field, vocab, unknown)
+    return EncodedSource(source, field, vocab, unknown_id(unknown))

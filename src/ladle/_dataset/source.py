@@ -36,6 +36,13 @@ class Reading(NamedTuple):
     seeds: Index | None = None  # one a row, under a loader
     recipes: Mapping[str, Recipe] = MappingProxyType({})  # for the source to apply
 
+    def empty_batch(self, fields: Mapping[str, Field], rows: int) -> Batch:
+        """Arrays to fill, for the named fields as they are before any recipe."""
+        return {
+            name: self.allocate((rows, *fields[name].shape), fields[name].dtype)
+            for name in self.names
+        }
+
 
 class Traits(NamedTuple):
     is_slow: bool = False  # a row takes computing, not just copying

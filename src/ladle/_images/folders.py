@@ -9,6 +9,7 @@ import numpy as np
 
 from ladle._arguments import height_and_width, whole_number
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.encoded import is_vocabulary
 from ladle._dataset.fields import Classes, by_label
 from ladle._dataset.rowmaps import starts_of
 from ladle._errors import DataError, count_text, list_text
@@ -43,7 +44,7 @@ def open_images(
     from ladle._images.source import ImageSource  # imports Pillow
 
     sides = None if size is None else height_and_width("size", size, 1)
-    is_vocab = hasattr(type(classes), "id_limit")
+    is_vocab = is_vocabulary(classes)
     given = None if classes is None or is_vocab else _checked_classes(classes)
     root = absolute(os.path.expanduser(folder))
     names = _class_folders(root)
@@ -63,6 +64,7 @@ def open_images(
     if is_vocab:
         ids = classes.encode(names, unknown=-1).tolist()
         given = {label: name for label, name in zip(ids, names, strict=True) if label >= 0}
+        # Not the inverse of `given`: an existing hash may give two names one id.
         label_of = {name: label for label, name in zip(ids, names, strict=True) if label >= 0}
     else:
         given = names if given is None else given

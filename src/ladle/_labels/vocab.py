@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ladle._arguments import whole_number
+from ladle._arguments import unknown_id
 from ladle._errors import count_text
 from ladle._labels.ids import id_array
 from ladle._labels.keys import Key, checked, flattened, key_text
@@ -85,8 +85,7 @@ class Vocab:
 
     def encode(self, keys: Any, unknown: int | None = None) -> Index:
         """The keys' ids. A key that was never added is a KeyError, or gets the id `unknown`."""
-        if unknown is not None and not -(2**63) <= whole_number("unknown", unknown) < 2**63:
-            raise ValueError(f"unknown must fit in int64, and {unknown} does not.")
+        unknown = unknown_id(unknown)
         listed, shape = flattened(keys)
         ids = self._each_once(self._store.find, listed)
         if len(missing := np.flatnonzero(ids < 0)):

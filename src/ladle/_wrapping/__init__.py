@@ -48,7 +48,7 @@ class WrappedSource:
             n: items.field_of(first if k is None else first[k]) for n, k in self._keys.items()
         }
         # Code that puts a generator's state back after drawing shows only in what it returns.
-        both = self._empty(2, Reading(list(self.fields)))
+        both = Reading(list(self.fields)).empty_batch(self.fields, 2)
         self._store([first, second], np.zeros(2, np.int64), slice(2), both)
         self._draws = drew or any(map(_rows_differ, both.values()))
         classes = getattr(dataset, "classes", None)
@@ -66,7 +66,7 @@ class WrappedSource:
         seeds = reading.seeds
         if seeds is None:  # with no loader to vary them, fixed seeds would freeze the augmentation
             seeds = secrets.randbits(62) + np.arange(len(index))
-        batch = self._empty(len(index), reading)
+        batch = reading.empty_batch(self.fields, len(index))
         with generators.restored():
             if len(index) and not self._draws:
                 # Rows that draw nothing need no seeds of their own, and can be asked for together.
@@ -91,13 +91,6 @@ class WrappedSource:
             generators.seed(row_seeds)
             found.append(self._dataset[row])
         return found
-
-    def _empty(self, rows: int, reading: Reading) -> Batch:
-        batch = {}
-        for name in reading.names:
-            field = self.fields[name]
-            batch[name] = reading.allocate((rows, *field.shape), field.dtype)
-        return batch
 
     def _store(self, found: list[Any], index: Index, part: slice, batch: Batch) -> None:
         for name, out in batch.items():
