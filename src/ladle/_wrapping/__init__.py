@@ -67,14 +67,15 @@ class WrappedSource:
         if seeds is None:  # with no loader to vary them, fixed seeds would freeze the augmentation
             seeds = secrets.randbits(62) + np.arange(len(index))
         batch = reading.empty_batch(self.fields, len(index))
+        draws = self._draws  # read once: if another thread changed it, both loops could be skipped
         with generators.restored():
-            if len(index) and not self._draws:
+            if len(index) and not draws:
                 # Rows that draw nothing need no seeds of their own, and can be asked for together.
                 has_drawn = generators.watch(generators.seeds_for(seeds[:1])[0])
                 for part in _parts(len(index)):
                     self._store(self._unseeded(index[part].tolist()), index, part, batch)
-                self._draws = has_drawn()
-            for part in _parts(len(index)) if self._draws else ():
+                draws = self._draws = has_drawn()
+            for part in _parts(len(index)) if draws else ():
                 self._store(self._seeded(index[part].tolist(), seeds[part]), index, part, batch)
         return apply_recipes(batch, reading.recipes, reading.allocate)
 
