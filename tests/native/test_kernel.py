@@ -13,7 +13,8 @@ KEYS = st.integers(0, 2**64 - 1)
 
 
 def in_memory(kernel, *buffers):
-    return kernel.open_files(tuple(b.data for b in buffers), np.zeros((len(buffers), 4), np.int64))
+    stamps = np.zeros((len(buffers), 4), np.int64)
+    return kernel.open_files(tuple(b.data for b in buffers), stamps, True)
 
 
 @given(st.integers(2, 62), st.integers(-1, 1), KEYS, st.integers(0, 200))
@@ -67,7 +68,7 @@ def test_gather_copies_any_width_at_any_alignment_and_no_further(
     begin = 64 + -memory.ctypes.data % 64 + misalignment
     out = memory[begin : begin + len(index) * row_bytes]
     files = in_memory(either_kernel, first, second)
-    assert either_kernel.gather(files, index, [(starts, segments, row_bytes, out)]) is None
+    assert either_kernel.gather(files, index, [(starts, segments, row_bytes, out)], True) is None
     assert np.array_equal(out.reshape(len(index), -1), rows[index])
     assert not memory[:begin].any()
     assert not memory[begin + len(out) :].any()
@@ -80,7 +81,7 @@ def test_gather_copies_any_width_at_any_alignment_and_no_further(
 def test_gather_refuses_what_lies_outside_a_file(either_kernel, row, segment):
     column = (np.array([0, 10]), np.array([segment]), 1, np.empty(1, np.uint8))
     files = in_memory(either_kernel, np.ones(10, np.uint8))
-    assert either_kernel.gather(files, np.array([row]), [column]) == (-1, 0)
+    assert either_kernel.gather(files, np.array([row]), [column], True) == (-1, 0)
 
 
 @given(
@@ -110,19 +111,21 @@ def test_a_recipe_matches_its_twin_wherever_its_window_lies(sides, in_type, chan
         outputs.append(np.full((5, planes, *out_sides, depth), 7, result))
         column = np.array([0, 5]), np.array([[0, 1, values[0].nbytes]]), values[0].nbytes
         files = in_memory(kernel, misaligned)
-        assert not kernel.gather(files, np.arange(5)[::-1].copy(), [(*column, outputs[-1], recipe)])
+        assert not kernel.gather(
+            files, np.arange(5)[::-1].copy(), [(*column, outputs[-1], recipe)], True
+        )
     assert outputs[0].tobytes() == outputs[1].tobytes()
     for wrong in (recipe._replace(width=width + 1), recipe._replace(geometry=np.zeros(3, int))):
         with pytest.raises(ValueError, match="does not fit"):
             _kernel.gather(
-                in_memory(_kernel, misaligned), np.arange(5), [(*column, outputs[0], wrong)]
+                in_memory(_kernel, misaligned), np.arange(5), [(*column, outputs[0], wrong)], True
             )
 
 
 def test_the_binding_refuses_buffers_that_do_not_fit():
     files, three = in_memory(_kernel, np.ones(9, np.uint8)), np.zeros(3, np.int64)
     with pytest.raises(ValueError, match="do not fit"):
-        _kernel.gather(files, three, [(np.array([0, 9]), three, 1, np.empty(2, np.uint8))])
+        _kernel.gather(files, three, [(np.array([0, 9]), three, 1, np.empty(2, np.uint8))], True)
     with pytest.raises(ValueError, match="out of range"):
         _kernel.permute(np.array([5]), 5, 0)
     with pytest.raises(ValueError, match="overflow"):
@@ -147,7 +150,7 @@ def test_kernels_let_other_threads_run(work):
             if work == "permute":
                 _kernel.permute(index, 2**30, 1)
             else:
-                _kernel.gather(files, index, [column])
+                _kernel.gather(files, index, [column], True)
             if ran:
                 break
         assert ran

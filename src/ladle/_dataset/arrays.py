@@ -12,7 +12,7 @@ from ladle._dataset.rowmaps import groups, locate
 from ladle._dataset.source import Partition, Reading, Traits
 from ladle._native import twin
 from ladle._storage.files import FileSet
-from ladle._storage.table import FileTable
+from ladle._storage.ranges import Table
 from ladle._types import Array, Batch, Index
 
 
@@ -73,7 +73,7 @@ class ArraySource:
         self.files.table().sweep()
 
 
-def _read_and_convert(table: FileTable, column: Column, index: Index, out: Array) -> None:
+def _read_and_convert(table: Table, column: Column, index: Index, out: Array) -> None:
     for number, slots in groups(column.form_of[locate(column.starts, index)]):
         form = column.forms[number]
         stored = np.empty((len(slots), *form.shape), form.dtype)

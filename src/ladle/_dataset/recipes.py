@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle._dataset.fields import Field, field_bytes
 from ladle._native.twin import TYPES, PlainRecipe
-from ladle._storage.table import FileTable
+from ladle._storage.ranges import cook
 from ladle._types import Allocate, Array, Batch, DType, Index
 
 _FLOAT32 = np.dtype(np.float32)
@@ -128,11 +128,8 @@ class Recipe(NamedTuple):
         if self.geometry is None and not self._converts:
             return values
         stored = np.ascontiguousarray(values, self.stored.dtype).reshape(-1).view(np.uint8)
-        row_bytes, out = field_bytes(self.stored), allocate(shape, self.result.dtype)
-        starts, segment = np.array([0, len(values)]), np.array([[0, 0, row_bytes]])
-        FileTable([stored], np.zeros((1, 4), np.int64)).gather(
-            np.arange(len(values)), [(starts, segment, row_bytes, out, self.plain())]
-        )
+        out = allocate(shape, self.result.dtype)
+        cook(stored, field_bytes(self.stored), self.plain(), out)
         return out
 
 

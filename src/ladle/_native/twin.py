@@ -1,6 +1,8 @@
 """Each C kernel again in plain NumPy: the oracle in tests, and the fallback without a compiler."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +15,11 @@ CHECK_ALL, CHECK_SIZE, CHECK_ALWAYS = range(3)
 GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = 8
 _FEW_FILES = 8  # up to here, every read is followed by a sweep
+_ADVICE = 2**17
 _LOW_32 = np.uint64(0xFFFFFFFF)
 
-# A file's number (-1: an index or a segment was out of bounds), and errno (0: the file changed).
+# A file's number or one of these two, and errno (0: the file changed).
+OUT_OF_BOUNDS, COLD = -1, -2
 Fault = tuple[int, int]
 
 # What a recipe converts from. It converts to the last four, but never from a float to an integer.
@@ -105,8 +109,11 @@ class _Files(NamedTuple):
     read: Array  # which of them have been read from
 
 
-def open_files(sources: tuple[bytes | memoryview, ...], stamps: Index, /) -> Any:
-    """A table of paths and buffers. A path's stamp is (size, mtime in ns, inode, check)."""
+def open_files(sources: tuple[bytes | memoryview, ...], stamps: Index, may_map: bool, /) -> Any:
+    """A table of paths and buffers. A path's stamp is (size, mtime in ns, inode, check).
+
+    The twin never maps, since Python cannot survive a mapped file that shrinks.
+    """
     return _Files(sources, stamps.reshape(-1, 4), np.zeros(len(sources), bool))
 
 
@@ -127,28 +134,29 @@ def sweep(files: Any, /) -> Fault | None:
     return None
 
 
-def gather(files: Any, index: Index, columns: list[Column], /) -> Fault | None:
+def gather(files: Any, index: Index, columns: list[Column], wary: bool, /) -> Fault | None:
     """Copy the rows `index` of each column.
 
-    Segment s is (file, offset, stride), and holds the rows from starts[s] up to starts[s + 1].
+    Segment s is (file, offset, stride), and holds the rows from starts[s] up to starts[s + 1]. If
+    `wary`, it may give up with COLD on finding that it waits for a disk, as the twin never does.
     """
     for starts, segments, row_bytes, out, *recipes in columns:
         if not row_bytes or not len(index):
             continue
         if index.min() < starts[0] or index.max() >= starts[-1]:
-            return -1, 0
+            return OUT_OF_BOUNDS, 0
         found = np.searchsorted(starts, index, side="right") - 1
         file_of, offsets, strides = segments[found].T
         offsets = offsets + (index - starts[found]) * strides
         target = out.reshape(-1).view(np.uint8).reshape(len(index), -1)
         rows = np.empty((len(index), row_bytes), np.uint8) if recipes else target
-        by_file = np.argsort(file_of, kind="stable")
-        for slots in np.split(by_file, np.flatnonzero(np.diff(file_of[by_file])) + 1):
-            if fault := _copy(files, int(file_of[slots[0]]), offsets[slots], rows, slots):
-                return fault
+        places = np.arange(len(index)) * row_bytes
+        ranges = np.column_stack([file_of, offsets, np.full(len(index), row_bytes), places])
+        if fault := copy(files, ranges, rows, wary):
+            return fault
         for recipe in recipes:
             target[:] = _cook(recipe, rows).reshape(len(index), -1).view(np.uint8)
-    return sweep(files) if len(files.sources) <= _FEW_FILES else None
+    return _sweep_if_few(files)
 
 
 def _cook(recipe: PlainRecipe, rows: Array) -> Array:
@@ -176,23 +184,68 @@ def _cook(recipe: PlainRecipe, rows: Array) -> Array:
     return np.ascontiguousarray(values)
 
 
-def _copy(files: _Files, file: int, offsets: Index, rows: Array, slots: Index) -> Fault | None:
-    source, row_bytes = files.sources[file], rows.shape[1]
+def copy(files: Any, ranges: Index, out: Array, wary: bool, /) -> Fault | None:
+    """Fill `out` from ranges of (file, offset, bytes, place in `out`). `wary` is as in gather."""
+    target = out.reshape(-1).view(np.uint8)
+    for file, own in _by_file(ranges):
+        if not _are_inside(files, file, own).all() or not (
+            own[:, 3].min() >= 0 and (own[:, 3] <= len(target) - own[:, 2]).all()
+        ):
+            return OUT_OF_BOUNDS, 0
+        if isinstance(source := files.sources[file], memoryview):
+            _copy_buffer(np.frombuffer(source, np.uint8), own, target)
+        elif fault := _copy_file(files, file, own, target):
+            return fault
+    return _sweep_if_few(files)
+
+
+def advise(files: Any, ranges: Index, /) -> None:
+    """Have the system start to read these ranges. Those that make no sense are passed over."""
+    for file, own in _by_file(ranges):
+        own = own[_are_inside(files, file, own)]
+        if len(own) and isinstance(files.sources[file], bytes) and hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError), open(files.sources[file], "rb") as stream:
+                for _, offset, size, _ in own.tolist():
+                    for at in range(offset, offset + size, _ADVICE):
+                        part = min(_ADVICE, offset + size - at)
+                        os.posix_fadvise(stream.fileno(), at, part, os.POSIX_FADV_WILLNEED)
+
+
+def _by_file(ranges: Index) -> Iterator[tuple[int, Index]]:
+    ranges = ranges[np.argsort(ranges[:, 0], kind="stable")]
+    for own in np.split(ranges, np.flatnonzero(np.diff(ranges[:, 0])) + 1) if len(ranges) else ():
+        yield int(own[0, 0]), own
+
+
+def _are_inside(files: _Files, file: int, ranges: Index) -> Array:
+    if not 0 <= file < len(files.sources):
+        return np.zeros(len(ranges), bool)
+    source = files.sources[file]
     size = source.nbytes if isinstance(source, memoryview) else files.stamps[file, 0]
-    if offsets.min() < 0 or offsets.max() > size - row_bytes:
-        return -1, 0
-    if isinstance(source, memoryview):
-        data = np.frombuffer(source, np.uint8)
-        rows[slots] = np.lib.stride_tricks.sliding_window_view(data, row_bytes)[offsets]
-        return None
-    # Plain reads, since Python cannot survive a mapped file that shrinks.
+    _, offsets, sizes, _ = ranges.T
+    return np.asarray((offsets >= 0) & (sizes >= 0) & (offsets <= size - sizes))
+
+
+def _copy_buffer(data: Array, ranges: Index, target: Array) -> None:
+    windows = np.lib.stride_tricks.sliding_window_view
+    for size in set(np.unique(ranges[:, 2]).tolist()) - {0}:
+        _, offsets, _, places = ranges[ranges[:, 2] == size].T
+        windows(target, size, writeable=True)[places] = windows(data, size)[offsets]
+
+
+def _copy_file(files: _Files, file: int, ranges: Index, target: Array) -> Fault | None:
+    view = target.data
     try:
-        with open(source, "rb") as stream:
-            for slot, offset in zip(slots.tolist(), offsets.tolist(), strict=True):
+        with open(files.sources[file], "rb") as stream:
+            for _, offset, size, place in ranges.tolist():
                 stream.seek(offset)
-                if stream.readinto(rows[slot].data) != row_bytes:
+                if stream.readinto(view[place : place + size]) != size:
                     return file, 0
             files.read[file] = True
             return None if _is_same(os.fstat(stream.fileno()), files.stamps[file]) else (file, 0)
     except OSError as error:
         return file, error.errno or 0
+
+
+def _sweep_if_few(files: _Files) -> Fault | None:
+    return sweep(files) if len(files.sources) <= _FEW_FILES else None

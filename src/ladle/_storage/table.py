@@ -2,13 +2,15 @@
 
 import errno
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ladle._errors import DataError
 from ladle._native import kernel, twin
+from ladle._storage.ranges import Ranges, column_ranges, gather_by_ranges
+from ladle._storage.readahead import ReadAhead, disk_activity
 from ladle._types import Array, Index
 
 
@@ -29,24 +31,62 @@ def _as_int64(number: int) -> int:
 
 
 class FileTable:
-    """Paths and in-memory arrays to gather from. Each path has a stamp and a kind of check."""
+    """Paths and in-memory arrays to gather from. Each path has a stamp and a kind of check.
 
-    def __init__(self, sources: Sequence[str | Array], stamps: Index) -> None:
-        self._sources, self._stamps = sources, stamps
+    While reads go to a disk the table counts as cold, and announces each call's ranges first.
+    """
+
+    def __init__(self, sources: Sequence[str | Array], stamps: Index, mmap: bool = True) -> None:
+        self._sources, self._stamps, self._mmap = sources, stamps, mmap
         self._handle = kernel.open_files(
             tuple(
                 os.fsencode(source) if isinstance(source, str) else source.data
                 for source in sources
             ),
             stamps,
+            mmap,
         )
+        self._read_ahead = ReadAhead(self._handle, stamps[:, 0])
+        self._maps = mmap and kernel is not twin
+        self._is_cold = any(isinstance(source, str) for source in sources)
 
-    def gather(self, index: Index, columns: list[twin.Column]) -> None:
-        if fault := kernel.gather(self._handle, index, columns):
-            raise self._explain(*fault)
+    def gather(self, index: Index, columns: list[twin.Column], planned: bool = False) -> None:
+        if self._mmap:
+            self._read(kernel.gather, (index, columns), planned, column_ranges)
+        else:
+            gather_by_ranges(self, index, columns, planned)
+
+    def copy(self, ranges: Ranges, out: Array, planned: bool = False) -> None:
+        if not self._mmap:  # neighbours then share a read
+            ranges = ranges[np.lexsort((ranges[:, 1], ranges[:, 0]))]
+        self._read(kernel.copy, (ranges, out), planned, lambda ranges, _: ranges)
+
+    def expect(self, ranges: Ranges) -> bool:
+        return self._read_ahead.start(ranges) or self._is_cold
+
+    def _read(
+        self,
+        read: Callable[..., twin.Fault | None],
+        request: tuple[Any, Any],
+        planned: bool,
+        ranges_in: Callable[[Any, Any], Ranges],
+    ) -> None:
+        if not self._is_cold:
+            fault = read(self._handle, *request, True)
+            if not fault or fault[0] != twin.COLD:
+                return self._raise(fault)
+        before = disk_activity()
+        if not planned:
+            self._read_ahead.start(ranges_in(*request))
+        self._raise(read(self._handle, *request, False))
+        # Not every file system reports plain reads, and beside them advice costs little.
+        self._is_cold = disk_activity() != before or not self._maps
 
     def sweep(self) -> None:
-        if fault := kernel.sweep(self._handle):
+        self._raise(kernel.sweep(self._handle))
+
+    def _raise(self, fault: twin.Fault | None) -> None:
+        if fault:
             raise self._explain(*fault)
 
     def _explain(self, file: int, code: int) -> Exception:

@@ -113,13 +113,14 @@ static void close_files(PyObject *capsule) {
     PyMem_Free(self);
 }
 
-static int describe(ladle_file *file, PyObject *source, const int64_t *stamp) {
+static int describe(ladle_file *file, PyObject *source, const int64_t *stamp, int may_map) {
     if (PyBytes_Check(source)) {
         file->path = PyBytes_AsString(source);
         file->size = stamp[0];
         file->mtime_ns = stamp[1];
         file->inode = stamp[2];
         file->check = (char)stamp[3];
+        file->state = may_map ? FILE_UNTRIED : FILE_UNMAPPED;
         return require(file->size >= 0, "a size is negative");
     }
     Py_buffer buffer;
@@ -136,14 +137,16 @@ static int describe(ladle_file *file, PyObject *source, const int64_t *stamp) {
 static PyObject *open_files(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *sources, *capsule = NULL;
     Py_buffer stamps;
-    if (!PyArg_ParseTuple(args, "O!y*", &PyTuple_Type, &sources, &stamps)) return NULL;
+    int may_map;
+    if (!PyArg_ParseTuple(args, "O!y*p", &PyTuple_Type, &sources, &stamps, &may_map)) return NULL;
     const Py_ssize_t count = PyTuple_Size(sources);
     handle *self = PyMem_Calloc(1, sizeof *self);
     ladle_file *files = PyMem_Calloc((size_t)count, sizeof *files);
     if (!self || !files) PyErr_NoMemory();
     int ok = self && files && require(words(&stamps) == count * 4, "one stamp a source is needed");
     for (Py_ssize_t i = 0; ok && i < count; i++)
-        ok = describe(files + i, PyTuple_GetItem(sources, i), (int64_t *)stamps.buf + 4 * i);
+        ok = describe(files + i, PyTuple_GetItem(sources, i), (int64_t *)stamps.buf + 4 * i,
+                      may_map);
     if (ok) capsule = PyCapsule_New(self, CAPSULE, close_files);
     if (capsule) {
         self->table.files = files;
@@ -216,7 +219,8 @@ static int parse_column(PyObject *tuple, int64_t rows, column_parts *parts, ladl
 static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule, *list;
     Py_buffer index;
-    if (!PyArg_ParseTuple(args, "Oy*O!", &capsule, &index, &PyList_Type, &list)) return NULL;
+    int wary;
+    if (!PyArg_ParseTuple(args, "Oy*O!p", &capsule, &index, &PyList_Type, &list, &wary)) return NULL;
     const Py_ssize_t count = PyList_Size(list);
     const int64_t rows = words(&index);
     ladle_column *columns = PyMem_Calloc((size_t)count, sizeof *columns);
@@ -230,7 +234,7 @@ static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
     if (ok) {
         ladle_guard_install();
         Py_BEGIN_ALLOW_THREADS
-        failed = ladle_gather(&self->table, index.buf, rows, columns, count, &fault);
+        failed = ladle_gather(&self->table, index.buf, rows, columns, count, wary, &fault);
         Py_END_ALLOW_THREADS
     }
     for (Py_ssize_t i = 0; held && i < count; i++) /* releasing an unfilled buffer does nothing */
@@ -241,6 +245,45 @@ static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
     return report(failed, fault);
 }
 
+/* The table, if `ranges` holds whole ones. */
+static ladle_files *table_for(PyObject *capsule, const Py_buffer *ranges) {
+    handle *self = PyCapsule_GetPointer(capsule, CAPSULE);
+    return self && require(words(ranges) % 4 == 0, "a range is four int64") ? &self->table : NULL;
+}
+
+static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule;
+    Py_buffer ranges, out;
+    int wary;
+    if (!PyArg_ParseTuple(args, "Oy*w*p", &capsule, &ranges, &out, &wary)) return NULL;
+    ladle_files *table = table_for(capsule, &ranges);
+    ladle_fault fault = {0, 0};
+    int failed = 0;
+    if (table) {
+        ladle_guard_install();
+        Py_BEGIN_ALLOW_THREADS
+        failed = ladle_copy(table, ranges.buf, words(&ranges) / 4, out.buf, out.len, wary, &fault);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&ranges);
+    PyBuffer_Release(&out);
+    return report(failed, fault);
+}
+
+static PyObject *advise(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule;
+    Py_buffer ranges;
+    if (!PyArg_ParseTuple(args, "Oy*", &capsule, &ranges)) return NULL;
+    ladle_files *table = table_for(capsule, &ranges);
+    if (table) {
+        Py_BEGIN_ALLOW_THREADS
+        ladle_advise(table, ranges.buf, words(&ranges) / 4);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&ranges);
+    return none_unless_error();
+}
+
 static PyMethodDef methods[] = {
     {"permute", permute, METH_VARARGS, NULL},
     {"deal", deal, METH_VARARGS, NULL},
@@ -248,6 +291,8 @@ static PyMethodDef methods[] = {
     {"open_files", open_files, METH_VARARGS, NULL},
     {"sweep", sweep, METH_O, NULL},
     {"gather", gather, METH_VARARGS, NULL},
+    {"copy", copy, METH_VARARGS, NULL},
+    {"advise", advise, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

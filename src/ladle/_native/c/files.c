@@ -26,7 +26,7 @@ static int64_t nanoseconds(struct timespec time) {
     return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec);
 }
 
-static int64_t now(void) {
+int64_t ladle_now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return nanoseconds(time);
@@ -44,7 +44,7 @@ static int fail(ladle_fault *fault, int64_t file, int error) {
 }
 
 /* O_NONBLOCK: a pipe that took the file's place must not hang us. */
-static int open_file(const ladle_file *file) {
+int ladle_file_open(const ladle_file *file) {
     return open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
 }
 
@@ -71,7 +71,7 @@ void ladle_file_map(ladle_file *file) {
     int untried = FILE_UNTRIED;
     if (!atomic_compare_exchange_strong(&file->state, &untried, FILE_UNMAPPED)) return;
     if (mappings >= MOST_MAPPINGS || file->size == 0) return;
-    const int fd = open_file(file);
+    const int fd = ladle_file_open(file);
     if (fd < 0) return;
     void *base = mmap(NULL, (size_t)file->size, PROT_READ, MAP_SHARED, fd, 0);
     if (base != MAP_FAILED) {
@@ -95,8 +95,18 @@ void ladle_files_unmap(ladle_files *table) {
     }
 }
 
+int64_t ladle_file_at(const ladle_files *table, const void *address) {
+    for (int64_t i = 0; i < table->count; i++) {
+        const ladle_file *file = table->files + i;
+        if (file->state >= FILE_MAPPED &&
+            (uintptr_t)address - (uintptr_t)file->base < (uintptr_t)file->size)
+            return i;
+    }
+    return FAULT_BOUNDS;
+}
+
 /* The check comes after the reads, so that it vouches for them. */
-int ladle_reader_close(ladle_files *table, ladle_reader *reader, ladle_fault *fault) {
+static int close_reader(ladle_files *table, ladle_reader *reader, ladle_fault *fault) {
     if (reader->fd < 0) return 0;
     struct stat found;
     const int error = fstat(reader->fd, &found) ? errno : 0;
@@ -110,8 +120,8 @@ int ladle_reader_close(ladle_files *table, ladle_reader *reader, ladle_fault *fa
 int ladle_file_read(ladle_files *table, int64_t file, int64_t offset, int64_t bytes, char *out,
                     ladle_reader *reader, ladle_fault *fault) {
     if (reader->fd < 0 || reader->file != file) {
-        if (ladle_reader_close(table, reader, fault)) return -1;
-        *reader = (ladle_reader){open_file(&table->files[file]), file};
+        if (close_reader(table, reader, fault)) return -1;
+        *reader = (ladle_reader){ladle_file_open(&table->files[file]), file};
         if (reader->fd < 0) return fail(fault, file, errno);
     }
     for (int64_t done = 0; done < bytes;) {
@@ -124,7 +134,7 @@ int ladle_file_read(ladle_files *table, int64_t file, int64_t offset, int64_t by
 
 /* Checks the files that no read will check again: mapped ones, and those only watched. */
 int ladle_files_sweep(ladle_files *table, int force, ladle_fault *fault) {
-    const int64_t start = now();
+    const int64_t start = ladle_now();
     if (!force && start < table->next_sweep_ns) return 0;
     int64_t checked = 0;
     for (int64_t i = 0; i < table->count; i++) {
@@ -139,6 +149,12 @@ int ladle_files_sweep(ladle_files *table, int force, ladle_fault *fault) {
         checked++;
     }
     if (table->count > FEW_FILES && checked)
-        table->next_sweep_ns = start + (now() - start) * REST_PER_SWEEP;
+        table->next_sweep_ns = start + (ladle_now() - start) * REST_PER_SWEEP;
     return 0;
+}
+
+int ladle_files_finish(ladle_files *table, ladle_reader *reader, int failed, ladle_fault *fault) {
+    if (!failed) return close_reader(table, reader, fault) ? -1 : ladle_files_sweep(table, 0, fault);
+    if (reader->fd >= 0) close(reader->fd);
+    return -1;
 }

@@ -1,12 +1,11 @@
 /* Copies rows, picked by index from many files, into one buffer a column. */
 #include <errno.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "stream.h"
 
 enum {
-    BLOCK = 256,
+    BLOCK = WATCHED_ROWS,
     AHEAD = 16,
     BEYOND_CACHE = 2 << 20, /* an output that will have left the cache before it is used */
 };
@@ -36,6 +35,7 @@ typedef struct {
     char *stored_row; /* where a row that is not mapped waits for its recipe */
     ladle_reader reader;
     ladle_fault *fault;
+    ladle_watch watch;
     int failed;
 } job;
 
@@ -48,7 +48,7 @@ typedef struct {
 } copies;
 
 static int out_of_bounds(job *work) {
-    *work->fault = (ladle_fault){-1, 0};
+    *work->fault = (ladle_fault){FAULT_BOUNDS, 0};
     return -1;
 }
 
@@ -106,9 +106,7 @@ INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t
         if (how == PLAIN) memcpy(to, from, (size_t)bytes);
         else if (how == STREAMED) streaming_copy(to, from, bytes);
         else ladle_cook(column->recipe, rows->slot[i], from, to, work->scratch, work->streaming);
-        /* A cut zeroes the end of what it reaches, so only rows that end in zero are suspect. */
-        if (!((const volatile char *)from)[bytes - 1] && !ladle_file_intact(rows->file[i]))
-            return rows->file[i];
+        if (ladle_row_was_cut(rows->file[i], from, bytes)) return rows->file[i];
     }
     return NULL;
 }
@@ -134,31 +132,25 @@ static const ladle_file *copy(const job *work, const copies *rows) {
 static void gather_column(void *argument) {
     job *work = argument;
     copies rows;
-    for (int64_t at = 0; at < work->count; at += BLOCK) {
-        const int count = work->count - at < BLOCK ? (int)(work->count - at) : BLOCK;
+    const int64_t fitting = WATCHED_BYTES / work->column->row_bytes + 1;
+    const int step = fitting < BLOCK ? (int)fitting : BLOCK;
+    for (int64_t at = 0; at < work->count; at += step) {
+        const int count = work->count - at < step ? (int)(work->count - at) : step;
         if (resolve(work, at, count, &rows)) return;
         const ladle_file *cut = copy(work, &rows);
         if (cut) {
             *work->fault = (ladle_fault){cut - work->table->files, 0};
             return;
         }
+        if (ladle_watch_look(&work->watch, work->fault)) return;
     }
     work->failed = 0;
 }
 
-static int64_t file_at(const ladle_files *table, const void *address) {
-    for (int64_t i = 0; i < table->count; i++) {
-        const ladle_file *file = table->files + i;
-        if (file->state >= FILE_MAPPED &&
-            (uintptr_t)address - (uintptr_t)file->base < (uintptr_t)file->size)
-            return i;
-    }
-    return -1;
-}
-
 int ladle_gather(ladle_files *table, const int64_t *index, int64_t count,
-                 const ladle_column *columns, int64_t column_count, ladle_fault *fault) {
-    job work = {.table = table, .index = index, .count = count, .reader = {-1, -1}, .fault = fault};
+                 const ladle_column *columns, int64_t column_count, int wary, ladle_fault *fault) {
+    job work = {.table = table, .index = index, .count = count, .reader = {-1, -1}, .fault = fault,
+                .watch = ladle_watch_start(wary)};
     for (int64_t c = 0; c < column_count && !work.failed; c++) {
         const ladle_column *column = work.column = columns + c;
         if (!column->row_bytes) continue;
@@ -166,19 +158,14 @@ int ladle_gather(ladle_files *table, const int64_t *index, int64_t count,
         work.scratch = column->recipe ? ladle_recipe_scratch(column->recipe) : NULL;
         work.stored_row = column->recipe ? malloc((size_t)column->row_bytes) : NULL;
         work.failed = 1;
-        *fault = (ladle_fault){-1, ENOMEM};
+        *fault = (ladle_fault){FAULT_BOUNDS, ENOMEM};
         if (!column->recipe || (work.scratch && work.stored_row)) {
             const void *address = ladle_guarded(gather_column, &work);
-            if (address) *fault = (ladle_fault){file_at(table, address), 0};
+            if (address) *fault = (ladle_fault){ladle_file_at(table, address), 0};
         }
         free(work.scratch);
         free(work.stored_row);
     }
     end_streaming();
-    if (work.failed) {
-        if (work.reader.fd >= 0) close(work.reader.fd);
-        return -1;
-    }
-    if (ladle_reader_close(table, &work.reader, fault)) return -1;
-    return ladle_files_sweep(table, 0, fault);
+    return ladle_files_finish(table, &work.reader, work.failed, fault);
 }

@@ -36,7 +36,7 @@ enum { CHECK_ALL, CHECK_SIZE, CHECK_ALWAYS };
 typedef struct {
     const char *base; /* valid once state is FILE_MAPPED or FILE_BUFFER */
     int64_t size;
-    const char *sentinel; /* see ladle_file_intact */
+    const char *sentinel; /* see ladle_row_was_cut */
     _Atomic int state;
     char sentinel_value;
     char check;
@@ -51,8 +51,9 @@ typedef struct {
 } ladle_files;
 
 /* What stopped a read. */
+enum { FAULT_BOUNDS = -1, FAULT_COLD = -2 };
 typedef struct {
-    int64_t file; /* -1: an index or a segment was out of bounds */
+    int64_t file; /* or one of the two above */
     int error;    /* errno, or 0 if the file is no longer the one described */
 } ladle_fault;
 
@@ -65,18 +66,38 @@ typedef struct {
 /* These return 0, or -1 after filling in the fault. */
 int ladle_file_read(ladle_files *, int64_t file, int64_t offset, int64_t bytes, char *out,
                     ladle_reader *, ladle_fault *);
-int ladle_reader_close(ladle_files *, ladle_reader *, ladle_fault *);
 int ladle_files_sweep(ladle_files *, int force, ladle_fault *);
+/* Ends a call that read: closes its descriptor and, unless it has failed, checks the files. */
+int ladle_files_finish(ladle_files *, ladle_reader *, int failed, ladle_fault *);
 
+int64_t ladle_now(void);
+int ladle_file_open(const ladle_file *);
+int64_t ladle_file_at(const ladle_files *, const void *address);
 void ladle_file_map(ladle_file *);
 void ladle_files_unmap(ladle_files *);
 
 /* The rest of a shrunken file's last page reads as zeros, without a signal. The sentinel is the
  * last byte of the file's final page that was not zero, so any cut that changes a value either
- * clears the sentinel or makes reading it fault. */
-INLINE int ladle_file_intact(const ladle_file *file) {
-    return !file->sentinel || *(const volatile char *)file->sentinel == file->sentinel_value;
+ * clears the sentinel or makes reading it fault. Only rows that end in zero are suspect. */
+INLINE int ladle_row_was_cut(const ladle_file *file, const char *row, int64_t bytes) {
+    return !((const volatile char *)row)[bytes - 1] && file->sentinel &&
+           *(const volatile char *)file->sentinel != file->sentinel_value;
 }
+
+/* watch.c */
+
+/* Notices that a copy waits for a disk, at almost no cost while it does not. */
+typedef struct {
+    int wary;
+    long disk_activity;
+    int64_t looked_ns;
+} ladle_watch;
+
+enum { WATCHED_BYTES = 1 << 20, WATCHED_ROWS = 256 }; /* the most to copy between two looks */
+
+ladle_watch ladle_watch_start(int wary);
+/* Returns 0, or -1 after setting the fault to FAULT_COLD. */
+int ladle_watch_look(ladle_watch *, ladle_fault *);
 
 /* guard.c */
 
@@ -121,6 +142,16 @@ typedef struct {
 void ladle_locate(const int64_t *starts, int64_t start_count, const int64_t *values,
                   int64_t count, int64_t *found);
 int ladle_gather(ladle_files *, const int64_t *index, int64_t count, const ladle_column *columns,
-                 int64_t column_count, ladle_fault *);
+                 int64_t column_count, int wary, ladle_fault *);
+
+/* ranges.c */
+
+typedef struct {
+    int64_t file, offset, bytes, place;
+} ladle_range;
+
+int ladle_copy(ladle_files *, const ladle_range *, int64_t count, char *out, int64_t out_bytes,
+               int wary, ladle_fault *);
+void ladle_advise(ladle_files *, const ladle_range *, int64_t count);
 
 #endif

@@ -1,0 +1,25 @@
+"""How much memory there is for cached files."""
+
+import contextlib
+import os
+from pathlib import Path, PurePosixPath
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def available_memory() -> int:
+    """What the system has free or can reclaim, within the limits of this process's cgroups."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")]
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/meminfo").read_text().splitlines():
+            if line.startswith("MemAvailable:"):
+                limits.append(1024 * int(line.split()[1]))
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in ("", "memory"):  # version 2, or version 1
+                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                inner = PurePosixPath(group.lstrip("/"))
+                for folder in (inner, *inner.parents):
+                    with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                        limits.append(int((_CGROUPS / controllers / folder / name).read_text()))
+    return min(limits)

@@ -1,0 +1,125 @@
+/* Works on byte ranges of a table's files: copies them, or has the system start to read them. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "kernel.h"
+
+enum {
+    AHEAD = 8,
+    GAP = 8 << 10,          /* copying this much costs less than another system call */
+    LONGEST_READ = 1 << 19, /* of several ranges at once */
+    ADVICE = 128 << 10,     /* Linux ignores what exceeds a device's read-ahead, by default this */
+};
+
+static int is_inside(const ladle_files *table, const ladle_range *range) {
+    return (uint64_t)range->file < (uint64_t)table->count && range->offset >= 0 &&
+           range->bytes >= 0 && range->offset <= table->files[range->file].size - range->bytes;
+}
+
+typedef struct {
+    ladle_files *table;
+    const ladle_range *ranges, *end;
+    char *out, *scratch;
+    ladle_reader reader;
+    ladle_fault *fault;
+    ladle_watch watch;
+    int failed;
+} job;
+
+/* One read serves `first` and the ranges that closely follow it. Returns the next, or NULL. */
+static const ladle_range *read_together(job *work, const ladle_range *first) {
+    const ladle_range *next = first + 1;
+    int64_t bytes = first->bytes;
+    for (; bytes <= LONGEST_READ && next < work->end && next->file == first->file; next++) {
+        const int64_t start = next->offset - first->offset;
+        if (start < 0 || start > bytes + GAP || start + next->bytes > LONGEST_READ) break;
+        if (start + next->bytes > bytes) bytes = start + next->bytes;
+    }
+    const int alone = next == first + 1;
+    if (!alone && !work->scratch && !(work->scratch = malloc(LONGEST_READ))) {
+        *work->fault = (ladle_fault){FAULT_BOUNDS, ENOMEM};
+        return NULL;
+    }
+    char *to = alone ? work->out + first->place : work->scratch;
+    if (ladle_file_read(work->table, first->file, first->offset, bytes, to, &work->reader,
+                        work->fault))
+        return NULL;
+    for (const ladle_range *one = first; !alone && one < next; one++)
+        memcpy(work->out + one->place, to + (one->offset - first->offset), (size_t)one->bytes);
+    return next;
+}
+
+static void copy_all(void *argument) {
+    job *work = argument;
+    int64_t unwatched = 0;
+    for (const ladle_range *range = work->ranges; range < work->end;) {
+        if (unwatched > WATCHED_BYTES) {
+            if (ladle_watch_look(&work->watch, work->fault)) return;
+            unwatched = 0;
+        }
+        unwatched += range->bytes + WATCHED_BYTES / WATCHED_ROWS;
+        if (work->end - range > AHEAD) {
+            const ladle_file *later = work->table->files + range[AHEAD].file;
+            if (later->state >= FILE_MAPPED) __builtin_prefetch(later->base + range[AHEAD].offset);
+        }
+        ladle_file *file = work->table->files + range->file;
+        if (file->state == FILE_UNTRIED) ladle_file_map(file);
+        if (file->state < FILE_MAPPED) {
+            if (!(range = read_together(work, range))) return;
+            continue;
+        }
+        if (range->bytes) {
+            const char *from = file->base + range->offset;
+            memcpy(work->out + range->place, from, (size_t)range->bytes);
+            if (ladle_row_was_cut(file, from, range->bytes)) {
+                *work->fault = (ladle_fault){range->file, 0};
+                return;
+            }
+        }
+        range++;
+    }
+    work->failed = ladle_watch_look(&work->watch, work->fault);
+}
+
+int ladle_copy(ladle_files *table, const ladle_range *ranges, int64_t count, char *out,
+               int64_t out_bytes, int wary, ladle_fault *fault) {
+    *fault = (ladle_fault){FAULT_BOUNDS, 0};
+    for (const ladle_range *one = ranges; one < ranges + count; one++)
+        if (!is_inside(table, one) || one->place < 0 || one->place > out_bytes - one->bytes)
+            return -1;
+    job work = {table, ranges, ranges + count, out, NULL, {-1, -1}, fault, ladle_watch_start(wary), 1};
+    const void *address = ladle_guarded(copy_all, &work);
+    if (address) *fault = (ladle_fault){ladle_file_at(table, address), 0};
+    free(work.scratch);
+    return ladle_files_finish(table, &work.reader, work.failed, fault);
+}
+
+/* Only a hint, so nothing here can fail: the read that follows finds any fault. */
+void ladle_advise(ladle_files *table, const ladle_range *ranges, int64_t count) {
+    const int64_t page = sysconf(_SC_PAGESIZE);
+    ladle_reader reader = {-1, -1};
+    for (const ladle_range *range = ranges; range < ranges + count; range++) {
+        if (!is_inside(table, range)) continue;
+        ladle_file *file = table->files + range->file;
+        if (file->state == FILE_UNTRIED) ladle_file_map(file);
+        const int state = file->state;
+        if (state == FILE_BUFFER) continue;
+        if (state != FILE_MAPPED && reader.file != range->file) {
+            if (reader.fd >= 0) close(reader.fd);
+            reader = (ladle_reader){ladle_file_open(file), range->file};
+        }
+        const int64_t end = range->offset + range->bytes;
+        for (int64_t at = range->offset & -page; at < end; at += ADVICE) {
+            const int64_t bytes = end - at < ADVICE ? end - at : ADVICE;
+            if (state == FILE_MAPPED) madvise((void *)(file->base + at), (size_t)bytes, MADV_WILLNEED);
+#ifdef POSIX_FADV_WILLNEED
+            else posix_fadvise(reader.fd, at, bytes, POSIX_FADV_WILLNEED);
+#endif
+        }
+    }
+    if (reader.fd >= 0) close(reader.fd);
+}
