@@ -7,6 +7,7 @@ from ladle import transforms
 from ladle._batches import rng, split_batch
 from ladle._dataset.concat import concat
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.mixture import mix
 from ladle._errors import DataError
 from ladle._images.folders import open_images
 from ladle._labels.compact import compact
@@ -23,6 +24,7 @@ __all__ = [
     "Vocab",
     "compact",
     "concat",
+    "mix",
     "open_images",
     "rng",
     "split_batch",

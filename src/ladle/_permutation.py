@@ -21,6 +21,9 @@ class Purpose(enum.IntEnum):
     ROW_SEEDS = 2
     SPLIT = 3
     SAMPLE = 4
+    TURNS = 5
+    CYCLES = 6
+    BUCKETS = 7
 
 
 def derive_key(purpose: Purpose, *numbers: int) -> int:

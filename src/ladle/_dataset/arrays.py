@@ -1,6 +1,5 @@
 """The source for rows that lie in arrays: in files, in the cache or in memory."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,11 +7,11 @@ import numpy as np
 from ladle._dataset.columns import Column, join_columns
 from ladle._dataset.fields import Classes, Field, field_bytes
 from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.rowmaps import groups, locate
+from ladle._dataset.rowmaps import Runs, groups, locate
 from ladle._dataset.source import Partition, Reading, Traits
 from ladle._native import twin
 from ladle._storage.files import FileSet
-from ladle._storage.ranges import Table
+from ladle._storage.ranges import Table, merged
 from ladle._types import Array, Batch, Index
 
 
@@ -55,12 +54,16 @@ class ArraySource:
             else:
                 out = allocate((len(index), *column.field.shape), column.field.dtype)
                 if row_bytes is None:
-                    _read_and_convert(table, column, index, out)
+                    read_and_convert(table, column, index, out, reading.planned)
                 else:
                     requests.append((column.starts, column.segments, row_bytes, out))
             batch[name] = out
-        table.gather(index, requests)
+        table.gather(index, requests, reading.planned)
         return apply_recipes(batch, unfused, allocate)
+
+    def expect(self, rows: Runs) -> bool:
+        ranges = np.concatenate([column.ranges(rows) for column in self.columns.values()])
+        return self.files.table().expect(merged(ranges, 0))
 
     def partitions(self) -> list[Partition]:
         paths = self.files.paths
@@ -73,10 +76,9 @@ class ArraySource:
         self.files.table().sweep()
 
 
-def _read_and_convert(table: Table, column: Column, index: Index, out: Array) -> None:
+def read_and_convert(table: Table, column: Column, index: Index, out: Array, planned: bool) -> None:
     for number, slots in groups(column.form_of[locate(column.starts, index)]):
         form = column.forms[number]
         stored = np.empty((len(slots), *form.shape), form.dtype)
-        row_bytes = math.prod(form.shape) * form.dtype.itemsize
-        table.gather(index[slots], [(column.starts, column.segments, row_bytes, stored)])
+        table.gather(index[slots], [(column.starts, column.segments, form.nbytes, stored)], planned)
         out[slots] = form.decode(stored)

@@ -7,8 +7,8 @@ import numpy as np
 
 from ladle._dataset.fields import Classes, Field
 from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.rowmaps import groups, locate, starts_of
-from ladle._dataset.source import Partition, Reading, Source, Traits, file_count
+from ladle._dataset.rowmaps import Runs, groups, locate, starts_of
+from ladle._dataset.source import Partition, Reading, Source, Traits, expect, file_count
 from ladle._types import Batch, Index
 
 
@@ -38,12 +38,20 @@ class ChainSource:
         batch = reading.empty_batch(self.fields, len(index))
         for part, slots in groups(locate(self._starts, index)):
             seeds = None if reading.seeds is None else reading.seeds[slots]
-            theirs = Reading(reading.names, reading.allocate, seeds)
+            theirs = reading._replace(seeds=seeds, recipes={})
             for name, values in (
                 self._parts[part].read(index[slots] - self._starts[part], theirs).items()
             ):
                 batch[name][slots] = values
         return apply_recipes(batch, reading.recipes, reading.allocate)
+
+    def expect(self, rows: Runs) -> bool:
+        firsts, lengths = rows.cut(self._starts)
+        missing = [
+            expect(self._parts[part], Runs(firsts[slots] - self._starts[part], lengths[slots]))
+            for part, slots in groups(locate(self._starts, firsts))
+        ]
+        return any(missing)
 
     def partitions(self) -> list[Partition]:
         # Each part's partition with the most files comes first, so that those end up together.

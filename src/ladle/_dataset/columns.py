@@ -1,12 +1,14 @@
 """One field of an array source: where each of its rows lies, and in what form."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ladle._dataset.fields import Field
-from ladle._dataset.rowmaps import starts_of
+from ladle._dataset.rowmaps import Runs, locate, starts_of
+from ladle._storage.ranges import Ranges, ranges_of
 from ladle._types import Array, DType, Index, Shape
 
 
@@ -17,6 +19,10 @@ class Form(NamedTuple):
     shape: Shape
     name: str | None = None  # the part of a structured dtype that is wanted
     fortran: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def field(self) -> Field:
         dtype = self.dtype if self.name is None else self.dtype[self.name]
@@ -47,6 +53,15 @@ class Column(NamedTuple):
     def is_plain(self) -> bool:
         """Whether a copy of the stored bytes is all that a read takes."""
         return self.forms == (Form(self.field.dtype, self.field.shape),)
+
+    def ranges(self, rows: Runs) -> Ranges:
+        """The bytes that hold these rows."""
+        firsts, lengths = rows.cut(self.starts)
+        found = locate(self.starts, firsts)
+        ranges = ranges_of(firsts, self.starts, self.segments, 0)
+        last_rows = np.array([form.nbytes for form in self.forms])[self.form_of[found]]
+        ranges[:, 2] = (lengths - 1) * self.segments[found, 2] + last_rows
+        return ranges
 
     def renumbered(self, first_file: int) -> "Column":
         return self._replace(segments=self.segments + np.array([first_file, 0, 0]))

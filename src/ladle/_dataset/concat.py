@@ -14,14 +14,7 @@ from ladle._permutation import MOST_ROWS
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
     """A view of the datasets' rows one after another. They must have the same fields."""
-    if isinstance(datasets, Dataset):
-        raise TypeError("concat takes a list of datasets: ladle.concat([a, b]).")
-    parts = list(datasets)
-    if not parts:
-        raise ValueError("concat needs at least one dataset.")
-    for part in parts:
-        if not isinstance(part, Dataset):
-            raise TypeError(f"concat takes ladle datasets, not {type(part).__name__}.")
+    parts = listed_datasets("concat", datasets)
     fields = _common_fields(parts)
     sources = list({id(part._source): part._source for part in parts}.values())
     if max(sum(map(len, parts)), sum(map(len, sources))) > MOST_ROWS:
@@ -39,6 +32,18 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     joined = ArraySource.joined(arrays, fields, classes)
     joined.files.table()  # takes over the parts' hold on the cache
     return Dataset(joined, rows)
+
+
+def listed_datasets(function: str, datasets: Iterable[Dataset]) -> list[Dataset]:
+    if isinstance(datasets, Dataset):
+        raise TypeError(f"{function} takes a list of datasets, such as [a, b].")
+    parts = list(datasets)
+    if not parts:
+        raise ValueError(f"{function} needs at least one dataset.")
+    for part in parts:
+        if not isinstance(part, Dataset):
+            raise TypeError(f"{function} takes ladle datasets, not {type(part).__name__}.")
+    return parts
 
 
 def _common_fields(parts: list[Dataset]) -> dict[str, Field]:

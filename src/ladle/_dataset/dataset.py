@@ -15,9 +15,9 @@ from ladle._arguments import field_names, function, one_of, seed_number, whole_n
 from ladle._dataset import by_file, splitting
 from ladle._dataset.encoded import encoded_source
 from ladle._dataset.fields import Classes, Field, field_bytes
-from ladle._dataset.rowmaps import Listed, RowMap, Runs, compose, pieces
+from ladle._dataset.rowmaps import Listed, RowMap, Runs, compose, is_scattered, pieces, runs_of
 from ladle._dataset.saving import save
-from ladle._dataset.source import File, Reading, Source
+from ladle._dataset.source import File, Reading, Source, expect
 from ladle._errors import count_text, list_text, size_text
 from ladle._processors import default_workers
 from ladle._types import Array, Batch, Index
@@ -165,6 +165,12 @@ class Dataset:
 
     def _read(self, index: Index, reading: Reading | None = None) -> Batch:
         return self._source.read(self._rows(index), reading or Reading(self._names))
+
+    def _expect(self, firsts: Index, lengths: Index) -> bool:
+        return expect(self._source, runs_of(self._rows, Runs(firsts, lengths)))
+
+    def _is_scattered(self) -> bool:
+        return is_scattered(self._rows)
 
     def _check(self) -> None:
         self._source.check()

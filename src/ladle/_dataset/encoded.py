@@ -7,7 +7,8 @@ import numpy as np
 from ladle._arguments import unknown_id
 from ladle._dataset.fields import Field
 from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.source import Partition, Reading, Source
+from ladle._dataset.rowmaps import Runs
+from ladle._dataset.source import Partition, Reading, Source, expect
 from ladle._types import Batch, Index
 
 _ID = np.dtype(np.int64)
@@ -43,6 +44,9 @@ class EncodedSource:
             ids = batch[self._name] = reading.allocate(keys.shape, _ID)
             ids[...] = self._vocab.encode(keys, self._unknown)
         return apply_recipes(batch, ours, reading.allocate)
+
+    def expect(self, rows: Runs) -> bool:
+        return expect(self._inner, rows)
 
     def partitions(self) -> list[Partition]:
         return self._inner.partitions()

@@ -21,6 +21,14 @@ class Field:
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape}"
 
+    @property
+    def _is_ragged(self) -> bool:
+        return False
+
+
+def length_name(field: str) -> str:
+    return f"{field}_length"
+
 
 def field_bytes(field: Field) -> int:
     return math.prod(field.shape) * field.dtype.itemsize

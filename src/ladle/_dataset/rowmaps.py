@@ -13,6 +13,7 @@ from ladle._types import Array, Index
 _CHEAP_ROWS = 2**16
 _MOST_DEPTH = 6
 _PIECE_ROWS = 2**18
+_SAMPLES, _NEAR_ROWS = 255, 16
 
 
 class RowMap(Protocol):
@@ -142,20 +143,41 @@ def groups(labels: Index) -> Iterator[tuple[int, Index]]:
 def compose(view: RowMap, of: RowMap) -> RowMap:
     """The map of a view whose row numbers are those of another view."""
     if isinstance(view, Runs) and isinstance(of, Runs):
-        firsts, lengths = view.cut(of.starts)
-        return Runs(of(firsts), lengths)
+        return runs_of(of, view)
     listed = isinstance(view, Listed) or isinstance(of, Listed)
     return _settled(_Composed(view, of), listed)
+
+
+def runs_of(rows: RowMap, view: Runs) -> Runs:
+    """What a view of `rows` maps to, as stretches of consecutive rows."""
+    if isinstance(rows, Runs):
+        firsts, lengths = view.cut(rows.starts)
+        return Runs(rows(firsts), lengths)
+    found = [Runs(rows(view(index)), np.ones_like(index)) for index in pieces(len(view))]
+    return _end_to_end(found or [view], [0] * max(len(found), 1))
+
+
+def _end_to_end(runs: Sequence[Runs], shifts: Sequence[int]) -> Runs:
+    return Runs(
+        np.concatenate([one.firsts + shift for one, shift in zip(runs, shifts, strict=True)]),
+        np.concatenate([np.diff(one.starts) for one in runs]),
+    )
+
+
+def is_scattered(rows: RowMap) -> bool:
+    """Whether neighbours in the view mostly lie far apart in the source, going by a sample."""
+    if len(rows) < 2:
+        return False
+    index = np.arange(_SAMPLES, dtype=np.int64) * max((len(rows) - 1) // _SAMPLES, 1)
+    index = index[index < len(rows) - 1]
+    return bool(np.median(np.abs(rows(index + 1) - rows(index))) > _NEAR_ROWS)
 
 
 def join(maps: Sequence[RowMap], shifts: Sequence[int]) -> RowMap:
     """The maps one after another, each one's results shifted."""
     runs = [one for one in maps if isinstance(one, Runs)]
     if len(runs) == len(maps):
-        return Runs(
-            np.concatenate([one.firsts + shift for one, shift in zip(runs, shifts, strict=True)]),
-            np.concatenate([np.diff(one.starts) for one in runs]),
-        )
+        return _end_to_end(runs, shifts)
     joined = _Joined(maps, shifts)
     computed_rows = sum(len(one) for one in maps if not isinstance(one, Listed))
     return _settled(joined, computed_rows <= _CHEAP_ROWS)

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from ladle._dataset.fields import Classes, Field
 from ladle._dataset.recipes import Recipe
+from ladle._dataset.rowmaps import Runs
 from ladle._types import Allocate, Batch, Index
 
 
@@ -35,6 +36,7 @@ class Reading(NamedTuple):
     allocate: Allocate = np.empty
     seeds: Index | None = None  # one a row, under a loader
     recipes: Mapping[str, Recipe] = MappingProxyType({})  # for the source to apply
+    planned: bool = False  # `expect` has been told of these rows
 
     def empty_batch(self, fields: Mapping[str, Field], rows: int) -> Batch:
         """Arrays to fill, for the named fields as they are before any recipe."""
@@ -70,6 +72,16 @@ class Source(Protocol):
 
     def check(self) -> None:
         """Raise DataError if a file has changed since it was opened."""
+
+
+@runtime_checkable
+class ReadsAhead(Protocol):
+    def expect(self, rows: Runs) -> bool:
+        """Start to fetch rows that will be wanted soon. Returns whether any was missing."""
+
+
+def expect(source: Source, rows: Runs) -> bool:
+    return isinstance(source, ReadsAhead) and source.expect(rows)
 
 
 def file_count(partition: Partition) -> int:

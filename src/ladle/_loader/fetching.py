@@ -3,12 +3,15 @@
 import time
 from typing import NamedTuple
 
+import numpy as np
+
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.source import Reading
+from ladle._loader.scouting import Scout
 from ladle._order.epoch import INDEX, SEED, EpochOrder
 from ladle._order.schedule import Schedule
 from ladle._transforms.pipeline import Pipeline
-from ladle._types import Allocate, Batch
+from ladle._types import Allocate, Array, Batch, Index
 
 _ROW_KEY_BYTES = 20
 
@@ -29,6 +32,8 @@ class Fetcher(NamedTuple):
     order: EpochOrder
     schedule: Schedule
     allocate: Allocate
+    scout: Scout | None = None
+    number: int = 0  # of the pass, which tells a worker process that a new one has begun
 
     @property
     def batch_bytes(self) -> int:
@@ -37,9 +42,11 @@ class Fetcher(NamedTuple):
     def fetch(self, steps: range) -> Chunk:
         """One read serves all the steps, so small batches share the cost of getting to the C."""
         began = time.perf_counter()
-        keys, ends = self.order.deal(map(self.schedule.spans, steps))
+        if self.scout is not None:
+            self.scout.announce(steps.start * self.schedule.size, self.dataset._expect)
+        keys, ends = self.order.deal(map(self.schedule.spans, steps), self._lengths_of)
         recipes = self.pipeline.recipes(keys[SEED])
-        reading = Reading(self.dataset._names, self.allocate, keys[SEED], recipes)
+        reading = Reading(self.dataset._names, self.allocate, keys[SEED], recipes, bool(self.scout))
         rows = self.dataset._read(keys[INDEX], reading) | keys
         batches = [rows]
         if len(ends) > 1:
@@ -60,3 +67,8 @@ class Fetcher(NamedTuple):
                 error = raised
                 break
         return Chunk(done, error, time.perf_counter() - began)
+
+    def _lengths_of(self, index: Index) -> Array:
+        name = self.order.inputs.bucket_by or ""
+        # Seeds that are the same everywhere, so that all ranks sort a wrapped dataset alike.
+        return np.asarray(self.dataset._read(index, Reading([name], seeds=index))[name])

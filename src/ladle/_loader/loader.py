@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from ladle._arguments import one_of, seed_number, whole_number
+from ladle._arguments import one_of, whole_number
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.mixture import Mixture
 from ladle._errors import count_text
-from ladle._loader import state as state_format
 from ladle._loader.buffers import BufferPool
 from ladle._loader.cursor import Cursor
 from ladle._loader.fetching import Fetcher
 from ladle._loader.handover import Handover
+from ladle._loader.ordering import Ordering
 from ladle._loader.prefetch import prefetch
 from ladle._loader.ranks import find_ranks
+from ladle._loader.scouting import Scout
 from ladle._loader.staffing import Staffing
 from ladle._loader.stats import Stats
 from ladle._order.epoch import ROW_KEYS, EpochOrder
@@ -38,10 +38,14 @@ class Loader:
     Besides the fields, a batch has `_index`, `_weight` and `_seed`, with one entry a row.
 
     Args:
-        dataset: From `ladle.open`, `ladle.open_images` or `ladle.wrap`.
+        dataset: From `ladle.open`, `ladle.open_images`, `ladle.wrap` or `ladle.mix`.
         batch_size: Rows a rank.
         global_batch_size: Rows over all ranks, instead. It need not divide evenly.
-        shuffle: Whether each epoch takes the rows in a uniformly random order of its own.
+        shuffle: True gives each epoch a uniformly random order of its own. "block" gives one with
+            long reads, for data beyond RAM.
+        block_size: Under "block", the rows that are read together. By default up to 1 MiB.
+        window_size: Under "block", the rows that are mixed together. By default 256 blocks or more.
+        bucket_by: A field of lengths, or of unequal rows. Each batch has rows of similar length.
         seed: Decides the order and `_seed`. It must be the same on every rank.
         last_batch: What becomes of a short last batch: "keep", "pad" with filler rows, "merge"
             with the batch before, or "drop".
@@ -60,11 +64,14 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: Dataset | Mixture,
         batch_size: int | None = None,
         *,
         global_batch_size: int | None = None,
-        shuffle: bool = False,
+        shuffle: bool | Literal["block"] = False,
+        block_size: int | None = None,
+        window_size: int | None = None,
+        bucket_by: str | None = None,
         seed: int = 0,
         last_batch: str = "keep",
         rank: int | None = None,
@@ -74,6 +81,9 @@ class Loader:
         workers: int | None = None,
         executor: str | Executor | None = None,
     ) -> None:
+        self._given, shares = dataset, None
+        if isinstance(dataset, Mixture):
+            dataset, shares = dataset._dataset, dataset._shares
         self._dataset = _checked_dataset(dataset)
         self._is_global = global_batch_size is not None
         if self._is_global == (batch_size is not None):
@@ -82,9 +92,8 @@ class Loader:
         self._size = whole_number(
             self._size_name, global_batch_size if self._is_global else batch_size, 1
         )
-        if not isinstance(shuffle, bool | np.bool_):
-            raise ValueError(f"shuffle must be True or False, not {shuffle!r}.")
-        self._fingerprint = state_format.Fingerprint(len(dataset), seed_number(seed), bool(shuffle))
+        sizes = block_size, window_size
+        self._ordering = Ordering(dataset, shares, shuffle, seed, sizes, bucket_by)
         self._last_batch = one_of("last_batch", last_batch, LAST_BATCH_MODES)
         self._rank = None if rank is None else whole_number("rank", rank, 0)
         self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
@@ -97,12 +106,13 @@ class Loader:
         self._spare_buffers = self._staffing.most_chunks * len(dataset.fields)
         self._buffers = BufferPool(self._spare_buffers)
         is_random = bool(shuffle) or traits.is_random or not self._pipeline.is_empty
-        self._cursor = Cursor(len(dataset), is_random)
+        self._cursor = Cursor(len(self._given), is_random)
         self._stats = Stats()
+        self._passes = 0
 
     @property
-    def dataset(self) -> Dataset:
-        return self._dataset
+    def dataset(self) -> Dataset | Mixture:
+        return self._given
 
     @property
     def epoch(self) -> int:
@@ -127,11 +137,12 @@ class Loader:
         return self._schedule().steps
 
     def __repr__(self) -> str:
-        schedule, (_, seed, shuffle) = self._schedule(), self._fingerprint
+        schedule, (length, seed, order, *_) = self._schedule(), self._ordering.inputs
+        shuffle = order if isinstance(order, bool) else "block"
         rank, world_size = find_ranks(self._rank, self._world_size)
         return (
             f"<{type(self).__module__}.{type(self).__name__}: {count_text(schedule.steps, 'step')} "
-            f"over {count_text(len(self._dataset), 'row')}, {self._size_name}={self._size}, "
+            f"over {count_text(length, 'row')}, {self._size_name}={self._size}, "
             f"shuffle={shuffle!r}, seed={seed}, last_batch={self._last_batch!r}, "
             f"workers={self._staffing.workers}; rank {rank} of {world_size}, epoch {self.epoch}, "
             f"step {self.step}>"
@@ -145,9 +156,9 @@ class Loader:
         # A generator, so that the epoch and the ranks are settled at the first next().
         asked = perf_counter()
         self._dataset._check()
-        run, handover = self._cursor.begin(self._schedule), self._handover()
+        run, handover = self._cursor.begin(self._begin), self._handover()
         stats = self._stats = Stats()
-        fetcher = self._fetcher(run.epoch, run.schedule, handover)
+        fetcher = self._with_scout(self._fetcher(run.epoch, run.schedule, handover))
         with closing(prefetch(lambda: self._staffing.crew(fetcher, handover))) as chunks:
             for batches, error, _ in chunks:
                 for batch in map(handover.deliver, batches):
@@ -183,21 +194,37 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, after the batches delivered so far. The same on every rank."""
-        return state_format.encode(self._fingerprint, self.epoch, self._cursor.position)
+        return self._ordering.state(self.epoch, self._cursor.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a state, saved with any world size or batch size."""
-        self._cursor.load(*state_format.decode(state, self._fingerprint))
+        """Make the next pass go on from a state, saved with any world size or batch size.
+
+        Under `bucket_by`, the global batch size may change only between epochs.
+        """
+        self._cursor.load(*self._ordering.load(state, self._schedule().size))
 
     def _schedule(self, start: Position = START) -> Schedule:
         rank, world_size = find_ranks(self._rank, self._world_size)
         size = self._size if self._is_global else self._size * world_size
-        length = self._fingerprint.length
+        length = self._ordering.inputs.length
         return Schedule(length, size, self._last_batch, self._accumulate, rank, world_size, start)
 
+    def _begin(self, start: Position) -> Schedule:
+        schedule = self._schedule(start)
+        self._ordering.begin(start, schedule.size)
+        return schedule
+
+    def _with_scout(self, fetcher: Fetcher) -> Fetcher:
+        scout, row_bytes = None, self._dataset._row_bytes()
+        if self._ordering.is_sequential:
+            scout = Scout.worth_sending(fetcher.order, fetcher.schedule, row_bytes)
+        if scout is not None and not self._passes:
+            scout.warn_if_too_large(row_bytes)
+        self._passes += 1
+        return fetcher._replace(scout=scout, number=self._passes)
+
     def _fetcher(self, epoch: int, schedule: Schedule, handover: Handover) -> Fetcher:
-        length, seed, shuffle = self._fingerprint
-        order = EpochOrder(length, shuffle, seed, epoch)
+        order = EpochOrder(self._ordering.inputs, epoch, schedule.size)
         return Fetcher(self._dataset, self._pipeline, order, schedule, handover.allocate)
 
     def _handover(self) -> Handover:

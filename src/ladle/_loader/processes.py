@@ -61,7 +61,9 @@ class ProcessPool:
 
     def fetch(self, fetcher: Fetcher, steps: range) -> Chunk:
         with self._lane() as lane:
-            task = worker.Task(steps, fetcher.order, fetcher.schedule)
+            task = worker.Task(
+                steps, fetcher.order, fetcher.schedule, fetcher.scout, fetcher.number
+            )
             chunk: Chunk = self._ask(lane, task, fetcher.allocate)
         return chunk
 

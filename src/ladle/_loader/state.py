@@ -1,26 +1,40 @@
 """Loader state as JSON primitives. A stored format: see docs/formats.md."""
 
+import hashlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+from ladle._order.blocks import BlockSizes
+from ladle._order.epoch import OrderInputs
 from ladle._order.schedule import Position
 
 _VERSION = 1
+_ALWAYS = ("version", "epoch", "rows", "window_rows", "length", "seed", "shuffle")
+_INPUTS = ("length", "seed", "shuffle", *BlockSizes._fields, "mixture", "bucket_by")
+_SAME = {"length": "data", "mixture": "datasets and weights"}
+BUCKET_ROWS = "global_batch_size"
 
 
-class Fingerprint(NamedTuple):
-    """All that the order depends on, but for the epoch."""
+def _fingerprint(inputs: OrderInputs) -> dict[str, Any]:
+    keys: dict[str, Any] = {"length": inputs.length, "seed": inputs.seed, "shuffle": inputs.shuffle}
+    if isinstance(inputs.shuffle, BlockSizes):
+        keys |= {"shuffle": "block", **inputs.shuffle._asdict()}
+    if inputs.shares is not None:
+        numbers = " ".join(map(str, (*inputs.shares.lengths, *inputs.shares.counts)))
+        keys["mixture"] = hashlib.sha256(numbers.encode()).hexdigest()[:16]
+    if inputs.bucket_by is not None:
+        keys["bucket_by"] = inputs.bucket_by
+    return keys
 
-    length: int
-    seed: int
-    shuffle: bool
+
+def encode(
+    inputs: OrderInputs, epoch: int, position: Position, global_batch_size: int | None
+) -> dict[str, Any]:
+    state = {"version": _VERSION, "epoch": epoch, **position._asdict(), **_fingerprint(inputs)}
+    return state if inputs.bucket_by is None else state | {BUCKET_ROWS: global_batch_size}
 
 
-def encode(fingerprint: Fingerprint, epoch: int, position: Position) -> dict[str, Any]:
-    return {"version": _VERSION, "epoch": epoch, **position._asdict(), **fingerprint._asdict()}
-
-
-def decode(state: Any, fingerprint: Fingerprint) -> tuple[int, Position]:
+def check_version(state: Any) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"A loader's state is a dict, not a {type(state).__name__}.")
     if "version" in state and state["version"] != _VERSION:
@@ -28,21 +42,35 @@ def decode(state: Any, fingerprint: Fingerprint) -> tuple[int, Position]:
             f"This state has format version {state['version']!r}, and this ladle reads version "
             f"{_VERSION}. Upgrade ladle."
         )
-    if missing := [key for key in encode(fingerprint, 0, Position()) if key not in state]:
+    if missing := [key for key in _ALWAYS if key not in state]:
         raise ValueError(f"This is not a state from Loader.state_dict(): it lacks {missing}.")
-    for name, ours in fingerprint._asdict().items():
-        if state[name] != ours:
+
+
+def block_sizes(state: Mapping[str, Any]) -> BlockSizes:
+    block, window = map(state.get, BlockSizes._fields)
+    if type(block) is not int or type(window) is not int or not 0 < block <= window:
+        raise ValueError(
+            f"This state is damaged: it has block_size {block!r} and window_size {window!r}."
+        )
+    return BlockSizes(block, window)
+
+
+def decode(state: Mapping[str, Any], inputs: OrderInputs) -> tuple[int, Position]:
+    fingerprint = _fingerprint(inputs)
+    for name in _INPUTS:
+        theirs, ours = state.get(name), fingerprint.get(name)
+        if theirs != ours:
             raise ValueError(
-                f"This state was saved with {name} {state[name]!r}, but this loader has {name} "
+                f"This state was saved with {name} {theirs!r}, but this loader has {name} "
                 f"{ours!r}, so resuming would repeat some rows and skip others. Use the same "
-                f"{'data' if name == 'length' else name}, or start a new epoch with set_epoch."
+                f"{_SAME.get(name, name)}, or start a new epoch with set_epoch."
             )
     epoch, rows, window_rows = numbers = state["epoch"], state["rows"], state["window_rows"]
     if any(type(number) is not int or number < 0 for number in numbers) or not (
-        window_rows <= rows <= fingerprint.length
+        window_rows <= rows <= inputs.length
     ):
         raise ValueError(
             f"This state is damaged: epoch {epoch!r}, rows {rows!r} and window_rows "
-            f"{window_rows!r} are no place in {fingerprint.length:,} rows."
+            f"{window_rows!r} are no place in {inputs.length:,} rows."
         )
     return epoch, Position(rows, window_rows)

@@ -15,6 +15,7 @@ import numpy as np
 from ladle._loader import parcels
 from ladle._loader.buffers import BufferPool
 from ladle._loader.fetching import Fetcher
+from ladle._loader.scouting import Scout
 from ladle._order.epoch import EpochOrder
 from ladle._order.schedule import Schedule
 
@@ -23,6 +24,8 @@ class Task(NamedTuple):
     steps: range
     order: EpochOrder
     schedule: Schedule
+    scout: Scout | None
+    pass_number: int
 
 
 def serve(fetcher: Fetcher, windows: dict[Connection, mmap.mmap], parent: int) -> None:
@@ -37,10 +40,14 @@ def serve(fetcher: Fetcher, windows: dict[Connection, mmap.mmap], parent: int) -
         torch.default_generator.seed()
         torch.set_num_threads(1)  # its threads did not survive the fork, and it would wait for them
     fetcher = fetcher._replace(allocate=BufferPool(2 * len(fetcher.dataset.fields)))
+    pass_number = None
     try:
         while True:
             tasks = [(pipe, pipe.recv()) for pipe in wait(windows) if isinstance(pipe, Connection)]
             for pipe, task in sorted(tasks, key=lambda one: one[1].steps.start if one[1] else 0):
+                if task and task.pass_number != pass_number:  # else it keeps what it has learnt
+                    _, order, schedule, scout, pass_number = task
+                    fetcher = fetcher._replace(order=order, schedule=schedule, scout=scout)
                 pipe.send(_answer(fetcher, task, windows[pipe]))
     except (EOFError, OSError):  # the parent has gone
         os._exit(0)
@@ -51,7 +58,7 @@ def _answer(fetcher: Fetcher, task: Task | None, window: mmap.mmap) -> parcels.P
         if task is None:
             fetcher.dataset._check()
             return parcels.wrap(None, window)
-        chunk = fetcher._replace(order=task.order, schedule=task.schedule).fetch(task.steps)
+        chunk = fetcher.fetch(task.steps)
         if chunk.error is not None:
             chunk = chunk._replace(error=parcels.portable(chunk.error))
         return parcels.wrap(chunk, window)

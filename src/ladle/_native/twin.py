@@ -15,6 +15,7 @@ CHECK_ALL, CHECK_SIZE, CHECK_ALWAYS = range(3)
 GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = 8
 _FEW_FILES = 8  # up to here, every read is followed by a sweep
+_SHORT = 1024  # a mixture's sources up to this length are shuffled like a deck of cards
 _ADVICE = 2**17
 _LOW_32 = np.uint64(0xFFFFFFFF)
 
@@ -96,6 +97,48 @@ def deal(
         weights[at : at + count] = weight
         at += count
     seeds[:] = stream(key, positions) >> np.uint64(1)
+
+
+def blend(positions: Index, sources: Index, phase_key: int, shuffle: bool, /) -> None:
+    """Replace each position in an epoch of a mixture by its row.
+
+    A source is (positions an epoch, first row, rows, rows drawn in this cycle, cycle, key).
+    """
+    starts = [0, *np.cumsum(sources[:, 0]).tolist()]
+    if positions.size and not 0 <= positions.min() <= positions.max() < starts[-1]:
+        raise ValueError("a value is out of range")
+    turns = positions.astype(object if starts[-1] > 2**31 else np.int64)
+    groups = [(0, len(sources), np.arange(len(positions)), turns)]
+    while groups:
+        low, high, slots, turns = groups.pop()
+        if len(slots) and high - low == 1:
+            positions[slots] = _draw(sources[low], turns.astype(np.int64), shuffle)
+        elif len(slots):
+            middle = (low + high) // 2
+            all_, lower = starts[high] - starts[low], starts[middle] - starts[low]
+            line = turns * lower + stream(phase_key, np.array([middle])).item() % all_
+            before = line // all_
+            is_lower = (line + lower) // all_ > before
+            groups.append((low, middle, slots[is_lower], before[is_lower]))
+            groups.append((middle, high, slots[~is_lower], (turns - before)[~is_lower]))
+
+
+def _draw(source: Index, turns: Index, shuffle: bool) -> Index:
+    _, first, length, drawn, cycle, key = source.view(np.uint64).tolist()
+    laps, draws = np.divmod(turns + drawn, length)
+    for lap in np.unique(laps).tolist() if shuffle else ():
+        cycle_key = stream(key, np.array([(cycle + lap) % 2**64], np.uint64)).item()
+        rows = draws[laps == lap]
+        if length > _SHORT:
+            permute(rows, length, cycle_key)
+        else:
+            deck = list(range(length))
+            for place, number in enumerate(stream(cycle_key, np.arange(rows.max() + 1)).tolist()):
+                pick = place + ((number >> 32) * (length - place) >> 32)
+                deck[place], deck[pick] = deck[pick], deck[place]
+            rows = np.array(deck)[rows]
+        draws[laps == lap] = rows
+    return np.asarray(first + draws)
 
 
 def locate(starts: Index, values: Index, found: Index, /) -> None:

@@ -1,25 +1,53 @@
 """An epoch's order: from positions to rows and their seeds. A stored format."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from ladle._native import kernel
+from ladle._order.blend import Blend
+from ladle._order.blocks import BlockShuffle, BlockSizes
+from ladle._order.buckets import Buckets, LengthsOf
 from ladle._order.schedule import Span
 from ladle._permutation import Purpose, derive_key, permute
-from ladle._types import Batch
+from ladle._types import Batch, Index
 
 INDEX, WEIGHT, SEED = "_index", "_weight", "_seed"
 ROW_KEYS = (INDEX, WEIGHT, SEED)
 
 
-class EpochOrder:
-    def __init__(self, length: int, shuffle: bool, seed: int, epoch: int) -> None:
-        self._length = length
-        self._shuffle_key = derive_key(Purpose.SHUFFLE, seed, epoch) if shuffle else None
-        self._seed_key = derive_key(Purpose.ROW_SEEDS, seed, epoch)
+class Shares(NamedTuple):
+    """A mixture: the rows that each source has, and how many of them an epoch takes."""
 
-    def deal(self, steps: Iterable[list[Span]]) -> tuple[Batch, list[int]]:
+    lengths: tuple[int, ...]
+    counts: tuple[int, ...]
+
+
+class OrderInputs(NamedTuple):
+    """All that the order depends on, but for the epoch and, under bucket_by, the global batch."""
+
+    length: int
+    seed: int
+    shuffle: bool | BlockSizes
+    shares: Shares | None = None
+    bucket_by: str | None = None  # an integer field
+
+
+class EpochOrder:
+    def __init__(self, inputs: OrderInputs, epoch: int, global_batch_size: int) -> None:
+        length, seed, shuffle, shares, bucket_by = self.inputs = inputs
+        self._shuffle_key = derive_key(Purpose.SHUFFLE, seed, epoch)
+        self._seed_key = derive_key(Purpose.ROW_SEEDS, seed, epoch)
+        self._blend = None if shares is None else Blend(*shares, shuffle, seed, epoch)
+        self.blocks = None
+        if shares is None and isinstance(shuffle, BlockSizes):
+            self.blocks = BlockShuffle(length, shuffle, self._shuffle_key)
+        self._buckets = None
+        if bucket_by is not None:
+            self._buckets = Buckets(length, global_batch_size, bool(shuffle), seed, epoch)
+
+    def deal(self, steps: Iterable[list[Span]], lengths_of: LengthsOf) -> tuple[Batch, list[int]]:
         """The three keys for the rows of several steps, and where each step's rows end."""
         spans, ends, rows = [], [], 0
         for step in steps:
@@ -27,9 +55,21 @@ class EpochOrder:
                 spans.append(span)
                 rows += span[1]
             ends.append(rows)
-        index, seeds = np.empty(rows, np.int64), np.empty(rows, np.int64)
+        positions, seeds = np.empty(rows, np.int64), np.empty(rows, np.int64)
         weights = np.empty(rows, np.float32)
-        kernel.deal(spans, self._seed_key, index, seeds, weights)
-        if self._shuffle_key is not None:
-            permute(index, self._length, self._shuffle_key)
+        kernel.deal(spans, self._seed_key, positions, seeds, weights)
+        if self._buckets is None:
+            index = self._rows_at(positions)
+        else:
+            index = self._buckets.rows(positions, self._rows_at, lengths_of)
         return {INDEX: index, WEIGHT: weights, SEED: seeds}, ends
+
+    def _rows_at(self, positions: Index) -> Index:
+        """It may overwrite the positions."""
+        if self._blend is not None:
+            return self._blend(positions)
+        if self.blocks is not None:
+            return self.blocks(positions)
+        if self.inputs.shuffle:
+            permute(positions, self.inputs.length, self._shuffle_key)
+        return positions

@@ -36,7 +36,7 @@ class Schedule:
         world_size: int,
         start: Position = START,
     ) -> None:
-        self._length, self._size, self._accumulate = length, global_batch_size, accumulate
+        self._length, self.size, self._accumulate = length, global_batch_size, accumulate
         self._rank, self._world_size, self._start = rank, world_size, start
         full, tail = divmod(length, global_batch_size)
         self._end = length - tail if last_batch == "drop" else length
@@ -47,17 +47,18 @@ class Schedule:
         self.first_step = self.steps
         if start.rows < self._end:
             self.first_step = min(start.rows // global_batch_size, self.steps - 1)
-        self.usual_rows = max(share(global_batch_size, world_size, rank)[1], 1)
+        self.own_first, own_rows = share(global_batch_size, world_size, rank)
+        self.usual_rows = max(own_rows, 1)
         self._least_rows = self.usual_rows if last_batch == "pad" else 1
 
     def _boundary(self, step: int) -> int:
         """The position at which a step's global batch begins."""
-        return max(step * self._size, self._start.rows) if step < self.steps else self._end
+        return max(step * self.size, self._start.rows) if step < self.steps else self._end
 
     def _window_start(self, step: int) -> int:
         first = step - step % self._accumulate
         if first > self.first_step:
-            return first * self._size
+            return first * self.size
         # The window in which a resumed run begins takes over the one that was open.
         return self._start.rows - self._start.window_rows
 
@@ -78,5 +79,5 @@ class Schedule:
     def position_after(self, step: int) -> Position:
         if step + 1 >= self.steps:
             return Position(self._length)
-        rows = (step + 1) * self._size
+        rows = (step + 1) * self.size
         return Position(rows, rows - self._window_start(step + 1))

@@ -8,6 +8,7 @@ import torch
 
 import ladle
 from ladle._batches import count_rows
+from ladle._dataset.mixture import Mixture
 from ladle._loader.buffers import BufferPool
 from ladle._loader.handover import Handover
 from ladle._types import Batch
@@ -27,7 +28,7 @@ class Loader(ladle.Loader):
 
     def __init__(
         self,
-        dataset: ladle.Dataset,
+        dataset: ladle.Dataset | Mixture,
         batch_size: int | None = None,
         *,
         device: Device | None = None,

@@ -85,6 +85,24 @@ static PyObject *deal(PyObject *Py_UNUSED(module), PyObject *args) {
     return none_unless_error();
 }
 
+static PyObject *blend(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer positions, sources;
+    unsigned long long key;
+    int shuffle;
+    if (!PyArg_ParseTuple(args, "w*y*Kp", &positions, &sources, &key, &shuffle)) return NULL;
+    const int64_t count = words(&positions);
+    if (require(count >= 0 && words(&sources) % 6 == 0, "bad buffer sizes")) {
+        PyThreadState *thread = release_for(count);
+        const int ok =
+            ladle_blend(positions.buf, count, sources.buf, words(&sources) / 6, key, shuffle);
+        reacquire(thread);
+        require(ok, "a value is out of range");
+    }
+    PyBuffer_Release(&positions);
+    PyBuffer_Release(&sources);
+    return none_unless_error();
+}
+
 static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer starts, values, found;
     if (!PyArg_ParseTuple(args, "y*y*w*", &starts, &values, &found)) return NULL;
@@ -287,6 +305,7 @@ static PyObject *advise(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyMethodDef methods[] = {
     {"permute", permute, METH_VARARGS, NULL},
     {"deal", deal, METH_VARARGS, NULL},
+    {"blend", blend, METH_VARARGS, NULL},
     {"locate", locate, METH_VARARGS, NULL},
     {"open_files", open_files, METH_VARARGS, NULL},
     {"sweep", sweep, METH_O, NULL},

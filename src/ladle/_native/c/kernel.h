@@ -24,9 +24,28 @@
 
 /* order.c */
 
+/* SplitMix64's output at a position. */
+INLINE uint64_t ladle_stream(uint64_t key, uint64_t position) {
+    uint64_t x = key + UINT64_C(0x9E3779B97F4A7C15) * (position + 1);
+    x = (x ^ (x >> 30)) * UINT64_C(0xBF58476D1CE4E5B9);
+    x = (x ^ (x >> 27)) * UINT64_C(0x94D049BB133111EB);
+    return x ^ (x >> 31);
+}
+
 void ladle_permute(int64_t *values, int64_t count, int64_t length, uint64_t key);
 void ladle_deal(int64_t first, int64_t count, float weight, uint64_t key, int64_t *positions,
                 int64_t *seeds, float *weights);
+
+/* blend.c */
+
+typedef struct {
+    int64_t count, first, length, drawn;
+    uint64_t cycle, key;
+} ladle_source;
+
+/* Returns 0 if a position or a source is out of range, or memory has run out. */
+int ladle_blend(int64_t *positions, int64_t count, const ladle_source *, int64_t source_count,
+                uint64_t phase_key, int shuffle);
 
 /* files.c */
 

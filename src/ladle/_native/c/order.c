@@ -1,14 +1,7 @@
 /* The shuffle and the row seeds. Checkpoints depend on every bit: see docs/formats.md. */
 #include "kernel.h"
 
-#define GAMMA UINT64_C(0x9E3779B97F4A7C15)
 enum { ROUNDS = 8, LANES = 64 };
-
-INLINE uint64_t mix(uint64_t x) {
-    x = (x ^ (x >> 30)) * UINT64_C(0xBF58476D1CE4E5B9);
-    x = (x ^ (x >> 27)) * UINT64_C(0x94D049BB133111EB);
-    return x ^ (x >> 31);
-}
 
 /* A Feistel network on (high, low), where low has low_bits bits and high < high_limit. That domain
  * exceeds the length by less than its square root, so values seldom need a second pass. */
@@ -57,7 +50,7 @@ VECTORISED(permute, permute_all,
 void ladle_permute(int64_t *values, int64_t count, int64_t length, uint64_t key) {
     network net;
     for (int round = 0; round < ROUNDS; round++)
-        net.keys[round] = mix(key + GAMMA * (uint64_t)(round + 1));
+        net.keys[round] = ladle_stream(key, (uint64_t)round);
     net.low_bits = (uint32_t)(64 - __builtin_clzll((uint64_t)length - 1)) / 2;
     net.high_limit = (uint32_t)((length - 1) >> net.low_bits) + 1;
     permute(&net, values, count, length);
@@ -68,7 +61,7 @@ void ladle_deal(int64_t first, int64_t count, float weight, uint64_t key, int64_
     for (int64_t i = 0; i < count; i++) {
         const uint64_t position = (uint64_t)first + (uint64_t)i;
         positions[i] = (int64_t)position;
-        seeds[i] = (int64_t)(mix(key + GAMMA * (position + 1)) >> 1);
+        seeds[i] = (int64_t)(ladle_stream(key, position) >> 1);
         weights[i] = weight;
     }
 }

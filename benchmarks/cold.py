@@ -1,0 +1,173 @@
+"""Data that is not in memory: each run is a fresh process, after the files' pages were dropped."""
+
+import itertools
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import ladle
+from benchmarks.limits import bytes_from_disk, drop_cache, memory_limit
+from benchmarks.race import private_bytes
+from benchmarks.report import Targets, table
+from benchmarks.scale import in_fresh_process
+from benchmarks.workloads import IMAGES, TABULAR, Workload
+
+SMALL_ROWS = replace(TABULAR, rows=16_000_000, files=64)
+LARGE_ROWS = replace(IMAGES, rows=27_000, files=32)
+LIMIT = 2**30  # a quarter of either
+ROUNDS, SECONDS = 3, 4.0
+
+# Yields how many rows it has just delivered, and perhaps their batch.
+Reader = Callable[[Workload, Path], Iterator[tuple[float, dict | None]]]
+
+
+class Run(NamedTuple):
+    rate: float
+    amplification: float  # bytes from the disk over bytes delivered
+    rates_by_eighth: list[float]
+    private_by_eighth: list[int]
+
+
+def _row_bytes(workload: Workload) -> int:
+    dtype, shape = workload.fields["data"]
+    return np.dtype(dtype).itemsize * int(np.prod(shape))
+
+
+def in_sequence(workload: Workload, folder: Path, threads: int) -> Iterator[tuple[float, None]]:
+    def read(path: Path) -> int:
+        buffer = bytearray(2**20)
+        with open(path, "rb", buffering=0) as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+            return sum(iter(partial(stream.readinto, buffer), 0))
+
+    with ThreadPoolExecutor(threads) as pool:
+        for size in pool.map(read, sorted(folder.iterdir())):
+            yield size / _row_bytes(workload), None
+
+
+def plain_memmaps(workload: Workload, folder: Path) -> Iterator[tuple[int, dict]]:
+    shards = [np.asarray(np.load(path, mmap_mode="r")) for path in sorted(folder.iterdir())]
+    starts = np.cumsum([0, *map(len, shards)])
+    generator = np.random.default_rng()
+    for _ in range(workload.rows // workload.batch_size):  # a permutation would cost it memory
+        index = generator.integers(0, workload.rows, workload.batch_size)
+        files = np.searchsorted(starts, index, "right") - 1
+        places = zip(files.tolist(), (index - starts[files]).tolist(), strict=True)
+        yield len(index), {"data": np.stack([shards[file][row] for file, row in places])}
+
+
+def with_ladle(
+    workload: Workload, folder: Path, shuffle: bool | str, **options: bool
+) -> Iterator[tuple[int, dict]]:
+    for batch in ladle.Loader(ladle.open(folder, **options), workload.batch_size, shuffle=shuffle):
+        yield len(batch["data"]), batch
+
+
+def _run(read: Reader, workload: Workload, folder: Path, seconds: float, limit: int | None) -> Run:
+    drop_cache(folder)
+    marks, private, kept, rows = [0.0], [], [], 0.0
+    with memory_limit(limit):
+        before, began = bytes_from_disk(), time.perf_counter()
+        for count, batch in read(workload, folder):
+            rows += count
+            elapsed = time.perf_counter() - began
+            if rows >= workload.rows * len(marks) / 8:
+                marks.append(elapsed)
+                private.append(private_bytes(os.getpid()))
+                kept.append(batch and {"data": batch["data"][:8].copy()})
+            if elapsed > seconds:
+                break
+        from_disk = bytes_from_disk() - before
+    for one in filter(None, [*kept, batch]):
+        workload.check(one)
+    if from_disk < 0.5 * rows * _row_bytes(workload):
+        raise AssertionError(f"{folder} was not read from a disk")
+    rates = [workload.rows / 8 / (end - start) for start, end in itertools.pairwise(marks)]
+    return Run(rows / elapsed, from_disk / (rows * _row_bytes(workload)), rates, private)
+
+
+def _compare(
+    title: str,
+    readers: dict[str, Reader],
+    workload: Workload,
+    folder: Path,
+    seconds: float,
+    limit: int | None,
+) -> dict[str, Run]:
+    """The readers take turns, and each one's median run counts."""
+    runs: dict[str, list[Run]] = {name: [] for name in readers}
+    for _, (name, read) in itertools.product(range(ROUNDS), readers.items()):
+        runs[name].append(in_fresh_process(_run, read, workload, folder, seconds, limit))
+    medians = {name: sorted(each)[ROUNDS // 2] for name, each in runs.items()}
+    rows = [
+        [
+            name,
+            f"{run.rate / 1e3:,.1f}",
+            " to ".join(f"{pick(runs[name]).rate / 1e3:,.1f}" for pick in (min, max)),
+            f"{run.rate * _row_bytes(workload) / 1e6:,.0f}",
+            f"{run.amplification:,.2f}x",
+        ]
+        for name, run in medians.items()
+    ]
+    table(title, ["", "k rows/s", "range", "MB/s", "read over wanted"], rows)
+    return medians
+
+
+def _block_shuffle(folder: Path, targets: Targets) -> None:
+    readers = {f"in sequence, {n} at once": partial(in_sequence, threads=n) for n in (1, 2, 4)}
+    readers["ladle"] = partial(with_ladle, shuffle="block")
+    readers["ladle, plain reads"] = partial(with_ladle, shuffle="block", mmap=False)
+    for limit, where in ((None, "no limit"), (LIMIT, "1 GiB limit")):
+        title = f"A block-shuffled epoch of 256-byte rows, {where}"
+        runs = _compare(title, readers, SMALL_ROWS, folder, np.inf, limit)
+        fastest = max(run.rate for name, run in runs.items() if "sequence" in name)
+        what = f"cold block shuffle over a sequential read, {where}"
+        targets.at_least(what, 100 * runs["ladle"].rate / fastest, 70, "%")
+    _report_steadiness("block", runs["ladle"], targets)
+
+
+def _report_steadiness(shuffle: str, run: Run, targets: Targets) -> None:
+    rows = [
+        ["k rows/s", *(f"{rate / 1e3:,.1f}" for rate in run.rates_by_eighth)],
+        ["private MB", *(f"{size / 1e6:.0f}" for size in run.private_by_eighth)],
+    ]
+    table(f"By eighth of an epoch, {shuffle} shuffle, 1 GiB limit", ["", *"12345678"], rows)
+    halves = [statistics.harmonic_mean(run.rates_by_eighth[n : n + 4]) for n in (0, 4)]
+    targets.at_least(f"{shuffle} shuffle: second half's rate over first", halves[1] / halves[0], 0.8)
+    growth = max(run.private_by_eighth[4:]) / max(run.private_by_eighth[:4])
+    targets.under(f"{shuffle} shuffle: second half's private memory over first", growth, 1.2)
+
+
+def _global_shuffle(workload: Workload, folder: Path, least: float, targets: Targets) -> None:
+    readers = {
+        "plain memmaps": plain_memmaps,
+        "ladle": partial(with_ladle, shuffle=True),
+        "ladle, plain reads": partial(with_ladle, shuffle=True, mmap=False),
+    }
+    what = f"{_row_bytes(workload):,}-byte rows"
+    runs = _compare(f"Global shuffle of {what}, 1 GiB limit", readers, workload, folder, SECONDS, LIMIT)
+    ratio = runs["ladle"].rate / runs["plain memmaps"].rate
+    targets.at_least(f"cold global shuffle over plain memmaps, {what}", ratio, least)
+
+
+def run(root: Path, targets: Targets) -> None:
+    with tempfile.TemporaryDirectory(prefix="ladle-bench-", dir=root) as scratch:
+        folder = SMALL_ROWS.write(Path(scratch))
+        _block_shuffle(folder, targets)
+        _global_shuffle(SMALL_ROWS, folder, 15, targets)
+        readers = {"ladle": partial(with_ladle, shuffle=True)}
+        title = "A globally shuffled epoch of 256-byte rows that fit in memory, from cold"
+        _compare(title, readers, SMALL_ROWS, folder, np.inf, None)
+    folder = LARGE_ROWS.write(root)
+    _global_shuffle(LARGE_ROWS, folder, 3, targets)
+    epoch = in_fresh_process(_run, readers["ladle"], LARGE_ROWS, folder, np.inf, LIMIT)
+    _report_steadiness("global", epoch, targets)

@@ -1,0 +1,93 @@
+"""Datasets drawn from in fixed proportions."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ladle._arguments import whole_number
+from ladle._dataset.concat import concat, listed_datasets
+from ladle._dataset.dataset import Dataset
+from ladle._dataset.fields import Classes, Field
+from ladle._errors import count_text, list_text
+from ladle._order.blend import apportion
+from ladle._order.epoch import Shares
+from ladle._permutation import MOST_ROWS
+
+
+class Mixture:
+    """What `ladle.mix` returns. Its rows differ from epoch to epoch, so only a Loader reads it."""
+
+    def __init__(self, dataset: Dataset, shares: Shares) -> None:
+        self._dataset, self._shares = dataset, shares
+
+    def __len__(self) -> int:
+        return sum(self._shares.counts)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return self._dataset.fields
+
+    @property
+    def classes(self) -> Classes | None:
+        return self._dataset.classes
+
+    def __repr__(self) -> str:
+        shares = zip(self._shares.counts, self._shares.lengths, strict=True)
+        parts = list_text(f"{count:,} of {length:,}" for count, length in shares)
+        return f"<ladle.mix: {count_text(len(self), 'row')} an epoch: {parts}>"
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise TypeError(
+            "A mixture has other rows in each epoch, so it cannot be indexed. Give it to "
+            "ladle.Loader, whose batches can be."
+        )
+
+
+def mix(
+    datasets: Iterable[Dataset], weights: Iterable[float], length: int | None = None
+) -> Mixture:
+    """For a Loader: epochs that take rows from the datasets in exactly these proportions.
+
+    Each dataset carries on from one epoch to the next, and repeats no row until all have been seen.
+    A batch's `_index` counts through the datasets one after another.
+
+    Args:
+        datasets: They must have the same fields.
+        weights: One for each dataset. They need not add up to 1.
+        length: Rows an epoch. By default, as many as the datasets have together.
+    """
+    parts = listed_datasets("mix", datasets)
+    exact = _checked_weights(weights, len(parts))
+    for number, (part, weight) in enumerate(zip(parts, exact, strict=True)):
+        if weight and not len(part):
+            raise ValueError(f"Dataset {number} has no rows. Leave it out, or give it weight 0.")
+    length = sum(map(len, parts)) if length is None else whole_number("length", length, 1)
+    if length > MOST_ROWS:
+        raise ValueError(f"length must be at most 2**62, not {length}.")
+    together, counts = concat(parts), apportion(length, exact)
+    if starved := [number for number, count in enumerate(counts) if exact[number] and not count]:
+        warnings.warn(
+            f"Dataset {starved[0]} gets none of an epoch's {count_text(length, 'row')}, so it is "
+            "never seen. Raise its weight, or length.",
+            stacklevel=2,
+        )
+    return Mixture(together, Shares(tuple(map(len, parts)), tuple(counts)))
+
+
+def _checked_weights(weights: Any, datasets: int) -> list[Fraction]:
+    given = list(weights) if np.iterable(weights) else None
+    if given is None or not all(isinstance(one, numbers.Real) for one in given):
+        raise TypeError(f"weights must be a list of numbers, such as [3, 1], not {weights!r}.")
+    if len(given) != datasets:
+        raise ValueError(
+            f"There are {count_text(datasets, 'dataset')}, but {count_text(len(given), 'weight')}."
+        )
+    if not all(0 <= one < math.inf for one in given) or not any(given):
+        raise ValueError(f"weights must be finite, 0 or more and not all 0, not {given!r}.")
+    # By their decimal digits, so that [0.7, 0.3] gives the same counts as [7, 3].
+    return [Fraction(str(one + 0)) for one in given]

@@ -1,0 +1,112 @@
+"""A loader's arguments that decide the order, and what a resume may change about them."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ladle._arguments import seed_number, whole_number
+from ladle._dataset.dataset import Dataset
+from ladle._dataset.fields import length_name
+from ladle._loader import state as state_format
+from ladle._order.blocks import BlockSizes
+from ladle._order.epoch import OrderInputs, Shares
+from ladle._order.schedule import Position
+
+
+class Ordering:
+    def __init__(
+        self,
+        dataset: Dataset,
+        shares: Shares | None,
+        shuffle: Any,
+        seed: Any,
+        sizes: tuple[Any, Any],
+        bucket_by: Any,
+    ) -> None:
+        self._given = {
+            name: whole_number(name, size, 1)
+            for name, size in zip(BlockSizes._fields, sizes, strict=True)
+            if size is not None
+        }
+        self.is_sequential = False  # whether blocks of the order lie together in the files
+        if isinstance(shuffle, str) and shuffle == "block":
+            shuffle = self._block_sizes(dataset, max(shares.lengths) if shares else len(dataset))
+        elif not isinstance(shuffle, bool | np.bool_):
+            raise ValueError(f'shuffle must be True, False or "block", not {shuffle!r}.')
+        elif self._given:
+            raise ValueError(f'{next(iter(self._given))} applies only to shuffle="block".')
+        else:
+            shuffle = bool(shuffle)
+        length = sum(shares.counts) if shares else len(dataset)
+        field = None if bucket_by is None else _length_field(dataset, bucket_by)
+        self.inputs = OrderInputs(length, seed_number(seed), shuffle, shares, field)
+        self._bucket_rows: int | None = None  # of the pass that the position belongs to
+
+    def _block_sizes(self, dataset: Dataset, length: int) -> BlockSizes:
+        given = map(self._given.get, BlockSizes._fields)
+        sizes = BlockSizes.chosen(length, dataset._row_bytes(), *given)
+        if sizes.window_size < sizes.block_size:
+            raise ValueError(
+                f"window_size ({sizes.window_size:,} rows) must be at least block_size "
+                f"({sizes.block_size:,} rows)."
+            )
+        self.is_sequential = not dataset._is_scattered()
+        if not self.is_sequential and sizes.block_size > 1 and len(dataset) > sizes.window_size:
+            warnings.warn(
+                'shuffle="block" cannot make long reads here: the rows of this view lie scattered '
+                'through its files, as after a split by row. Split with by="file", or select '
+                "slices.",
+                stacklevel=4,
+            )
+        return sizes
+
+    def state(self, epoch: int, position: Position) -> dict[str, Any]:
+        rows = self._bucket_rows if self._is_inside(position) else None
+        return state_format.encode(self.inputs, epoch, position, rows)
+
+    def load(self, state: Any, global_batch_size: int) -> tuple[int, Position]:
+        state_format.check_version(state)
+        inputs = self.inputs
+        if isinstance(inputs.shuffle, BlockSizes) and state["shuffle"] == "block":
+            # Sizes that were left to the defaults follow the state, since the rows may have widened.
+            inputs = inputs._replace(
+                shuffle=state_format.block_sizes(state)._replace(**self._given)
+            )
+        epoch, position = state_format.decode(state, inputs)
+        self._refuse_other_buckets(position, state.get(state_format.BUCKET_ROWS), global_batch_size)
+        self.inputs, self._bucket_rows = inputs, global_batch_size
+        return epoch, position
+
+    def begin(self, position: Position, global_batch_size: int) -> None:
+        """The world size is looked up for each pass, and may have changed since a load."""
+        self._refuse_other_buckets(position, self._bucket_rows, global_batch_size)
+        self._bucket_rows = global_batch_size
+
+    def _is_inside(self, position: Position) -> bool:
+        return 0 < position.rows < self.inputs.length
+
+    def _refuse_other_buckets(self, position: Position, before: Any, now: int) -> None:
+        if self.inputs.bucket_by is not None and self._is_inside(position) and before != now:
+            raise ValueError(
+                f"This state was saved with a global batch size of {before!r}, and it is now "
+                f"{now}. Under bucket_by the order depends on it, so resuming would repeat some "
+                f"rows and skip others. Pass global_batch_size={before!r}, which suits any world "
+                "size, or start a new epoch with set_epoch."
+            )
+
+
+def _length_field(dataset: Dataset, name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"bucket_by names a field, as a string, not {name!r}.")
+    fields = dataset.fields
+    if name not in fields:
+        raise ValueError(f"bucket_by: there is no field {name!r}, only {list(fields)}.")
+    if fields[name]._is_ragged:
+        return length_name(name)
+    if fields[name].shape or fields[name].dtype.kind not in "iu":
+        raise ValueError(
+            f"bucket_by needs one integer a row, or a field of unequal rows, but {name!r} is "
+            f"{fields[name]}. Store each row's length as a field, and name that."
+        )
+    return name

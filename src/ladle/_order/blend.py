@@ -1,0 +1,72 @@
+"""The order of a mixture: whose turn each position is. A stored format: see docs/formats.md."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from ladle._native import kernel, twin
+from ladle._order.blocks import BlockShuffle, BlockSizes
+from ladle._permutation import Purpose, derive_key
+from ladle._types import Index
+
+
+def apportion(length: int, weights: Sequence[Fraction]) -> list[int]:
+    """Whole numbers in these proportions that add up to `length`, by largest remainder."""
+    total = sum(weights)
+    exact = [length * weight / total for weight in weights]
+    counts = [math.floor(share) for share in exact]
+    by_remainder = sorted(range(len(counts)), key=lambda source: counts[source] - exact[source])
+    for source in by_remainder[: length - sum(counts)]:
+        counts[source] += 1
+    return counts
+
+
+class Blend:
+    """Source s has lengths[s] rows, and counts[s] of each epoch's positions.
+
+    Gives row numbers in the sources' concatenation.
+    """
+
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        counts: Sequence[int],
+        shuffle: bool | BlockSizes,
+        seed: int,
+        epoch: int,
+    ) -> None:
+        self._shuffle = shuffle
+        self._phase_key = derive_key(Purpose.TURNS, seed, epoch) if shuffle else 0
+        self._keys = twin.stream(derive_key(Purpose.CYCLES, seed), np.arange(len(lengths)))
+        firsts = itertools.accumulate(lengths, initial=0)
+        table = []
+        for first, length, count, key in zip(firsts, lengths, counts, self._keys, strict=False):
+            cycle, drawn = divmod(epoch * count, max(length, 1))
+            table.append((count, first, length, drawn, cycle % 2**64, key))
+        self._sources = np.array(table, np.uint64).view(np.int64)
+
+    def __call__(self, positions: Index) -> Index:
+        if isinstance(self._shuffle, BlockSizes):
+            return self._by_blocks(positions, self._shuffle)
+        kernel.blend(positions, self._sources, self._phase_key, self._shuffle)
+        return positions
+
+    def _by_blocks(self, positions: Index, sizes: BlockSizes) -> Index:
+        # Sources that are exactly as long as their counts reveal each position's source and draw.
+        counts = self._sources[:, 0]
+        starts, zeros = np.cumsum(counts) - counts, np.zeros_like(counts)
+        plain = np.column_stack([counts, starts, counts, zeros, zeros, zeros])
+        kernel.blend(positions, plain, self._phase_key, False)
+        sources = np.searchsorted(starts, positions, "right") - 1
+        for source in np.unique(sources).tolist():
+            _, first, length, drawn, cycle, key = self._sources[source].view(np.uint64).tolist()
+            slots = np.flatnonzero(sources == source)
+            laps, draws = np.divmod(positions[slots] - starts[source] + drawn, length)
+            for lap in np.unique(laps).tolist():
+                cycle_key = twin.stream(key, np.array([(cycle + lap) % 2**64], np.uint64)).item()
+                shuffle = BlockShuffle(length, sizes, cycle_key)
+                positions[slots[laps == lap]] = first + shuffle(draws[laps == lap])
+        return positions

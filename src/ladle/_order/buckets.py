@@ -1,0 +1,59 @@
+"""Batches of similar length. A stored format: see docs/formats.md.
+
+The epoch's order is taken a pool at a time. A pool is sorted by length, and cut into global batches.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ladle._permutation import Purpose, derive_key, permute
+from ladle._types import Array, Index
+
+_POOL_BATCHES = 128
+_KEPT_POOLS = 3  # the chunks that are in the making lie in neighbouring ones
+
+LengthsOf = Callable[[Index], Array]
+
+
+class Buckets:
+    def __init__(self, length: int, batch: int, shuffle: bool, seed: int, epoch: int) -> None:
+        self._length, self._batch = length, batch
+        self._pool_rows = _POOL_BATCHES * batch
+        self._pools = max(length // self._pool_rows, 1)  # the last takes what is left over too
+        self._key = derive_key(Purpose.BUCKETS, seed, epoch) if shuffle else None
+        self._kept: dict[int, Index] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_kept": {}}
+
+    def rows(
+        self, positions: Index, unsorted: Callable[[Index], Index], lengths_of: LengthsOf
+    ) -> Index:
+        pools = np.minimum(positions // self._pool_rows, self._pools - 1)
+        rows = np.empty_like(positions)
+        for number in range(int(pools.min()), int(pools.max()) + 1):
+            if (pool := self._kept.get(number)) is None:
+                pool = self._pool(number, unsorted, lengths_of)
+                self._kept = dict([*self._kept.items(), (number, pool)][-_KEPT_POOLS:])
+            inside = pools == number
+            rows[inside] = pool[positions[inside] - number * self._pool_rows]
+        return rows
+
+    def _pool(
+        self, number: int, unsorted: Callable[[Index], Index], lengths_of: LengthsOf
+    ) -> Index:
+        first = number * self._pool_rows
+        end = self._length if number == self._pools - 1 else first + self._pool_rows
+        rows = unsorted(np.arange(first, end, dtype=np.int64))
+        rows = rows[np.argsort(lengths_of(rows), kind="stable")]
+        if self._key is None:
+            return rows
+        # A short last batch is cut out anywhere, so that "drop" does not always lose the longest.
+        key = derive_key(Purpose.BUCKETS, self._key, number)
+        whole, tail = divmod(len(rows), self._batch)
+        cut = key % (whole + 1) * self._batch
+        batches = np.delete(rows, slice(cut, cut + tail)).reshape(whole, self._batch)
+        order = permute(np.arange(whole, dtype=np.int64), whole, key)
+        return np.append(batches[order], rows[cut : cut + tail])
