@@ -15,8 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 import ladle
-from benchmarks.limits import bytes_from_disk, drop_cache, memory_limit
-from benchmarks.race import private_bytes
+from benchmarks.limits import anonymous_bytes, bytes_from_disk, drop_cache, memory_limit
 from benchmarks.report import Targets, table
 from benchmarks.scale import in_fresh_process
 from benchmarks.workloads import IMAGES, TABULAR, Workload
@@ -82,7 +81,7 @@ def _run(read: Reader, workload: Workload, folder: Path, seconds: float, limit: 
             elapsed = time.perf_counter() - began
             if rows >= workload.rows * len(marks) / 8:
                 marks.append(elapsed)
-                private.append(private_bytes(os.getpid()))
+                private.append(anonymous_bytes())
                 kept.append(batch and {"data": batch["data"][:8].copy()})
             if elapsed > seconds:
                 break
@@ -142,7 +141,9 @@ def _report_steadiness(shuffle: str, run: Run, targets: Targets) -> None:
     ]
     table(f"By eighth of an epoch, {shuffle} shuffle, 1 GiB limit", ["", *"12345678"], rows)
     halves = [statistics.harmonic_mean(run.rates_by_eighth[n : n + 4]) for n in (0, 4)]
-    targets.at_least(f"{shuffle} shuffle: second half's rate over first", halves[1] / halves[0], 0.8)
+    targets.at_least(
+        f"{shuffle} shuffle: second half's rate over first", halves[1] / halves[0], 0.8
+    )
     growth = max(run.private_by_eighth[4:]) / max(run.private_by_eighth[:4])
     targets.under(f"{shuffle} shuffle: second half's private memory over first", growth, 1.2)
 
@@ -154,7 +155,9 @@ def _global_shuffle(workload: Workload, folder: Path, least: float, targets: Tar
         "ladle, plain reads": partial(with_ladle, shuffle=True, mmap=False),
     }
     what = f"{_row_bytes(workload):,}-byte rows"
-    runs = _compare(f"Global shuffle of {what}, 1 GiB limit", readers, workload, folder, SECONDS, LIMIT)
+    runs = _compare(
+        f"Global shuffle of {what}, 1 GiB limit", readers, workload, folder, SECONDS, LIMIT
+    )
     ratio = runs["ladle"].rate / runs["plain memmaps"].rate
     targets.at_least(f"cold global shuffle over plain memmaps, {what}", ratio, least)
 

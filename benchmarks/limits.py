@@ -18,6 +18,11 @@ def bytes_from_disk() -> int:
     return int(counts["read_bytes"])
 
 
+def anonymous_bytes() -> int:
+    """Private memory, from a counter: a walk of the page tables would slow the run."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0])
+
+
 @contextmanager
 def memory_limit(limit: int | None) -> Iterator[None]:
     """Holds this process in a cgroup, which counts the page cache too. It needs root."""

@@ -11,7 +11,7 @@ from ladle._dataset.rowmaps import Runs, groups, locate
 from ladle._dataset.source import Partition, Reading, Traits
 from ladle._native import twin
 from ladle._storage.files import FileSet
-from ladle._storage.ranges import Table, merged
+from ladle._storage.ranges import Outlook, Table, merged
 from ladle._types import Array, Batch, Index
 
 
@@ -61,9 +61,9 @@ class ArraySource:
         table.gather(index, requests, reading.planned)
         return apply_recipes(batch, unfused, allocate)
 
-    def expect(self, rows: Runs) -> bool:
+    def expect(self, rows: Runs, outlook: Outlook) -> bool:
         ranges = np.concatenate([column.ranges(rows) for column in self.columns.values()])
-        return self.files.table().expect(merged(ranges, 0))
+        return self.files.table().expect(merged(ranges, 0), outlook)
 
     def partitions(self) -> list[Partition]:
         paths = self.files.paths

@@ -9,6 +9,7 @@ from ladle._dataset.fields import Classes, Field
 from ladle._dataset.recipes import apply_recipes
 from ladle._dataset.rowmaps import Runs, groups, locate, starts_of
 from ladle._dataset.source import Partition, Reading, Source, Traits, expect, file_count
+from ladle._storage.ranges import Outlook
 from ladle._types import Batch, Index
 
 
@@ -45,10 +46,12 @@ class ChainSource:
                 batch[name][slots] = values
         return apply_recipes(batch, reading.recipes, reading.allocate)
 
-    def expect(self, rows: Runs) -> bool:
+    def expect(self, rows: Runs, outlook: Outlook) -> bool:
         firsts, lengths = rows.cut(self._starts)
         missing = [
-            expect(self._parts[part], Runs(firsts[slots] - self._starts[part], lengths[slots]))
+            expect(
+                self._parts[part], Runs(firsts[slots] - self._starts[part], lengths[slots]), outlook
+            )
             for part, slots in groups(locate(self._starts, firsts))
         ]
         return any(missing)

@@ -20,6 +20,7 @@ from ladle._dataset.saving import save
 from ladle._dataset.source import File, Reading, Source, expect
 from ladle._errors import count_text, list_text, size_text
 from ladle._processors import default_workers
+from ladle._storage.ranges import Outlook
 from ladle._types import Array, Batch, Index
 
 _SCAN_BYTES = 2**23
@@ -166,8 +167,8 @@ class Dataset:
     def _read(self, index: Index, reading: Reading | None = None) -> Batch:
         return self._source.read(self._rows(index), reading or Reading(self._names))
 
-    def _expect(self, firsts: Index, lengths: Index) -> bool:
-        return expect(self._source, runs_of(self._rows, Runs(firsts, lengths)))
+    def _expect(self, firsts: Index, lengths: Index, outlook: Outlook) -> bool:
+        return expect(self._source, runs_of(self._rows, Runs(firsts, lengths)), outlook)
 
     def _is_scattered(self) -> bool:
         return is_scattered(self._rows)

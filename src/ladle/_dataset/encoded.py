@@ -9,6 +9,7 @@ from ladle._dataset.fields import Field
 from ladle._dataset.recipes import apply_recipes
 from ladle._dataset.rowmaps import Runs
 from ladle._dataset.source import Partition, Reading, Source, expect
+from ladle._storage.ranges import Outlook
 from ladle._types import Batch, Index
 
 _ID = np.dtype(np.int64)
@@ -45,8 +46,8 @@ class EncodedSource:
             ids[...] = self._vocab.encode(keys, self._unknown)
         return apply_recipes(batch, ours, reading.allocate)
 
-    def expect(self, rows: Runs) -> bool:
-        return expect(self._inner, rows)
+    def expect(self, rows: Runs, outlook: Outlook) -> bool:
+        return expect(self._inner, rows, outlook)
 
     def partitions(self) -> list[Partition]:
         return self._inner.partitions()

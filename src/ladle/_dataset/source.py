@@ -11,6 +11,7 @@ import numpy as np
 from ladle._dataset.fields import Classes, Field
 from ladle._dataset.recipes import Recipe
 from ladle._dataset.rowmaps import Runs
+from ladle._storage.ranges import Outlook
 from ladle._types import Allocate, Batch, Index
 
 
@@ -76,12 +77,12 @@ class Source(Protocol):
 
 @runtime_checkable
 class ReadsAhead(Protocol):
-    def expect(self, rows: Runs) -> bool:
+    def expect(self, rows: Runs, outlook: Outlook) -> bool:
         """Start to fetch rows that will be wanted soon. Returns whether any was missing."""
 
 
-def expect(source: Source, rows: Runs) -> bool:
-    return isinstance(source, ReadsAhead) and source.expect(rows)
+def expect(source: Source, rows: Runs, outlook: Outlook) -> bool:
+    return isinstance(source, ReadsAhead) and source.expect(rows, outlook)
 
 
 def file_count(partition: Partition) -> int:

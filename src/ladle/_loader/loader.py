@@ -83,7 +83,7 @@ class Loader:
     ) -> None:
         self._given, shares = dataset, None
         if isinstance(dataset, Mixture):
-            dataset, shares = dataset._dataset, dataset._shares
+            shares, dataset = dataset._shares, dataset._dataset
         self._dataset = _checked_dataset(dataset)
         self._is_global = global_batch_size is not None
         if self._is_global == (batch_size is not None):

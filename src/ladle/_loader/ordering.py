@@ -69,7 +69,7 @@ class Ordering:
         state_format.check_version(state)
         inputs = self.inputs
         if isinstance(inputs.shuffle, BlockSizes) and state["shuffle"] == "block":
-            # Sizes that were left to the defaults follow the state, since the rows may have widened.
+            # Sizes left to the defaults follow the state, since the rows may have widened.
             inputs = inputs._replace(
                 shuffle=state_format.block_sizes(state)._replace(**self._given)
             )

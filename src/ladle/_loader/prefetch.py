@@ -57,3 +57,5 @@ def prefetch(hire: Callable[[], Crew]) -> Generator[Chunk, None, None]:
     finally:
         if crew.process == os.getpid():
             crew.dismiss()
+            if crew.fetcher.scout is not None:
+                crew.fetcher.scout.stop()

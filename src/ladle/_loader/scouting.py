@@ -1,17 +1,21 @@
 """Tells the storage which blocks a block shuffle will want, a window before it does."""
 
+import contextlib
 import math
+import threading
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from ladle._errors import size_text
+from ladle._errors import DataError, size_text
 from ladle._memory import available_memory
 from ladle._order.blocks import BlockShuffle
 from ladle._order.epoch import EpochOrder
 from ladle._order.schedule import Schedule
 from ladle._processors import local_ranks
+from ladle._storage.ranges import Outlook
 from ladle._types import Index
 
 _SLICES = 16  # of a window, each announced at once
@@ -19,7 +23,7 @@ _LEAD_SLICES = 2  # by which a window is complete before it is wanted
 _RESTS = 7  # slices that are passed over, after one that was in memory already
 _WASTE_BYTES = 2**16  # read for other machines, for each row that this one wants
 
-Expect = Callable[[Index, Index], bool]
+Expect = Callable[[Index, Index, Outlook], bool]
 
 
 class Scout:
@@ -30,7 +34,12 @@ class Scout:
         self._blocks, self._first, self._count = blocks, first, count
         self._cycle = cycle
         self._slice = -(-blocks.lanes // _SLICES)
-        self._announced = self._rests = 0
+        self._share = min(count * local_ranks() / cycle, 1)  # of the blocks, on this machine
+        self._announced = self._due = self._released = self._rests = 0
+        self._thread: threading.Thread | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_thread": None}
 
     @classmethod
     def worth_sending(cls, order: EpochOrder, schedule: Schedule, row_bytes: int) -> "Scout | None":
@@ -47,8 +56,8 @@ class Scout:
         return cls(blocks, first, count, cycle)
 
     def warn_if_too_large(self, row_bytes: int) -> None:
-        blocks, share = self._blocks, min(self._count * local_ranks() / self._cycle, 1)
-        needed = min(blocks.windows, 2) * blocks.window * row_bytes * share
+        blocks = self._blocks
+        needed = min(blocks.windows, 2) * blocks.window * row_bytes * self._share
         if needed > (memory := available_memory()):
             warnings.warn(
                 f'shuffle="block" keeps two windows in the page cache, {size_text(needed)} here, '
@@ -58,17 +67,49 @@ class Scout:
             )
 
     def announce(self, position: int, expect: Expect) -> None:
-        """What the positions around this one need, and as much of the next window as is due."""
+        """Waits for the window of this position, and goes on with the next in the background."""
         blocks = self._blocks
         window = min(position // blocks.window, blocks.windows - 1)
         due = position // blocks.block + blocks.lanes + _LEAD_SLICES * self._slice
-        due = min(due, blocks.windows * blocks.lanes)
+        self._due = max(self._due, min(due, blocks.windows * blocks.lanes))
         self._announced = max(self._announced, window * blocks.lanes)
-        while (first := self._announced) < due:
-            self._announced = end = min(first + self._slice, blocks.windows * blocks.lanes)
-            strips = np.arange(first, end, dtype=np.int64)
-            strips = strips[(strips - self._first) % self._cycle < self._count]
-            if self._rests > 0:
-                self._rests -= 1
-            elif len(strips) and not expect(*blocks.runs(strips)):
-                self._rests = _RESTS
+        if not (self._thread and self._thread.is_alive()) and not self._rest():
+            thread = threading.Thread(None, self._work, "ladle-scout", [expect], daemon=True)
+            thread.start()
+            self._thread = thread
+        if self._thread is not None and self._announced < (window + 1) * blocks.lanes:
+            self._thread.join()
+
+    def stop(self) -> None:
+        self._due = 0
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _rest(self) -> bool:
+        """Passes over the slices that need no look. Returns whether that was all that is due."""
+        while self._rests > 0 and self._announced < self._due:
+            self._rests -= 1
+            self._announced += self._slice
+        return self._announced >= self._due
+
+    def _work(self, expect: Expect) -> None:
+        lanes, outlook = self._blocks.lanes, Outlook.SOON
+        if self._share == 1:
+            outlook = Outlook.SOON_AND_ALL
+        while not self._rest():
+            first = self._announced
+            end = min(first + self._slice, self._blocks.windows * lanes)
+            # A window is let go once the workers are well into the next.
+            finished = ((self._due - (_LEAD_SLICES + 1) * self._slice) // lanes - 1) * lanes
+            with contextlib.suppress(DataError, OSError):  # the read of those rows raises it too
+                if self._released < finished:
+                    self._released = finished
+                    self._tell(expect, finished - lanes, finished, Outlook.DONE)
+                if not self._tell(expect, first, end, outlook):
+                    self._rests = _RESTS
+            self._announced = max(self._announced, first + self._slice)
+
+    def _tell(self, expect: Expect, first: int, end: int, outlook: Outlook) -> bool:
+        strips = np.arange(first, end, dtype=np.int64)
+        strips = strips[(strips - self._first) % self._cycle < self._count]
+        return not len(strips) or expect(*self._blocks.runs(strips), outlook)

@@ -242,9 +242,12 @@ def copy(files: Any, ranges: Index, out: Array, wary: bool, /) -> Fault | None:
     return _sweep_if_few(files)
 
 
-def advise(files: Any, ranges: Index, /) -> None:
-    """Have the system start to read these ranges. Those that make no sense are passed over."""
-    for file, own in _by_file(ranges):
+def advise(files: Any, ranges: Index, wanted: bool, /) -> None:
+    """Have the system start to read these ranges or, if they are not wanted, unmap their pages.
+
+    Ranges that make no sense are passed over.
+    """
+    for file, own in _by_file(ranges) if wanted else ():
         own = own[_are_inside(files, file, own)]
         if len(own) and isinstance(files.sources[file], bytes) and hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError), open(files.sources[file], "rb") as stream:
@@ -252,6 +255,14 @@ def advise(files: Any, ranges: Index, /) -> None:
                     for at in range(offset, offset + size, _ADVICE):
                         part = min(_ADVICE, offset + size - at)
                         os.posix_fadvise(stream.fileno(), at, part, os.POSIX_FADV_WILLNEED)
+
+
+def load(files: Any, extents: Index, /) -> bool:
+    """Read aligned extents of 2 MiB as huge pages, and return whether any came from a disk.
+
+    It may do nothing, as the twin does, so `advise` must follow.
+    """
+    return False
 
 
 def _by_file(ranges: Index) -> Iterator[tuple[int, Index]]:
@@ -279,7 +290,7 @@ def _copy_buffer(data: Array, ranges: Index, target: Array) -> None:
 def _copy_file(files: _Files, file: int, ranges: Index, target: Array) -> Fault | None:
     view = target.data
     try:
-        with open(files.sources[file], "rb") as stream:
+        with open(bytes(files.sources[file]), "rb") as stream:
             for _, offset, size, place in ranges.tolist():
                 stream.seek(offset)
                 if stream.readinto(view[place : place + size]) != size:

@@ -7,6 +7,7 @@ into lanes, one a block, and consecutive positions take a row from each lane in 
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ladle._native import twin
 from ladle._permutation import permute
@@ -14,6 +15,7 @@ from ladle._types import Index
 
 _LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 2**16, 2**20
 _LEAST_LANES, _MOST_LANES = 2**8, 2**12
+_MANY = 2**12
 
 
 class BlockSizes(NamedTuple):
@@ -59,6 +61,8 @@ class BlockShuffle:
         self._turn = turn % length  # moves the borders between blocks from epoch to epoch
 
     def __call__(self, positions: Index) -> Index:
+        if len(positions) >= _MANY and (rows := self._grid(positions)) is not None:
+            return rows
         early = positions < self._last
         if early.all() or not early.any():
             places = (self._early if early.all() else self._late)(positions)
@@ -67,6 +71,23 @@ class BlockShuffle:
             places[early] = self._early(positions[early])
             places[~early] = self._late(positions[~early])
         return self._rows(places)
+
+    def _grid(self, positions: Index) -> Index | None:
+        """Consecutive positions of an early window are a grid of rounds by lanes: one sum a row."""
+        first, count = int(positions[0]), len(positions)
+        window, skipped = first // self.window, first % self.lanes
+        if first + count > min((window + 1) * self.window, self._last) or count < self.lanes:
+            return None
+        if (positions[1:] - positions[:-1] != 1).any():
+            return None
+        rounds = -(-(skipped + count) // self.lanes)
+        turns = first // self.lanes + np.arange(rounds + self.lanes - 1)
+        within = sliding_window_view(self._within(turns, self.block), self.lanes)
+        starts = self._rows((window * self.lanes + np.arange(self.lanes)) * self.block)
+        rows: Index = within + starts
+        for lane in np.flatnonzero(starts + self.block > self._length):
+            rows[:, lane] %= self._length
+        return rows.reshape(-1)[skipped : skipped + count]
 
     # A place counts along the shuffled blocks, laid end to end.
 

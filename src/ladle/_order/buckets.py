@@ -1,6 +1,6 @@
 """Batches of similar length. A stored format: see docs/formats.md.
 
-The epoch's order is taken a pool at a time. A pool is sorted by length, and cut into global batches.
+The epoch's order is taken a pool at a time. A pool is sorted by length, and cut into batches.
 """
 
 from collections.abc import Callable

@@ -1,5 +1,6 @@
 """Byte ranges of numbered files, and what a dataset asks of the table that holds those files."""
 
+import enum
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -12,6 +13,14 @@ from ladle._types import Array, Index
 Ranges = Index
 
 
+class Outlook(enum.Enum):
+    """What is known of some bytes, for the rest of an epoch."""
+
+    SOON = enum.auto()
+    SOON_AND_ALL = enum.auto()  # and this machine will want those around them too
+    DONE = enum.auto()
+
+
 class Table(Protocol):
     """`planned` says that `expect` was told of the bytes, so nothing need be read ahead now."""
 
@@ -21,7 +30,7 @@ class Table(Protocol):
     def copy(self, ranges: Ranges, out: Array, planned: bool = False) -> None:
         """Fill `out` from ranges in any order."""
 
-    def expect(self, ranges: Ranges) -> bool:
+    def expect(self, ranges: Ranges, outlook: Outlook) -> bool:
         """Start to fetch bytes that will be wanted soon. Returns whether any was missing."""
 
     def sweep(self) -> None:
@@ -46,6 +55,12 @@ def ranges_of(index: Index, starts: Index, segments: Index, row_bytes: int) -> R
 def column_ranges(index: Index, columns: Sequence[twin.Column]) -> Ranges:
     each = [ranges_of(index, column[0], column[1], column[2]) for column in columns]
     return np.concatenate([np.empty((0, 4), np.int64), *each])
+
+
+def in_file_order(ranges: Ranges) -> Ranges:
+    # As floats, which cannot overflow. Only speed depends on this order being exact.
+    places = ranges[:, 0] * (ranges[:, 1].max(initial=0) + 1.0) + ranges[:, 1]
+    return ranges.take(np.argsort(places), axis=0)
 
 
 def merged(ranges: Ranges, gap: int) -> Ranges:

@@ -1,11 +1,14 @@
 """Puts many reads in flight for files that are not in memory."""
 
+import functools
 import resource
 from typing import Any
 
+import numpy as np
+
 from ladle._memory import available_memory
 from ladle._native import kernel
-from ladle._storage.ranges import Ranges, merged
+from ladle._storage.ranges import Outlook, Ranges, merged
 from ladle._types import Index
 
 _GAP = 2**14  # reading this much more costs a disk less than another request
@@ -21,29 +24,60 @@ def disk_activity() -> int:
 
 
 class ReadAhead:
+    """Threads share one without a lock: a lost update only changes a hint."""
+
     def __init__(self, files: Any, sizes: Index) -> None:
         self._files, self._sizes = files, sizes
         self._total = int(sizes.sum())
         self._requests = 0
-        self._is_filling = False
+        self._met_a_disk = False
+
+    @functools.cached_property
+    def fits(self) -> bool:
+        """Whether all the files can stay in the page cache."""
+        return self._total < 2**24 or self._total < available_memory() * 3 // 4
 
     def start(self, ranges: Ranges) -> bool:
-        """Returns whether anything had to come from a disk."""
-        before = disk_activity()
+        """For scattered rows. Returns whether anything had to come from a disk."""
         ranges = merged(ranges, _GAP)
-        kernel.advise(self._files, self._widened(ranges) if self._is_filling else ranges)
-        if disk_activity() == before:
-            return False
         # Once small reads have cost as much as reading everything would, and everything fits, the
         # rest is read in long stretches. That is never more than twice as slow as the best choice.
-        self._requests += len(ranges)
-        if self._requests * _REQUEST_BYTES > self._total:
-            self._requests = 0
-            self._is_filling = self._total < available_memory() // 2
-        return True
+        if self._requests * _REQUEST_BYTES > self._total and self.fits:
+            return self._fill_around(ranges)
+        was_cold = self._advise(ranges)
+        self._requests += was_cold * len(ranges)
+        return was_cold
 
-    def _widened(self, ranges: Ranges) -> Ranges:
-        ends = -(-(ranges[:, 1] + ranges[:, 2]) // _EXTENT) * _EXTENT
-        ranges[:, 1] -= ranges[:, 1] % _EXTENT
-        ranges[:, 2] = ends.clip(max=self._sizes[ranges[:, 0]]) - ranges[:, 1]
-        return merged(ranges, 0)
+    def start_blocks(self, ranges: Ranges, outlook: Outlook) -> bool:
+        """For blocks that are read for a while."""
+        ranges = merged(ranges, _GAP)
+        if outlook is Outlook.DONE:
+            # The system spares mapped pages, and would rather evict those still to be used.
+            if not self.fits:
+                kernel.advise(self._files, ranges, False)
+            return False
+        are_long = ranges[:, 2].sum() >= len(ranges) * _EXTENT // 4
+        if outlook is Outlook.SOON_AND_ALL and self._met_a_disk and are_long and self.fits:
+            return self._fill_around(ranges)
+        return self._advise(ranges)
+
+    def _advise(self, ranges: Ranges) -> bool:
+        before = disk_activity()
+        kernel.advise(self._files, ranges, True)
+        was_cold = disk_activity() != before
+        self._met_a_disk |= was_cold
+        return was_cold
+
+    def _fill_around(self, ranges: Ranges) -> bool:
+        """Reads whole extents, which only pays if the rest of them is wanted later."""
+        wide = ranges.copy()
+        wide[:, 1] -= wide[:, 1] % _EXTENT
+        wide[:, 2] = -(-(ranges[:, 1] + ranges[:, 2]) // _EXTENT) * _EXTENT - wide[:, 1]
+        wide = merged(wide, 0)
+        counts = wide[:, 2] // _EXTENT
+        extents = wide.repeat(counts, axis=0)
+        extents[:, 1] += (
+            np.arange(len(extents)) - (counts.cumsum() - counts).repeat(counts)
+        ) * _EXTENT
+        extents[:, 2] = (self._sizes[extents[:, 0]] - extents[:, 1]).clip(max=_EXTENT)
+        return kernel.load(self._files, extents) | self._advise(extents)

@@ -1,6 +1,7 @@
 """The kernel's table of open files, with its faults put into words."""
 
 import errno
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ import numpy as np
 
 from ladle._errors import DataError
 from ladle._native import kernel, twin
-from ladle._storage.ranges import Ranges, column_ranges, gather_by_ranges
+from ladle._storage.ranges import Outlook, Ranges, column_ranges, gather_by_ranges, in_file_order
 from ladle._storage.readahead import ReadAhead, disk_activity
 from ladle._types import Array, Index
+
+_READS_IN_FLIGHT = 4096  # each holds a page or more until it is used
 
 
 class Stamp(NamedTuple):
@@ -38,49 +41,67 @@ class FileTable:
 
     def __init__(self, sources: Sequence[str | Array], stamps: Index, mmap: bool = True) -> None:
         self._sources, self._stamps, self._mmap = sources, stamps, mmap
-        self._handle = kernel.open_files(
-            tuple(
-                os.fsencode(source) if isinstance(source, str) else source.data
-                for source in sources
-            ),
-            stamps,
-            mmap,
-        )
+        self._handle = self._opened(mmap)
         self._read_ahead = ReadAhead(self._handle, stamps[:, 0])
-        self._maps = mmap and kernel is not twin
         self._is_cold = any(isinstance(source, str) for source in sources)
 
+    def _opened(self, mmap: bool) -> Any:
+        sources = (os.fsencode(one) if isinstance(one, str) else one.data for one in self._sources)
+        return kernel.open_files(tuple(sources), self._stamps, mmap)
+
+    @functools.cached_property
+    def _unmapped(self) -> Any:
+        return self._opened(False) if self._mmap else self._handle
+
+    def _reads_plainly(self, planned: bool) -> bool:
+        # Under memory pressure, mapped pages push out those that were read ahead and not yet used.
+        return not self._mmap or (self._is_cold and not planned and not self._read_ahead.fits)
+
     def gather(self, index: Index, columns: list[twin.Column], planned: bool = False) -> None:
-        if self._mmap:
-            self._read(kernel.gather, (index, columns), planned, column_ranges)
-        else:
+        if self._reads_plainly(planned):
             gather_by_ranges(self, index, columns, planned)
+        elif not self._read_mapped(kernel.gather, (index, columns), planned, column_ranges):
+            self.gather(index, columns, planned)
 
     def copy(self, ranges: Ranges, out: Array, planned: bool = False) -> None:
-        if not self._mmap:  # neighbours then share a read
-            ranges = ranges[np.lexsort((ranges[:, 1], ranges[:, 0]))]
-        self._read(kernel.copy, (ranges, out), planned, lambda ranges, _: ranges)
+        if self._reads_plainly(planned):
+            self._read_plainly(ranges, out, planned)
+        elif not self._read_mapped(kernel.copy, (ranges, out), planned, lambda ranges, _: ranges):
+            self.copy(ranges, out, planned)
 
-    def expect(self, ranges: Ranges) -> bool:
-        return self._read_ahead.start(ranges) or self._is_cold
+    def expect(self, ranges: Ranges, outlook: Outlook) -> bool:
+        return self._read_ahead.start_blocks(ranges, outlook) or self._is_cold
 
-    def _read(
+    def _read_mapped(
         self,
         read: Callable[..., twin.Fault | None],
         request: tuple[Any, Any],
         planned: bool,
         ranges_in: Callable[[Any, Any], Ranges],
-    ) -> None:
+    ) -> bool:
+        """Returns False if it gave up, on finding that the table has gone cold."""
         if not self._is_cold:
             fault = read(self._handle, *request, True)
-            if not fault or fault[0] != twin.COLD:
-                return self._raise(fault)
+            if fault and fault[0] == twin.COLD:
+                self._is_cold = True
+                return False
+            self._raise(fault)
+            return True
         before = disk_activity()
         if not planned:
             self._read_ahead.start(ranges_in(*request))
         self._raise(read(self._handle, *request, False))
-        # Not every file system reports plain reads, and beside them advice costs little.
-        self._is_cold = disk_activity() != before or not self._maps
+        self._is_cold = disk_activity() != before or kernel is twin  # which never finds out
+        return True
+
+    def _read_plainly(self, ranges: Ranges, out: Array, planned: bool) -> None:
+        before, ranges = disk_activity(), in_file_order(ranges)  # so that neighbours share a read
+        step = len(ranges) + 1 if planned else _READS_IN_FLIGHT
+        for at in range(0, len(ranges), step):
+            if not planned:  # whether cold or not, since not every file system reports its reads
+                self._read_ahead.start(ranges[at : at + step])
+            self._raise(kernel.copy(self._unmapped, ranges[at : at + step], out, False))
+        self._is_cold = disk_activity() != before or not self._mmap
 
     def sweep(self) -> None:
         self._raise(kernel.sweep(self._handle))

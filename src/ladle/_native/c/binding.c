@@ -291,15 +291,31 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *advise(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule;
     Py_buffer ranges;
-    if (!PyArg_ParseTuple(args, "Oy*", &capsule, &ranges)) return NULL;
+    int wanted;
+    if (!PyArg_ParseTuple(args, "Oy*p", &capsule, &ranges, &wanted)) return NULL;
     ladle_files *table = table_for(capsule, &ranges);
     if (table) {
         Py_BEGIN_ALLOW_THREADS
-        ladle_advise(table, ranges.buf, words(&ranges) / 4);
+        ladle_advise(table, ranges.buf, words(&ranges) / 4, wanted);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&ranges);
     return none_unless_error();
+}
+
+static PyObject *load(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule;
+    Py_buffer extents;
+    if (!PyArg_ParseTuple(args, "Oy*", &capsule, &extents)) return NULL;
+    ladle_files *table = table_for(capsule, &extents);
+    int was_cold = 0;
+    if (table) {
+        Py_BEGIN_ALLOW_THREADS
+        was_cold = ladle_load(table, extents.buf, words(&extents) / 4);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&extents);
+    return table ? PyBool_FromLong(was_cold) : NULL;
 }
 
 static PyMethodDef methods[] = {
@@ -312,6 +328,7 @@ static PyMethodDef methods[] = {
     {"gather", gather, METH_VARARGS, NULL},
     {"copy", copy, METH_VARARGS, NULL},
     {"advise", advise, METH_VARARGS, NULL},
+    {"load", load, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -114,6 +114,7 @@ typedef struct {
 
 enum { WATCHED_BYTES = 1 << 20, WATCHED_ROWS = 256 }; /* the most to copy between two looks */
 
+long ladle_disk_activity(void);
 ladle_watch ladle_watch_start(int wary);
 /* Returns 0, or -1 after setting the fault to FAULT_COLD. */
 int ladle_watch_look(ladle_watch *, ladle_fault *);
@@ -169,8 +170,18 @@ typedef struct {
     int64_t file, offset, bytes, place;
 } ladle_range;
 
+INLINE int ladle_range_is_inside(const ladle_files *table, const ladle_range *range) {
+    return (uint64_t)range->file < (uint64_t)table->count && range->offset >= 0 &&
+           range->bytes >= 0 && range->offset <= table->files[range->file].size - range->bytes;
+}
+
 int ladle_copy(ladle_files *, const ladle_range *, int64_t count, char *out, int64_t out_bytes,
                int wary, ladle_fault *);
-void ladle_advise(ladle_files *, const ladle_range *, int64_t count);
+void ladle_advise(ladle_files *, const ladle_range *, int64_t count, int wanted);
+
+/* extents.c */
+
+/* Returns whether anything came from a disk. */
+int ladle_load(ladle_files *, const ladle_range *extents, int64_t count);
 
 #endif

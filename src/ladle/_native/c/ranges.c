@@ -15,11 +15,6 @@ enum {
     ADVICE = 128 << 10,     /* Linux ignores what exceeds a device's read-ahead, by default this */
 };
 
-static int is_inside(const ladle_files *table, const ladle_range *range) {
-    return (uint64_t)range->file < (uint64_t)table->count && range->offset >= 0 &&
-           range->bytes >= 0 && range->offset <= table->files[range->file].size - range->bytes;
-}
-
 typedef struct {
     ladle_files *table;
     const ladle_range *ranges, *end;
@@ -89,7 +84,8 @@ int ladle_copy(ladle_files *table, const ladle_range *ranges, int64_t count, cha
                int64_t out_bytes, int wary, ladle_fault *fault) {
     *fault = (ladle_fault){FAULT_BOUNDS, 0};
     for (const ladle_range *one = ranges; one < ranges + count; one++)
-        if (!is_inside(table, one) || one->place < 0 || one->place > out_bytes - one->bytes)
+        if (!ladle_range_is_inside(table, one) || one->place < 0 ||
+            one->place > out_bytes - one->bytes)
             return -1;
     job work = {table, ranges, ranges + count, out, NULL, {-1, -1}, fault, ladle_watch_start(wary), 1};
     const void *address = ladle_guarded(copy_all, &work);
@@ -98,22 +94,34 @@ int ladle_copy(ladle_files *table, const ladle_range *ranges, int64_t count, cha
     return ladle_files_finish(table, &work.reader, work.failed, fault);
 }
 
+/* The pages stay cached for others, but are the first to be evicted. */
+static void let_go(void *start, size_t bytes) {
+#ifdef MADV_COLD
+    madvise(start, bytes, MADV_COLD);
+#endif
+    madvise(start, bytes, MADV_DONTNEED);
+}
+
 /* Only a hint, so nothing here can fail: the read that follows finds any fault. */
-void ladle_advise(ladle_files *table, const ladle_range *ranges, int64_t count) {
+void ladle_advise(ladle_files *table, const ladle_range *ranges, int64_t count, int wanted) {
     const int64_t page = sysconf(_SC_PAGESIZE);
     ladle_reader reader = {-1, -1};
     for (const ladle_range *range = ranges; range < ranges + count; range++) {
-        if (!is_inside(table, range)) continue;
+        if (!ladle_range_is_inside(table, range)) continue;
         ladle_file *file = table->files + range->file;
         if (file->state == FILE_UNTRIED) ladle_file_map(file);
         const int state = file->state;
+        const int64_t first = range->offset & -page, end = range->offset + range->bytes;
+        if (!wanted) {
+            if (state == FILE_MAPPED) let_go((void *)(file->base + first), (size_t)(end - first));
+            continue;
+        }
         if (state == FILE_BUFFER) continue;
         if (state != FILE_MAPPED && reader.file != range->file) {
             if (reader.fd >= 0) close(reader.fd);
             reader = (ladle_reader){ladle_file_open(file), range->file};
         }
-        const int64_t end = range->offset + range->bytes;
-        for (int64_t at = range->offset & -page; at < end; at += ADVICE) {
+        for (int64_t at = first; at < end; at += ADVICE) {
             const int64_t bytes = end - at < ADVICE ? end - at : ADVICE;
             if (state == FILE_MAPPED) madvise((void *)(file->base + at), (size_t)bytes, MADV_WILLNEED);
 #ifdef POSIX_FADV_WILLNEED
