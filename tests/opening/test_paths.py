@@ -1,5 +1,6 @@
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -180,3 +181,11 @@ def test_a_memmap_whose_name_now_belongs_to_another_file_keeps_its_own_rows(tmp_
     np.save(tmp_path / "b.npy", -numbered(9))
     (tmp_path / "b.npy").replace(tmp_path / "a.npy")
     assert_same(ladle.open(mapped)[:], {"data": numbered(9)})
+
+
+def test_plain_reads_map_nothing_after_joining_and_pickling(tmp_path):
+    rows = write_shards(tmp_path, [3, 4], 2)
+    parts = [ladle.open(tmp_path / "1.npy", mmap=False), ladle.open(tmp_path / "2.npy")]
+    dataset = pickle.loads(pickle.dumps(ladle.concat(parts)))
+    np.testing.assert_array_equal(dataset[:]["data"], rows)
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()

@@ -1,4 +1,4 @@
-"""List or clear the cache of unpacked arrays."""
+"""List or clear the cache of unpacked arrays and remote files."""
 
 import argparse
 import contextlib
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         choices=("list", "clear"),
         default="list",
-        help="clear leaves what a running program is reading (%(default)s)",
+        help="clear leaves the unpacked arrays that are being read (%(default)s)",
     )
 
 
@@ -29,10 +29,14 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"Freed {size_text(max(before - _total(entries), 0))}.{in_use}")
     say(f"{cache.location()} holds {size_text(_total(entries))} of {size_text(cache.cap())}")
     rows = [["size", "last opened", "from"]]
+    by_key: dict[str, list[cache.Entry]] = {}  # a remote file's pieces share a line
     for entry in reversed(entries):
+        by_key.setdefault(entry.key, []).append(entry)
+    for some in by_key.values():
+        entry = some[0]
         with contextlib.suppress(FileNotFoundError):
             opened = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
-            rows.append([size_text(entry.size), opened, entry.origin()])
+            rows.append([size_text(_total(some)), opened, entry.origin()])
     if entries:
         say_table(rows)
     return 0

@@ -30,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     target = target_of(arguments)
+    if target.has_urls:
+        raise ValueError(
+            "check reads local files only. Download the data, or check the headers behind a URL "
+            "with ladle inspect."
+        )
     paths, _, faults = survey(target)
     fields = {file: field for path in paths for file, field in _data_files(path).items()}
     sizes = {path: os.path.getsize(path) for path in fields if os.path.isfile(path)}

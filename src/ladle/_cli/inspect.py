@@ -1,17 +1,19 @@
 """Show fields, rows, files and size, from the headers alone."""
 
 import argparse
+import contextlib
 import json
 import sys
 from typing import Any
 
-from ladle._cli.survey import survey
+from ladle._cli.survey import Survey, survey
 from ladle._cli.target import Target, add_target, target_of
 from ladle._cli.terminal import say, say_table
 from ladle._dataset.arrays import ArraySource
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.fields import Field, field_bytes
 from ladle._errors import DataError, count_text, size_text
+from ladle._storage.remote.urls import path_of
 from ladle._storage.unpack import Packed
 
 _MOST_LINES = 20
@@ -53,23 +55,25 @@ def _report(source: ArraySource) -> dict[str, Any]:
         size = len(source) * field_bytes(column.field)
         fields[name] |= {"bytes": size, "in_place": not reasons, "unpacked_because": reasons}
     not_in_place = {one.path for one in packed.values()}
+    names = {path_of(path).parts: path for path in source.files.paths}
+    files = [(names[one.path.parts], one.rows) for one in Dataset(source).files]
     return {
         "rows": len(source),
         "bytes": sum(field["bytes"] for field in fields.values()),
         "cache_bytes": sum(one.nbytes for one in packed.values()),
         "fields": fields,
         "files": [
-            {"path": str(one.path), "rows": one.rows, "in_place": str(one.path) not in not_in_place}
-            for one in Dataset(source).files
+            {"path": path, "rows": rows, "in_place": path not in not_in_place}
+            for path, rows in files
         ],
     }
 
 
 def _refusal(target: Target, error: Exception) -> dict[str, Any]:
-    try:
-        _, kinds, faults = survey(target)
-    except (DataError, OSError):  # there is nothing to list
-        kinds, faults = [], {}
+    _, kinds, faults = Survey([], [], {})
+    if not target.has_urls:
+        with contextlib.suppress(DataError, OSError):  # there is nothing to list
+            _, kinds, faults = survey(target)
     return {
         "error": str(error),
         "kinds": [

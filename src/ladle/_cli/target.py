@@ -11,6 +11,7 @@ from ladle._dataset.arrays import ArraySource
 from ladle._dataset.dataset import Dataset
 from ladle._formats.raw import Hints
 from ladle._opening import checked_hints, describe
+from ladle._storage.remote.urls import is_url
 from ladle._types import DType, Shape
 
 
@@ -18,6 +19,11 @@ class Target(NamedTuple):
     source: list[str] | dict[str, str]
     wanted: dict[str, str] | None
     hints: Hints
+
+    @property
+    def has_urls(self) -> bool:
+        paths = self.source.values() if isinstance(self.source, dict) else self.source
+        return any(map(is_url, paths))
 
     def describe(self) -> ArraySource:
         return describe(*self)
@@ -33,7 +39,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="a file, a folder or a glob; or NAME=PATH for each field that lies side by side",
+        help="a file, folder, glob or URL; or NAME=PATH for each field that lies side by side",
     )
     parser.add_argument("--fields", metavar="A,B", help="only these fields")
     parser.add_argument("--dtype", type=dtype, help="of headerless files, such as uint16")

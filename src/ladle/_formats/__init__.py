@@ -7,7 +7,7 @@ from typing import IO, NamedTuple
 
 from ladle._errors import DataError
 from ladle._formats import npy, npz, raw
-from ladle._formats.stored import BARE, Members
+from ladle._formats.stored import BARE, Members, StoredArray
 
 
 class Contents(NamedTuple):
@@ -23,7 +23,8 @@ def read_contents(path: str, hints: raw.Hints) -> Contents:
             status = os.fstat(stream.fileno())
             if not stat.S_ISREG(status.st_mode):
                 raise DataError(f"{path} is a pipe or a device. Write its contents to a file.")
-            return Contents(status, *_read_members(stream, status.st_size, path, hints))
+            sidecar = raw.read_sidecar(path)
+            return Contents(status, *read_members(stream, status.st_size, path, sidecar, hints))
     except PermissionError as error:
         raise DataError(
             f"{error.filename} cannot be read: permission denied. Give this user read access."
@@ -34,10 +35,10 @@ def _without_blocking(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
 
 
-def _read_members(
-    stream: IO[bytes], size: int, path: str, hints: raw.Hints
+def read_members(
+    stream: IO[bytes], size: int, path: str, sidecar: StoredArray | None, hints: raw.Hints
 ) -> tuple[Members, bool]:
-    sidecar = raw.read_sidecar(path)
+    """The arrays in a stream, and whether it is an archive."""
     described = sidecar is not None or hints.dtype is not None
     suffix = os.path.splitext(path)[1].lower()
     if size == 0 and (not described or suffix in (".npy", ".npz")):

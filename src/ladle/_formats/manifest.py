@@ -3,7 +3,7 @@
 import json
 import operator
 import os
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from ladle._errors import DataError
 
@@ -33,9 +33,13 @@ def write(folder: str, manifest: Manifest) -> None:
 
 
 def read(path: str) -> Manifest:
+    with open(path, "rb") as stream:
+        return parse(stream, os.fstat(stream.fileno()).st_size, path)
+
+
+def parse(stream: IO[bytes], size: int, path: str) -> Manifest:
     try:
-        with open(path, "rb") as stream:
-            keys = json.loads(stream.read(min(os.fstat(stream.fileno()).st_size, _MOST_BYTES)))
+        keys = json.loads(stream.read(min(size, _MOST_BYTES)))
         if keys["format"] != _FORMAT:
             raise ValueError("its format is another")
         if keys["version"] != _VERSION:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 import warnings
 from typing import IO
 
@@ -16,6 +17,7 @@ MAGIC = b"\x93NUMPY"
 MOST_HEADER_BYTES = 2**20
 _MOST_AXES = 31  # NumPy 1 allows 32, and row_per_file adds one
 _MOST_BYTES = 2**62
+_FILTERS = threading.Lock()  # two threads in catch_warnings can leave every warning ignored
 # What a damaged description can raise on its way to a dtype and a shape.
 PARSE_ERRORS = (ValueError, TypeError, SyntaxError, LookupError, OverflowError, RecursionError)
 
@@ -106,7 +108,7 @@ def checked_shape(shape: object, dtype: DType) -> Shape:
 @functools.lru_cache(maxsize=64)  # the files of one data set mostly share their header
 def _parse(header: bytes, utf8: bool) -> tuple[DType, Shape, bool]:
     text = header.decode("utf-8" if utf8 else "latin-1")
-    with warnings.catch_warnings():
+    with _FILTERS, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # old spellings of dtypes, and stray backslashes
         keys = literal.parse(text)
         if not isinstance(keys, dict) or keys.keys() != {"descr", "fortran_order", "shape"}:

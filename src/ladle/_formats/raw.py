@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,11 @@ def read_sidecar(path: str) -> StoredArray | None:
     if not os.access(name, os.F_OK):
         return None
     with open(name, "rb") as stream:
-        text = stream.read(_MOST_SIDECAR_BYTES + 1)
+        return parse_sidecar(stream, name)
+
+
+def parse_sidecar(stream: IO[bytes], name: str) -> StoredArray:
+    text = stream.read(_MOST_SIDECAR_BYTES + 1)
     try:
         if len(text) > _MOST_SIDECAR_BYTES:
             raise ValueError("it is over the limit of 1 MiB")

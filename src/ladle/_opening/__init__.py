@@ -17,9 +17,11 @@ from ladle._errors import DataError, list_text
 from ladle._formats.raw import Hints
 from ladle._opening.families import Families, Side, refuse_misaligned
 from ladle._opening.listing import list_files, natural_key
+from ladle._opening.remote import Listed, Stores
 from ladle._opening.shards import IN_MEMORY, Shard, pick, read_shard
 from ladle._opening.stacking import Holders, Stack
 from ladle._storage.files import FileSet
+from ladle._storage.remote.urls import Url, is_url
 from ladle._types import Array
 
 Item = str | os.PathLike[str] | Array
@@ -33,35 +35,49 @@ def open(
     dtype: DTypeLike | None = None,
     shape: int | Sequence[int] | None = None,
     row_per_file: bool = False,
+    mmap: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Open .npy, .npz or headerless files where they lie. Axis 0 is the row axis.
 
     Args:
         source: A file, a folder, a glob or an array; a list of those, for rows one after another;
-            or a dict of any of these, for fields side by side.
+            or a dict of any of these, for fields side by side. A path may be a URL, such as
+            "s3://bucket/prefix/".
         fields: The fields to keep, or a dict from new names to those in the files.
         dtype: The dtype of headerless files. A file with a header must agree with it.
         shape: The shape of one row of headerless files; `()` if left out.
         row_per_file: Take each file as one row.
+        mmap: False reads by plain reads, for file systems on which mapping is slow.
+        storage_options: For the fsspec file system behind URLs: credentials, an endpoint.
 
     Raises:
         DataError: A file is empty, cut short, pickled, or disagrees with the others.
         FileNotFoundError: A path does not exist, or a glob matches nothing.
     """
-    described = describe(source, wanted_fields(fields), checked_hints(dtype, shape, row_per_file))
+    if not isinstance(mmap, bool):
+        raise TypeError(f"mmap must be True or False, not {mmap!r}.")
+    wanted, hints = wanted_fields(fields), checked_hints(dtype, shape, row_per_file)
+    described = describe(source, wanted, hints, mmap, storage_options)
     described.files.table()  # what must be unpacked is unpacked now, not in the first batch
     return Dataset(described)
 
 
-def describe(source: Any, wanted: dict[str, str] | None, hints: Hints) -> ArraySource:
+def describe(
+    source: Any,
+    wanted: dict[str, str] | None,
+    hints: Hints,
+    mmap: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> ArraySource:
     """Reads headers and nothing else."""
-    holders = Holders()
+    holders, stores = Holders(), Stores(storage_options)
     if isinstance(source, Mapping):
-        columns, classes = _side_by_side(source, wanted, hints, holders), None
+        columns, classes = _side_by_side(source, wanted, hints, holders, stores), None
     else:
-        stack = _stacked(source, wanted, hints, holders)
+        stack = _stacked(source, wanted, hints, holders, stores)
         columns, classes = stack.columns(_spec_text(source)), common_classes(stack.classes)
-    return ArraySource(FileSet.of(holders), columns, classes)
+    return ArraySource(FileSet.of(holders, mmap), columns, classes)
 
 
 def checked_hints(dtype: Any, shape: Any, row_per_file: Any) -> Hints:
@@ -83,7 +99,7 @@ def _is_item(spec: Any) -> bool:
     return isinstance(spec, str | os.PathLike | np.ndarray)
 
 
-def _items(spec: Any) -> list[str | Array]:
+def _items(spec: Any) -> list[str | Url | Array]:
     items = [spec]
     if isinstance(spec, Iterable) and not isinstance(
         spec, str | bytes | np.ndarray | Mapping | Dataset
@@ -102,12 +118,19 @@ def _items(spec: Any) -> list[str | Array]:
             raise TypeError(
                 f"ladle.open takes paths and NumPy arrays, not {type(item).__name__}. {advice}."
             )
-    return [item if isinstance(item, np.ndarray) else os.fspath(item) for item in items]
+    return [item if isinstance(item, np.ndarray) else _place(item) for item in items]
+
+
+def _place(item: str | os.PathLike[str]) -> str | Url:
+    path = os.fspath(item)
+    if not is_url(path):
+        return path
+    return path.removeprefix("file://") if path.startswith("file://") else Url(path)
 
 
 def _spec_text(spec: Any) -> str:
     if isinstance(spec, str | os.PathLike):
-        return os.fspath(spec)
+        return str(_place(spec))
     return IN_MEMORY if isinstance(spec, np.ndarray) else "Each of the files"
 
 
@@ -116,19 +139,19 @@ def _stacked(
     wanted: dict[str, str] | None,
     hints: Hints,
     holders: Holders,
+    stores: Stores,
     field: str | None = None,
 ) -> Stack:
     """Rows one after another: all wanted fields or, for a dict's entry, the one `field`."""
     stack = Stack(holders)
-    for item in _items(spec):
-        found = (
-            [item] if isinstance(item, np.ndarray) else list_files(item, hints.dtype is not None)
+    items, split_structured = _items(spec), field is None
+    remote = stores.read([item for item in items if isinstance(item, Url)], hints, split_structured)
+    for item in items:
+        folder, paths, shards = (
+            remote[item] if isinstance(item, Url) else _local(item, hints, split_structured)
         )
-        folder = item if isinstance(item, str) and os.path.isdir(os.path.expanduser(item)) else None
-        paths = [one for one in found if isinstance(one, str)]
         all_bare = True
-        for one in found:
-            shard = read_shard(one, hints, split_structured=field is None)
+        for shard in shards:
             all_bare = all_bare and shard.is_bare
             picked = pick(shard, wanted if field is None else only_field(shard, field))
             try:
@@ -137,8 +160,16 @@ def _stacked(
                 advice = Families(folder or "", paths).advice() if paths and all_bare else ""
                 raise DataError(f"{error}{advice}") from None
         if folder and all_bare:
-            Families(folder, paths).refuse_mixture(dict(stack.shard_rows[-len(found) :]))
+            Families(folder, paths).refuse_mixture(dict(stack.shard_rows[-len(paths) :]))
     return stack
+
+
+def _local(item: str | Array, hints: Hints, split_structured: bool) -> Listed:
+    if isinstance(item, np.ndarray):
+        return Listed(None, [], [read_shard(item, hints, split_structured)])
+    paths = list_files(item, hints.dtype is not None)
+    folder = item if os.path.isdir(os.path.expanduser(item)) else None
+    return Listed(folder, paths, (read_shard(path, hints, split_structured) for path in paths))
 
 
 def only_field(shard: Shard, field: str) -> dict[str, str]:
@@ -154,7 +185,11 @@ def only_field(shard: Shard, field: str) -> dict[str, str]:
 
 
 def _side_by_side(
-    specs: Mapping[str, Any], wanted: dict[str, str] | None, hints: Hints, holders: Holders
+    specs: Mapping[str, Any],
+    wanted: dict[str, str] | None,
+    hints: Hints,
+    holders: Holders,
+    stores: Stores,
 ) -> dict[str, Column]:
     names = field_names(specs)
     wanted = wanted or {name: name for name in names}
@@ -163,7 +198,7 @@ def _side_by_side(
     for name in dict.fromkeys(wanted.values()):
         if name not in specs:
             raise ValueError(f"fields= names {name!r}, but the dict has only {list(names)}.")
-        stack = _stacked(specs[name], None, hints, holders, name)
+        stack = _stacked(specs[name], None, hints, holders, stores, name)
         columns.update(stack.columns(_spec_text(specs[name])))
         side = Side(name, stack.shard_rows, is_listed=not _is_item(specs[name]))
         for earlier in sides:

@@ -118,7 +118,8 @@ class Families:
 
     def __init__(self, folder: str, paths: list[str]) -> None:
         self._folder = folder
-        self._root = os.path.join(os.path.commonpath([os.path.dirname(one) for one in paths]), "")
+        ends = min(paths).split("/")[:-1], max(paths).split("/")[:-1]  # commonpath spoils a URL
+        self._root = "/".join([*ends[0][: _shared(list(ends))], ""])
         self._members: dict[str, list[str]] = {}
         for path in paths:
             pattern = _DIGITS.sub("*", glob.escape(path[len(self._root) :]))

@@ -12,7 +12,7 @@ from ladle._formats import manifest, raw
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _NUMBER = re.compile(r"0*([0-9]+)")
-_WILDCARD = re.compile(r"[*?\[]")
+WILDCARD = re.compile(r"[*?\[]")
 
 
 def list_files(path: str, with_raw: bool) -> list[str]:
@@ -20,20 +20,28 @@ def list_files(path: str, with_raw: bool) -> list[str]:
     if not path:
         raise FileNotFoundError(errno.ENOENT, "ladle.open was given an empty path", path)
     path = absolute(os.path.expanduser(path))
-    suffixes = _ARRAY_SUFFIXES + raw.SUFFIXES if with_raw else _ARRAY_SUFFIXES
+    suffixes = data_suffixes(with_raw)
     if os.path.isdir(path):
         found = list(walk(path, suffixes))
-    elif os.path.lexists(path) or not _WILDCARD.search(path):
+    elif os.path.lexists(path) or not WILDCARD.search(path):
         os.stat(path)
         return [path]
     else:
         found = list(dict.fromkeys(_matches(path, suffixes)))
     if not found:
-        raise DataError(
-            f"{path} has no data files: no .npy or .npz, and nothing with a {raw.SIDECAR} sidecar. "
-            f"For headerless {', '.join(raw.SUFFIXES)} files, pass dtype= and shape=."
-        )
+        raise no_data_files(path)
     return sorted(found, key=natural_key)
+
+
+def data_suffixes(with_raw: bool) -> tuple[str, ...]:
+    return _ARRAY_SUFFIXES + raw.SUFFIXES if with_raw else _ARRAY_SUFFIXES
+
+
+def no_data_files(path: str) -> DataError:
+    return DataError(
+        f"{path} has no data files: no .npy or .npz, and nothing with a {raw.SIDECAR} sidecar. "
+        f"For headerless {', '.join(raw.SUFFIXES)} files, pass dtype= and shape=."
+    )
 
 
 def natural_key(path: str) -> str:
@@ -71,7 +79,7 @@ def walk(
         if arrays and manifest.NAME in entries:
             yield _saved_dataset(entries, suffixes)
             continue
-        described = _described_files(entries) if arrays else set()
+        described = described_files(entries) if arrays else set()
         yield from (os.path.join(folder, name) for name in described - entries.keys())
         for name, entry in entries.items():
             if entry.is_dir():
@@ -96,7 +104,7 @@ def walk(
         )
 
 
-def _described_files(names: Collection[str]) -> set[str]:
+def described_files(names: Collection[str]) -> set[str]:
     """Files with a sidecar. Their like that lack either half are included, for open to refuse."""
     sidecars = {name.removesuffix(raw.SIDECAR) for name in names if name.endswith(raw.SIDECAR)}
     described = {name for name in sidecars if name in names}
@@ -121,11 +129,25 @@ def _saved_dataset(entries: dict[str, os.DirEntry[str]], suffixes: tuple[str, ..
     listed = set(manifest.read(path).files.values())
     for name, entry in entries.items():
         if name not in listed and (entry.is_dir() or name.lower().endswith(suffixes)):
-            raise DataError(
-                f"{entry.path} is not part of the dataset saved in its folder, so its rows would "
-                f"be left out. Move it elsewhere, or open {path} for the saved dataset alone."
-            )
+            raise not_saved(entry.path, path)
     return path
+
+
+def not_saved(stray: str, manifest_path: str) -> DataError:
+    return DataError(
+        f"{stray} is not part of the dataset saved in its folder, so its rows would be left out. "
+        f"Move it elsewhere, or open {manifest_path} for the saved dataset alone."
+    )
+
+
+def with_any_case(pattern: str) -> tuple[str, bool]:
+    """A glob whose suffix matches in any letter case, and whether it names one."""
+    stem, suffix = os.path.splitext(pattern)
+    if not suffix or WILDCARD.search(suffix):
+        return pattern, False
+    return stem + re.sub(
+        "[a-zA-Z]", lambda one: f"[{one[0].lower()}{one[0].upper()}]", suffix
+    ), True
 
 
 def _matches(pattern: str, suffixes: tuple[str, ...]) -> Iterator[str]:
@@ -133,11 +155,8 @@ def _matches(pattern: str, suffixes: tuple[str, ...]) -> Iterator[str]:
     root = os.path.dirname(pattern)
     while not os.path.isdir(root):
         root = os.path.dirname(root)
-    stem, suffix = os.path.splitext(pattern[len(root) :].lstrip(os.sep))
-    names_a_suffix = bool(suffix) and not _WILDCARD.search(suffix)
-    if names_a_suffix:
-        suffix = re.sub("[a-zA-Z]", lambda one: f"[{one[0].lower()}{one[0].upper()}]", suffix)
-    matches = glob.glob(stem + suffix, root_dir=root, recursive=True)
+    below, names_a_suffix = with_any_case(pattern[len(root) :].lstrip(os.sep))
+    matches = glob.glob(below, root_dir=root, recursive=True)
     if not matches:
         raise FileNotFoundError(errno.ENOENT, "No file matches", pattern)
     seen: dict[tuple[int, int], str] = {}

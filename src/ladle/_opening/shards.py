@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,13 @@ import numpy as np
 from ladle._dataset.columns import Form
 from ladle._dataset.fields import Classes
 from ladle._errors import DataError, count_text, list_text
-from ladle._formats import Contents, manifest, read_contents
+from ladle._formats import manifest, read_contents
 from ladle._formats.raw import Hints
-from ladle._formats.stored import BARE, StoredArray
+from ladle._formats.stored import BARE, Members, StoredArray
 from ladle._opening.listing import is_manifest
 from ladle._storage.cache import HEADER_BYTES
 from ladle._storage.files import Holder, Plain
+from ladle._storage.remote.store import RemoteFile
 from ladle._storage.table import Stamp
 from ladle._storage.unpack import Packed
 from ladle._types import Array
@@ -44,17 +46,27 @@ def read_shard(item: str | Array, hints: Hints, split_structured: bool) -> Shard
     if isinstance(item, np.ndarray):
         shard = Shard(IN_MEMORY, {BARE: [_memory_piece(item)]}, True)
     elif is_manifest(item):
-        return _saved_shard(item, hints)
+        return saved_shard(item, manifest.read(item), hints, _saved_file)
     else:
-        shard = _file_shard(item, hints)
-    return _split(shard) if split_structured and shard.is_bare else shard
+        shard = _local_shard(item, hints)
+    return split(shard) if split_structured else shard
 
 
-def _file_shard(path: str, hints: Hints) -> Shard:
-    contents = read_contents(path, hints)
-    plain = Plain(path, Stamp.of(contents.status))
+def _local_shard(path: str, hints: Hints) -> Shard:
+    status, members, is_archive = read_contents(path, hints)
+    return file_shard(Plain(path, Stamp.of(status)), members, is_archive, hints, status.st_ctime_ns)
+
+
+def _saved_file(path: str) -> Shard | None:
+    return _local_shard(path, Hints()) if os.path.exists(path) else None
+
+
+def file_shard(
+    file: Plain | RemoteFile, members: Members, is_archive: bool, hints: Hints, ctime_ns: int = 0
+) -> Shard:
+    path = file.path
     fields: dict[str, list[Piece] | DataError] = {}
-    for name, arrays in contents.members.items():
+    for name, arrays in members.items():
         if isinstance(arrays, DataError):
             fields[name] = arrays
         elif hints.row_per_file and len(arrays) > 1:
@@ -63,18 +75,21 @@ def _file_shard(path: str, hints: Hints) -> Shard:
                 "row_per_file, or save each array to a file of its own."
             )
         elif hints.row_per_file or all(array.shape for array in arrays):
-            fields[name] = [_piece(plain, contents, name, array, hints) for array in arrays]
-        elif not contents.is_archive:
+            member = name if is_archive else None
+            fields[name] = [_piece(file, member, array, hints, ctime_ns) for array in arrays]
+        elif not is_archive:
             raise DataError(
                 f"{path} holds a single value (a 0-d array), so it has no rows. If each file is "
                 "one row, pass row_per_file=True; otherwise leave this file out with a glob."
             )
     if not fields:
         raise DataError(f"{path} holds no array with rows. Write it again, or leave it out.")
-    return Shard(path, fields, not contents.is_archive)
+    return Shard(path, fields, not is_archive)
 
 
-def _piece(plain: Plain, contents: Contents, name: str, array: StoredArray, hints: Hints) -> Piece:
+def _piece(
+    file: Plain | RemoteFile, member: str | None, array: StoredArray, hints: Hints, ctime_ns: int
+) -> Piece:
     if hints.row_per_file:  # the whole array is read at once, so any order will do
         rows, form = 1, Form(array.dtype, array.shape, fortran=array.transposed)
     else:
@@ -82,30 +97,34 @@ def _piece(plain: Plain, contents: Contents, name: str, array: StoredArray, hint
     stride = math.prod(form.shape) * array.dtype.itemsize
     fortran_shape = array.shape if array.transposed and not form.fortran else None
     if not array.nbytes or not (array.deflated or fortran_shape):
-        return Piece(plain, array.offset, stride, rows, form)
+        return Piece(file, array.offset, stride, rows, form)
     packed = Packed(
-        *plain,
-        member=name if contents.is_archive else None,
+        file.path,
+        file.stamp,
+        member=member,
         offset=array.offset,
         nbytes=array.nbytes,
         deflated=array.deflated,
         fortran_shape=fortran_shape,
-        ctime_ns=contents.status.st_ctime_ns,
+        ctime_ns=ctime_ns,
+        remote=file if isinstance(file, RemoteFile) else None,
     )
     return Piece(packed, HEADER_BYTES, stride, rows, form)
 
 
-def _saved_shard(path: str, hints: Hints) -> Shard:
+def saved_shard(
+    path: str, saved: manifest.Manifest, hints: Hints, read: Callable[[str], Shard | None]
+) -> Shard:
+    """`read` takes the path of one of the dataset's files, and gives None if it is missing."""
     folder = os.path.dirname(path)
     if hints.row_per_file:
         raise DataError(f"{folder} is a saved dataset of many rows. Leave out row_per_file.")
-    saved = manifest.read(path)
     fields: dict[str, list[Piece] | DataError] = {}
     for name, file in saved.files.items():
         file = os.path.join(folder, file)
-        if not os.path.exists(file):
+        if (shard := read(file)) is None:
             raise DataError(f"{file} is missing from its saved dataset. Copy or save it again.")
-        pieces = _file_shard(file, Hints()).fields.get(BARE)
+        pieces = shard.fields.get(BARE)
         if not isinstance(pieces, list) or rows_in(pieces) != saved.rows:
             raise DataError(
                 f"{file} does not hold the {count_text(saved.rows, 'row')} that {path} lists. "
@@ -157,8 +176,10 @@ def _mapped_file(array: Array) -> tuple[Plain, int] | None:
     return None
 
 
-def _split(shard: Shard) -> Shard:
-    """The names of a structured dtype become fields."""
+def split(shard: Shard) -> Shard:
+    """The names of a bare array's structured dtype become fields."""
+    if not shard.is_bare:
+        return shard
     pieces = shard.fields[BARE]
     assert isinstance(pieces, list)
     pieces = [piece for piece in pieces if piece.rows] or pieces

@@ -1,4 +1,4 @@
-"""The cache of unpacked arrays: private, capped in size, and filled by rename."""
+"""The cache of unpacked arrays and remote files: private, capped, and filled by rename."""
 
 import contextlib
 import errno
@@ -15,7 +15,10 @@ from ladle._storage.locks import locked
 from ladle._storage.unpack import Packed, unpack
 
 HEADER_BYTES = 4096  # an entry begins with where it came from, for `ladle cache list`
+TRAILER_BYTES = 256  # and a piece ends with it
+PIECES = "pieces"
 _SUFFIX = ".rows"
+_BLOCK = 4096
 _DEFAULT_CAP_GB = 200
 
 
@@ -26,11 +29,48 @@ class Entry(NamedTuple):
 
     @property
     def key(self) -> str:
-        return os.path.basename(self.path).removesuffix(_SUFFIX)
+        """The pieces of one remote file share theirs."""
+        return os.path.basename(self.path).partition(".")[0]
+
+    @property
+    def is_piece(self) -> bool:
+        return not self.path.endswith(_SUFFIX)
 
     def origin(self) -> str:
         with open(self.path, "rb") as stream:
+            if self.is_piece:
+                stream.seek(max(stream.seek(0, os.SEEK_END) - TRAILER_BYTES, 0))
             return os.fsdecode(stream.read(HEADER_BYTES).rstrip(b"\0"))
+
+
+class Ledger:
+    """The cache's size, which spares each new piece a scan. `used` is None if it is unknown."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        count = os.pread(descriptor, 8, 0)
+        self.used = int.from_bytes(count, "little") if count else None
+
+    def set(self, used: int) -> None:
+        self.used = max(used, 0)
+        os.pwrite(self._descriptor, self.used.to_bytes(8, "little"), 0)
+
+    def add(self, size: int) -> None:
+        self.set((self.used or 0) + size)
+
+    def forget(self) -> None:
+        os.ftruncate(self._descriptor, 0)
+
+
+@contextlib.contextmanager
+def ledger(folder: str) -> Iterator[Ledger]:
+    """No other thread or process stores a piece while the caller is inside."""
+    with locked(os.path.join(folder, "ledger.lock")) as descriptor:
+        yield Ledger(descriptor)
+
+
+def on_disk(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
 
 
 def cap() -> int:
@@ -48,7 +88,7 @@ def location() -> str:
     return os.path.join(os.path.abspath(os.path.expanduser(root)), f"unpacked-v1-{os.getuid()}")
 
 
-def _private_folder() -> str:
+def private_folder() -> str:
     folder = location()
     os.makedirs(os.path.dirname(folder), mode=0o700, exist_ok=True)
     os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -62,7 +102,7 @@ def provide(arrays: Sequence[Packed]) -> tuple[list[str], Lease]:
     """The path of each array's entry, unpacking those that have none, and a lease on them."""
     keys = [array.key() for array in arrays]
     try:
-        folder = _private_folder()
+        folder = private_folder()
         paths = [os.path.join(folder, key + _SUFFIX) for key in keys]
         wanted = dict(zip(paths, arrays, strict=True))
         lease = Lease(folder, keys)
@@ -74,6 +114,8 @@ def provide(arrays: Sequence[Packed]) -> tuple[list[str], Lease]:
             lease.end()
             raise
     except OSError as error:
+        if error.errno is None:  # a remote store's failure, which is in words already
+            raise
         raise OSError(
             error.errno,
             f"{arrays[0].label} could not be unpacked into the cache at {location()}: "
@@ -83,22 +125,31 @@ def provide(arrays: Sequence[Packed]) -> tuple[list[str], Lease]:
 
 
 def entries() -> list[Entry]:
+    return everything(location())
+
+
+def everything(folder: str) -> list[Entry]:
     """Least recently used first."""
-    found = []
-    with contextlib.suppress(FileNotFoundError), os.scandir(location()) as listing:
+    unpacked = _scan(folder, _SUFFIX)
+    pieces = [one._replace(size=on_disk(one.size)) for one in _scan(os.path.join(folder, PIECES))]
+    return sorted([*unpacked, *pieces], key=lambda entry: entry.last_used)
+
+
+def _scan(folder: str, suffix: str = "") -> Iterator[Entry]:
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as listing:
         for item in listing:
-            if item.name.endswith(_SUFFIX):
-                found.append(Entry(item.path, item.stat().st_size, item.stat().st_mtime))
-    return sorted(found, key=lambda entry: entry.last_used)
+            if item.name.endswith(suffix):
+                with contextlib.suppress(FileNotFoundError):
+                    yield Entry(item.path, item.stat().st_size, item.stat().st_mtime)
 
 
 def clear() -> None:
-    """Remove every entry that no live process is reading."""
-    folder = _private_folder()
+    """Remove every piece, and every unpacked array that no live process is reading."""
+    folder = private_folder()
     with _filling(folder), leased_keys(folder) as leased:
         for entry in entries():
             if entry.key not in leased:
-                os.unlink(entry.path)
+                _remove(entry.path)
 
 
 def _missing(wanted: dict[str, Packed]) -> dict[str, Packed]:
@@ -121,6 +172,8 @@ def _filling(folder: str) -> Iterator[None]:
             yield
         finally:
             _remove_partial_files(folder)
+            with ledger(folder) as count:
+                count.forget()
 
 
 def _partial_files(folder: str) -> tuple[str, str]:
@@ -129,8 +182,12 @@ def _partial_files(folder: str) -> tuple[str, str]:
 
 def _remove_partial_files(folder: str) -> None:
     for path in _partial_files(folder):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
+        _remove(path)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 def _fill(folder: str, missing: dict[str, Packed]) -> None:
@@ -176,5 +233,5 @@ def _make_room(folder: str, arrays: list[Packed]) -> None:
         excess = max(over_cap, over_disk)
         for entry in idle:
             if excess > 0:
-                os.unlink(entry.path)
+                _remove(entry.path)
                 excess -= entry.size

@@ -58,7 +58,7 @@ def leased_keys(folder: str) -> Iterator[set[str]]:
         yield {line[1:] for line in lines if line[0] == "+" and lines[line] > lines[f"-{line[1:]}"]}
 
 
-def _guard(folder: str) -> contextlib.AbstractContextManager[None]:
+def _guard(folder: str) -> contextlib.AbstractContextManager[int]:
     return locked(os.path.join(folder, "leases.lock"))
 
 

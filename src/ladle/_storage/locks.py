@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def locked(path: str, wait: bool = True) -> Iterator[None]:
+def locked(path: str, wait: bool = True) -> Iterator[int]:
     """Hold the lock file `path`. Without `wait`, a held lock is a BlockingIOError."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        yield
+        yield descriptor
     finally:
         # Closing is not enough: a child forked meanwhile would go on holding the lock.
         fcntl.flock(descriptor, fcntl.LOCK_UN)

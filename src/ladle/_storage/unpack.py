@@ -1,5 +1,6 @@
 """Turns deflated or Fortran-order values into plain rows, in bounded memory."""
 
+import contextlib
 import hashlib
 import math
 import os
@@ -11,11 +12,14 @@ import numpy as np
 
 from ladle._errors import DataError
 from ladle._progress import Advance
+from ladle._storage.remote.store import RemoteFile
+from ladle._storage.remote.stream import opened
 from ladle._storage.table import FileTable, Stamp, changed, single_file
 from ladle._types import Shape
 
 _PIECE = 2**20
 _TILE = 2**24
+_REQUEST = 2**24
 
 
 class Packed(NamedTuple):
@@ -29,6 +33,7 @@ class Packed(NamedTuple):
     deflated: tuple[int, int, int] | None  # the stream's offset, size and CRC
     fortran_shape: Shape | None
     ctime_ns: int
+    remote: RemoteFile | None = None
 
     @property
     def label(self) -> str:
@@ -36,12 +41,13 @@ class Packed(NamedTuple):
 
     @property
     def scratch_bytes(self) -> int:
-        return self.nbytes if self.deflated and self.fortran_shape else 0
+        return self.nbytes if (self.deflated or self.remote) and self.fortran_shape else 0
 
     def key(self) -> str:
         # A rewrite can put the mtime back. A CRC shows that; failing one, the ctime does.
         content = tuple(self.deflated or [self.ctime_ns])
-        place = (os.path.realpath(self.path), *self.stamp, self.offset, self.nbytes)
+        file = self.remote.identity() if self.remote else os.path.realpath(self.path)
+        place = (file, *self.stamp, self.offset, self.nbytes)
         identity = ascii((place, self.fortran_shape, content))
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
@@ -50,13 +56,37 @@ def unpack(packed: Packed, out: IO[bytes], scratch_path: str, advance: Advance) 
     """Write the values to `out` in C order. Progress adds up to nbytes + scratch_bytes."""
     if packed.fortran_shape is None:
         _inflate(packed, out, advance)
-    elif packed.deflated is None:
+    elif not packed.scratch_bytes:
         _transpose(packed, single_file(packed.path, packed.stamp), packed.offset, out, advance)
     else:
         with open(scratch_path, "wb") as scratch:
-            _inflate(packed, scratch, advance)
+            (_inflate if packed.deflated else _download)(packed, scratch, advance)
         inflated = single_file(scratch_path, Stamp.of(os.stat(scratch_path)))
         _transpose(packed, inflated, 0, out, advance)
+
+
+def _download(packed: Packed, out: IO[bytes], advance: Advance) -> None:
+    assert packed.remote is not None
+    end = packed.offset + packed.nbytes
+    for at in range(packed.offset, end, _REQUEST):
+        advance(out.write(packed.remote.read(at, min(at + _REQUEST, end))))
+
+
+@contextlib.contextmanager
+def _unchanged(packed: Packed, size: int) -> Iterator[IO[bytes]]:
+    """The array's file, for reading `size` bytes in sequence."""
+    if packed.remote:
+        with opened(packed.remote, min(size, _REQUEST)) as stream:
+            yield stream
+        return
+    try:
+        stream = open(packed.path, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise changed(packed.path, packed.stamp, error.errno or 0) from None
+    with stream:
+        yield stream
+        if Stamp.of(os.fstat(stream.fileno())) != packed.stamp:
+            raise changed(packed.path, packed.stamp)
 
 
 def _inflate(packed: Packed, out: IO[bytes], advance: Advance) -> None:
@@ -65,11 +95,7 @@ def _inflate(packed: Packed, out: IO[bytes], advance: Advance) -> None:
     total = packed.offset + packed.nbytes
     crc = seen = 0
     cause = None
-    try:
-        archive = open(packed.path, "rb")  # noqa: SIM115
-    except OSError as error:
-        raise changed(packed.path, packed.stamp, error.errno or 0) from None
-    with archive:
+    with _unchanged(packed, size) as archive:
         archive.seek(offset)
         try:
             for piece in _inflated_pieces(archive, size):
@@ -81,8 +107,6 @@ def _inflate(packed: Packed, out: IO[bytes], advance: Advance) -> None:
                 advance(out.write(values))
         except zlib.error as error:
             cause = f"it cannot be inflated, so its CRC cannot match: {error}"
-        if Stamp.of(os.fstat(archive.fileno())) != packed.stamp:
-            raise changed(packed.path, packed.stamp)
     if cause or seen != total or crc != promised_crc:
         raise DataError(
             f"{packed.label} is damaged ({cause or 'its contents fail their CRC check'}). Copy or "

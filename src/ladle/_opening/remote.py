@@ -1,0 +1,86 @@
+"""Shards from URLs. Their listings, and then their headers, are read many at once."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ladle._formats import manifest, raw, read_members
+from ladle._formats.raw import Hints
+from ladle._opening.listing import is_manifest, not_saved
+from ladle._opening.objects import Found, list_objects
+from ladle._opening.shards import Shard, file_shard, saved_shard, split
+from ladle._storage.remote.s3 import S3Store
+from ladle._storage.remote.store import RemoteFile, Store
+from ladle._storage.remote.stream import opened
+from ladle._storage.remote.together import together
+from ladle._storage.remote.urls import WEB, Url
+from ladle._storage.remote.web import WebStore
+
+_KINDS: dict[str, type[Store]] = {"s3": S3Store, "s3a": S3Store} | dict.fromkeys(WEB, WebStore)
+
+
+class Listed(NamedTuple):
+    """What one path or URL stands for."""
+
+    folder: str | None  # itself, if it is one
+    paths: list[str]
+    shards: Iterable[Shard]
+
+
+class Stores:
+    """The connections of one call to open."""
+
+    def __init__(self, options: Mapping[str, Any] | None) -> None:
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"storage_options must be a dict, not {type(options).__name__}.")
+        self._options = options or {}
+        self._stores: dict[tuple[object, ...], Store] = {}
+
+    def read(self, urls: list[Url], hints: Hints, split_structured: bool) -> dict[Url, Listed]:
+        stores = {url: self._store(url) for url in urls}
+        with_raw = hints.dtype is not None
+        listings = together(lambda url: list_objects(stores[url], url, with_raw), urls)
+        everything = [one for found, _ in listings for one in found]
+        shards = iter(together(lambda one: _shard(one, hints), everything))
+        shards = map(split, shards) if split_structured else shards
+        return {
+            url: Listed(
+                url.name if is_folder else None,
+                [one.file.path for one in found],
+                list(itertools.islice(shards, len(found))),
+            )
+            for url, (found, is_folder) in zip(urls, listings, strict=True)
+        }
+
+    def _store(self, url: Url) -> Store:
+        place = (url.protocol, url.login, url.place.partition("/")[0], "%" in url.query)
+        if place not in self._stores:
+            self._stores[place] = _KINDS.get(url.protocol, Store)(url, self._options)
+        return self._stores[place]
+
+
+def _shard(found: Found, hints: Hints) -> Shard:
+    file = found.file
+    if not is_manifest(file.path):
+        return _file_shard(file, found.sidecar, hints)
+    with opened(file) as stream:
+        saved = manifest.parse(stream, file.size, file.path)
+    for stray in found.strays:
+        if stray not in saved.files.values():
+            raise not_saved(file.path.removesuffix(manifest.NAME) + stray, file.path)
+
+    def read(path: str) -> Shard | None:
+        field = found.beside(path.rpartition("/")[2])
+        return field and _file_shard(field, None, Hints())
+
+    return saved_shard(file.path, saved, hints, read)
+
+
+def _file_shard(file: RemoteFile, sidecar: RemoteFile | None, hints: Hints) -> Shard:
+    described = None
+    if sidecar:
+        with opened(sidecar) as stream:
+            described = raw.parse_sidecar(stream, sidecar.path)
+    with opened(file) as stream:
+        members, is_archive = read_members(stream, file.size, file.path, described, hints)
+    return file_shard(file, members, is_archive, hints)

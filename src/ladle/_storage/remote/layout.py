@@ -1,0 +1,93 @@
+"""How a dataset's objects are cut into pieces, which are numbered through all of them."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ladle._storage import cache
+from ladle._storage.ranges import Ranges
+from ladle._storage.remote.pieces import PieceCache
+from ladle._storage.remote.store import RemoteFile
+from ladle._types import Index
+
+_KEPT_BITS = 20
+_STREAMED_BITS = (16, 18)
+
+
+class Run(NamedTuple):
+    """Neighbouring pieces of one object."""
+
+    file: RemoteFile
+    stem: str
+    piece_bytes: int
+    first: int  # counted within the object
+    numbers: range
+
+    def pieces(self) -> Iterator[tuple[int, str, int, int]]:
+        """The number, path, start and stop of each."""
+        for place, number in enumerate(self.numbers, self.first):
+            start = place * self.piece_bytes
+            stop = min(start + self.piece_bytes, self.file.size)
+            yield number, f"{self.stem}{place}", start, stop
+
+
+class Layout:
+    def __init__(self, files: Mapping[int, RemoteFile], count: int, kept: PieceCache) -> None:
+        self._files, self._kept = files, kept
+        self._stems: dict[int, str] = {}
+        self._sizes = np.zeros(count, np.int64)
+        self._sizes[list(files)] = [file.size for file in files.values()]
+        self.total = int(self._sizes.sum())
+        # What cannot all be kept is cut finer than a shuffle's blocks, or much of each piece would
+        # be evicted unread, and downloaded again for its neighbour.
+        low, high = _STREAMED_BITS
+        streamed = min(max(self.total.bit_length() - 13, low), high)
+        self._bits = _KEPT_BITS if self.total <= cache.cap() else streamed
+        self.piece_bytes = 1 << self._bits
+        self._firsts = np.append(0, np.cumsum(-(-self._sizes >> self._bits)))
+        self.count = int(self._firsts[-1])
+
+    def split(self, ranges: Ranges) -> Ranges:
+        """The same bytes as ranges of pieces. None of the ranges may be empty."""
+        files, offsets, sizes, places = ranges.T
+        if offsets.min() < 0 or (offsets + sizes > self._sizes.take(files)).any():
+            raise IndexError("A row lies outside the dataset.")
+        parts = ranges.copy()
+        parts[:, 0] = self._firsts.take(files) + (offsets >> self._bits)
+        parts[:, 1] = within = offsets & (self.piece_bytes - 1)
+        long = np.flatnonzero(within + sizes > self.piece_bytes)
+        if not len(long):
+            return parts
+        parts[long, 2] = heads = self.piece_bytes - within[long]
+        left = sizes[long] - heads
+        counts = -(-left >> self._bits)
+        whose = np.repeat(np.arange(len(long)), counts)
+        step = np.arange(len(whose)) - (np.cumsum(counts) - counts)[whose]
+        done = step << self._bits
+        rest = np.zeros((len(whose), 4), np.int64)
+        rest[:, 0] = parts[long, 0][whose] + step + 1
+        rest[:, 2] = np.minimum(left[whose] - done, self.piece_bytes)
+        rest[:, 3] = (places[long] + heads)[whose] + done
+        return np.concatenate([parts, rest])
+
+    def runs(self, numbers: Index, most_bytes: int) -> Iterator[Run]:
+        """The pieces `numbers`, which ascend, in runs of up to this size or of one piece."""
+        files = np.searchsorted(self._firsts, numbers, side="right") - 1
+        apart = (np.diff(numbers, prepend=-2) > 1) | (np.diff(files, prepend=-1) > 0)
+        begins = np.flatnonzero(apart)
+        lengths = np.diff(begins, append=len(numbers))
+        most = max(most_bytes >> self._bits, 1)
+        for file, low, length in np.column_stack(
+            [files[begins], numbers[begins], lengths]
+        ).tolist():
+            if file not in self._stems:
+                self._stems[file] = self._kept.stem(self._files[file], self.piece_bytes)
+            for at in range(low, low + length, most):
+                span, first = range(at, min(at + most, low + length)), at - int(self._firsts[file])
+                yield Run(self._files[file], self._stems[file], self.piece_bytes, first, span)
+
+    def places(self, numbers: Index) -> list[tuple[str, int]]:
+        """The path and size of each piece."""
+        runs = self.runs(numbers, self.total)
+        return [(path, stop - start) for run in runs for _, path, start, stop in run.pieces()]

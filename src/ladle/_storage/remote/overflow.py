@@ -1,0 +1,62 @@
+"""Reads that the cache is too small for, which go through a bounded amount of memory instead."""
+
+import collections
+import threading
+
+import numpy as np
+
+from ladle._storage.ranges import Ranges
+from ladle._storage.remote.downloads import REQUEST_BYTES
+from ladle._storage.remote.layout import Layout, Run
+from ladle._storage.remote.pieces import PieceCache
+from ladle._storage.remote.together import together
+from ladle._storage.table import FileTable
+from ladle._types import Array
+
+_MOST_BYTES = 2**28
+
+
+class Overflow:
+    def __init__(self, layout: Layout, kept: PieceCache) -> None:
+        self._layout, self._kept = layout, kept
+        self._lock = threading.Lock()
+        self._held: collections.OrderedDict[int, Array] = collections.OrderedDict()
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._held)
+
+    def release(self) -> None:
+        with self._lock:
+            self._held.clear()
+
+    def copy(self, parts: Ranges, out: Array) -> None:
+        numbers, slots = np.unique(parts[:, 0], return_inverse=True)
+        most = _MOST_BYTES // self._layout.piece_bytes
+        for first in range(0, len(numbers), most):
+            inside = (slots >= first) & (slots < first + most)
+            some = parts[inside]
+            some[:, 0] = slots[inside] - first
+            pieces = self._hold(numbers[first : first + most].tolist(), most)
+            FileTable(pieces, np.zeros((len(pieces), 4), np.int64)).copy(some, out, True)
+
+    def _hold(self, numbers: list[int], most: int) -> list[Array]:
+        with self._lock:
+            missing = [number for number in numbers if number not in self._held]
+            for number in self._held.keys() & numbers:
+                self._held.move_to_end(number)
+            while len(self._held) + len(missing) > most:
+                self._held.popitem(last=False)
+            runs = list(self._layout.runs(np.array(missing, np.int64), REQUEST_BYTES))
+            for run, pieces in zip(runs, together(self._fetch, runs), strict=True):
+                self._held.update(zip(run.numbers, pieces, strict=True))
+            return [self._held[number] for number in numbers]
+
+    def _fetch(self, run: Run) -> list[Array]:
+        pieces = list(run.pieces())
+        found = [self._kept.load(path, stop - start) for _, path, start, stop in pieces]
+        if None in found:
+            low = pieces[0][2]
+            data = run.file.read(low, pieces[-1][3])
+            found = [data[start - low : stop - low] for _, _, start, stop in pieces]
+        return [np.frombuffer(piece or b"", np.uint8) for piece in found]

@@ -1,0 +1,90 @@
+"""Tries a request again, and words its failure without the client's own message.
+
+Those messages quote URLs and headers, with any credential in them. So an error from here is made
+of the kind of failure alone, and has no chain of causes.
+"""
+
+import errno
+import random
+import re
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+ATTEMPTS = 8
+FIRST_PAUSE = 0.1  # seconds, doubling up to the longest
+_LONGEST_PAUSE = 5.0
+_WORTH_RETRYING = (408, 429)
+_jitter = random.SystemRandom()  # the global generator is the user's
+
+T = TypeVar("T")
+
+
+class BadAnswer(Exception):
+    """The store's answer does not fit the request. The message is ladle's own."""
+
+
+class Changed(Exception):
+    """The object is no longer the version that was opened."""
+
+
+def retried(name: str, request: Callable[[], T]) -> T:
+    for attempt in range(ATTEMPTS):
+        if attempt:
+            time.sleep(min(FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * _jitter.uniform(0.25, 0.75))
+        try:
+            return request()
+        except Exception as error:
+            cause, lasting = _diagnose(name, error)
+        if lasting:
+            raise lasting
+    raise OSError(
+        f"{name} could not be read in {ATTEMPTS} attempts ({cause}). Check the network, and the "
+        "store's address in storage_options."
+    )
+
+
+def _diagnose(name: str, error: Exception) -> tuple[str, Exception | None]:
+    """The cause in a few words and, if trying again cannot help, what to raise."""
+    status, code = _http_status(error)
+    kind = type(error).__name__
+    cause = f"HTTP {status} {code}".strip() if status else kind
+    if isinstance(error, BadAnswer):
+        return str(error), None
+    if isinstance(error, Changed) or status in (412, 416):
+        return cause, Changed()
+    if isinstance(error, FileNotFoundError) or status in (404, 410):
+        return cause, FileNotFoundError(errno.ENOENT, "No such object or bucket", name)
+    if isinstance(error, ImportError):  # fsspec's own says which package a protocol needs
+        missing = error.__cause__ if isinstance(error.__cause__, ImportError) else error
+        if missing.name in ("fsspec", "s3fs", "aiohttp"):
+            return cause, ModuleNotFoundError(name=missing.name)
+        return cause, ImportError(f"{name} needs {missing.name}. Install it with pip.")
+    if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in kind:
+        return cause, PermissionError(
+            f"{name} cannot be read: access was refused ({cause}). Check the credentials in "
+            "storage_options or the environment."
+        )
+    if option := re.search(r"unexpected keyword argument ('\w+')", str(error)):
+        return cause, TypeError(f"storage_options has {option[1]}, which {name} does not take.")
+    if str(error).startswith("Protocol not known"):
+        return cause, ValueError(f"{name} has a protocol that fsspec does not know. Correct it.")
+    is_refusal = 0 < status < 500 and status not in _WORTH_RETRYING and code != "RequestTimeout"
+    is_misuse = isinstance(error, TypeError | ValueError | NotImplementedError)
+    if is_refusal or is_misuse or kind in ("ParamValidationError", "ProfileNotFound"):
+        return cause, OSError(
+            f"{name} could not be read ({cause}). Check the URL and storage_options."
+        )
+    return cause, None
+
+
+def _http_status(error: Exception) -> tuple[int, str]:
+    """With S3's name for the error, if there is one. s3fs keeps botocore's error as the cause."""
+    for one in (error, error.__cause__):
+        if isinstance(response := getattr(one, "response", None), dict):
+            code = str(response.get("Error", {}).get("Code"))
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            return int(status), code if code.isalpha() else ""
+        if isinstance(status := getattr(one, "status", None), int):
+            return status, ""
+    return 0, ""

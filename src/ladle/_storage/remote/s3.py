@@ -1,0 +1,78 @@
+"""S3, through s3fs's client. Its own reads check neither the version nor the range they get."""
+
+from typing import Any
+from urllib.parse import unquote
+
+from ladle._storage.remote.retrying import Changed
+from ladle._storage.remote.store import CONNECTIONS, RemoteFile, Store, Version, check_range
+from ladle._storage.remote.urls import Url
+
+
+class S3Store(Store):
+    def key(self, url: Url) -> str:
+        if url.query:
+            raise ValueError(
+                f"{url} was given with a query, which an s3:// URL cannot have here. For a signed "
+                "URL or one version of an object, give its https:// URL."
+            )
+        return url.place.rstrip("/")
+
+    def list(self, prefix: str, deep: bool, name: str) -> dict[str, Version]:
+        # Page by page, so that a failed request does not start a long listing again.
+        bucket, slash, start = prefix.partition("/")
+        if not slash:
+            raise ValueError(f"{name} has no bucket, or a wildcard in it. Name one bucket.")
+        asked = {"Bucket": bucket, "Prefix": start} | ({} if deep else {"Delimiter": "/"})
+        found = {}
+        while True:
+            page = self._ask(name, lambda fs: fs.call_s3("list_objects_v2", **asked))
+            for one in page.get("Contents", ()):
+                found[f"{bucket}/{one['Key']}"] = Version.of(one | {"size": one["Size"]})
+            if not page.get("IsTruncated"):
+                return found
+            asked["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _connect(self) -> Any:
+        import s3fs
+
+        settings = self._settings()
+        if self._url.login:
+            key, _, secret = self._url.login.removesuffix("@").partition(":")
+            settings |= {"key": unquote(key), "secret": unquote(secret)}
+        # botocore and s3fs each retry, which would multiply ladle's attempts.
+        config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
+        settings["config_kwargs"] = config | (settings.get("config_kwargs") or {})
+        fs = s3fs.S3FileSystem(**settings)
+        fs.retries = 1
+        fs.connect()
+        return fs
+
+    def _address(self, fs: Any) -> str:
+        return str(fs.s3.meta.endpoint_url)
+
+    def _version(self, fs: Any, key: str) -> Version | None:
+        bucket, _, inside = key.partition("/")
+        if not inside:
+            return None
+        answer = fs.call_s3("head_object", Bucket=bucket, Key=inside)
+        return Version.of(answer | {"size": answer["ContentLength"]})
+
+    def _range(self, fs: Any, file: RemoteFile, start: int, stop: int) -> bytes:
+        from fsspec.asyn import sync
+
+        data: bytes = sync(fs.loop, _get, fs, file, start, stop)
+        return data
+
+
+async def _get(fs: Any, file: RemoteFile, start: int, stop: int) -> bytes:
+    bucket, _, key = file.key.partition("/")
+    span = f"bytes={start}-{stop - 1}"
+    answer = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=span)
+    try:
+        if Version.of(answer | {"size": file.size}).tag != file.version.tag:
+            raise Changed
+        check_range(answer.get("ContentRange"), file, start, stop)
+        data: bytes = await answer["Body"].read()
+        return data
+    finally:
+        answer["Body"].close()

@@ -1,0 +1,190 @@
+"""A store of objects behind fsspec: its listings, and ranges that are checked and retried."""
+
+import contextlib
+import hashlib
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from ladle._errors import DataError
+from ladle._extras import needs_extra
+from ladle._storage.remote.retrying import BadAnswer, Changed, retried
+from ladle._storage.remote.urls import Url
+from ladle._storage.table import Stamp
+
+CONNECTIONS = 32
+# What the file systems call the things that change whenever an object's contents do.
+_TAGS = ("ETag", "etag", "generation", "md5Hash", "crc32c", "blob_id", "sha")
+_TIMES = ("mtime", "LastModified", "Last-Modified", "last_modified", "updated", "modify", "created")
+
+T = TypeVar("T")
+
+# A forked child must not close its parent's connections, as it would by letting go of them.
+_connected: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_inherited: list[Any] = []
+os.register_at_fork(after_in_child=lambda: _inherited.extend(_connected.values()))
+
+
+class Version(NamedTuple):
+    size: int
+    tag: str
+    time: str = ""  # for want of a tag
+
+    @classmethod
+    def of(cls, info: Mapping[str, Any]) -> "Version":
+        tag, time = (next((str(info[k]) for k in ks if info.get(k)), "") for ks in (_TAGS, _TIMES))
+        return cls(int(info["size"]), tag.strip('"'), "" if tag else time)
+
+
+class RemoteFile(NamedTuple):
+    """One version of an object."""
+
+    store: "Store"
+    key: str  # how the store finds it, which may take a credential
+    path: str  # how it is shown
+    version: Version
+    listing: tuple[str, bool] | None = None  # a short one that has it, as `Store.list` takes it
+
+    def __repr__(self) -> str:
+        return self.path
+
+    @property
+    def size(self) -> int:
+        return self.version.size
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.size, 0, 0)
+
+    def identity(self) -> str:
+        # A time is too coarse to show every rewrite, so without a tag no other open is trusted.
+        salt = "" if self.version.tag else self.store.salt
+        parts = ascii((self.store.address, self.key, *self.version, salt))
+        return hashlib.sha256(parts.encode()).hexdigest()[:32]
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self.store.read(self, start, stop) if stop > start else b""
+
+    def changed(self, has_vanished: bool) -> DataError:
+        if has_vanished:
+            return DataError(
+                f"{self.path} has vanished since the dataset was opened. Put it back, or open the "
+                "dataset again without it."
+            )
+        return DataError(
+            f"{self.path} has been rewritten since the dataset was opened. Wait until it is "
+            "completely written, then open the dataset again."
+        )
+
+
+class Store:
+    """Any file system of fsspec's. It pickles, and connects anew in each process."""
+
+    def __init__(self, url: Url, options: Mapping[str, Any]) -> None:
+        self._url, self._options = url, dict(options)
+        self.salt = secrets.token_hex(8)
+        self._reset()
+        self.address = self._address(self._file_system(url.name))
+
+    def _reset(self) -> None:
+        self._by_process: dict[int, Any] = {}
+        self._locks: dict[int, threading.RLock] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_by_process", "_locks")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+
+    def key(self, url: Url) -> str:
+        return str(self._file_system(url.name)._strip_protocol(url.text)).rstrip("/")
+
+    def version(self, key: str, name: str) -> Version | None:
+        """None if there is no such object."""
+        try:
+            return self._ask(name, self._version, key)
+        except FileNotFoundError:
+            return None
+
+    def list(self, prefix: str, deep: bool, name: str) -> dict[str, Version]:
+        """The objects whose keys begin so. Unless `deep`, those in subfolders may be left out."""
+        folder = prefix.rpartition("/")[0]
+        found = self._ask(name, lambda fs: fs.find(folder, None if deep else 1, detail=True))
+        versions = {}
+        for key, info in found.items():
+            if info["type"] == "file" and key.startswith(prefix):
+                # A listing may spell times in another way than the answers they are compared with.
+                listed = Version.of(info)
+                versions[key] = listed if listed.tag else self.version(key, name) or listed
+        return versions
+
+    def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
+        def whole_range(fs: Any) -> bytes:
+            data = self._range(fs, file, start, stop)
+            if len(data) != stop - start:
+                raise BadAnswer(f"it sent {len(data):,} bytes for a range of {stop - start:,}")
+            return data
+
+        try:
+            return self._ask(file.path, whole_range)
+        except (FileNotFoundError, Changed) as error:
+            raise file.changed(isinstance(error, FileNotFoundError)) from None
+
+    def _ask(self, name: str, request: Callable[..., T], *arguments: Any) -> T:
+        fs = self._file_system(name)
+
+        def attempt() -> T:
+            # Only the asynchronous file systems are known to bear several threads.
+            with contextlib.nullcontext() if fs.async_impl else self._alone():
+                return request(fs, *arguments)
+
+        return retried(name, attempt)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            yield
+
+    def _file_system(self, name: str) -> Any:
+        with self._alone():
+            if os.getpid() not in self._by_process:
+                with needs_extra("remote", f"Reading {name}"):
+                    fs = retried(name, self._connect)
+                self._by_process[os.getpid()] = _connected[id(fs)] = fs
+            return self._by_process[os.getpid()]
+
+    def _settings(self) -> dict[str, Any]:
+        # Either of fsspec's caches would show the store as it was at an earlier open.
+        return self._options | {"skip_instance_cache": True, "use_listings_cache": False}
+
+    def _connect(self) -> Any:
+        import fsspec
+
+        return fsspec.core.url_to_fs(self._url.text, **self._settings())[0]
+
+    def _address(self, fs: Any) -> str:
+        """What tells this store from another with the same keys."""
+        host = self._url.place.partition("/")[0]
+        return f"{self._url.protocol}://{self._url.login}{host} {sorted(self._options.items())}"
+
+    def _version(self, fs: Any, key: str) -> Version | None:
+        info = fs.info(key)
+        return Version.of(info) if info["type"] == "file" else None
+
+    def _range(self, fs: Any, file: RemoteFile, start: int, stop: int) -> bytes:
+        data: bytes = fs.cat_file(file.key, start=start, end=stop)
+        if self._version(fs, file.key) != file.version:  # afterwards, so that it vouches for them
+            raise Changed
+        return data
+
+
+def check_range(said: str | None, file: RemoteFile, start: int, stop: int) -> None:
+    """Raises unless an answer's Content-Range is the one that was asked for."""
+    if said is None and (start, stop) == (0, file.size):
+        return
+    if said != f"bytes {start}-{stop - 1}/{file.size}":
+        raise BadAnswer("it sent another range of bytes than was asked for")

@@ -1,0 +1,65 @@
+"""An object as a file that parsers can seek in and read."""
+
+import collections
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, cast
+
+from ladle._storage.remote.store import RemoteFile
+
+_HEADER_BYTES = 2**13
+
+
+@contextmanager
+def opened(file: RemoteFile, least: int = _HEADER_BYTES) -> Iterator[IO[bytes]]:
+    """Each request takes `least` bytes or more."""
+    stream = _Stream(file, least)
+    try:
+        yield cast(IO[bytes], stream)
+    finally:
+        if stream.failure:  # which zipfile would pass off as damage to the archive
+            raise stream.failure from None
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: RemoteFile, least: int) -> None:
+        self._file, self._least, self._at = file, least, 0
+        self._held: collections.deque[tuple[int, bytes]] = collections.deque(maxlen=3)
+        self.failure: Exception | None = None
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        at = offset + (0, self._at, self._file.size)[whence]
+        if at < 0:
+            raise OSError("a position before the start")
+        self._at = at
+        return at
+
+    def tell(self) -> int:
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        start, end = self._at, self._file.size
+        stop = end if size < 0 else min(start + size, end)
+        if stop <= start:
+            return b""
+        self._at = stop
+        for first, data in self._held:
+            if first <= start and stop <= first + len(data):
+                return data[start - first : stop - first]
+        first = max(min(start, end - self._least), 0)  # an archive is read backwards from its end
+        data = self._fetch(first, min(max(stop, first + self._least), end))
+        self._held.append((first, data))
+        return data[start - first : stop - first]
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        if self.failure:
+            raise self.failure
+        try:
+            return self._file.read(start, stop)
+        except Exception as error:
+            self.failure = error
+            raise

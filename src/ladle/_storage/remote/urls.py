@@ -1,0 +1,51 @@
+"""URLs, with the credentials in them kept apart from what may be shown."""
+
+import re
+from pathlib import Path, PosixPath
+
+_START = re.compile(r"(?:\w+::)*[a-zA-Z][\w+.-]+://")
+# A password may hold "/" and "@", but "host:8080/a@b" has a port and no password.
+_LOGIN = re.compile(r"(?:[^/:@\[]*:(?!\d+/)[^@]*@)?(?:[^/]*@)?")
+_WEB_QUERY = re.compile(r"[?#].*", re.S)
+_QUERY = re.compile(r"\?[\w.%-]+=.*", re.S)  # elsewhere than on the web, "?" is also a wildcard
+WEB = ("http", "https")
+
+
+def is_url(text: str) -> bool:
+    return "://" in text and _START.match(text) is not None
+
+
+class Url:
+    """`text` is the whole of it. `name`, which is how it prints, has no login and no query."""
+
+    def __init__(self, text: str) -> None:
+        scheme, _, rest = text.partition("://")
+        if "::" in scheme or re.search(r"::\w+://", rest):
+            raise ValueError(
+                "ladle.open does not take URLs chained with '::'. Give the store's own URL: ladle "
+                "has a cache of its own."
+            )
+        self.protocol = scheme.lower()
+        self.text = f"{self.protocol}://{rest}"
+        query = (_WEB_QUERY if self.protocol in WEB else _QUERY).search(rest)
+        self.query = query[0] if query else ""
+        rest = rest.removesuffix(self.query)
+        login = _LOGIN.match(rest)
+        self.login = login[0] if login else ""
+        self.place = rest.removeprefix(self.login)
+        self.name = f"{self.protocol}://{self.place}"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class _UrlPath(PosixPath):
+    """A Path would spell s3://bucket as s3:/bucket."""
+
+    def __str__(self) -> str:
+        return re.sub(r"^([\w+.-]+:)/", r"\1//", super().__str__())
+
+
+def path_of(name: str) -> Path:
+    """A file's name as a Path, which still prints as a URL if it is one."""
+    return _UrlPath(name) if is_url(name) else Path(name)

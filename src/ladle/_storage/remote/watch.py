@@ -1,0 +1,32 @@
+"""Notices a change to objects that are not being downloaded, at a bounded cost."""
+
+import itertools
+from collections.abc import Iterable
+
+from ladle._storage.remote.store import RemoteFile
+from ladle._storage.remote.together import together
+
+_REQUESTS = 16  # a sweep; with more to ask, sweeps take turns
+
+
+class Watch:
+    def __init__(self, files: Iterable[RemoteFile]) -> None:
+        groups: dict[object, list[RemoteFile]] = {}  # what one request answers for
+        for file in files:
+            groups.setdefault((file.store, file.listing or file.key), []).append(file)
+        self._turns = itertools.cycle(groups.values())
+        self._count = min(len(groups), _REQUESTS)
+
+    def sweep(self) -> None:
+        together(_check, list(itertools.islice(self._turns, self._count)))
+
+
+def _check(files: list[RemoteFile]) -> None:
+    store, key, path, _, listing = files[0]
+    try:
+        now = store.list(*listing, path) if listing else {key: store.version(key, path)}
+    except FileNotFoundError:  # the bucket has gone
+        now = {}
+    for file in files:
+        if now.get(file.key) != file.version:
+            raise file.changed(now.get(file.key) is None)

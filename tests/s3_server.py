@@ -1,0 +1,155 @@
+"""moto's S3 server on loopback, behind a proxy that keeps a log and injects faults."""
+
+import contextlib
+import http.client
+import os
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+from urllib.parse import quote
+
+from making import free_port
+
+KEY, SECRET = "dummy-key-id", "dummy-secret-7f3a"
+# moto serves an unsigned request as a stranger's.
+_SIGNED = {"Authorization": f"AWS4-HMAC-SHA256 Credential={KEY}/20200101/us-east-1/s3/aws4_request"}
+
+
+def environment(endpoint):
+    """With this, a client has no cause to look anywhere else for keys or a server."""
+    return {
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "NO_PROXY": "127.0.0.1",
+    }
+
+
+class Server(NamedTuple):
+    port: int
+
+    @property
+    def endpoint(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def ask(self, method, target, body=None, headers=None):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request(method, target, body, _SIGNED | (headers or {}))
+            answer = connection.getresponse()
+            return answer.status, dict(answer.getheaders()), answer.read()
+
+    def put(self, path, body=b""):
+        binary = {"Content-Type": "application/octet-stream"}
+        assert self.ask("PUT", quote(f"/{path}"), body, binary)[0] == 200
+
+    def delete(self, path):
+        assert self.ask("DELETE", quote(f"/{path}"))[0] == 204
+
+
+@contextlib.contextmanager
+def s3_server():
+    server = Server(free_port())
+    # Told which service it is, moto does not load the others.
+    code = (
+        "from moto.moto_server.werkzeug_app import create_backend_app as app; import werkzeug; "
+        f"werkzeug.run_simple('127.0.0.1', {server.port}, app('s3'), threaded=True)"
+    )
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    settings = os.environ | environment(server.endpoint)
+    with subprocess.Popen([sys.executable, "-c", code], env=settings, **quiet) as process:
+        try:
+            while not _answers(server):
+                assert process.poll() is None, "moto did not start: install requirements-dev.txt"
+                time.sleep(0.05)
+            yield server
+        finally:
+            process.kill()
+
+
+def _answers(server):
+    with contextlib.suppress(ConnectionError):
+        return server.ask("GET", "/")[0] == 200
+
+
+class Request(NamedTuple):
+    method: str
+    target: str
+    span: range | None
+
+
+class Proxy(ThreadingHTTPServer):
+    """`fault` is called with each request. It may wait, and may name a fault or an HTTP status."""
+
+    request_queue_size = 128
+
+    def __init__(self, behind):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.behind, self.endpoint = behind, Server(self.server_port).endpoint
+        self.log = []
+        self.fault = lambda request: None
+        self.closing = threading.Event()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exc_info()[1], ConnectionError):
+            super().handle_error(request, address)
+
+    def downloaded(self):
+        return sum(len(request.span) for request in self.log if request.span)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        headers, span = dict(self.headers), None
+        if "Range" in headers:
+            first, last = map(int, headers["Range"].removeprefix("bytes=").split("-"))
+            span = range(first, last + 1)
+        self.server.log.append(request := Request(self.command, self.path, span))
+        fault = self.server.fault(request)
+        if isinstance(fault, int):  # as real servers do, it quotes the request
+            body = f"<Error><Code>Refused</Code><Message>{self.headers}</Message></Error>"
+            return self._send(fault, {"Content-Length": len(body)}, body.encode())
+        if fault == "shifted":
+            headers["Range"] = f"bytes={first + 1}-{last + 1}"
+        if fault == "whole":
+            del headers["Range"]
+        status, headers, body = self.server.behind.ask(self.command, self.path, None, headers)
+        if fault == "short":
+            headers["Content-Length"] = len(body) // 2
+        if fault in ("short", "truncated", "reset", "stall"):
+            body = body[: len(body) // 2]
+        self._send(status, headers, body)
+        if fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            os.close(self.connection.detach())
+        if fault == "stall":
+            self.server.closing.wait()
+
+    do_HEAD = do_GET
+
+    def _send(self, status, headers, body):
+        self.send_response_only(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass

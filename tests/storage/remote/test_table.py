@@ -1,0 +1,153 @@
+"""Rows through the cache of pieces."""
+
+import multiprocessing
+import os
+import threading
+import uuid
+
+import fsspec
+import numpy as np
+import pytest
+from making import assert_same, column, npy_bytes, numbered
+
+import ladle
+from ladle._cli import main
+from ladle._storage import cache
+from ladle._storage.remote import overflow
+
+MIB = 2**20
+
+
+@pytest.fixture
+def stored():
+    """The URL and rows of 12 MB in memory, where no server slows the many requests."""
+    fs, url = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}"
+    rows = numbered(12_000, 251, dtype="int32")
+    for number, shard in enumerate(np.split(rows, [1, 7000])):
+        fs.pipe(f"{url}/{number}.npy", npy_bytes(shard))
+    yield url, rows
+    fs.rm(url, recursive=True)
+
+
+def cached_bytes():
+    return sum(entry.size for entry in cache.entries())
+
+
+def assert_epoch(loader, rows, each_step=lambda: None):
+    seen = []
+    for batch in loader:
+        np.testing.assert_array_equal(batch["data"], rows[batch["_index"]])
+        seen.append(batch["_index"])
+        each_step()
+    assert sorted(np.concatenate(seen)) == list(range(len(rows)))
+
+
+def test_only_what_is_read_is_downloaded_and_only_once(bucket, proxy, capsys):
+    rows = bucket.put_shards(2, 4000)
+    dataset = ladle.open(bucket.url)
+    assert_same(dataset[[5000]], {"data": rows[[5000]]})
+    assert proxy.downloaded() < 1.1 * MIB
+    assert_epoch(ladle.Loader(dataset, 500, shuffle=True), rows)
+    assert proxy.downloaded() < 1.01 * rows.nbytes
+    assert_epoch(ladle.Loader(ladle.open(bucket.url), 500, shuffle=True), rows)
+    assert proxy.downloaded() < 1.01 * rows.nbytes
+    main(["cache", "list"])
+    assert capsys.readouterr().out.count(f"{bucket.url}/1.npy") == 1
+    main(["cache", "clear"])
+    assert not cached_bytes()
+
+
+def test_forked_ranks_that_start_together_share_each_download(bucket, proxy):
+    rows = bucket.put_shards(2, 3000)
+    dataset = ladle.open(bucket.url)
+    dataset[0]  # the parent has connections and threads of its own
+    context = multiprocessing.get_context("fork")
+    both = context.Barrier(2)
+
+    def rank(number):
+        loader = ladle.Loader(dataset, 1000, shuffle=True, rank=number, world_size=2)
+        dataset._check()
+        both.wait(60)
+        for batch in loader:
+            np.testing.assert_array_equal(batch["data"], rows[batch["_index"]])
+
+    proxy.fault = lambda request: request.span and proxy.closing.wait(0.2) and None
+    ranks = [context.Process(target=rank, args=[number]) for number in range(2)]
+    for one in ranks:
+        one.start()
+    for one in ranks:
+        one.join()
+    assert [one.exitcode for one in ranks] == [0, 0]
+    assert proxy.downloaded() < 1.01 * rows.nbytes
+    cache.clear()
+    assert_epoch(ladle.Loader(dataset, 1000, workers=1, executor="process"), rows)
+
+
+@pytest.mark.parametrize(("cap", "shuffle"), [(0, True), (1e6, True), (3e6, False), (9e6, True)])
+def test_data_streams_through_a_smaller_cache(stored, monkeypatch, cap, shuffle):
+    monkeypatch.setenv("LADLE_CACHE_MAX_GB", str(cap / 1e9))
+    monkeypatch.setattr(overflow, "_MOST_BYTES", 8 * MIB)
+    url, rows = stored
+
+    def stays_under_the_cap():
+        with cache.ledger(cache.location()):
+            assert cached_bytes() <= cap
+
+    assert_epoch(ladle.Loader(ladle.open(url), 600, shuffle=shuffle), rows, stays_under_the_cap)
+
+
+@pytest.mark.parametrize("cap", [6e6, 1e9])
+def test_pieces_that_vanish_or_shrink_under_a_reader_give_no_wrong_row(stored, monkeypatch, cap):
+    monkeypatch.setenv("LADLE_CACHE_MAX_GB", str(cap / 1e9))
+    url, rows = stored
+    dataset, done = ladle.open(url), threading.Event()
+    dataset[:2000]
+    for entry in cache.entries():
+        os.truncate(entry.path, 5000)
+    assert_same(dataset[:2000], {"data": rows[:2000]})
+
+    def keep_clearing():
+        while not done.wait(0.002):
+            cache.clear()
+
+    (thread := threading.Thread(target=keep_clearing)).start()
+    try:
+        assert_epoch(ladle.Loader(dataset, 100), rows)
+    finally:
+        done.set()
+        thread.join()
+
+
+@pytest.mark.parametrize("cap", [8e6, 1e9])
+def test_announced_ranges_of_any_length_are_copied_without_another_request(
+    stored, monkeypatch, cap
+):
+    monkeypatch.setenv("LADLE_CACHE_MAX_GB", str(cap / 1e9))
+    url, rows = stored
+    files = ladle.open(url)._source.files
+    ranges = np.array([[1, MIB - 7, 2 * MIB + 9, 5], [2, 3, 0, 0], [1, MIB - 2, 5, 0]])
+    table, out = files.table(), np.zeros(2 * MIB + 14, np.uint8)
+    assert table.expect(ranges)
+    for thread in threading.enumerate():
+        if thread.name == "ladle-download":
+            thread.join()
+    monkeypatch.delattr(type(files.special[1].store), "read")
+    table.copy(ranges, out, planned=True)
+    data = npy_bytes(rows[1:7000])
+    assert out.tobytes() == data[MIB - 2 : MIB + 3] + data[MIB - 7 : 3 * MIB + 2]
+
+
+def test_pieces_and_unpacked_arrays_share_the_cap(stored, tmp_path, monkeypatch):
+    monkeypatch.setenv("LADLE_CACHE_MAX_GB", "0.005")
+    url, rows = stored
+    remote = ladle.open(url)
+    remote[:4000]
+    np.savez_compressed(tmp_path / "a.npz", x=np.ones(3_000_000, np.uint8))
+    unpacked = ladle.open(tmp_path / "a.npz")
+    assert_same(remote[8000:9000], {"data": rows[8000:9000]})
+    assert cached_bytes() <= 5e6
+    assert column([unpacked[:]], "x").all()
+    del unpacked
+    for first in range(0, 12_000, 2000):
+        remote[first : first + 2000]
+    assert all(entry.is_piece for entry in cache.entries())
