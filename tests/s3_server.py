@@ -13,8 +13,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import quote
 
-from making import free_port
-
 KEY, SECRET = "dummy-key-id", "dummy-secret-7f3a"
 # moto serves an unsigned request as a stranger's.
 _SIGNED = {"Authorization": f"AWS4-HMAC-SHA256 Credential={KEY}/20200101/us-east-1/s3/aws4_request"}
@@ -56,19 +54,25 @@ class Server(NamedTuple):
 
 
 @contextlib.contextmanager
-def s3_server():
-    server = Server(free_port())
+def s3_server(port):
     # Told which service it is, moto does not load the others.
     code = (
         "from moto.moto_server.werkzeug_app import create_backend_app as app; import werkzeug; "
-        f"werkzeug.run_simple('127.0.0.1', {server.port}, app('s3'), threaded=True)"
+        f"werkzeug.run_simple('127.0.0.1', {port}, app('s3'), threaded=True)"
     )
+    with running([sys.executable, "-c", code], port) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def running(command, port):
+    server = Server(port)
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     settings = os.environ | environment(server.endpoint)
-    with subprocess.Popen([sys.executable, "-c", code], env=settings, **quiet) as process:
+    with subprocess.Popen(command, env=settings, **quiet) as process:
         try:
             while not _answers(server):
-                assert process.poll() is None, "moto did not start: install requirements-dev.txt"
+                assert process.poll() is None, "no S3 server: install requirements-dev.txt"
                 time.sleep(0.05)
             yield server
         finally:

@@ -1,9 +1,15 @@
 """Who makes a pass's chunks. Threads of this process fetch, or wait for somebody who does."""
 
 import os
+import pickle
+import sys
 import threading
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from typing import Any
 
+import numpy as np
+
+from ladle._loader.errands import Briefing, Errand
 from ladle._loader.fetching import Chunk, Fetcher
 from ladle._loader.handover import Handover
 from ladle._loader.processes import LANES, ProcessPool
@@ -47,24 +53,56 @@ class ExecutorCrew(Crew):
     def __init__(
         self, fetcher: Fetcher, handover: Handover, workers: int, executor: Executor
     ) -> None:
-        super().__init__(fetcher, handover, workers)
+        # A cluster's size has nothing to do with this machine's, and a second task for each of its
+        # threads hides the round trip.
+        super().__init__(fetcher, handover, max(workers, 2 * _dask_threads(executor)))
         self._executor = executor
-        self._theirs: set[Future[Chunk]] = set()
+        # Dask has imported cloudpickle, and its users expect lambdas to travel.
+        pickler = pickle if isinstance(executor, ProcessPoolExecutor) else None
+        self._briefing = Briefing(
+            fetcher, (pickler or sys.modules.get("cloudpickle", pickle)).dumps
+        )
+        self._theirs: set[Future[Chunk | None]] = set()
+        self._is_first, self._is_dismissed = True, False
 
     def submit(self, steps: range) -> "Future[Chunk]":
-        future = self._executor.submit(self.fetcher.fetch, steps)
-        self._theirs.add(future)
-        return self._threads.submit(self._collect, future)
+        future, self._is_first = self._send(steps, in_full=self._is_first), False
+        return self._threads.submit(self._collect, future, steps)
 
-    def _collect(self, future: "Future[Chunk]") -> Chunk:
-        chunk = future.result()
+    def _send(self, steps: range, in_full: bool) -> "Future[Chunk | None]":
+        # The workers have the files mapped, so it is they who check them as the pass ends.
+        is_late = steps.stop + self.ahead * len(steps) > self.fetcher.schedule.steps
+        future = self._executor.submit(Errand(self._briefing, steps, in_full, is_late))
+        self._theirs.add(future)
+        if self._is_dismissed:
+            future.cancel()
+        return future
+
+    def _collect(self, future: "Future[Chunk | None]", steps: range) -> Chunk:
+        while (chunk := future.result()) is None:
+            self._theirs.discard(future)
+            future = self._send(steps, in_full=True)
         self._theirs.discard(future)
-        return self._prepared(chunk)
+        batches = [{name: _owned(one) for name, one in batch.items()} for batch in chunk.batches]
+        return self._prepared(chunk._replace(batches=batches))
 
     def dismiss(self) -> None:
+        self._is_dismissed = True
         for future in self._theirs.copy():
             future.cancel()
         super().dismiss()
+
+
+def _dask_threads(executor: Executor) -> int:
+    nthreads = getattr(getattr(executor, "_client", None), "nthreads", dict)
+    return sum(nthreads().values())
+
+
+def _owned(values: Any) -> Any:
+    """Dask's arrays are views of a network message: maybe read-only, and at any address."""
+    if isinstance(values, np.ndarray) and not (values.flags.writeable and values.flags.aligned):
+        return values.copy()
+    return values
 
 
 class ProcessCrew(Crew):

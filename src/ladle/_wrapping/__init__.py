@@ -41,7 +41,7 @@ def wrap(dataset: Any, fields: str | Iterable[str] | Mapping[str, str] | None = 
 class WrappedSource:
     def __init__(self, dataset: Any, wanted: dict[str, str] | None, renames: bool) -> None:
         self._dataset, self._length = dataset, len(dataset)
-        with generators.restored():
+        with generators.alone(), generators.restored():
             (first, drew), (second, _) = (self._probe(seed) for seed in (0, 1))
         self._keys = items.find_keys(first, wanted, renames)
         self.fields = {
@@ -68,7 +68,7 @@ class WrappedSource:
             seeds = secrets.randbits(62) + np.arange(len(index))
         batch = reading.empty_batch(self.fields, len(index))
         draws = self._draws  # read once: if another thread changed it, both loops could be skipped
-        with generators.restored():
+        with generators.alone(), generators.restored():
             if len(index) and not draws:
                 # Rows that draw nothing need no seeds of their own, and can be asked for together.
                 has_drawn = generators.watch(generators.seeds_for(seeds[:1])[0])

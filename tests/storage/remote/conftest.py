@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from making import npy_bytes, numbered
+from making import free_port, npy_bytes, numbered
 from s3_server import Proxy, environment, s3_server
 
 from ladle._storage.remote import retrying
@@ -11,7 +11,7 @@ _numbers = itertools.count()
 
 @pytest.fixture(scope="session")
 def server():
-    with s3_server() as running:
+    with s3_server(free_port()) as running:
         yield running
 
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import threading
+import time
 import uuid
 
 import fsspec
@@ -71,7 +72,7 @@ def test_forked_ranks_that_start_together_share_each_download(bucket, proxy):
         for batch in loader:
             np.testing.assert_array_equal(batch["data"], rows[batch["_index"]])
 
-    proxy.fault = lambda request: request.span and proxy.closing.wait(0.2) and None
+    proxy.fault = lambda request: request.span and time.sleep(0.2)  # so that their reads overlap
     ranks = [context.Process(target=rank, args=[number]) for number in range(2)]
     for one in ranks:
         one.start()

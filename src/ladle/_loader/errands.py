@@ -1,0 +1,102 @@
+"""Tasks for somebody else's executor, whose workers may be on other machines.
+
+Such an executor cannot address one worker. So a task names its pass, each worker keeps the passes
+that it has been told of, and one that has not been told answers None and is asked again in full.
+"""
+
+import collections
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import threading
+import uuid
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ladle._dataset.dataset import Dataset
+from ladle._loader import parcels
+from ladle._loader.fetching import Chunk, Fetcher
+from ladle._wrapping import generators
+
+_KEPT_PASSES = 4  # a worker may serve training and validation, for more than one program
+
+Dumps = Callable[[Any], bytes]
+
+
+class Briefing:
+    """What a worker needs for one pass. It is pickled once, if ever."""
+
+    def __init__(self, fetcher: Fetcher, dumps: Dumps) -> None:
+        self.fetcher, self._dumps = fetcher, dumps
+        self.name = uuid.uuid4().hex  # which also keeps Dask from reusing another pass's result
+
+    @functools.cached_property
+    def pickled(self) -> tuple[bytes, bytes]:
+        """The dataset apart, since it outlasts the pass and the transforms may not."""
+        rest = self.fetcher._asdict()
+        return self._dumps(rest.pop("dataset")), self._dumps(rest)
+
+
+class Errand:
+    """Runs as it is in this process, and pickles as little more than its steps."""
+
+    def __init__(self, briefing: Briefing, steps: range, in_full: bool, checks: bool) -> None:
+        self._briefing, self._steps, self._in_full, self._checks = briefing, steps, in_full, checks
+        self.__name__ = "ladle"  # by which Dask groups tasks
+
+    def __call__(self) -> Chunk | None:
+        return _fetch(self._briefing.fetcher, self._steps)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pickled = self._briefing.pickled if self._in_full else None
+        return functools.partial, (_run, self._briefing.name, pickled, self._steps, self._checks)
+
+
+class _Pass(NamedTuple):
+    digest: bytes  # of the dataset
+    fetcher: Fetcher
+
+
+_passes: collections.OrderedDict[str, _Pass] = collections.OrderedDict()
+_locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
+
+
+def _run(
+    name: str, pickled: tuple[bytes, bytes] | None, steps: range, checks: bool
+) -> Chunk | None:
+    with _locks.setdefault(os.getpid(), threading.Lock()):
+        if name not in _passes:
+            if pickled is None:
+                return None
+            _passes[name] = _joined(*pickled)
+            if len(_passes) > _KEPT_PASSES:
+                _passes.popitem(last=False)
+        _passes.move_to_end(name)
+        fetcher = _passes[name].fetcher
+    chunk = _fetch(fetcher, steps)
+    if checks:
+        fetcher.dataset._check()
+    if chunk.error is not None:
+        try:
+            pickle.loads(pickle.dumps(chunk.error))
+        except Exception:
+            chunk = chunk._replace(error=parcels.portable(chunk.error))
+    return chunk
+
+
+def _joined(dataset_bytes: bytes, rest: bytes) -> _Pass:
+    digest = hashlib.sha256(dataset_bytes).digest()
+    known = [one.fetcher.dataset for one in _passes.values() if one.digest == digest]
+    dataset: Dataset = known[0] if known else pickle.loads(dataset_bytes)
+    if known:  # its files are still mapped from an earlier pass
+        dataset._check()
+    return _Pass(digest, Fetcher(dataset=dataset, **pickle.loads(rest)))
+
+
+def _fetch(fetcher: Fetcher, steps: range) -> Chunk:
+    # Transforms included: one on another thread might draw from a generator seeded for a row.
+    is_wrapped = fetcher.dataset._source.traits.is_wrapped
+    with generators.alone() if is_wrapped else contextlib.nullcontext():
+        return fetcher.fetch(steps)
