@@ -90,6 +90,8 @@ def _joined(dataset_bytes: bytes, rest: bytes) -> _Pass:
     digest = hashlib.sha256(dataset_bytes).digest()
     known = [one.fetcher.dataset for one in _passes.values() if one.digest == digest]
     dataset: Dataset = known[0] if known else pickle.loads(dataset_bytes)
+    if dataset._source.traits.is_wrapped:
+        generators.keep_dask_off()
     if known:  # its files are still mapped from an earlier pass
         dataset._check()
     return _Pass(digest, Fetcher(dataset=dataset, **pickle.loads(rest)))

@@ -52,6 +52,14 @@ def alone() -> threading.RLock:
     return _locks.setdefault(os.getpid(), threading.RLock())
 
 
+def keep_dask_off() -> None:
+    """A Dask worker's own thread draws from Python's generator for each message that it sends."""
+    for name in ("dask.sizeof", "distributed.comm.core", "distributed.utils_comm"):
+        names = getattr(sys.modules.get(name), "__dict__", {})
+        if names.get("random") is random:
+            names["random"] = random.Random()
+
+
 @contextmanager
 def restored() -> Iterator[None]:
     torch = sys.modules.get("torch")
