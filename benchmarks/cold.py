@@ -142,7 +142,9 @@ def _report_steadiness(shuffle: str, run: Run, targets: Targets) -> None:
     ]
     table(f"By eighth of an epoch, {shuffle} shuffle, 1 GiB limit", ["", *"12345678"], rows)
     halves = [statistics.harmonic_mean(run.rates_by_eighth[n : n + 4]) for n in (0, 4)]
-    targets.at_least(f"{shuffle} shuffle: second half's rate over first", halves[1] / halves[0], 0.8)
+    targets.at_least(
+        f"{shuffle} shuffle: second half's rate over first", halves[1] / halves[0], 0.8
+    )
     growth = max(run.private_by_eighth[4:]) / max(run.private_by_eighth[:4])
     targets.under(f"{shuffle} shuffle: second half's private memory over first", growth, 1.2)
 
@@ -154,7 +156,9 @@ def _global_shuffle(workload: Workload, folder: Path, least: float, targets: Tar
         "ladle, plain reads": partial(with_ladle, shuffle=True, mmap=False),
     }
     what = f"{_row_bytes(workload):,}-byte rows"
-    runs = _compare(f"Global shuffle of {what}, 1 GiB limit", readers, workload, folder, SECONDS, LIMIT)
+    runs = _compare(
+        f"Global shuffle of {what}, 1 GiB limit", readers, workload, folder, SECONDS, LIMIT
+    )
     ratio = runs["ladle"].rate / runs["plain memmaps"].rate
     targets.at_least(f"cold global shuffle over plain memmaps, {what}", ratio, least)
 

@@ -1,0 +1,164 @@
+"""A block-shuffled epoch from S3 with an empty cache, against downloading the same objects.
+
+The server is SeaweedFS if `weed` is on PATH, and else moto, which reads a whole object for each
+range. Every clock runs from before the client connects, in a fresh process, with imports done.
+"""
+
+import contextlib
+import os
+import shutil
+import statistics
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import boto3
+import numpy as np
+import s3fs
+from botocore.config import Config
+
+import ladle
+from benchmarks.latency import delayed
+from benchmarks.report import Targets, table
+from benchmarks.scale import in_fresh_process
+from tests.making import free_port, npy_bytes
+from tests.s3_server import Server, environment, running, s3_server
+
+OBJECTS, ROWS, WIDTH = 32, 2**17, 64  # 1 GiB of 256-byte rows
+BATCH = 1024
+LATENCY = 0.02
+TURNS = 3
+BUCKET = "rows"
+MIB = 2**20
+
+
+def _rows(numbers: np.ndarray) -> np.ndarray:
+    return numbers.astype(np.int32)[:, None] * WIDTH + np.arange(WIDTH, dtype=np.int32)
+
+
+def _object(number: int) -> np.ndarray:
+    return _rows(np.arange(number * ROWS, (number + 1) * ROWS))
+
+
+@contextlib.contextmanager
+def _server(root: Path) -> Iterator[tuple[str, Server]]:
+    port = free_port()
+    if not shutil.which("weed"):
+        with s3_server(port) as server:
+            yield "moto", server
+        return
+    command = ["weed", "server", f"-dir={root}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
+    command += ["-master.telemetry=false", "-s3.port.iceberg=0", f"-s3.port={port}"]
+    for part in ("master", "volume", "filer"):
+        command += [f"-{part}.port={free_port()}", f"-{part}.port.grpc={free_port()}"]
+    command += [f"-{part}.localSocket={root / part}.sock" for part in ("filer", "s3")]
+    with running([*command, f"-s3.port.grpc={free_port()}"], port) as server:
+        yield "SeaweedFS", server
+
+
+def _by_s3fs(folder: Path, connections: int, part: int) -> None:
+    """Whole objects, all at once."""
+    fs = s3fs.S3FileSystem(config_kwargs={"max_pool_connections": connections})
+    fs.get(fs.find(BUCKET), f"{folder}/", batch_size=connections)
+
+
+def _by_boto3(folder: Path, connections: int, part: int) -> None:
+    """Ranges on threads, written in place."""
+    client = boto3.client("s3", config=Config(max_pool_connections=connections))
+    listed = client.list_objects_v2(Bucket=BUCKET)["Contents"]
+    files = {one["Key"]: os.open(folder / one["Key"], os.O_WRONLY | os.O_CREAT) for one in listed}
+
+    def download(key: str, at: int, size: int) -> None:
+        # The last part takes the few bytes over, which saves a request.
+        last = size - 1 if size - at < 2 * part else at + part - 1
+        body = client.get_object(Bucket=BUCKET, Key=key, Range=f"bytes={at}-{last}")["Body"]
+        while data := body.read(MIB):
+            at += os.pwrite(files[key], data, at)
+
+    parts = [
+        (one["Key"], at, one["Size"])
+        for one in listed
+        for at in range(0, one["Size"] - part + 1, part)
+    ]
+    with ThreadPoolExecutor(connections) as threads:
+        list(threads.map(download, *zip(*parts, strict=True)))
+
+
+RIVALS = {
+    "s3fs get, 32 objects at once": (_by_s3fs, 32, 0),
+    "boto3, 32 threads, 8 MiB ranges": (_by_boto3, 32, 8 * MIB),
+    "boto3, 16 threads, 16 MiB ranges": (_by_boto3, 16, 16 * MIB),
+    "boto3, 8 threads, whole objects": (_by_boto3, 8, 32 * MIB),
+}
+COLD, WARM, LOCAL = "ladle, empty cache", "ladle, second epoch", "ladle, local files"
+STREAMED = "ladle, cache of three quarters of the data"
+
+
+def _download(name: str, folder: Path) -> float:
+    download, *settings = RIVALS[name]
+    began = time.perf_counter()
+    download(folder, *settings)
+    seconds = time.perf_counter() - began
+    for number in range(OBJECTS):
+        if not np.array_equal(np.load(folder / f"{number}.npy"), _object(number)):
+            raise AssertionError(f"{name} downloaded wrong values")
+    return seconds
+
+
+def _epochs(source: str, count: int) -> list[float]:
+    """One value of each timed row is checked once the clock stops, and then all of an epoch's."""
+    began, seconds = time.perf_counter(), []
+    loader = ladle.Loader(ladle.open(source), BATCH, shuffle="block")
+    for _ in range(count):
+        seen = [(batch["_index"], batch["data"][:, -1].copy()) for batch in loader]
+        seconds.append(time.perf_counter() - began)
+        index, values = map(np.concatenate, zip(*seen, strict=True))
+        np.testing.assert_array_equal(values, index * WIDTH + WIDTH - 1)
+        np.testing.assert_array_equal(np.sort(index), np.arange(OBJECTS * ROWS))
+        began = time.perf_counter()
+    if not all(np.array_equal(batch["data"], _rows(batch["_index"])) for batch in loader):
+        raise AssertionError("ladle served wrong values")
+    return seconds
+
+
+def _turn(folder: Path) -> dict[str, float]:
+    def empty_folder() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+
+    seconds = {}
+    for name in RIVALS:
+        empty_folder()
+        seconds[name] = in_fresh_process(_download, name, folder)
+    seconds[LOCAL] = in_fresh_process(_epochs, str(folder), 2)[1]
+    empty_folder()
+    seconds[COLD], seconds[WARM] = in_fresh_process(_epochs, f"s3://{BUCKET}/", 2)
+    empty_folder()
+    with mock.patch.dict(os.environ, LADLE_CACHE_MAX_GB="0.8"):
+        (seconds[STREAMED],) = in_fresh_process(_epochs, f"s3://{BUCKET}/", 1)
+    return seconds
+
+
+def run(root: Path, targets: Targets) -> None:
+    with _server(root) as (kind, server), delayed(server.port, LATENCY) as port:
+        server.put(BUCKET)
+        for number in range(OBJECTS):
+            server.put(f"{BUCKET}/{number}.npy", npy_bytes(_object(number)))
+        settings = environment(Server(port).endpoint) | {"LADLE_CACHE_DIR": str(root / "local")}
+        with mock.patch.dict(os.environ, settings, LADLE_CACHE_MAX_GB=""):
+            turns = [_turn(root / "local") for _ in range(TURNS)]
+    megabytes = OBJECTS * ROWS * WIDTH * 4 / 1e6
+    rates = {name: [megabytes / turn[name] for turn in turns] for name in turns[0]}
+    medians = {name: statistics.median(some) for name, some in rates.items()}
+    best = max(medians[name] for name in RIVALS)
+    table(
+        f"1 GiB from {kind}, with {LATENCY * 1000:.0f} ms added to each request",
+        ["", "MB/s", "range", "of the best download"],
+        [
+            [name, f"{rate:,.0f}", f"{min(some):,.0f}-{max(some):,.0f}", f"{rate / best:.0%}"]
+            for (name, rate), some in zip(medians.items(), rates.values(), strict=True)
+        ],
+    )
+    targets.at_least("a cold epoch from S3 over a parallel download", medians[COLD] / best, 0.7)
