@@ -1,10 +1,13 @@
 """Checks on the arguments that users pass."""
 
+import contextlib
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from ladle._types import Array, DType
 
 _MOST_SIDE = 2**24
 
@@ -33,6 +36,20 @@ def unknown_id(value: Any) -> int | None:
     if not -(2**63) <= number < 2**63:
         raise ValueError(f"unknown must fit in int64, and {number} does not.")
     return number
+
+
+def constant_for(name: str, value: Any, field: str, dtype: DType) -> Array:
+    """One value of a field's dtype. Only a float may be rounded on the way."""
+    given = np.asarray(value)
+    with np.errstate(all="ignore"), contextlib.suppress(TypeError, ValueError, OverflowError):
+        if not given.ndim and dtype.kind not in "biufc":
+            return np.zeros((), dtype) if value == 0 else given.astype(dtype)
+        if not given.ndim and given.dtype.kind in "biuf":
+            constant = given.astype(dtype)
+            rounded = dtype.kind in "fc" and np.isfinite(constant) == np.isfinite(given)
+            if rounded or constant.item() == given.item():
+                return constant
+    raise ValueError(f"{name} must be one {dtype} for the field {field!r}, and {value!r} is not.")
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:

@@ -7,7 +7,7 @@ from ladle._cli.target import Target
 from ladle._dataset.columns import common_field
 from ladle._dataset.fields import Field
 from ladle._errors import DataError, list_text
-from ladle._opening import only_field
+from ladle._opening.assembly import only_field
 from ladle._opening.listing import list_files
 from ladle._opening.shards import Piece, pick, read_shard, rows_in
 

@@ -11,7 +11,7 @@ from ladle._dataset.rowmaps import Runs, groups, locate
 from ladle._dataset.source import Partition, Reading, Traits
 from ladle._native import twin
 from ladle._storage.files import FileSet
-from ladle._storage.ranges import Outlook, Table, merged
+from ladle._storage.ranges import Table, merged
 from ladle._types import Array, Batch, Index
 
 
@@ -54,16 +54,16 @@ class ArraySource:
             else:
                 out = allocate((len(index), *column.field.shape), column.field.dtype)
                 if row_bytes is None:
-                    read_and_convert(table, column, index, out, reading.planned)
+                    read_column(table, column, index, out, reading.planned)
                 else:
                     requests.append((column.starts, column.segments, row_bytes, out))
             batch[name] = out
         table.gather(index, requests, reading.planned)
         return apply_recipes(batch, unfused, allocate)
 
-    def expect(self, rows: Runs, outlook: Outlook) -> bool:
+    def expect(self, rows: Runs, wanted: bool) -> bool:
         ranges = np.concatenate([column.ranges(rows) for column in self.columns.values()])
-        return self.files.table().expect(merged(ranges, 0), outlook)
+        return self.files.table().expect(merged(ranges, 0), wanted)
 
     def partitions(self) -> list[Partition]:
         paths = self.files.paths
@@ -76,7 +76,10 @@ class ArraySource:
         self.files.table().sweep()
 
 
-def read_and_convert(table: Table, column: Column, index: Index, out: Array, planned: bool) -> None:
+def read_column(table: Table, column: Column, index: Index, out: Array, planned: bool) -> None:
+    if column.is_plain:
+        request = (column.starts, column.segments, column.forms[0].nbytes, out)
+        return table.gather(index, [request], planned)
     for number, slots in groups(column.form_of[locate(column.starts, index)]):
         form = column.forms[number]
         stored = np.empty((len(slots), *form.shape), form.dtype)

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ladle._dataset.fields import Classes, Field
+from ladle._dataset.fields import Classes, Field, RaggedField, padding
 from ladle._dataset.recipes import apply_recipes
 from ladle._dataset.rowmaps import Runs, groups, locate, starts_of
 from ladle._dataset.source import Partition, Reading, Source, Traits, expect, file_count
-from ladle._storage.ranges import Outlook
 from ladle._types import Batch, Index
 
 
@@ -36,21 +35,29 @@ class ChainSource:
         return int(self._starts[-1])
 
     def read(self, index: Index, reading: Reading) -> Batch:
-        batch = reading.empty_batch(self.fields, len(index))
+        ragged = {n: f for n in reading.names if isinstance(f := self.fields[n], RaggedField)}
+        even = reading._replace(names=[name for name in reading.names if name not in ragged])
+        batch, unpadded = even.empty_batch(self.fields, len(index)), []
         for part, slots in groups(locate(self._starts, index)):
             seeds = None if reading.seeds is None else reading.seeds[slots]
             theirs = reading._replace(seeds=seeds, recipes={})
-            for name, values in (
-                self._parts[part].read(index[slots] - self._starts[part], theirs).items()
-            ):
-                batch[name][slots] = values
+            found = self._parts[part].read(index[slots] - self._starts[part], theirs)
+            for name in even.names:
+                batch[name][slots] = found.pop(name)
+            unpadded.append((slots, found))
+        for name, field in ragged.items():
+            width = max((found[name].shape[1] for _, found in unpadded), default=0)
+            batch[name] = padding(field, len(index), width, reading.allocate)
+            for slots, found in unpadded:
+                batch[name][slots, : found[name].shape[1]] = found[name]
+        batch = {name: batch[name] for name in reading.names}
         return apply_recipes(batch, reading.recipes, reading.allocate)
 
-    def expect(self, rows: Runs, outlook: Outlook) -> bool:
+    def expect(self, rows: Runs, wanted: bool) -> bool:
         firsts, lengths = rows.cut(self._starts)
         missing = [
             expect(
-                self._parts[part], Runs(firsts[slots] - self._starts[part], lengths[slots]), outlook
+                self._parts[part], Runs(firsts[slots] - self._starts[part], lengths[slots]), wanted
             )
             for part, slots in groups(locate(self._starts, firsts))
         ]

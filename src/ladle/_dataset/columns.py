@@ -54,6 +54,14 @@ class Column(NamedTuple):
         """Whether a copy of the stored bytes is all that a read takes."""
         return self.forms == (Form(self.field.dtype, self.field.shape),)
 
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether consecutive rows of a segment are one range of bytes, in C order."""
+        sizes = np.array([-1 if form.fortran else form.nbytes for form in self.forms])
+        return bool(
+            ((self.segments[:, 2] == sizes[self.form_of]) | (np.diff(self.starts) == 0)).all()
+        )
+
     def ranges(self, rows: Runs) -> Ranges:
         """The bytes that hold these rows."""
         firsts, lengths = rows.cut(self.starts)
@@ -69,6 +77,8 @@ class Column(NamedTuple):
 
 def common_field(one: Field, other: Field) -> Field | None:
     """The field that holds the rows of both without changing a value, if they differ only so."""
+    if one._is_ragged or other._is_ragged:
+        return one if one == other else None
     dtype = _widened(one.dtype, other.dtype)
     return Field(dtype, one.shape) if dtype is not None and one.shape == other.shape else None
 

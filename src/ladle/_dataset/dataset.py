@@ -14,13 +14,13 @@ import numpy as np
 from ladle._arguments import field_names, function, one_of, seed_number, whole_number
 from ladle._dataset import by_file, splitting
 from ladle._dataset.encoded import encoded_source
-from ladle._dataset.fields import Classes, Field, field_bytes
+from ladle._dataset.fields import Classes, Field, field_bytes, length_name
 from ladle._dataset.rowmaps import Listed, RowMap, Runs, compose, is_scattered, pieces, runs_of
 from ladle._dataset.saving import save
 from ladle._dataset.source import File, Reading, Source, expect
+from ladle._dataset.windows import windows_source
 from ladle._errors import count_text, list_text, size_text
 from ladle._processors import default_workers
-from ladle._storage.ranges import Outlook
 from ladle._types import Array, Batch, Index
 
 _SCAN_BYTES = 2**23
@@ -86,8 +86,10 @@ class Dataset:
         return _as_rows(self._read(self._index(list(keys))))
 
     def __iter__(self) -> Iterator[Batch]:
+        ragged = [name for name, field in self._source.fields.items() if field._is_ragged]
         for _, batch in self._scan(self._names):
-            yield from _as_rows(batch)
+            for row in _as_rows(batch):
+                yield row | {name: row[name][: row[length_name(name)]] for name in ragged}
 
     def select(self, indices: slice | Sequence[int] | Array) -> "Dataset":
         """A view of these rows, in this order. Takes row numbers, a slice or a mask."""
@@ -144,6 +146,15 @@ class Dataset:
             parts = splitting.by_file(stretches, shares, seed)
         return [self._view(part) for part in parts]
 
+    def windows(self, length: int, stride: int | None = None) -> "Dataset":
+        """A view whose rows are `length` consecutive rows each, never across a file's end.
+
+        They start every `stride` rows, by default `length`. What is left of a file is dropped.
+        """
+        length = whole_number("length", length, 1)
+        stride = length if stride is None else whole_number("stride", stride, 1)
+        return Dataset(windows_source(self._source, self._rows, length, stride))
+
     def encode(self, field: str, vocab: Any, unknown: int | None = None) -> "Dataset":
         """A view in which a field of keys is their int64 ids in a `Vocab`. It adds no key.
 
@@ -167,8 +178,8 @@ class Dataset:
     def _read(self, index: Index, reading: Reading | None = None) -> Batch:
         return self._source.read(self._rows(index), reading or Reading(self._names))
 
-    def _expect(self, firsts: Index, lengths: Index, outlook: Outlook) -> bool:
-        return expect(self._source, runs_of(self._rows, Runs(firsts, lengths)), outlook)
+    def _expect(self, firsts: Index, lengths: Index, wanted: bool) -> bool:
+        return expect(self._source, runs_of(self._rows, Runs(firsts, lengths)), wanted)
 
     def _is_scattered(self) -> bool:
         return is_scattered(self._rows)

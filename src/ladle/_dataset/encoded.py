@@ -9,7 +9,6 @@ from ladle._dataset.fields import Field
 from ladle._dataset.recipes import apply_recipes
 from ladle._dataset.rowmaps import Runs
 from ladle._dataset.source import Partition, Reading, Source, expect
-from ladle._storage.ranges import Outlook
 from ladle._types import Batch, Index
 
 _ID = np.dtype(np.int64)
@@ -46,8 +45,8 @@ class EncodedSource:
             ids[...] = self._vocab.encode(keys, self._unknown)
         return apply_recipes(batch, ours, reading.allocate)
 
-    def expect(self, rows: Runs, outlook: Outlook) -> bool:
-        return expect(self._inner, rows, outlook)
+    def expect(self, rows: Runs, wanted: bool) -> bool:
+        return expect(self._inner, rows, wanted)
 
     def partitions(self) -> list[Partition]:
         return self._inner.partitions()
@@ -63,6 +62,8 @@ def encoded_source(source: Source, field: str, vocab: Any, unknown: int | None =
         raise ValueError(f"There is no field {field!r}, only {list(source.fields)}.")
     if not is_vocabulary(vocab):
         raise TypeError(f"vocab must be a ladle.Vocab, not {type(vocab).__name__}.")
+    if source.fields[field]._is_ragged:
+        raise TypeError(f"The rows of {field!r} are padded, and padding is no key. Store its ids.")
     dtype = source.fields[field].dtype
     if dtype.kind not in "USOTiuV" or dtype.names:
         raise TypeError(

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
 
 from ladle._errors import DataError
-from ladle._types import DType, Shape
+from ladle._types import Allocate, Array, DType, Shape
 
 # A class's name by its label: a list where the labels are 0, 1, 2..., else a dict.
 Classes = list[str] | dict[int, str]
@@ -26,12 +29,48 @@ class Field:
         return False
 
 
+@dataclass(frozen=True)
+class RaggedField(Field):
+    """The first size of its shape is None, since that differs from row to row."""
+
+    _pad: bytes = field(repr=False)
+    _mean_length: int = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, value: Field, pad: Array, mean_length: int) -> "RaggedField":
+        return cls(value.dtype, cls.shape_of(value).shape, pad.tobytes(), mean_length)
+
+    @staticmethod
+    def shape_of(value: Field) -> Field:
+        return Field(value.dtype, cast(Shape, (None, *value.shape)))
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} padded with {np.frombuffer(self._pad, self.dtype)[0]}"
+
+    @property
+    def _is_ragged(self) -> bool:
+        return True
+
+
+def padding(field: RaggedField, rows: int, width: int, allocate: Allocate) -> Array:
+    out = allocate((rows, width, *field.shape[1:]), field.dtype)
+    if any(field._pad):
+        out[...] = np.frombuffer(field._pad, field.dtype)[0]
+    else:
+        out.reshape(-1).view(np.uint8).fill(0)
+    return out
+
+
+def usual_shape(field: Field) -> Shape:
+    return (field._mean_length, *field.shape[1:]) if isinstance(field, RaggedField) else field.shape
+
+
 def length_name(field: str) -> str:
     return f"{field}_length"
 
 
 def field_bytes(field: Field) -> int:
-    return math.prod(field.shape) * field.dtype.itemsize
+    return math.prod(usual_shape(field)) * field.dtype.itemsize
 
 
 def by_label(classes: Classes) -> dict[int, str]:

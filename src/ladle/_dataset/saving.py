@@ -33,6 +33,11 @@ def save(folder: str, source: Source, rows: int, scan: Scan) -> None:
             f"The field {objects[0]!r} holds text or other Python objects, which have no fixed "
             "size. Leave it out with wrap's fields=, or turn it into ids with ds.encode."
         )
+    if ragged := [name for name, field in fields.items() if field._is_ragged]:
+        raise ValueError(
+            f"The rows of {ragged[0]!r} differ in length, and a saved field is one array. Save its "
+            "values end to end with np.save, and open them with offsets=."
+        )
     if source.traits.is_random:
         warnings.warn(
             "The wrapped dataset draws random numbers, and saving it freezes one draw for every "

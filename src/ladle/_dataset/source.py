@@ -11,7 +11,6 @@ import numpy as np
 from ladle._dataset.fields import Classes, Field
 from ladle._dataset.recipes import Recipe
 from ladle._dataset.rowmaps import Runs
-from ladle._storage.ranges import Outlook
 from ladle._types import Allocate, Batch, Index
 
 
@@ -77,12 +76,12 @@ class Source(Protocol):
 
 @runtime_checkable
 class ReadsAhead(Protocol):
-    def expect(self, rows: Runs, outlook: Outlook) -> bool:
-        """Start to fetch rows that will be wanted soon. Returns whether any was missing."""
+    def expect(self, rows: Runs, wanted: bool) -> bool:
+        """As `Table.expect`, for rows."""
 
 
-def expect(source: Source, rows: Runs, outlook: Outlook) -> bool:
-    return isinstance(source, ReadsAhead) and source.expect(rows, outlook)
+def expect(source: Source, rows: Runs, wanted: bool) -> bool:
+    return isinstance(source, ReadsAhead) and source.expect(rows, wanted)
 
 
 def file_count(partition: Partition) -> int:

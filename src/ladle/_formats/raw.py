@@ -23,6 +23,7 @@ class Hints(NamedTuple):
     dtype: DType | None = None
     row_shape: Shape | None = None
     row_per_file: bool = False
+    padded: bool = False  # and the files may differ in length
 
 
 def read_sidecar(path: str) -> StoredArray | None:

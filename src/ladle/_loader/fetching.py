@@ -45,13 +45,10 @@ class Fetcher(NamedTuple):
         if self.scout is not None:
             self.scout.announce(steps.start * self.schedule.size, self.dataset._expect)
         keys, ends = self.order.deal(map(self.schedule.spans, steps), self._lengths_of)
-        recipes = self.pipeline.recipes(keys[SEED])
-        reading = Reading(self.dataset._names, self.allocate, keys[SEED], recipes, bool(self.scout))
-        rows = self.dataset._read(keys[INDEX], reading) | keys
-        batches = [rows]
-        if len(ends) > 1:
-            parts = list(map(slice, [0, *ends], ends))
-            batches = [{name: values[part] for name, values in rows.items()} for part in parts]
+        if self.pipeline.is_ragged:  # each batch is padded to a width of its own
+            batches = list(map(self._read, _cut(keys, ends)))
+        else:
+            batches = _cut(self._read(keys), ends)
         if not self.dataset._source.traits.is_slow:
             if self.pipeline.is_all_fused:
                 return Chunk(batches)
@@ -68,7 +65,19 @@ class Fetcher(NamedTuple):
                 break
         return Chunk(done, error, time.perf_counter() - began)
 
+    def _read(self, keys: Batch) -> Batch:
+        recipes = self.pipeline.recipes(keys[SEED])
+        reading = Reading(self.dataset._names, self.allocate, keys[SEED], recipes, bool(self.scout))
+        return self.dataset._read(keys[INDEX], reading) | keys
+
     def _lengths_of(self, index: Index) -> Array:
         name = self.order.inputs.bucket_by or ""
         # Seeds that are the same everywhere, so that all ranks sort a wrapped dataset alike.
         return np.asarray(self.dataset._read(index, Reading([name], seeds=index))[name])
+
+
+def _cut(rows: Batch, ends: list[int]) -> list[Batch]:
+    if len(ends) == 1:
+        return [rows]
+    parts = map(slice, [0, *ends], ends)
+    return [{name: values[part] for name, values in rows.items()} for part in parts]

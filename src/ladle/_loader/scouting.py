@@ -15,7 +15,6 @@ from ladle._order.blocks import BlockShuffle
 from ladle._order.epoch import EpochOrder
 from ladle._order.schedule import Schedule
 from ladle._processors import local_ranks
-from ladle._storage.ranges import Outlook
 from ladle._types import Index
 
 _SLICES = 16  # of a window, each announced at once
@@ -23,7 +22,7 @@ _LEAD_SLICES = 2  # by which a window is complete before it is wanted
 _RESTS = 7  # slices that are passed over, after one that was in memory already
 _WASTE_BYTES = 2**16  # read for other machines, for each row that this one wants
 
-Expect = Callable[[Index, Index, Outlook], bool]
+Expect = Callable[[Index, Index, bool], bool]
 
 
 class Scout:
@@ -93,9 +92,7 @@ class Scout:
         return self._announced >= self._due
 
     def _work(self, expect: Expect) -> None:
-        lanes, outlook = self._blocks.lanes, Outlook.SOON
-        if self._share == 1:
-            outlook = Outlook.SOON_AND_ALL
+        lanes = self._blocks.lanes
         while not self._rest():
             first = self._announced
             end = min(first + self._slice, self._blocks.windows * lanes)
@@ -104,12 +101,12 @@ class Scout:
             with contextlib.suppress(DataError, OSError):  # the read of those rows raises it too
                 if self._released < finished:
                     self._released = finished
-                    self._tell(expect, finished - lanes, finished, Outlook.DONE)
-                if not self._tell(expect, first, end, outlook):
+                    self._tell(expect, finished - lanes, finished, wanted=False)
+                if not self._tell(expect, first, end, wanted=True):
                     self._rests = _RESTS
             self._announced = max(self._announced, first + self._slice)
 
-    def _tell(self, expect: Expect, first: int, end: int, outlook: Outlook) -> bool:
+    def _tell(self, expect: Expect, first: int, end: int, wanted: bool) -> bool:
         strips = np.arange(first, end, dtype=np.int64)
         strips = strips[(strips - self._first) % self._cycle < self._count]
-        return not len(strips) or expect(*self._blocks.runs(strips), outlook)
+        return not len(strips) or expect(*self._blocks.runs(strips), wanted)

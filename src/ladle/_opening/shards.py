@@ -90,8 +90,11 @@ def file_shard(
 def _piece(
     file: Plain | RemoteFile, member: str | None, array: StoredArray, hints: Hints, ctime_ns: int
 ) -> Piece:
-    if hints.row_per_file:  # the whole array is read at once, so any order will do
-        rows, form = 1, Form(array.dtype, array.shape, fortran=array.transposed)
+    if hints.row_per_file:  # an array that is read at once may be in any order
+        rows, form = (
+            1,
+            Form(array.dtype, array.shape, fortran=array.transposed and not hints.padded),
+        )
     else:
         rows, form = array.shape[0], Form(array.dtype, array.shape[1:])
     stride = math.prod(form.shape) * array.dtype.itemsize

@@ -1,14 +1,16 @@
 """Shards one after another, as columns whose rows agree."""
 
 from array import array
+from collections.abc import Callable
 
 import numpy as np
 
 from ladle._dataset.columns import Column, Form, common_field
-from ladle._dataset.fields import Classes, Field
+from ladle._dataset.fields import Classes, Field, RaggedField
 from ladle._dataset.rowmaps import starts_of
 from ladle._errors import DataError
-from ladle._opening.shards import Piece, Shard, rows_in
+from ladle._formats.raw import Hints
+from ladle._opening.shards import IN_MEMORY, Piece, Shard, rows_in
 from ladle._permutation import MOST_ROWS
 from ladle._storage.files import Holder
 
@@ -27,8 +29,9 @@ class Holders(list[Holder]):
 
 
 class Stack:
-    def __init__(self, holders: Holders) -> None:
-        self._holders = holders
+    def __init__(self, holders: Holders, hints: Hints, pads: Callable[[str], bool]) -> None:
+        self._holders, self._hints, self._pads = holders, hints, pads
+        self.unequal: list[str] = []  # fields whose column has a segment for each row
         self._columns: dict[str, _GrowingColumn] = {}
         self._first_name = ""
         self._without_rows: list[Piece] = []
@@ -50,7 +53,13 @@ class Stack:
             return
         if not self._columns:
             self._first_name = shard_name
-            self._columns = {name: _GrowingColumn(name, self._holders) for name in fields}
+            by_file = self._hints.row_per_file and shard_name != IN_MEMORY
+            self.unequal = [
+                name
+                for name in fields
+                if by_file and self._pads(name) and fields[name][0].form.shape
+            ]
+            self._columns = {name: _GrowingColumn(name, self._holders, by_file) for name in fields}
             for piece in self._without_rows:
                 self._note_without_rows(piece)
         if not rows:  # np.save of an empty list gives float64 (0,), whatever the others hold
@@ -64,7 +73,7 @@ class Stack:
             )
         for name, column in self._columns.items():
             for piece in fields[name]:
-                column.add(shard_name, piece)
+                (column.add_row if name in self.unequal else column.add)(shard_name, piece)
 
     def _note_without_rows(self, piece: Piece) -> None:
         for column in self._columns.values():
@@ -78,8 +87,10 @@ class Stack:
 
 
 class _GrowingColumn:
-    def __init__(self, name: str, holders: Holders) -> None:
-        self._name, self._holders = name, holders
+    def __init__(self, name: str, holders: Holders, by_file: bool) -> None:
+        self._name, self._holders, self._by_file = name, holders, by_file
+        self._empty: Form | None = None
+        self._is_unequal = False
         self._field: Field | None = None
         self._first_name = ""
         self._forms: dict[Form, int] = {}
@@ -94,6 +105,20 @@ class _GrowingColumn:
             form = self._forms[piece.form] = len(self._forms)
         self.append(piece, form)
 
+    def add_row(self, shard_name: str, piece: Piece) -> None:
+        """The one row's first axis becomes the row axis."""
+        if piece.rows != 1 or not piece.form.shape or shard_name == IN_MEMORY:
+            raise DataError(
+                f"{shard_name} has no sequence in field {self._name!r}, as the files before it "
+                "have. Save it as an array with one axis or more, or leave it out."
+            )
+        length, form = piece.form.shape[0], piece.form._replace(shape=piece.form.shape[1:])
+        self._is_unequal, self._empty = True, self._empty or form
+        if length:
+            self.add(shard_name, piece._replace(stride=form.nbytes, rows=length, form=form))
+        else:
+            self.append(piece._replace(rows=0), 0)
+
     def append(self, piece: Piece, form: int) -> None:
         file = self._holders.number(piece.holder)
         self._table.extend((file, piece.offset, piece.stride, piece.rows, form))
@@ -105,13 +130,30 @@ class _GrowingColumn:
             self._field = common
         else:
             other = "an earlier array in it" if shard_name == self._first_name else self._first_name
+            ours, fix = (
+                self._field,
+                "Rows must agree in dtype and shape: convert it, or leave it out.",
+            )
+            if self._is_unequal:
+                field, ours = (RaggedField.shape_of(one) for one in (field, ours))
+                fix = "Only a row's first axis is padded: convert or transpose it, or leave it out."
+            elif self._by_file and _differ_in_length(field, ours):
+                fix = "To pad each batch to its longest row, pass pad_value=0, or another value."
             raise DataError(
                 f"{shard_name} has rows of {field} in field {self._name!r}, but {other} has "
-                f"{self._field}. Rows must agree in dtype and shape: convert it, or leave it out."
+                f"{ours}. {fix}"
             )
 
     def finished(self) -> Column:
+        if self._field is None and self._empty:  # every row has the length 0
+            self._field, self._forms = self._empty.field(), {self._empty: 0}
         assert self._field is not None
         table = np.array(self._table, np.int64).reshape(-1, 5)
         segments, form_of = table[:, :3].copy(), table[:, 4].copy()
         return Column(self._field, starts_of(table[:, 3]), segments, tuple(self._forms), form_of)
+
+
+def _differ_in_length(one: Field, other: Field) -> bool:
+    if not (one.shape and other.shape) or one.shape[0] == other.shape[0]:
+        return False
+    return one.shape[1:] == other.shape[1:] or 0 in (one.shape[0], other.shape[0])

@@ -1,6 +1,5 @@
 """Byte ranges of numbered files, and what a dataset asks of the table that holds those files."""
 
-import enum
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -13,14 +12,6 @@ from ladle._types import Array, Index
 Ranges = Index
 
 
-class Outlook(enum.Enum):
-    """What is known of some bytes, for the rest of an epoch."""
-
-    SOON = enum.auto()
-    SOON_AND_ALL = enum.auto()  # and this machine will want those around them too
-    DONE = enum.auto()
-
-
 class Table(Protocol):
     """`planned` says that `expect` was told of the bytes, so nothing need be read ahead now."""
 
@@ -30,8 +21,11 @@ class Table(Protocol):
     def copy(self, ranges: Ranges, out: Array, planned: bool = False) -> None:
         """Fill `out` from ranges in any order."""
 
-    def expect(self, ranges: Ranges, outlook: Outlook) -> bool:
-        """Start to fetch bytes that will be wanted soon. Returns whether any was missing."""
+    def expect(self, ranges: Ranges, wanted: bool = True) -> bool:
+        """Start to fetch bytes that will be wanted soon. Returns whether any was missing.
+
+        Bytes that are not `wanted` have been read, and will not be again in this epoch.
+        """
 
     def sweep(self) -> None:
         """Raise DataError if a file has changed."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle._memory import available_memory
 from ladle._native import kernel
-from ladle._storage.ranges import Outlook, Ranges, merged
+from ladle._storage.ranges import Ranges, merged
 from ladle._types import Index
 
 _GAP = 2**14  # reading this much more costs a disk less than another request
@@ -30,7 +30,6 @@ class ReadAhead:
         self._files, self._sizes = files, sizes
         self._total = int(sizes.sum())
         self._requests = 0
-        self._met_a_disk = False
 
     @functools.cached_property
     def fits(self) -> bool:
@@ -48,25 +47,20 @@ class ReadAhead:
         self._requests += was_cold * len(ranges)
         return was_cold
 
-    def start_blocks(self, ranges: Ranges, outlook: Outlook) -> bool:
+    def start_blocks(self, ranges: Ranges, wanted: bool) -> bool:
         """For blocks that are read for a while."""
         ranges = merged(ranges, _GAP)
-        if outlook is Outlook.DONE:
+        if not wanted:
             # The system spares mapped pages, and would rather evict those still to be used.
             if not self.fits:
                 kernel.advise(self._files, ranges, False)
             return False
-        are_long = ranges[:, 2].sum() >= len(ranges) * _EXTENT // 4
-        if outlook is Outlook.SOON_AND_ALL and self._met_a_disk and are_long and self.fits:
-            return self._fill_around(ranges)
         return self._advise(ranges)
 
     def _advise(self, ranges: Ranges) -> bool:
         before = disk_activity()
         kernel.advise(self._files, ranges, True)
-        was_cold = disk_activity() != before
-        self._met_a_disk |= was_cold
-        return was_cold
+        return disk_activity() != before
 
     def _fill_around(self, ranges: Ranges) -> bool:
         """Reads whole extents, which only pays if the rest of them is wanted later."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from ladle._errors import DataError
 from ladle._native import kernel, twin
-from ladle._storage.ranges import Outlook, Ranges, column_ranges, gather_by_ranges, in_file_order
+from ladle._storage.ranges import Ranges, column_ranges, gather_by_ranges, in_file_order
 from ladle._storage.readahead import ReadAhead, disk_activity
 from ladle._types import Array, Index
 
@@ -69,8 +69,8 @@ class FileTable:
         elif not self._read_mapped(kernel.copy, (ranges, out), planned, lambda ranges, _: ranges):
             self.copy(ranges, out, planned)
 
-    def expect(self, ranges: Ranges, outlook: Outlook) -> bool:
-        return self._read_ahead.start_blocks(ranges, outlook) or self._is_cold
+    def expect(self, ranges: Ranges, wanted: bool = True) -> bool:
+        return self._read_ahead.start_blocks(ranges, wanted) or self._is_cold
 
     def _read_mapped(
         self,

@@ -9,62 +9,91 @@ import numpy as np
 
 from ladle._arguments import function
 from ladle._batches import rows_of
-from ladle._dataset.fields import Field, field_bytes
+from ladle._dataset.fields import Field, field_bytes, usual_shape
 from ladle._dataset.recipes import Recipe
-from ladle._order.epoch import INDEX, ROW_KEYS
+from ladle._order.epoch import INDEX, ROW_KEYS, SEED
 from ladle._transforms.fusion import BuiltIn, Step, fuse, run_steps
+from ladle._transforms.sequences import SequenceEdit, run_edits
 from ladle._types import Allocate, Batch, Index
 
 Transform = Callable[[Batch], Mapping[str, Any]]
 
 
+class _Steps(list[Step]):
+    """Built-in transforms that fold into copies."""
+
+
+class _Edits(list[SequenceEdit]):
+    pass
+
+
+_Stage = Transform | _Steps | _Edits
+
+
 class Pipeline:
     def __init__(self, transform: Any, fields: dict[str, Field]) -> None:
-        stages = _stages(transform)
-        self.is_empty = not stages
-        leading = stages.pop(0) if stages and isinstance(stages[0], list) else []
-        assert isinstance(leading, list)
-        no_rows = np.empty(0, np.int64)
-        recipes, unfused = fuse(leading, fields, no_rows)
-        self._fields, self._fused = fields, leading[: len(leading) - len(unfused)]
-        self._stages = [list(unfused), *stages] if unfused else stages
-        self.is_all_fused = not self._stages
-        fields = fields | {name: recipe.result for name, recipe in recipes.items()}
-        self.row_bytes = sum(map(field_bytes, fields.values()))
-        while unfused:  # tried on no rows, so that a mistake shows now
-            recipes, unfused = fuse(unfused, fields, no_rows)
+        self._stages, self._fields = _stages(transform), fields
+        self.is_empty = not self._stages
+        self.is_ragged = any(field._is_ragged for field in fields.values())
+        self._fused: Sequence[Step] = ()
+        if self._stages and isinstance(leading := self._stages[0], _Steps) and not self.is_ragged:
+            recipes, unfused = fuse(leading, fields, np.empty(0, np.int64))
+            self._fused = leading[: len(leading) - len(unfused)]
+            self._stages[:1] = [_Steps(unfused)] if unfused else []
             fields = fields | {name: recipe.result for name, recipe in recipes.items()}
+        self.is_all_fused = not self._stages
+        self.row_bytes = sum(map(field_bytes, fields.values()))
+        self._try_on_no_rows(fields)
+
+    def _try_on_no_rows(self, fields: dict[str, Field]) -> None:
+        """So that a mistake shows now, as far as the fields and their shapes are known."""
+        batch = {n: np.empty((0, *usual_shape(one)), one.dtype) for n, one in fields.items()}
+        batch[SEED], is_known = np.empty(0, np.int64), not self.is_ragged
+        for stage in self._stages:
+            is_known &= isinstance(stage, _Steps)
+            if not (is_known or isinstance(stage, _Edits)):
+                break
+            batch = _run(stage, batch, np.empty)
 
     def recipes(self, seeds: Index) -> dict[str, Recipe]:
         return fuse(self._fused, self._fields, seeds)[0]
 
     def finish(self, batch: Batch, allocate: Allocate) -> Batch:
         for stage in self._stages:
-            if isinstance(stage, list):
-                batch = run_steps(stage, batch, allocate)
-            else:
-                batch = _checked_call(stage, batch)
+            batch = _run(stage, batch, allocate)
         return {name: _tidy(values) for name, values in batch.items()} if self._stages else batch
 
 
-def _stages(transform: Any) -> list[Transform | list[Step]]:
+def _run(stage: _Stage, batch: Batch, allocate: Allocate) -> Batch:
+    if isinstance(stage, _Steps):
+        return run_steps(stage, batch, allocate)
+    if isinstance(stage, _Edits):
+        return run_edits(stage, batch, allocate)
+    return _checked_call(stage, batch)
+
+
+def _stages(transform: Any) -> list[_Stage]:
     """Users' functions, with the runs of built-in transforms between them as lists."""
     given: Sequence[Any] = transform if isinstance(transform, list | tuple) else [transform]
     places: dict[type, itertools.count[int]] = collections.defaultdict(itertools.count)
-    stages: list[Transform | list[Step]] = []
+    stages: list[Any] = []
     for one in () if transform is None else given:
         function("transform", one)
-        if isinstance(one, type) and issubclass(one, BuiltIn):
+        if isinstance(one, type) and issubclass(one, BuiltIn | SequenceEdit):
             raise TypeError(f"Pass {one.__name__}(...), not the class itself.")
         # A subclass that has a __call__ of its own is a user's function.
-        if type(one).__call__ is not BuiltIn.__call__:
+        run: _Steps | _Edits
+        if type(one).__call__ is BuiltIn.__call__:
+            run = _Steps([Step(one, next(places[type(one)]))])
+        elif type(one).__call__ is SequenceEdit.__call__:
+            run = _Edits([one])
+        else:
             stages.append(one)
             continue
-        step = Step(one, next(places[type(one)]))
-        if stages and isinstance(stages[-1], list):
-            stages[-1].append(step)
+        if stages and type(stages[-1]) is type(run):
+            stages[-1] += run
         else:
-            stages.append([step])
+            stages.append(run)
     return stages
 
 

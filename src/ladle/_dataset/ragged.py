@@ -1,0 +1,115 @@
+"""The source for rows of unequal length, which are padded to the longest in each read."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ladle._dataset.arrays import ArraySource, read_column
+from ladle._dataset.columns import Column
+from ladle._dataset.fields import Field, RaggedField, field_bytes, length_name, padding
+from ladle._dataset.rowmaps import Runs, locate
+from ladle._dataset.source import Partition, Reading, Traits
+from ladle._errors import DataError
+from ladle._storage.files import FileSet
+from ladle._storage.ranges import merged, ranges_of
+from ladle._types import Array, Batch, Index
+
+
+class Ragged(NamedTuple):
+    """Row i is the values from bounds[i][0] up to bounds[i][1], counted within one part.
+
+    Part p is segment p of `bounds`, and has the values from parts[p] up to parts[p + 1].
+    """
+
+    field: RaggedField
+    values: Column
+    bounds: Column
+    parts: Index
+    starts: Index  # the first row in each segment of `values`
+    is_copied: bool  # whether a row is one range of bytes that needs no converting
+
+
+class RaggedSource:
+    def __init__(self, files: FileSet, columns: dict[str, Column | Ragged]) -> None:
+        self.files = files
+        self._ragged = {name: one for name, one in columns.items() if isinstance(one, Ragged)}
+        even = {name: one for name, one in columns.items() if isinstance(one, Column)}
+        self._even = ArraySource(files, even, None)
+        self.fields: dict[str, Field] = {}
+        for name, column in columns.items():
+            self.fields[name] = column.field
+            if isinstance(column, Ragged):
+                self.fields[length_name(name)] = Field(np.dtype(np.int64), ())
+        self.traits = Traits()
+
+    def __len__(self) -> int:
+        return next(iter(self._ragged.values())).bounds.length
+
+    def read(self, index: Index, reading: Reading) -> Batch:
+        even = [name for name in reading.names if name in self._even.columns]
+        batch = self._even.read(index, reading._replace(names=even)) if even else {}
+        for name, ragged in self._ragged.items():
+            if name in reading.names or length_name(name) in reading.names:
+                firsts, batch[length_name(name)] = self._extents(ragged, index, reading.planned)
+            if name in reading.names:
+                batch[name] = self._padded(ragged, firsts, batch[length_name(name)], reading)
+        return {name: batch[name] for name in reading.names}
+
+    def _extents(self, ragged: Ragged, index: Index, planned: bool) -> tuple[Index, Index]:
+        """Each row's first value, counted through all the parts, and its length."""
+        stored = np.empty((len(index), 2), ragged.bounds.field.dtype)
+        read_column(self.files.table(), ragged.bounds, index, stored, planned)
+        begins, ends = stored.astype(np.int64, copy=False).T
+        part = locate(ragged.bounds.starts, index)
+        firsts = ragged.parts[part] + begins
+        wrong = (
+            (begins < 0) | (ends < begins) | (ends > ragged.parts[part + 1] - ragged.parts[part])
+        )
+        if wrong.any():
+            at = int(wrong.argmax())
+            path = self.files.paths[ragged.bounds.segments[part[at], 0]] or "The array of offsets"
+            raise DataError(
+                f"{path} gives its row {index[at] - ragged.bounds.starts[part[at]]:,} the values "
+                f"from {begins[at]:,} to {ends[at]:,}. Offsets must never fall, and must stay "
+                "within the values. Write them again, as int64 if they overflowed."
+            )
+        return firsts, ends - begins
+
+    def _padded(self, ragged: Ragged, firsts: Index, lengths: Index, reading: Reading) -> Array:
+        values, table = ragged.values, self.files.table()
+        out = padding(ragged.field, len(firsts), int(lengths.max(initial=0)), reading.allocate)
+        slots = np.flatnonzero(lengths)
+        if ragged.is_copied:
+            ranges = ranges_of(firsts[slots], values.starts, values.segments, 0)
+            ranges[:, 2] = lengths[slots] * field_bytes(values.field)
+            ranges[:, 3] = slots * (out.nbytes // max(len(out), 1))
+            table.copy(ranges, out, reading.planned)
+        else:
+            index = Runs(firsts, lengths)(np.arange(lengths.sum()))
+            flat = np.empty((len(index), *values.field.shape), values.field.dtype)
+            read_column(table, values, index, flat, reading.planned)
+            out[np.arange(out.shape[1]) < lengths[:, None]] = flat
+        return out
+
+    def expect(self, rows: Runs, wanted: bool) -> bool:
+        table = self.files.table()
+        ranges = [column.ranges(rows) for column in self._even.columns.values()]
+        for ragged in self._ragged.values():
+            firsts, counts = rows.cut(ragged.bounds.starts)
+            begins, _ = self._extents(ragged, firsts, False)
+            lasts, lengths = self._extents(ragged, firsts + counts - 1, False)
+            values = Runs(begins, lasts + lengths - begins)
+            ranges += [ragged.bounds.ranges(rows), ragged.values.ranges(values)]
+        return table.expect(merged(np.concatenate(ranges), 0), wanted)
+
+    def partitions(self) -> list[Partition]:
+        found, paths = self._even.partitions(), self.files.paths
+        for ragged in self._ragged.values():
+            for column, starts in ((ragged.values, ragged.starts), (ragged.bounds, None)):
+                names = [paths[file] for file in column.segments[:, 0].tolist()]
+                if any(names) or not found:
+                    found.append(Partition(names, column.starts if starts is None else starts))
+        return found
+
+    def check(self) -> None:
+        self._even.check()

@@ -1,0 +1,90 @@
+"""Sliding windows over consecutive rows."""
+
+import numpy as np
+
+from ladle._dataset.arrays import ArraySource
+from ladle._dataset.columns import Column
+from ladle._dataset.fields import Field
+from ladle._dataset.recipes import apply_recipes
+from ladle._dataset.rowmaps import RowMap, Runs, locate, runs_of, starts_of
+from ladle._dataset.source import Partition, Reading, Source, expect
+from ladle._errors import count_text
+from ladle._storage.ranges import ranges_of
+from ladle._types import Batch, Index
+
+
+def windows_source(source: Source, rows: RowMap, length: int, stride: int) -> Source:
+    if ragged := [name for name, field in source.fields.items() if field._is_ragged]:
+        raise ValueError(
+            f"The rows of {ragged[0]!r} differ in length, so they make no windows. For windows "
+            "within each file, open the files without row_per_file and pad_value."
+        )
+    ends = np.unique(np.concatenate([partition.starts for partition in source.partitions()]))
+    firsts, sizes = runs_of(rows, Runs([0], [len(rows)])).cut(ends)
+    if length > (longest := int(sizes.max(initial=0))):
+        raise ValueError(
+            f"No window of {count_text(length, 'row')} fits: windows cross no file's end and no "
+            f"gap in a view, and the longest stretch here has {longest:,}. Take shorter windows, "
+            "or take them before splitting or sampling."
+        )
+    stride = min(stride, longest)
+    firsts, sizes = firsts[sizes >= length], sizes[sizes >= length]
+    starts = starts_of((sizes - length) // stride + 1)
+    if isinstance(source, ArraySource) and all(c.is_contiguous for c in source.columns.values()):
+        columns = {
+            name: windowed(column, firsts, starts, length, stride)
+            for name, column in source.columns.items()
+        }
+        return ArraySource(source.files, columns, source.traits.classes)
+    return _RowByRow(source, firsts, starts, length, stride)
+
+
+def windowed(column: Column, firsts: Index, starts: Index, length: int, stride: int) -> Column:
+    """A column whose rows are longer, and may overlap. Each stretch lies in one segment."""
+    found = locate(column.starts, firsts)
+    segments = ranges_of(firsts, column.starts, column.segments, 0)[:, :3].copy()
+    segments[:, 2] = column.segments[found, 2] * stride
+    forms = tuple(form._replace(shape=(length, *form.shape)) for form in column.forms)
+    field = Field(column.field.dtype, (length, *column.field.shape))
+    return Column(field, starts, segments, forms, column.form_of[found])
+
+
+class _RowByRow:
+    """Windows over rows that are no one range of bytes: computed, or a part of each record."""
+
+    def __init__(
+        self, inner: Source, firsts: Index, starts: Index, length: int, stride: int
+    ) -> None:
+        self._inner, self._firsts, self._starts = inner, firsts, starts
+        self._length, self._stride = length, stride
+        self.fields = {n: Field(one.dtype, (length, *one.shape)) for n, one in inner.fields.items()}
+        self.traits = inner.traits
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _first_rows(self, index: Index) -> Index:
+        stretch = locate(self._starts, index)
+        return self._firsts[stretch] + (index - self._starts[stretch]) * self._stride
+
+    def read(self, index: Index, reading: Reading) -> Batch:
+        steps = np.arange(self._length)
+        rows = (self._first_rows(index)[:, None] + steps).reshape(-1)
+        seeds = None if reading.seeds is None else (reading.seeds[:, None] ^ steps).reshape(-1)
+        flat = self._inner.read(rows, reading._replace(seeds=seeds, recipes={}))
+        batch = {n: one.reshape(len(index), *self.fields[n].shape) for n, one in flat.items()}
+        return apply_recipes(batch, reading.recipes, reading.allocate)
+
+    def expect(self, rows: Runs, wanted: bool) -> bool:
+        firsts, counts = rows.cut(self._starts)
+        theirs = Runs(self._first_rows(firsts), (counts - 1) * self._stride + self._length)
+        return expect(self._inner, theirs, wanted)
+
+    def partitions(self) -> list[Partition]:
+        return [
+            Partition([paths[n] for n in locate(starts, self._firsts).tolist()], self._starts)
+            for paths, starts in self._inner.partitions()
+        ]
+
+    def check(self) -> None:
+        self._inner.check()

@@ -1,0 +1,118 @@
+"""Puts shards together as columns: one after another, and side by side."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ladle._arguments import field_names
+from ladle._dataset.columns import Column
+from ladle._dataset.fields import Classes, common_classes
+from ladle._errors import DataError, list_text
+from ladle._formats.raw import Hints
+from ladle._opening.families import Families, Side, refuse_misaligned
+from ladle._opening.listing import list_files
+from ladle._opening.remote import Listed, Stores
+from ladle._opening.shards import Shard, pick, read_shard
+from ladle._opening.specs import is_item, items_of, spec_text
+from ladle._opening.stacking import Holders, Stack
+from ladle._storage.remote.urls import Url
+from ladle._types import Array
+
+Wanted = dict[str, str]  # each new name, with the name in the data
+
+
+class Assembly:
+    """One call to open. `pads` says which fields, by their new names, may be of unequal rows."""
+
+    def __init__(
+        self,
+        hints: Hints,
+        storage_options: Mapping[str, Any] | None = None,
+        pads: Callable[[str], bool] = lambda name: False,
+    ) -> None:
+        self.hints, self._pads, self._stores = hints, pads, Stores(storage_options)
+        self.holders = Holders()
+        self.classes: Classes | None = None
+        self.unequal: set[str] = set()  # fields whose column has a segment for each row
+
+    def columns(self, source: Any, wanted: Wanted | None) -> dict[str, Column]:
+        if isinstance(source, Mapping):
+            return self._side_by_side(source, wanted)
+        stack = self._stacked(source, lambda shard: wanted, split_structured=True)
+        self.classes = common_classes(stack.classes)
+        return stack.columns(spec_text(source))
+
+    def field_names(self, source: Any) -> list[str]:
+        """Going by the first file."""
+        if isinstance(source, Mapping):
+            return list(field_names(source))
+        ((_, _, shards),) = self._listed(items_of(source)[:1], split_structured=True)
+        return list(next(iter(shards)).fields)
+
+    def _listed(self, items: list[str | Url | Array], split_structured: bool) -> Iterator[Listed]:
+        urls = [item for item in items if isinstance(item, Url)]
+        remote = self._stores.read(urls, self.hints, split_structured)
+        for item in items:
+            yield (
+                remote[item]
+                if isinstance(item, Url)
+                else _local(item, self.hints, split_structured)
+            )
+
+    def _stacked(
+        self, spec: Any, choose: Callable[[Shard], Wanted | None], split_structured: bool
+    ) -> Stack:
+        stack = Stack(self.holders, self.hints, self._pads)
+        for folder, paths, shards in self._listed(items_of(spec), split_structured):
+            all_bare = True
+            for shard in shards:
+                all_bare = all_bare and shard.is_bare
+                picked = pick(shard, choose(shard))
+                try:
+                    stack.add(shard, picked)
+                except DataError as error:
+                    advice = Families(folder or "", paths).advice() if paths and all_bare else ""
+                    raise DataError(f"{error}{advice}") from None
+            if folder and all_bare:
+                Families(folder, paths).refuse_mixture(dict(stack.shard_rows[-len(paths) :]))
+        self.unequal.update(stack.unequal)
+        return stack
+
+    def _side_by_side(self, specs: Mapping[str, Any], wanted: Wanted | None) -> dict[str, Column]:
+        names = field_names(specs)
+        columns: dict[str, Column] = {}
+        sides: list[Side] = []
+        for new_name, name in (wanted or {name: name for name in names}).items():
+            if name not in specs:
+                raise ValueError(f"fields= names {name!r}, but the dict has only {list(names)}.")
+            choose = functools.partial(only_field, field=name, new_name=new_name)
+            stack = self._stacked(specs[name], choose, split_structured=False)
+            columns.update(stack.columns(spec_text(specs[name])))
+            side = Side(name, stack.shard_rows, is_listed=not is_item(specs[name]))
+            for earlier in sides:
+                refuse_misaligned(earlier, side)
+            sides.append(side)
+        return columns
+
+
+def _local(item: str | Array, hints: Hints, split_structured: bool) -> Listed:
+    if isinstance(item, np.ndarray):
+        return Listed(None, [], [read_shard(item, hints, split_structured)])
+    paths = list_files(item, hints.dtype is not None)
+    folder = item if os.path.isdir(os.path.expanduser(item)) else None
+    return Listed(folder, paths, (read_shard(path, hints, split_structured) for path in paths))
+
+
+def only_field(shard: Shard, field: str, new_name: str | None = None) -> Wanted:
+    if field in shard.fields:
+        return {new_name or field: field}
+    if len(shard.fields) == 1:
+        return {new_name or field: next(iter(shard.fields))}
+    raise DataError(
+        f"{shard.name} has the fields {list_text(map(repr, shard.fields))}, so it is unclear "
+        f"which of them is {field!r}. Use one of their names as the dict's key, and rename it "
+        "with fields= if need be."
+    )
