@@ -43,7 +43,8 @@ class Fetcher(NamedTuple):
         """One read serves all the steps, so small batches share the cost of getting to the C."""
         began = time.perf_counter()
         if self.scout is not None:
-            self.scout.announce(steps.start * self.schedule.size, self.dataset._expect)
+            size = self.schedule.size
+            self.scout.announce(steps.start * size, steps.stop * size - 1, self.dataset._expect)
         keys, ends = self.order.deal(map(self.schedule.spans, steps), self._lengths_of)
         if self.pipeline.is_ragged:  # each batch is padded to a width of its own
             batches = list(map(self._read, _cut(keys, ends)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ladle._errors import DataError, size_text
+from ladle._errors import size_text
 from ladle._memory import available_memory
 from ladle._order.blocks import BlockShuffle
 from ladle._order.epoch import EpochOrder
@@ -19,14 +20,14 @@ from ladle._types import Index
 
 _SLICES = 16  # of a window, each announced at once
 _LEAD_SLICES = 2  # by which a window is complete before it is wanted
-_RESTS = 7  # slices that are passed over, after one that was in memory already
+_MOST_RESTS = 15  # slices that are passed over, once many were in memory already
 _WASTE_BYTES = 2**16  # read for other machines, for each row that this one wants
 
 Expect = Callable[[Index, Index, bool], bool]
 
 
 class Scout:
-    """Several threads may share one: at worst they announce a slice twice."""
+    """The workers share one. It has a thread of its own, for as long as there is work."""
 
     def __init__(self, blocks: BlockShuffle, first: int, count: int, cycle: int) -> None:
         """This rank reads `count` lanes from `first` on, of each `cycle`."""
@@ -34,11 +35,13 @@ class Scout:
         self._cycle = cycle
         self._slice = -(-blocks.lanes // _SLICES)
         self._share = min(count * local_ranks() / cycle, 1)  # of the blocks, on this machine
-        self._announced = self._due = self._released = self._rests = 0
+        self._announced = self._due = self._released = self._finished = 0  # counted in strips
+        self._rests = self._warm_slices = 0
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy one that is held
         self._thread: threading.Thread | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_thread": None}
+        return self.__dict__ | {"_thread": None, "_locks": {}}
 
     @classmethod
     def worth_sending(cls, order: EpochOrder, schedule: Schedule, row_bytes: int) -> "Scout | None":
@@ -65,18 +68,28 @@ class Scout:
                 stacklevel=4,
             )
 
-    def announce(self, position: int, expect: Expect) -> None:
-        """Waits for the window of this position, and goes on with the next in the background."""
-        blocks = self._blocks
-        window = min(position // blocks.window, blocks.windows - 1)
-        due = position // blocks.block + blocks.lanes + _LEAD_SLICES * self._slice
-        self._due = max(self._due, min(due, blocks.windows * blocks.lanes))
-        self._announced = max(self._announced, window * blocks.lanes)
-        if not (self._thread and self._thread.is_alive()) and not self._rest():
-            thread = threading.Thread(None, self._work, "ladle-scout", [expect], daemon=True)
-            thread.start()
-            self._thread = thread
-        if self._thread is not None and self._announced < (window + 1) * blocks.lanes:
+    def announce(self, first: int, last: int, expect: Expect) -> None:
+        """Waits for the windows of these positions, and goes on with the next in the background."""
+        blocks, lanes = self._blocks, self._blocks.lanes
+        begins, ends = (
+            min(at // blocks.window, blocks.windows - 1) * lanes for at in (first, last)
+        )
+        if self._announced < begins:  # a resumed pass, or a worker that was given other steps
+            self._announced = self._released = begins
+        due = last // blocks.block + lanes + _LEAD_SLICES * self._slice
+        self._due = max(self._due, min(due, blocks.windows * lanes))
+        # A window is let go once the workers are well into the next.
+        self._finished = min((first // blocks.block - self._slice) // lanes * lanes, begins)
+        while True:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                if not (self._thread and self._thread.is_alive()) and not self._rest():
+                    thread = threading.Thread(
+                        None, self._work, "ladle-scout", [expect], daemon=True
+                    )
+                    thread.start()
+                    self._thread = thread
+            if self._thread is None or self._announced >= min(ends + lanes, self._due):
+                return
             self._thread.join()
 
     def stop(self) -> None:
@@ -92,21 +105,19 @@ class Scout:
         return self._announced >= self._due
 
     def _work(self, expect: Expect) -> None:
-        lanes = self._blocks.lanes
         while not self._rest():
-            first = self._announced
-            end = min(first + self._slice, self._blocks.windows * lanes)
-            # A window is let go once the workers are well into the next.
-            finished = ((self._due - (_LEAD_SLICES + 1) * self._slice) // lanes - 1) * lanes
-            with contextlib.suppress(DataError, OSError):  # the read of those rows raises it too
-                if self._released < finished:
-                    self._released = finished
-                    self._tell(expect, finished - lanes, finished, wanted=False)
-                if not self._tell(expect, first, end, wanted=True):
-                    self._rests = _RESTS
+            first, released, finished = self._announced, self._released, self._finished
+            end = min(first + self._slice, self._blocks.windows * self._blocks.lanes)
+            with contextlib.suppress(Exception):  # only a hint: the read of the rows raises it too
+                self._released = max(released, finished)
+                if len(strips := self._own(released, finished)):
+                    expect(*self._blocks.runs(strips), False)
+                if len(strips := self._own(first, end)):
+                    was_cold = expect(*self._blocks.runs(strips), True)
+                    self._warm_slices = 0 if was_cold else self._warm_slices + 1
+                    self._rests = min(self._warm_slices // 2, _MOST_RESTS)
             self._announced = max(self._announced, first + self._slice)
 
-    def _tell(self, expect: Expect, first: int, end: int, wanted: bool) -> bool:
+    def _own(self, first: int, end: int) -> Index:
         strips = np.arange(first, end, dtype=np.int64)
-        strips = strips[(strips - self._first) % self._cycle < self._count]
-        return not len(strips) or expect(*self._blocks.runs(strips), wanted)
+        return strips[(strips - self._first) % self._cycle < self._count]

@@ -290,7 +290,7 @@ def _copy_buffer(data: Array, ranges: Index, target: Array) -> None:
 def _copy_file(files: _Files, file: int, ranges: Index, target: Array) -> Fault | None:
     view = target.data
     try:
-        with open(bytes(files.sources[file]), "rb") as stream:
+        with open(bytes(files.sources[file]), "rb", buffering=1024) as stream:
             for _, offset, size, place in ranges.tolist():
                 stream.seek(offset)
                 if stream.readinto(view[place : place + size]) != size:

@@ -1,0 +1,60 @@
+"""Whether a model trained with the block shuffle, on files sorted by class, ends as good."""
+
+import statistics
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import ladle
+import ladle.torch
+from benchmarks.report import Targets, table
+
+ROWS, WIDTH, CLUSTERS, BATCH_SIZE, SEEDS = 2_000_000, 64, 4, 512, 3
+
+
+def _rows_of(label: int, count: int, seed: int) -> np.ndarray:
+    """Each class is a few overlapping clouds, and its file is sorted by cloud too."""
+    centres = np.random.default_rng(label).normal(0, 0.45, (CLUSTERS, WIDTH)).astype(np.float32)
+    noise = np.random.default_rng([label, seed]).standard_normal((count, WIDTH), np.float32)
+    return centres[np.arange(count) * CLUSTERS // count] + noise
+
+
+def _accuracy(dataset: ladle.Dataset, classes: int, shuffle: bool | str, seed: int) -> float:
+    """After one epoch, which is the hardest case: no later one makes up for a bad order."""
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(WIDTH, 128), torch.nn.ReLU(), torch.nn.Linear(128, classes)
+    )
+    loader = ladle.torch.Loader(dataset, BATCH_SIZE, shuffle=shuffle, seed=seed, workers=0)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, len(loader))
+    for batch in loader:
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"]).backward()
+        optimiser.step()
+        schedule.step()
+    held_out = (torch.from_numpy(_rows_of(n, 100_000 // classes, 1)) for n in range(classes))
+    hits = [(model(x).argmax(1) == label).float().mean().item() for label, x in enumerate(held_out)]
+    return 100 * statistics.mean(hits)
+
+
+def run(root: Path, targets: Targets) -> None:
+    rows = []
+    for classes in (10, 100):
+        (folder := root / f"{classes}-classes").mkdir()
+        for label in range(classes):
+            np.save(folder / f"x_{label}.npy", _rows_of(label, ROWS // classes, 0))
+            np.save(folder / f"y_{label}.npy", np.full(ROWS // classes, label))
+        dataset = ladle.open({"x": folder / "x_*.npy", "y": folder / "y_*.npy"})
+        means = {
+            shuffle: statistics.mean(
+                _accuracy(dataset, classes, shuffle, seed)
+                for seed in range(SEEDS if shuffle else 1)
+            )
+            for shuffle in (True, "block", False)
+        }
+        rows.append([str(classes), *(f"{mean:.2f}%" for mean in means.values())])
+        what = f"accuracy lost to the block shuffle, {classes} sorted classes"
+        targets.under(what, means[True] - means["block"], 0.5, " points")
+    table("Accuracy on files sorted by class", ["classes", "global", "block", "no shuffle"], rows)

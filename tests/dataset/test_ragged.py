@@ -1,0 +1,203 @@
+import pickle
+
+import numpy as np
+import pytest
+from making import column, numbered
+
+import ladle
+from ladle.transforms import Cast, Prepend
+
+LENGTHS = [3, 0, 7, 1, 4, 4, 12, 2]
+
+
+def rows_of(lengths=LENGTHS, *shape, dtype="int32"):
+    return np.split(numbered(sum(lengths), *shape, dtype=dtype), np.cumsum(lengths)[:-1])
+
+
+def write_rows(folder, rows, change=lambda row: row):
+    folder.mkdir(exist_ok=True)
+    for number, row in enumerate(rows):
+        np.save(folder / f"{number}.npy", change(row))
+    return folder
+
+
+def assert_padded(batch, rows, pad=0, name="data"):
+    width = max(map(len, rows))
+    expected = np.full((len(rows), width, *rows[0].shape[1:]), pad, rows[0].dtype)
+    for padded, row in zip(expected, rows, strict=True):
+        padded[: len(row)] = row
+    np.testing.assert_array_equal(batch[name], expected, strict=True)
+    np.testing.assert_array_equal(
+        batch[f"{name}_length"], np.array(list(map(len, rows))), strict=True
+    )
+
+
+def assert_serves(ds, rows, pad=0, name="data", **options):
+    batches = list(ladle.Loader(ds, 3, **{"shuffle": True} | options))
+    assert sorted(column(batches)) == list(range(len(rows)))
+    for batch in batches:
+        assert_padded(batch, [rows[row] for row in batch["_index"]], pad, name)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda row: row,
+        np.asfortranarray,
+        lambda row: row.astype(">i4") if len(row) % 2 else row,
+        lambda row: row if len(row) else [],
+    ],
+    ids=["plain", "fortran", "big-endian", "empty list"],
+)
+@pytest.mark.parametrize("mmap", [True, False])
+def test_each_batch_is_padded_to_its_own_longest_row(tmp_path, either_kernel, change, mmap):
+    rows = rows_of(LENGTHS, 2)
+    ds = ladle.open(
+        write_rows(tmp_path / "a", rows, change), row_per_file=True, pad_value=-1, mmap=mmap
+    )
+    assert (len(ds), ds.fields["data"].shape) == (8, (None, 2))
+    assert [file.rows for file in ds.files] == [1] * 8
+    assert_serves(ds, rows, -1)
+
+
+def test_single_rows_have_their_own_length_and_views_and_workers_agree(tmp_path):
+    rows = rows_of()
+    ds = ladle.open(write_rows(tmp_path / "a", rows), row_per_file=True, pad_value=0)
+    assert [row["data"].tolist() for row in ds] == [row.tolist() for row in rows]
+    assert (ds[1]["data"].shape, ds[2]["data"].shape, ds[:0]["data"].shape) == ((0,), (7,), (0, 0))
+    assert "data: int32 (None,) padded with 0" in repr(ds)
+    long = ds.filter(lambda batch: batch["data_length"] > 3, fields=["data_length"])
+    assert_serves(long, [row for row in rows if len(row) > 3])
+    assert_serves(ds.select_files(lambda path: path.stem < "4"), rows[:4])
+    assert_serves(pickle.loads(pickle.dumps(ds)), rows, executor="process")
+    assert_serves(ds, rows, shuffle="block", block_size=2, window_size=4)
+    assert_serves(ds, rows, bucket_by="data")
+    other = ladle.open(np.arange(20, dtype="i4"), offsets=np.array([0, 19, 20]), pad_value=0)
+    assert_serves(ladle.concat([ds, other]), [*rows, *np.split(np.arange(20, dtype="i4"), [19])])
+
+
+def test_archives_pad_each_member_with_its_own_value(tmp_path):
+    rows = rows_of()
+    for number, row in enumerate(rows):
+        save = np.savez_compressed if number % 2 else np.savez
+        save(tmp_path / f"{number}.npz", x=row, tags=row[:2], box=np.ones(4), y=number)
+    ds = ladle.open(tmp_path, row_per_file=True, pad_value={"x": 0, "tags": -100})
+    assert list(ds.fields) == ["x", "x_length", "tags", "tags_length", "box", "y"]
+    assert_serves(ds, rows, name="x")
+    assert_serves(ds, [row[:2] for row in rows], -100, "tags")
+    assert ds[:]["y"].tolist() == list(range(8))
+
+
+def test_files_of_unequal_rows_lie_beside_an_array_of_labels(tmp_path):
+    rows, labels = rows_of(), np.eye(8)
+    source = {"x": write_rows(tmp_path / "a", rows), "y": labels}
+    ds = ladle.open(source, row_per_file=True, pad_value=0, fields={"tokens": "x", "y": "y"})
+    assert_serves(ds, rows, name="tokens")
+    np.testing.assert_array_equal(ds[:]["y"], labels)
+
+
+def test_without_pad_value_the_error_names_two_files_and_the_option(tmp_path):
+    with pytest.raises(
+        ladle.DataError, match=r"1\.npy has .*\(5,\).*0\.npy has .*\(3,\).*pad_value="
+    ):
+        ladle.open(write_rows(tmp_path / "a", rows_of([3, 5])), row_per_file=True)
+
+
+def test_only_the_first_axis_may_differ(tmp_path):
+    folder = write_rows(tmp_path / "a", [np.ones((8, 3)), np.ones((8, 5))])
+    with pytest.raises(ladle.DataError, match=r"1\.npy .*\(None, 5\).*first axis"):
+        ladle.open(folder, row_per_file=True, pad_value=0)
+    with pytest.raises(ladle.DataError, match=r"1\.npy has no sequence"):
+        ladle.open(write_rows(folder, [np.ones(3), 1.0]), row_per_file=True, pad_value=0)
+
+
+@pytest.mark.parametrize("offset_type", ["i8", "u4", ">i4"])
+def test_flat_values_and_offsets(tmp_path, either_kernel, offset_type):
+    rows = rows_of(dtype="uint16")
+    np.concatenate(rows).tofile(tmp_path / "tokens.bin")
+    np.save(tmp_path / "offsets.npy", np.cumsum([0, *LENGTHS]).astype(offset_type))
+    ds = ladle.open(
+        tmp_path / "tokens.bin", dtype="u2", offsets=tmp_path / "offsets.npy", pad_value=9
+    )
+    assert [(file.path.name, file.rows) for file in ds.files] == [
+        ("tokens.bin", 8),
+        ("offsets.npy", 8),
+    ]
+    assert_serves(ds, rows, 9, shuffle="block", block_size=2, window_size=4)
+
+
+def test_each_archive_has_offsets_of_its_own(tmp_path):
+    rows = rows_of()
+    for name, some in {"a": slice(0, 5), "b": slice(5, 8)}.items():
+        starts, labels = np.cumsum([0, *LENGTHS[some]]), np.arange(8)[some]
+        np.savez(tmp_path / name, values=np.concatenate(rows[some]), starts=starts, label=labels)
+    ds = ladle.open(tmp_path, offsets={"values": "starts"}, pad_value=0)
+    assert list(ds.fields) == ["values", "values_length", "label"]
+    assert_serves(ds, rows, name="values")
+    assert ds[:]["label"].tolist() == list(range(8))
+    renamed = ladle.open(tmp_path, fields={"x": "values"}, offsets={"x": "starts"}, pad_value=0)
+    assert_serves(renamed, rows, name="x")
+
+
+@pytest.mark.parametrize(
+    ("offsets", "said"),
+    [
+        ([3, 10], "run from 3 to 10"),
+        ([0, 3], "has 10 values"),
+        ([0.0, 10.0], "plain array of integers"),
+        ([[0, 3], [3, 10]], "plain array of integers"),
+    ],
+)
+def test_offsets_that_do_not_fit_their_values_are_refused(tmp_path, offsets, said):
+    np.save(tmp_path / "o.npy", offsets)
+    with pytest.raises(ladle.DataError, match=rf"o\.npy.*{said}"):
+        ladle.open(np.arange(10), offsets=tmp_path / "o.npy", pad_value=0)
+
+
+@pytest.mark.parametrize("middle", [[7, 4], [4, 11], [-1, 4]])
+def test_offsets_that_fall_or_overrun_serve_no_row(tmp_path, middle):
+    np.save(tmp_path / "o.npy", [0, *middle, 10])
+    ds = ladle.open(np.arange(10), offsets=tmp_path / "o.npy", pad_value=0)
+    with pytest.raises(ladle.DataError, match=r"o\.npy gives its row 1 the values"):
+        ds[1]
+
+
+def test_fields_beside_offsets_need_as_many_rows():
+    source = {"x": np.arange(10), "at": np.array([0, 3, 10]), "y": np.arange(3)}
+    with pytest.raises(ladle.DataError, match=r"'y' has 3 rows.*'x' has 2"):
+        ladle.open(source, offsets={"x": "at"}, pad_value=0)
+
+
+def test_what_makes_no_sense_for_unequal_rows_is_refused(tmp_path):
+    folder = write_rows(tmp_path / "a", rows_of(dtype="uint16"))
+    for pad in (-1, 0.5, 2**16, "0", [0], {"other": 0}):
+        with pytest.raises((ValueError, ladle.DataError), match="pad_value"):
+            ladle.open(folder, row_per_file=True, pad_value=pad)
+    with pytest.raises(ValueError, match="row_per_file=True or offsets="):
+        ladle.open(folder, pad_value=0)
+    with pytest.raises(ValueError, match="pass a pad_value"):
+        ladle.open(np.arange(3), offsets=np.array([0, 3]))
+    ds = ladle.open(folder, row_per_file=True, pad_value=0)
+    with pytest.raises(ladle.DataError, match="padded with 1"):
+        ladle.concat([ds, ladle.open(folder, row_per_file=True, pad_value=1)])
+    with pytest.raises(ValueError, match="offsets="):
+        ds.save(tmp_path / "saved")
+    with pytest.raises(ValueError, match="no windows"):
+        ds.windows(2)
+
+
+def test_built_in_transforms_work_on_the_padded_batch(tmp_path):
+    rows = rows_of(dtype="uint16")
+    ds = ladle.open(write_rows(tmp_path / "a", rows), row_per_file=True, pad_value=0)
+    assert_serves(
+        ds, [np.r_[7, row].astype("i8") for row in rows], transform=[Cast("i8"), Prepend(7)]
+    )
+
+
+def test_a_file_that_shrinks_serves_no_row(tmp_path):
+    ds = ladle.open(write_rows(tmp_path / "a", rows_of([5000] * 9)), row_per_file=True, pad_value=0)
+    ds[:]
+    with open(tmp_path / "a/4.npy", "r+b") as stream:
+        stream.truncate(200)
+    with pytest.raises(ladle.DataError, match=r"4\.npy has shrunk"):
+        ds[4]

@@ -1,0 +1,143 @@
+import json
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from making import assert_same, column, counting
+
+import ladle
+from ladle._order.blocks import BlockShuffle, BlockSizes
+
+SHAPES = st.tuples(st.integers(1, 20_000), st.integers(1, 1500), st.integers(1, 40))
+
+
+def blocked(rows, batch_size=64, **options):
+    options = {"block_size": 16, "window_size": 128} | options
+    return ladle.Loader(counting(rows), batch_size, shuffle="block", **options)
+
+
+@given(SHAPES, st.integers(0, 2**64 - 1))
+def test_every_row_comes_once_however_the_positions_are_asked_for(shape, key):
+    length, block, lanes = shape
+    shuffle = BlockShuffle(length, BlockSizes(block, block * lanes), key)
+    whole = shuffle(np.arange(length))
+    np.testing.assert_array_equal(np.sort(whole), np.arange(length))
+    some = np.random.default_rng(length).integers(0, length, 50)
+    np.testing.assert_array_equal(shuffle(some.copy()), whole[some])
+
+
+@pytest.mark.parametrize("first", [0, 77, 2**14 - 5000, 2**14 - 100, 70_000])
+@pytest.mark.parametrize("key", range(4))
+def test_a_long_stretch_gets_the_same_rows_as_its_positions_one_by_one(first, key):
+    shuffle = BlockShuffle(100_003, BlockSizes(512, 2**14), key)
+    positions = np.arange(first, first + 5000)
+    np.testing.assert_array_equal(shuffle(positions.copy()), shuffle(positions[::-1].copy())[::-1])
+
+
+@given(SHAPES, st.integers(0, 99))
+def test_the_runs_of_a_strip_are_the_rows_of_its_lane(shape, key):
+    length, block, lanes = shape
+    shuffle = BlockShuffle(length, BlockSizes(block, block * lanes), key)
+    positions = np.arange(length)
+    windows = np.minimum(positions // shuffle.window, shuffle.windows - 1)
+    strips, rows = windows * shuffle.lanes + positions % shuffle.lanes, shuffle(positions.copy())
+    for some in (np.unique(strips[:3]), np.unique(strips[-3:]), np.unique(strips)):
+        firsts, lengths = shuffle.runs(some)
+        listed = np.concatenate(list(map(np.arange, firsts, firsts + lengths)))
+        np.testing.assert_array_equal(np.sort(listed), np.sort(rows[np.isin(strips, some)]))
+
+
+def test_a_window_is_a_few_long_stretches_and_a_batch_draws_on_all_of_them():
+    index = column(blocked(100_000, 32, block_size=100, window_size=3200))
+    for window in index[:96_000].reshape(-1, 3200):
+        assert np.count_nonzero(np.diff(np.sort(window)) > 1) <= 32
+        assert len(np.unique(window[:32] // 200)) > 20
+
+
+def test_epochs_and_seeds_differ_and_workers_do_not():
+    loader = blocked(5000)
+    first, second = column(loader), column(loader)
+    assert (first != second).mean() > 0.99
+    assert (first != column(blocked(5000, seed=1))).mean() > 0.99
+    np.testing.assert_array_equal(column(blocked(5000, 7, workers=0)), first)
+    np.testing.assert_array_equal(column(blocked(5000, executor="process")), first)
+    assert_same(loader.batch(-3, epoch=0), list(blocked(5000))[-3])
+
+
+def test_an_epoch_does_not_end_on_a_few_blocks():
+    last = column(blocked(16 * 8 * 5 + 16 + 7))[-32:]
+    assert len(np.unique(last // 16)) >= 8
+
+
+@pytest.mark.parametrize(("machines", "global_batch"), [(2, 64), (8, 256), (4, 32)])
+def test_a_machine_reads_its_own_share_of_the_blocks(machines, global_batch):
+    options = {"block_size": 64, "window_size": 64 * 256, "world_size": machines}
+    own = np.sort(column(blocked(2**17, global_batch // machines, rank=1, **options)))
+    stretches = np.count_nonzero(np.diff(own) > 1) + 1
+    assert len(own) / stretches >= 63
+
+
+def test_default_sizes_follow_the_row_size_and_the_length():
+    assert BlockSizes.chosen(2**24, 256, None, None) == (4096, 4096 * 256)
+    assert BlockSizes.chosen(10**7, 150_528, None, None) == (4, 4 * 4096)
+    assert BlockSizes.chosen(10**6, 10**7, None, None) == (1, 4096)
+    assert BlockSizes.chosen(10**5, 256, None, None) == (256, 256 * 256)
+    assert BlockSizes.chosen(2**24, 256, 10, None) == (10, 10 * 4096)
+    assert BlockSizes.chosen(2**24, 256, None, 1000) == (3, 1000)
+
+
+def test_a_resume_takes_its_sizes_from_the_state_on_any_ranks():
+    loader = blocked(3000, 50)
+    whole, loader = column(loader), blocked(3000, 50)
+    for _ in zip(range(20), loader, strict=False):
+        pass
+    state = json.loads(json.dumps(loader.state_dict()))
+    assert state == {
+        **{"version": 1, "epoch": 0, "rows": 1000, "window_rows": 0, "length": 3000, "seed": 0},
+        **{"shuffle": "block", "block_size": 16, "window_size": 128},
+    }
+    ranks = [
+        ladle.Loader(counting(3000), 10, shuffle="block", rank=r, world_size=2) for r in (0, 1)
+    ]
+    for rank in ranks:
+        rank.load_state_dict(state)
+    rest = column(batch for step in zip(*ranks, strict=True) for batch in step)
+    np.testing.assert_array_equal(rest, whole[1000:])
+    assert ranks[0].state_dict()["block_size"] == 16
+    with pytest.raises(ValueError, match="block_size 16, but this loader has block_size 8"):
+        blocked(3000, block_size=8).load_state_dict(state)
+    with pytest.raises(ValueError, match="shuffle 'block'"):
+        ladle.Loader(counting(3000), 9, shuffle=True).load_state_dict(state)
+    with pytest.raises(ValueError, match="damaged"):
+        blocked(3000).load_state_dict(state | {"block_size": 0})
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"shuffle": "blocks"}, 'True, False or "block"'),
+        ({"shuffle": True, "block_size": 4}, "applies only"),
+        ({"shuffle": "block", "block_size": 9, "window_size": 8}, "at least block_size"),
+        ({"shuffle": "block", "window_size": 0}, "at least 1"),
+    ],
+)
+def test_wrong_sizes_are_refused_at_once(options, said):
+    with pytest.raises(ValueError, match=said):
+        ladle.Loader(counting(99), 4, **options)
+
+
+def test_a_view_whose_rows_are_scattered_gets_a_warning():
+    options = {"shuffle": "block", "block_size": 16, "window_size": 128}
+    with pytest.warns(UserWarning, match="scattered"):
+        ladle.Loader(counting(9000).split([0.9, 0.1])[0], 4, **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ladle.Loader(counting(9000).filter(lambda rows: rows["data"] % 3 > 0), 4, **options)
+
+
+def test_windows_that_do_not_fit_in_memory_get_a_warning(monkeypatch):
+    monkeypatch.setattr("ladle._loader.scouting.available_memory", lambda: 1000)
+    with pytest.warns(UserWarning, match="window_size below 128"):
+        next(iter(blocked(3000)))

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from making import assert_same
+
+import ladle
+from ladle.transforms import Prepend, TrimPadding
+
+WORDS = np.array([[5, 0, 6, 0, 0], [7, 0, 0, 0, 0]], np.int32)
+
+
+def test_trimming_takes_only_the_last_columns_and_leaves_one():
+    assert TrimPadding()({"x": WORDS})["x"].tolist() == [[5, 0, 6], [7, 0, 0]]
+    assert TrimPadding(9)({"x": WORDS})["x"].shape == (2, 5)
+    assert TrimPadding()({"x": WORDS * 0})["x"].shape == (2, 1)
+    assert TrimPadding(np.nan)({"x": np.where(WORDS, WORDS, np.nan)})["x"].shape == (2, 3)
+    assert TrimPadding()({"x": WORDS, "x_length": np.array([4, 1])})["x"].shape == (2, 4)
+
+
+def test_fields_that_are_trimmed_together_keep_the_widest_ones_width():
+    letters = np.zeros((2, 5, 3), np.uint8)
+    letters[1, 3, 2] = 1
+    got = TrimPadding(field=["x", "letters"])({"x": WORDS, "letters": letters})
+    assert (got["x"].shape, got["letters"].shape) == ((2, 4), (2, 4, 3))
+
+
+def test_prepending_lengthens_the_sequence_and_its_length():
+    batch = {"x": WORDS.copy(), "x_length": np.array([255, 1], np.uint8), "c": np.ones((2, 1, 2))}
+    got = Prepend(9, ["x", "c"])(batch)
+    np.testing.assert_array_equal(got["x"], np.insert(WORDS, 0, 9, axis=1), strict=True)
+    assert got["c"].tolist() == [[[9, 9], [1, 1]]] * 2
+    assert (got["x_length"].tolist(), batch["x_length"].tolist()) == ([256, 2], [255, 1])
+    np.testing.assert_array_equal(batch["x"], WORDS)
+
+
+@given(
+    st.lists(st.sampled_from([Prepend(1), Prepend(0), TrimPadding(), TrimPadding(1)]), max_size=4),
+    st.integers(0, 99),
+)
+def test_a_list_gives_what_its_transforms_give_one_by_one(edits, seed):
+    generator = np.random.default_rng(seed)
+    x = generator.integers(0, 2, (6, 7)) * (np.arange(7) < generator.integers(0, 7, (6, 1)))
+    ds = ladle.open({"x": x})
+    for got, batch in zip(ladle.Loader(ds, 2, transform=edits), ladle.Loader(ds, 2), strict=True):
+        for edit in edits:
+            batch = edit(batch)
+        assert_same(got, batch)
+        assert got["x"].flags.c_contiguous
+
+
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        (TrimPadding(), "cannot tell which field"),
+        (Prepend(1, "y"), "needs a field 'y' of sequences"),
+        (Prepend(-1, "x"), "must be one uint8"),
+        (TrimPadding(0.5, "x"), "must be one uint8"),
+    ],
+)
+def test_a_mistake_is_refused_when_the_loader_is_built(edit, said):
+    ds = ladle.open({"x": WORDS.astype("u1"), "z": WORDS, "y": np.arange(2)})
+    with pytest.raises(ValueError, match=said):
+        ladle.Loader(ds, 2, transform=edit)
