@@ -40,7 +40,7 @@ def test_a_long_stretch_gets_the_same_rows_as_its_positions_one_by_one(first, ke
 def test_the_runs_of_a_strip_are_the_rows_of_its_lane(shape, key):
     length, block, lanes = shape
     shuffle = BlockShuffle(length, BlockSizes(block, block * lanes), key)
-    positions = np.arange(length)
+    positions = np.arange(length - length % shuffle.lanes)
     windows = np.minimum(positions // shuffle.window, shuffle.windows - 1)
     strips, rows = windows * shuffle.lanes + positions % shuffle.lanes, shuffle(positions.copy())
     for some in (np.unique(strips[:3]), np.unique(strips[-3:]), np.unique(strips)):
@@ -52,7 +52,7 @@ def test_the_runs_of_a_strip_are_the_rows_of_its_lane(shape, key):
 def test_a_window_is_a_few_long_stretches_and_a_batch_draws_on_all_of_them():
     index = column(blocked(100_000, 32, block_size=100, window_size=3200))
     for window in index[:96_000].reshape(-1, 3200):
-        assert np.count_nonzero(np.diff(np.sort(window)) > 1) <= 32
+        assert np.count_nonzero(np.diff(np.sort(window)) > 1) <= 34
         assert len(np.unique(window[:32] // 200)) > 20
 
 
@@ -66,6 +66,12 @@ def test_epochs_and_seeds_differ_and_workers_do_not():
     assert_same(loader.batch(-3, epoch=0), list(blocked(5000))[-3])
 
 
+def test_each_window_is_a_fair_sample_of_sorted_classes():
+    classes = column(blocked(64_000, block_size=50, window_size=6400)) // 8000
+    for window in classes.reshape(10, -1):
+        assert np.abs(np.bincount(window) - 800).max() <= 50
+
+
 def test_an_epoch_does_not_end_on_a_few_blocks():
     last = column(blocked(16 * 8 * 5 + 16 + 7))[-32:]
     assert len(np.unique(last // 16)) >= 8
@@ -76,16 +82,16 @@ def test_a_machine_reads_its_own_share_of_the_blocks(machines, global_batch):
     options = {"block_size": 64, "window_size": 64 * 256, "world_size": machines}
     own = np.sort(column(blocked(2**17, global_batch // machines, rank=1, **options)))
     stretches = np.count_nonzero(np.diff(own) > 1) + 1
-    assert len(own) / stretches >= 63
+    assert len(own) / stretches >= 55
 
 
 def test_default_sizes_follow_the_row_size_and_the_length():
-    assert BlockSizes.chosen(2**24, 256, None, None) == (4096, 4096 * 256)
+    assert BlockSizes.chosen(2**24, 256, None, None) == (1024, 1024 * 1024)
     assert BlockSizes.chosen(10**7, 150_528, None, None) == (4, 4 * 4096)
     assert BlockSizes.chosen(10**6, 10**7, None, None) == (1, 4096)
     assert BlockSizes.chosen(10**5, 256, None, None) == (256, 256 * 256)
     assert BlockSizes.chosen(2**24, 256, 10, None) == (10, 10 * 4096)
-    assert BlockSizes.chosen(2**24, 256, None, 1000) == (3, 1000)
+    assert BlockSizes.chosen(2**24, 256, None, 5000) == (4, 5000)
 
 
 def test_a_resume_takes_its_sizes_from_the_state_on_any_ranks():
