@@ -58,6 +58,14 @@ def _server(root: Path) -> Iterator[tuple[str, Server]]:
         yield "SeaweedFS", server
 
 
+def _upload(server: Server) -> None:
+    with mock.patch.dict(os.environ, environment(server.endpoint)):
+        client = boto3.client("s3", config=Config(retries={"max_attempts": 8}))
+        client.create_bucket(Bucket=BUCKET)
+        for number in range(OBJECTS):
+            client.put_object(Bucket=BUCKET, Key=f"{number}.npy", Body=npy_bytes(_object(number)))
+
+
 def _by_s3fs(folder: Path, connections: int, part: int) -> None:
     """Whole objects, all at once."""
     fs = s3fs.S3FileSystem(config_kwargs={"max_pool_connections": connections})
@@ -143,9 +151,7 @@ def _turn(folder: Path) -> dict[str, float]:
 
 def run(root: Path, targets: Targets) -> None:
     with _server(root) as (kind, server), delayed(server.port, LATENCY) as port:
-        server.put(BUCKET)
-        for number in range(OBJECTS):
-            server.put(f"{BUCKET}/{number}.npy", npy_bytes(_object(number)))
+        _upload(server)
         settings = environment(Server(port).endpoint) | {"LADLE_CACHE_DIR": str(root / "local")}
         with mock.patch.dict(os.environ, settings, LADLE_CACHE_MAX_GB=""):
             turns = [_turn(root / "local") for _ in range(TURNS)]

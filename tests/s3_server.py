@@ -81,7 +81,7 @@ def running(command, port):
 
 def _answers(server):
     with contextlib.suppress(ConnectionError):
-        return server.ask("GET", "/")[0] == 200
+        return server.ask("GET", "/")
 
 
 class Request(NamedTuple):

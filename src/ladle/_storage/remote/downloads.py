@@ -12,8 +12,8 @@ from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import CONNECTIONS
 from ladle._types import Index
 
-REQUEST_BYTES = 2**23
-_LEAST_REQUEST_BYTES = 2**20
+REQUEST_BYTES = 2**25
+_LEAST_REQUEST_BYTES = 2**21
 
 
 class _Job:
@@ -39,21 +39,24 @@ class Downloads:
     def pending_bytes(self) -> int:
         return len(self._pending) * self._layout.piece_bytes
 
+    def unrequested(self, numbers: Index) -> Index:
+        return np.array([n for n in numbers.tolist() if n not in self._pending], np.int64)
+
     def missing(self, numbers: Index) -> Index:
         """Those of the pieces that are not in the cache."""
         places = zip(numbers.tolist(), self._layout.places(numbers), strict=True)
         absent = [n for n, place in places if n in self._pending or not self._kept.has(*place)]
         return np.array(absent, np.int64)
 
-    def start(self, numbers: Index) -> None:
+    def start(self, numbers: Index, request_bytes: int = 0) -> None:
         with self._lock:
-            self._queue.extend(self._new_jobs(numbers))
+            self._queue.extend(self._new_jobs(numbers, request_bytes or self._share(numbers)))
             self._hire()
 
     def obtain(self, numbers: Index) -> None:
         """Returns once the pieces have been offered to the cache, ahead of all others."""
         with self._lock:
-            self._queue.extendleft(reversed(self._new_jobs(numbers)))
+            self._queue.extendleft(reversed(self._new_jobs(numbers, self._share(numbers))))
             jobs = dict.fromkeys(self._pending[number] for number in numbers.tolist())
             for job in jobs:
                 job.is_awaited = True
@@ -69,12 +72,13 @@ class Downloads:
     def abandon(self) -> None:
         self._is_abandoned = True  # the garbage collector calls this, so it takes no lock
 
-    def _new_jobs(self, numbers: Index) -> list[_Job]:
-        new = np.array([n for n in numbers.tolist() if n not in self._pending], np.int64)
-        # A short read is spread over the connections. A long one saves on requests.
-        share = len(new) * self._layout.piece_bytes // CONNECTIONS
-        most = min(max(share, _LEAST_REQUEST_BYTES), REQUEST_BYTES, self._kept.room // 8)
-        jobs = list(map(_Job, self._layout.runs(new, most)))
+    def _share(self, numbers: Index) -> int:
+        """Bytes a request, so that a read is spread over the connections."""
+        share = len(numbers) * self._layout.piece_bytes // CONNECTIONS
+        return min(max(share, _LEAST_REQUEST_BYTES), REQUEST_BYTES)
+
+    def _new_jobs(self, numbers: Index, most_bytes: int) -> list[_Job]:
+        jobs = list(map(_Job, self._layout.runs(self.unrequested(numbers), most_bytes)))
         self._pending.update((number, job) for job in jobs for number in job.run.numbers)
         return jobs
 
@@ -119,7 +123,6 @@ class Downloads:
         with kept.claimed(run.stem, run.first, len(run.numbers)):
             by_presence = itertools.groupby(run.pieces(), lambda p: kept.has(p[1], p[3] - p[2]))
             for pieces in [list(some) for is_there, some in by_presence if not is_there]:
-                low = pieces[0][2]
-                data = memoryview(run.file.read(low, pieces[-1][3]))
-                parts = {path: data[start - low : stop - low] for _, path, start, stop in pieces}
-                kept.keep(parts, run.file.path)
+                parts = run.file.store.read(run.file, pieces[0][2], pieces[-1][3], run.piece_bytes)
+                for (_, path, _, _), data in zip(pieces, parts, strict=True):
+                    kept.keep(path, data, run.file.path)

@@ -1,5 +1,6 @@
 """How a dataset's objects are cut into pieces, which are numbered through all of them."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -71,8 +72,20 @@ class Layout:
         rest[:, 3] = (places[long] + heads)[whose] + done
         return np.concatenate([parts, rest])
 
+    def widened(self, numbers: Index, size: int) -> Index:
+        """All the pieces of the extents of this size that these lie in."""
+        files = np.searchsorted(self._firsts, numbers, side="right") - 1
+        firsts, ends, step = self._firsts[files], self._firsts[files + 1], size >> self._bits
+        # A header pushes a file of round size just over, so the last extent takes a short rest.
+        last = np.maximum((ends - firsts + step // 2) // step - 1, 0)
+        extents = np.minimum((numbers - firsts) // step, last)
+        lows = firsts + extents * step
+        highs = np.where(extents == last, ends, lows + step)
+        spans = sorted(set(zip(lows.tolist(), highs.tolist(), strict=True)))
+        return np.concatenate([numbers[:0], *(np.arange(*span) for span in spans)])
+
     def runs(self, numbers: Index, most_bytes: int) -> Iterator[Run]:
-        """The pieces `numbers`, which ascend, in runs of up to this size or of one piece."""
+        """The pieces `numbers`, which ascend, in runs of about this size at most."""
         files = np.searchsorted(self._firsts, numbers, side="right") - 1
         apart = (np.diff(numbers, prepend=-2) > 1) | (np.diff(files, prepend=-1) > 0)
         begins = np.flatnonzero(apart)
@@ -83,8 +96,9 @@ class Layout:
         ).tolist():
             if file not in self._stems:
                 self._stems[file] = self._kept.stem(self._files[file], self.piece_bytes)
-            for at in range(low, low + length, most):
-                span, first = range(at, min(at + most, low + length)), at - int(self._firsts[file])
+            count = max(round(length / most), 1)
+            for at, end in itertools.pairwise(low + length * n // count for n in range(count + 1)):
+                span, first = range(at, end), at - int(self._firsts[file])
                 yield Run(self._files[file], self._stems[file], self.piece_bytes, first, span)
 
     def places(self, numbers: Index) -> list[tuple[str, int]]:

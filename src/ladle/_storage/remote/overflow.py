@@ -56,7 +56,5 @@ class Overflow:
         pieces = list(run.pieces())
         found = [self._kept.load(path, stop - start) for _, path, start, stop in pieces]
         if None in found:
-            low = pieces[0][2]
-            data = run.file.read(low, pieces[-1][3])
-            found = [data[start - low : stop - low] for _, _, start, stop in pieces]
+            found = [*run.file.store.read(run.file, pieces[0][2], pieces[-1][3], run.piece_bytes)]
         return [np.frombuffer(piece or b"", np.uint8) for piece in found]

@@ -12,7 +12,7 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from ladle._storage import cache
@@ -88,25 +88,23 @@ class PieceCache:
         finally:
             fcntl.lockf(descriptor, fcntl.LOCK_UN, count, start)
 
-    def keep(self, pieces: Mapping[str, memoryview], origin: str) -> None:
-        """Stores the pieces, unless no room can be made for them."""
+    def keep(self, path: str, data: bytes, origin: str) -> None:
+        """Stores a piece, unless no room can be made for it."""
         trailer = os.fsencode(origin)[-cache.TRAILER_BYTES :].ljust(cache.TRAILER_BYTES, b"\0")
-        needed = sum(cache.on_disk(len(data) + len(trailer)) for data in pieces.values())
-        partial = os.path.join(self._folder, "piece.partial")
+        size, partial = len(data) + len(trailer), os.path.join(self._folder, "piece.partial")
         with self._explained(), cache.ledger(self._folder) as ledger:
-            if not self._make_room(ledger, needed):
+            if not self._make_room(ledger, cache.on_disk(size)):
                 return
-            ledger.add(needed)  # first, so that a crash can only leave it too high
-            for path, data in pieces.items():
-                descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-                try:
-                    written = os.writev(descriptor, [data, trailer])
-                    if not _boot():
-                        os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
-                if written == len(data) + len(trailer):
-                    os.replace(partial, path)
+            ledger.add(cache.on_disk(size))  # first, so that a crash can only leave it too high
+            descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            try:
+                written = os.writev(descriptor, [data, trailer])
+                if not _boot():
+                    os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+            if written == size:
+                os.replace(partial, path)
 
     def _make_room(self, ledger: cache.Ledger, needed: int) -> bool:
         if needed > self._cap:

@@ -3,8 +3,9 @@
 from typing import Any
 from urllib.parse import unquote
 
+from ladle._storage.remote.answers import body_parts, check_range
 from ladle._storage.remote.retrying import Changed
-from ladle._storage.remote.store import CONNECTIONS, RemoteFile, Store, Version, check_range
+from ladle._storage.remote.store import CONNECTIONS, Parts, RemoteFile, Store, Version
 from ladle._storage.remote.urls import Url
 
 
@@ -57,22 +58,14 @@ class S3Store(Store):
         answer = fs.call_s3("head_object", Bucket=bucket, Key=inside)
         return Version.of(answer | {"size": answer["ContentLength"]})
 
-    def _range(self, fs: Any, file: RemoteFile, start: int, stop: int) -> bytes:
-        from fsspec.asyn import sync
-
-        data: bytes = sync(fs.loop, _get, fs, file, start, stop)
-        return data
-
-
-async def _get(fs: Any, file: RemoteFile, start: int, stop: int) -> bytes:
-    bucket, _, key = file.key.partition("/")
-    span = f"bytes={start}-{stop - 1}"
-    answer = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=span)
-    try:
-        if Version.of(answer | {"size": file.size}).tag != file.version.tag:
-            raise Changed
-        check_range(answer.get("ContentRange"), file, start, stop)
-        data: bytes = await answer["Body"].read()
-        return data
-    finally:
-        answer["Body"].close()
+    def _parts(self, fs: Any, file: RemoteFile, start: int, stop: int, size: int) -> Parts:
+        bucket, _, key = file.key.partition("/")
+        answer = fs.call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
+        try:
+            if Version.of(answer | {"size": file.size}).tag != file.version.tag:
+                raise Changed
+            said = answer.get("ContentRange"), answer.get("ContentLength")
+            check_range(*said, file, range(start, stop))
+            yield from body_parts(fs.loop, answer["Body"].read, stop - start, size)
+        finally:
+            fs.loop.call_soon_threadsafe(answer["Body"].close)

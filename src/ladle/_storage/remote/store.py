@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from ladle._errors import DataError
@@ -21,6 +21,7 @@ _TAGS = ("ETag", "etag", "generation", "md5Hash", "crc32c", "blob_id", "sha")
 _TIMES = ("mtime", "LastModified", "Last-Modified", "last_modified", "updated", "modify", "created")
 
 T = TypeVar("T")
+Parts = Generator[bytes, None, None]
 
 # A forked child must not close its parent's connections, as it would by letting go of them.
 _connected: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -66,7 +67,7 @@ class RemoteFile(NamedTuple):
         return hashlib.sha256(parts.encode()).hexdigest()[:32]
 
     def read(self, start: int, stop: int) -> bytes:
-        return self.store.read(self, start, stop) if stop > start else b""
+        return b"".join(self.store.read(self, start, stop, stop - start))
 
     def changed(self, has_vanished: bool) -> DataError:
         if has_vanished:
@@ -122,17 +123,29 @@ class Store:
                 versions[key] = listed if listed.tag else self.version(key, name) or listed
         return versions
 
-    def read(self, file: RemoteFile, start: int, stop: int) -> bytes:
-        def whole_range(fs: Any) -> bytes:
-            data = self._range(fs, file, start, stop)
-            if len(data) != stop - start:
-                raise BadAnswer(f"it sent {len(data):,} bytes for a range of {stop - start:,}")
+    def read(self, file: RemoteFile, start: int, stop: int, size: int) -> Parts:
+        """The range in parts of this size, as they arrive. A retry goes on from the last."""
+        parts: Parts | None = None
+
+        def next_part(fs: Any) -> bytes:
+            nonlocal parts
+            source, parts = parts or self._parts(fs, file, start, stop, size), None
+            data = next(source, b"")
+            if len(data) != min(size, stop - start):
+                source.close()
+                raise BadAnswer("it sent too few or too many bytes")
+            parts = source
             return data
 
         try:
-            return self._ask(file.path, whole_range)
+            while start < stop:
+                yield self._ask(file.path, next_part)
+                start += size
         except (FileNotFoundError, Changed) as error:
             raise file.changed(isinstance(error, FileNotFoundError)) from None
+        finally:
+            if parts:
+                parts.close()
 
     def _ask(self, name: str, request: Callable[..., T], *arguments: Any) -> T:
         fs = self._file_system(name)
@@ -175,16 +188,9 @@ class Store:
         info = fs.info(key)
         return Version.of(info) if info["type"] == "file" else None
 
-    def _range(self, fs: Any, file: RemoteFile, start: int, stop: int) -> bytes:
+    def _parts(self, fs: Any, file: RemoteFile, start: int, stop: int, size: int) -> Parts:
         data: bytes = fs.cat_file(file.key, start=start, end=stop)
         if self._version(fs, file.key) != file.version:  # afterwards, so that it vouches for them
             raise Changed
-        return data
-
-
-def check_range(said: str | None, file: RemoteFile, start: int, stop: int) -> None:
-    """Raises unless an answer's Content-Range is the one that was asked for."""
-    if said is None and (start, stop) == (0, file.size):
-        return
-    if said != f"bytes {start}-{stop - 1}/{file.size}":
-        raise BadAnswer("it sent another range of bytes than was asked for")
+        if len(data) == stop - start:
+            yield from (data[at : at + size] for at in range(0, len(data), size))

@@ -8,18 +8,19 @@ import numpy as np
 from ladle._errors import DataError
 from ladle._native import kernel, twin
 from ladle._storage import cache
-from ladle._storage.ranges import Ranges, Table, column_ranges, gather_by_ranges
-from ladle._storage.remote.downloads import Downloads
+from ladle._storage.ranges import Outlook, Ranges, Table, column_ranges, gather_by_ranges
+from ladle._storage.remote.downloads import REQUEST_BYTES, Downloads
 from ladle._storage.remote.layout import Layout
 from ladle._storage.remote.overflow import Overflow
 from ladle._storage.remote.pieces import PieceCache
-from ladle._storage.remote.store import RemoteFile
+from ladle._storage.remote.store import CONNECTIONS, RemoteFile
 from ladle._storage.remote.watch import Watch
 from ladle._storage.table import FileTable
 from ladle._types import Array, Index
 
 _MOST_PIECES = 2**18  # in one table of them all
 _MOST_ANNOUNCED = 2**16
+_FIRST_ALLOWANCE = 2**30
 
 
 class _Shelf:
@@ -79,6 +80,7 @@ class RemoteTable:
         self._fits = layout.total * 1.01 <= kept.room and layout.count <= _MOST_PIECES
         self._shelf: _Shelf | None = None
         self._announced = np.empty(0, np.int64)  # the latest last
+        self._allowance = _FIRST_ALLOWANCE  # bytes that may be downloaded before they are announced
         weakref.finalize(self, self._downloads.abandon)
 
     def gather(self, index: Index, columns: list[twin.Column], planned: bool = False) -> None:
@@ -98,21 +100,25 @@ class RemoteTable:
         if self._overflow.is_in_use or not any(self._copy(parts, out, planned) for _ in range(2)):
             self._overflow.copy(parts, out)
 
-    def expect(self, ranges: Ranges) -> bool:
+    def expect(self, ranges: Ranges, outlook: Outlook) -> bool:
         local, parts = self._parts(ranges)
-        is_cold = bool(len(local)) and self._local.expect(local)
+        is_cold = bool(len(local)) and self._local.expect(local, outlook)
         if not len(parts):
             return is_cold
-        present = self._announce(parts)
         if self._fits:
             shelf = self._shelf_of_all()
+            if outlook is not Outlook.DONE:
+                self._announce(parts, widens=outlook is Outlook.SOON_AND_ALL)
             ready = shelf.ready[parts[:, 0]]
-            return shelf.table.expect(parts[ready]) or is_cold or not ready.all()
+            is_cold |= bool(ready.any()) and shelf.table.expect(parts[ready], outlook)
+            return is_cold or not ready.all()
+        if outlook is Outlook.DONE:
+            return is_cold
         self._remember(np.unique(parts[:, 0]))
-        if len(present):  # they may be on the disk, but not in memory
+        if len(present := self._announce(parts)):  # they may be on the disk, but not in memory
             shelf = _Shelf(self._layout, present, mmap=False)
             if (there := shelf.renumbered(parts[np.isin(parts[:, 0], present)])) is not None:
-                shelf.table.expect(there)
+                shelf.table.expect(there, Outlook.SOON)
         return True
 
     def sweep(self) -> None:
@@ -132,7 +138,7 @@ class RemoteTable:
     def _is_all_ready(self) -> bool:
         return self._fits and bool(self._shelf_of_all().ready.all())
 
-    def _announce(self, parts: Ranges) -> Index:
+    def _announce(self, parts: Ranges, widens: bool = False) -> Index:
         """Starts on the pieces that are missing. Returns those that it found in the cache."""
         numbers = self._shelf_of_all().unready(parts) if self._fits else np.unique(parts[:, 0])
         ahead = self._downloads.pending_bytes + len(numbers) * self._layout.piece_bytes
@@ -140,11 +146,24 @@ class RemoteTable:
         if self._overflow.is_in_use or not (self._fits or ahead <= self._room // 2):
             return numbers[:0]
         missing = self._downloads.missing(numbers)
+        if widens:
+            self._start_around(missing)
         self._downloads.start(missing)
         present = np.setdiff1d(numbers, missing, assume_unique=True)
         if self._fits:
             self._shelf_of_all().mark_ready(present)
         return present
+
+    def _start_around(self, numbers: Index) -> None:
+        """Long requests cost less a byte. An allowance bounds how long they keep a batch."""
+        layout, downloads = self._layout, self._downloads
+        size = min(max(layout.total // CONNECTIONS, layout.piece_bytes), REQUEST_BYTES)
+        numbers = downloads.unrequested(numbers)
+        wide = downloads.missing(downloads.unrequested(layout.widened(numbers, size)))
+        self._allowance += len(numbers) * layout.piece_bytes
+        if (extra := (len(wide) - len(numbers)) * layout.piece_bytes) <= self._allowance:
+            self._allowance -= extra
+            downloads.start(wide, size)
 
     def _remember(self, numbers: Index) -> None:
         most = min(self._room // self._layout.piece_bytes, _MOST_ANNOUNCED)

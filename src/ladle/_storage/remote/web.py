@@ -3,8 +3,9 @@
 from typing import Any
 
 from ladle._errors import DataError
+from ladle._storage.remote.answers import body_parts, check_range
 from ladle._storage.remote.retrying import BadAnswer, Changed
-from ladle._storage.remote.store import RemoteFile, Store, Version, check_range
+from ladle._storage.remote.store import Parts, RemoteFile, Store, Version
 from ladle._storage.remote.urls import Url
 
 _CONNECT_SECONDS, _SILENT_SECONDS = 5, 15  # as s3fs has them
@@ -34,21 +35,32 @@ class WebStore(Store):
         version: Version = sync(fs.loop, _probe, fs, key)
         return version
 
-    def _range(self, fs: Any, file: RemoteFile, start: int, stop: int) -> bytes:
+    def _parts(self, fs: Any, file: RemoteFile, start: int, stop: int, size: int) -> Parts:
         from fsspec.asyn import sync
 
-        data: bytes = sync(fs.loop, _get, fs, file, start, stop)
-        return data
+        answer = sync(fs.loop, _request, fs, file.key, start, stop)
+        try:
+            if _version_in(answer) != file.version:
+                raise Changed
+            said = answer.headers.get("Content-Range"), answer.content_length
+            check_range(*said, file, range(start, stop))
+            yield from body_parts(fs.loop, answer.content.read, stop - start, size)
+        finally:
+            fs.loop.call_soon_threadsafe(answer.close)
 
 
 async def _request(fs: Any, url: str, start: int, stop: int) -> Any:
     ours = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
     settings = fs.kwargs | {"headers": {**fs.kwargs.get("headers", {}), **ours}}
-    return await (await fs.set_session()).get(fs.encode_url(url), **settings)
+    answer = await (await fs.set_session()).get(fs.encode_url(url), **settings)
+    if start or answer.status != 416:  # which is the answer about an empty file
+        answer.raise_for_status()
+    return answer
 
 
 def _version_in(answer: Any) -> Version:
-    answer.raise_for_status()
+    if answer.status == 416:
+        return Version(0, "")
     headers = answer.headers
     size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
     if not size.isdigit():
@@ -59,15 +71,4 @@ def _version_in(answer: Any) -> Version:
 async def _probe(fs: Any, url: str) -> Version:
     """Asks for one byte, since a signed URL allows no HEAD."""
     async with await _request(fs, url, 0, 1) as answer:
-        return Version(0, "") if answer.status == 416 else _version_in(answer)
-
-
-async def _get(fs: Any, file: RemoteFile, start: int, stop: int) -> bytes:
-    async with await _request(fs, file.key, start, stop) as answer:
-        if _version_in(answer) != file.version:
-            raise Changed
-        if answer.status == 200 and stop - start < file.size:
-            raise BadAnswer("the server ignores requests for ranges: download the file instead")
-        check_range(answer.headers.get("Content-Range"), file, start, stop)
-        data: bytes = await answer.read()
-        return data
+        return _version_in(answer)
