@@ -1,8 +1,10 @@
+import contextlib
 import re
 
 import pytest
-from making import ROOT, run_python
+from making import ROOT, free_port, run_python
 from redis_server import redis_server
+from s3_server import environment, s3_server
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -14,8 +16,13 @@ def code_in(page):
 @pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs_without_warnings(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with redis_server() as url:
-        assert run_python(code_in(page), REDIS_URL=url).stderr == ""
+    with contextlib.ExitStack() as servers:
+        settings = {"REDIS_URL": servers.enter_context(redis_server())}
+        if "s3://" in code_in(page):
+            server = servers.enter_context(s3_server(free_port()))
+            server.put("my-bucket")
+            settings |= environment(server.endpoint)
+        assert run_python(code_in(page), **settings).stderr == ""
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
