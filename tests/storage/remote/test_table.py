@@ -13,9 +13,11 @@ from making import assert_same, column, npy_bytes, numbered
 
 import ladle
 from ladle._cli import main
+from ladle._loader import prefetch
 from ladle._storage import cache
 from ladle._storage.ranges import Outlook
 from ladle._storage.remote import overflow
+from ladle._storage.remote.store import Store
 
 MIB = 2**20
 
@@ -49,7 +51,7 @@ def test_only_what_is_read_is_downloaded_and_only_once(bucket, proxy, capsys):
     dataset = ladle.open(bucket.url)
     assert_same(dataset[[5000]], {"data": rows[[5000]]})
     assert proxy.downloaded() < 1.1 * MIB
-    assert_epoch(ladle.Loader(dataset, 500, shuffle=True), rows)
+    assert_epoch(ladle.Loader(dataset, 500, shuffle="block"), rows)
     assert proxy.downloaded() < 1.01 * rows.nbytes
     assert_epoch(ladle.Loader(ladle.open(bucket.url), 500, shuffle=True), rows)
     assert proxy.downloaded() < 1.01 * rows.nbytes
@@ -85,7 +87,24 @@ def test_forked_ranks_that_start_together_share_each_download(bucket, proxy):
     assert_epoch(ladle.Loader(dataset, 1000, workers=1, executor="process"), rows)
 
 
-@pytest.mark.parametrize(("cap", "shuffle"), [(0, True), (1e6, True), (3e6, False), (9e6, True)])
+def test_a_block_shuffle_of_more_than_the_cache_holds_downloads_little_twice(stored, monkeypatch):
+    monkeypatch.setenv("LADLE_CACHE_MAX_GB", "0.008")
+    url, rows = stored
+    dataset, asked, real = ladle.open(url), [], Store.read
+
+    def read(store, file, start, stop, size):
+        asked.append(stop - start)
+        return real(store, file, start, stop, size)
+
+    monkeypatch.setattr(Store, "read", read)
+    monkeypatch.setattr(prefetch, "_CHUNK_STEPS", 2)
+    sizes = {"block_size": 250, "window_size": 1000}
+    assert_epoch(ladle.Loader(dataset, 100, shuffle="block", **sizes), rows)
+    assert sum(asked) < 1.5 * rows.nbytes
+    assert cached_bytes() <= 8e6
+
+
+@pytest.mark.parametrize(("cap", "shuffle"), [(0, True), (1e6, "block"), (3e6, False), (9e6, True)])
 def test_data_streams_through_a_smaller_cache(stored, monkeypatch, cap, shuffle):
     monkeypatch.setenv("LADLE_CACHE_MAX_GB", str(cap / 1e9))
     monkeypatch.setattr(overflow, "_MOST_BYTES", 8 * MIB)

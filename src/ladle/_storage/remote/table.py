@@ -99,6 +99,8 @@ class RemoteTable:
         # A piece may be evicted at any moment. That fails the copy, and never changes its bytes.
         if self._overflow.is_in_use or not any(self._copy(parts, out, planned) for _ in range(2)):
             self._overflow.copy(parts, out)
+            if self._fits:  # so the trouble will pass
+                self._overflow.release()
 
     def expect(self, ranges: Ranges, outlook: Outlook) -> bool:
         local, parts = self._parts(ranges)
