@@ -15,7 +15,6 @@ import ladle
 from ladle._cli import main
 from ladle._loader import prefetch
 from ladle._storage import cache
-from ladle._storage.ranges import Outlook
 from ladle._storage.remote import overflow
 from ladle._storage.remote.store import Store
 
@@ -148,7 +147,7 @@ def test_announced_ranges_of_any_length_are_copied_without_another_request(
     files = ladle.open(url)._source.files
     ranges = np.array([[1, MIB - 7, 2 * MIB + 9, 5], [2, 3, 0, 0], [1, MIB - 2, 5, 0]])
     table, out = files.table(), np.zeros(2 * MIB + 14, np.uint8)
-    assert table.expect(ranges, Outlook.SOON)
+    assert table.expect(ranges)
     for thread in threading.enumerate():
         if thread.name == "ladle-download":
             thread.join()

@@ -8,7 +8,7 @@ import numpy as np
 from ladle._errors import DataError
 from ladle._native import kernel, twin
 from ladle._storage import cache
-from ladle._storage.ranges import Outlook, Ranges, Table, column_ranges, gather_by_ranges
+from ladle._storage.ranges import Ranges, Table, column_ranges, gather_by_ranges
 from ladle._storage.remote.downloads import REQUEST_BYTES, Downloads
 from ladle._storage.remote.layout import Layout
 from ladle._storage.remote.overflow import Overflow
@@ -102,25 +102,25 @@ class RemoteTable:
             if self._fits:  # so the trouble will pass
                 self._overflow.release()
 
-    def expect(self, ranges: Ranges, outlook: Outlook) -> bool:
+    def expect(self, ranges: Ranges, wanted: bool = True) -> bool:
         local, parts = self._parts(ranges)
-        is_cold = bool(len(local)) and self._local.expect(local, outlook)
+        is_cold = bool(len(local)) and self._local.expect(local, wanted)
         if not len(parts):
             return is_cold
         if self._fits:
             shelf = self._shelf_of_all()
-            if outlook is not Outlook.DONE:
-                self._announce(parts, widens=outlook is Outlook.SOON_AND_ALL)
+            if wanted:
+                self._announce(parts, widens=True)
             ready = shelf.ready[parts[:, 0]]
-            is_cold |= bool(ready.any()) and shelf.table.expect(parts[ready], outlook)
+            is_cold |= bool(ready.any()) and shelf.table.expect(parts[ready], wanted)
             return is_cold or not ready.all()
-        if outlook is Outlook.DONE:
+        if not wanted:
             return is_cold
         self._remember(np.unique(parts[:, 0]))
         if len(present := self._announce(parts)):  # they may be on the disk, but not in memory
             shelf = _Shelf(self._layout, present, mmap=False)
             if (there := shelf.renumbered(parts[np.isin(parts[:, 0], present)])) is not None:
-                shelf.table.expect(there, Outlook.SOON)
+                shelf.table.expect(there)
         return True
 
     def sweep(self) -> None:
