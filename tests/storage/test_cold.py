@@ -92,7 +92,7 @@ def test_under_the_block_shuffle_a_machine_reads_about_its_own_share(
 def test_blocks_are_announced_before_their_rows_are_read_and_the_scout_ends_with_the_pass(
     shards, monkeypatch
 ):
-    ds = ladle.open(shards[0]).select(slice(5000, None))
+    ds = ladle.open(shards[0]).select(slice(5120, None))
     announced, read = np.zeros(ROWS, bool), ds._source.read
 
     def expect(rows, wanted):
