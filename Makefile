@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 KERNEL := $(wildcard src/ladle/_native/c/*)
 
-.PHONY: demo test lint bench fuzz sanitize redis clean
+.PHONY: demo test lint bench dist-check fuzz sanitize redis clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -20,6 +20,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)-bench/.ready redis
 	$(VENV)-bench/bin/python -m benchmarks $(ARGS)
+
+dist-check:
+	$(PYTHON) scripts/dist_check.py $(ARGS)
 
 fuzz: $(VENV)/.fuzz
 	$(BIN)/python fuzz/parsers.py $(or $(SECONDS_TO_FUZZ),300)
