@@ -2,14 +2,28 @@
 
 import argparse
 import importlib
+import re
 import sys
 import tempfile
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
+from benchmarks.entrants import ENTRANTS
 from benchmarks.report import Targets, machine
+from benchmarks.workloads import WORKLOAD_NAMES
 from ladle._native import KERNEL_NAME
 
 PARTS = ("throughput", "scale", "vision", "labels")
+
+
+def names_among(known: Collection[str], text: str) -> list[str]:
+    """In any letter case, and with or without hyphens and spaces."""
+    by_letters = {re.sub(r"\W", "", name).lower(): name for name in known}
+    try:
+        return [by_letters[re.sub(r"\W", "", name).lower()] for name in text.split(",")]
+    except KeyError as error:
+        raise argparse.ArgumentTypeError(f"{error} is not one of {', '.join(known)}") from None
 
 
 def main() -> int:
@@ -19,16 +33,33 @@ def main() -> int:
         "--dir",
         type=Path,
         default=Path("/dev/shm"),
-        help="where about 8 GB of data goes meanwhile; a tmpfs keeps it warm (%(default)s)",
+        help="where up to 12 GB of data goes meanwhile; a tmpfs keeps it warm (%(default)s)",
+    )
+    group = parser.add_argument_group("for the throughput part")
+    for name, known in {"workloads": WORKLOAD_NAMES, "entrants": ENTRANTS}.items():
+        group.add_argument(
+            f"--{name}",
+            type=partial(names_among, known),
+            default=tuple(known),
+            metavar="A,B",
+            help=f"only these of {', '.join(known)}",
+        )
+    group.add_argument(
+        "--out",
+        type=Path,
+        default=Path("build/benchmarks"),
+        help="where throughput.json and throughput.md go (%(default)s)",
     )
     arguments = parser.parse_args()
+    options = {name: getattr(arguments, name) for name in ("workloads", "entrants", "out")}
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}")
     print(f"{machine()}, Python {sys.version.split()[0]}, {KERNEL_NAME} kernel")
     targets = Targets()
     for part in arguments.parts or PARTS:
         with tempfile.TemporaryDirectory(prefix="ladle-bench-", dir=arguments.dir) as root:
-            importlib.import_module(f"benchmarks.{part}").run(Path(root), targets)
+            run = importlib.import_module(f"benchmarks.{part}").run
+            run(Path(root), targets, **(options if part == "throughput" else {}))
     return 0 if targets.print() else 1
 
 

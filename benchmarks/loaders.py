@@ -1,40 +1,37 @@
-"""ladle and its rivals, each written the way that is fastest for it."""
+"""ladle, the hand-written loaders, and the pieces that the other rivals are driven with."""
 
-import zipfile
-from collections.abc import Callable, Iterable
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 import ladle.torch
+from benchmarks.rows import Arrays, array_reader, mapped_shards, normalised
 from benchmarks.workloads import MEAN, STD, Workload
 
 Epoch = Callable[[], Iterable[dict]]
-
-SCALE = (1 / (255 * np.array(STD))).astype(np.float32).reshape(3, 1, 1)
-SHIFT = (-np.array(MEAN) / STD).astype(np.float32).reshape(3, 1, 1)
+Read = Callable[[np.ndarray], dict]
 
 
-def normalised(pixels: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    out = np.multiply(pixels, SCALE, out=out)
-    out += SHIFT
-    return out
+def tensors(arrays: Arrays) -> dict:
+    return {name: torch.from_numpy(values) for name, values in arrays.items()}
 
 
 def normalise_tensor(batch: dict) -> dict:
-    scaled = batch["data"].float().mul_(torch.from_numpy(SCALE))
-    return {"data": scaled.add_(torch.from_numpy(SHIFT))}
+    """A row at a time stays in the cache, and NumPy asks for huge pages where torch does not."""
+    rows = batch["data"]
+    out = np.empty((len(rows), *rows[0].shape), np.float32)
+    for row, into in zip(rows, out, strict=True):
+        normalised(np.asarray(row), into)
+    return {"data": torch.from_numpy(out)}
 
 
-def mapped_shards(folder: Path, scratch: Path) -> list[dict[str, np.ndarray]]:
-    """Each file's fields as plain arrays over memmaps. An archive has to be extracted for that."""
-    if (archive := folder / "train.npz").exists():
-        zipfile.ZipFile(archive).extractall(scratch)
-        shards = [{path.stem: path for path in scratch.glob("*.npy")}]
-    else:
-        shards = [{"data": path} for path in sorted(folder.glob("*.npy"))]
-    return [{k: np.asarray(np.load(v, mmap_mode="r")) for k, v in one.items()} for one in shards]
+def finished(workload: Workload, arrays: Arrays) -> dict:
+    return normalise_tensor(arrays) if workload.normalise else tensors(arrays)
 
 
 def ladle_epochs(dataset: ladle.Dataset, batch_size: int, **options: object) -> Epoch:
@@ -78,28 +75,9 @@ def usual_recipe(workload: Workload, folder: Path, scratch: Path, workers: int) 
     return data_loader(torch.utils.data.ConcatDataset(shards), workload.batch_size, workers)
 
 
-def row_reader(workload: Workload, folder: Path, scratch: Path) -> Callable[[np.ndarray], dict]:
-    shards = mapped_shards(folder, scratch)
-    columns = {name: [shard[name] for shard in shards] for name in shards[0]}
-    starts = np.cumsum([0, *map(len, next(iter(columns.values())))])
-
-    def read(index: np.ndarray) -> dict:
-        files = np.searchsorted(starts, index, "right") - 1
-        places = list(enumerate(zip(files.tolist(), (index - starts[files]).tolist(), strict=True)))
-        batch = {}
-        for name, arrays in columns.items():
-            dtype = np.float32 if workload.normalise else arrays[0].dtype
-            out = np.empty((len(index), *arrays[0].shape[1:]), dtype)
-            if workload.normalise:
-                for slot, (file, row) in places:
-                    normalised(arrays[file][row], out[slot])
-            else:
-                for slot, (file, row) in places:
-                    out[slot] = arrays[file][row]
-            batch[name] = torch.from_numpy(out)
-        return batch
-
-    return read
+def row_reader(workload: Workload, folder: Path, scratch: Path) -> Read:
+    read = array_reader(workload, folder, scratch)
+    return lambda index: tensors(read(index))
 
 
 def shuffled_batches(workload: Workload) -> Iterable[np.ndarray]:
@@ -107,30 +85,31 @@ def shuffled_batches(workload: Workload) -> Iterable[np.ndarray]:
     return (order[first : first + size] for first in range(0, workload.rows, size))
 
 
+def read_ahead(read: Callable[[Any], dict], tasks: Iterable, threads: int) -> Iterator[dict]:
+    """`map`, with two tasks a thread in the making."""
+    pending: collections.deque[Future[dict]] = collections.deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for task in tasks:
+            pending.append(pool.submit(read, task))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def indexed_epochs(workload: Workload, read: Read, threads: int = 0) -> Epoch:
+    """For a store that has no loader of its own. With no threads, it is read inline."""
+    if threads:
+        return lambda: read_ahead(read, shuffled_batches(workload), threads)
+    return lambda: map(read, shuffled_batches(workload))
+
+
 def row_loop(workload: Workload, folder: Path, scratch: Path) -> Epoch:
     """Hand-written NumPy, with one copy a row."""
-    read = row_reader(workload, folder, scratch)
-    return lambda: map(read, shuffled_batches(workload))
+    return indexed_epochs(workload, row_reader(workload, folder, scratch))
 
 
 def with_tensordict(workload: Workload, folder: Path, scratch: Path) -> Epoch:
-    """Converted first. index_select on the plain tensors beats indexing the TensorDict."""
-    from tensordict import MemoryMappedTensor, TensorDict
+    from benchmarks.rivals import tensordict
 
-    shards = mapped_shards(folder, scratch / "extracted")
-    converted = TensorDict({}, batch_size=[workload.rows])
-    for name, (dtype, shape) in workload.fields.items():
-        converted[name] = MemoryMappedTensor.empty(
-            (workload.rows, *shape),
-            dtype=getattr(torch, dtype),
-            filename=scratch / f"{name}.memmap",
-        )
-        np.concatenate([shard[name] for shard in shards], out=converted[name].numpy())
-    tensors = {name: values.as_subclass(torch.Tensor) for name, values in converted.items()}
-
-    def read(index: np.ndarray) -> dict:
-        rows = torch.from_numpy(index)
-        batch = {name: values.index_select(0, rows) for name, values in tensors.items()}
-        return normalise_tensor(batch) if workload.normalise else batch
-
-    return lambda: map(read, shuffled_batches(workload))
+    return tensordict.epochs(workload, folder, scratch, threads=0)

@@ -3,20 +3,38 @@
 import itertools
 import multiprocessing
 import os
+import signal
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+from benchmarks.usage import MemoryPeak, cpu_seconds, family, private_bytes, settle
+
+__all__ = ["Build", "Check", "Plan", "Result", "private_bytes", "race", "time_alone"]
 
 # Sets a loader up, converting the data if it must. The result gives one epoch each call.
 Build = Callable[[], Callable[[], Iterable[dict]]]
 Check = Callable[[dict], np.ndarray]
 
 ROUNDS, TURN_SECONDS, CHECK_SECONDS = 5, 1.0, 4.0
+# Uncounted, at the start of each turn: it uses up what was prefetched while the others ran.
+_LEAD_SECONDS = 0.06
+
+
+@dataclass(frozen=True)
+class Plan:
+    rounds: int = ROUNDS
+    turn_seconds: float = TURN_SECONDS
+    # If set, a loader's settings ("loader/setting") run two heats this long, and the best goes on.
+    heat_seconds: float = 0.0
+    start_method: str = "spawn"
 
 
 @dataclass
@@ -25,48 +43,22 @@ class Result:
     rates: list[float] = field(default_factory=list)
     cpu_seconds_a_row: list[float] = field(default_factory=list)
     peak_private_bytes: int = 0
+    extra_disk_bytes: int = 0
+    setting: str = ""
+    heats: dict[str, float] = field(default_factory=dict)  # each setting's better rate
 
     @property
     def rate(self) -> float:
         return statistics.median(self.rates)
 
 
-def _family(process: int) -> Iterator[int]:
-    yield process
-    for children in Path(f"/proc/{process}/task").glob("*/children"):
-        try:
-            for child in children.read_text().split():
-                yield from _family(int(child))
-        except OSError:  # it has just ended
-            continue
-
-
-def _read_family(process: int, file: str) -> Iterator[str]:
-    for member in _family(process):
-        try:
-            yield Path(f"/proc/{member}/{file}").read_text()
-        except OSError:
-            continue
-
-
-def private_bytes(process: int) -> int:
-    """Anonymous memory of a process and its workers, with shared pages counted once."""
-    lines = "".join(_read_family(process, "smaps_rollup")).splitlines()
-    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("Pss_Anon:"))
-
-
-def _cpu_seconds(process: int) -> float:
-    fields = (text.rpartition(")")[2].split() for text in _read_family(process, "stat"))
-    return sum(sum(map(int, one[11:15])) for one in fields) / os.sysconf("SC_CLK_TCK")
-
-
 def _rows(batch: dict | list) -> int:
     return len(next(iter(batch.values() if isinstance(batch, dict) else batch)))
 
 
-def _verify(epoch: Iterable[dict], check: Check, rows: int | None) -> None:
+def _verify(epoch: Iterable[dict], check: Check, rows: int | None, seconds: float) -> None:
     """Every value, for an epoch or as much of one as the time allows."""
-    deadline, seen = time.perf_counter() + CHECK_SECONDS, []
+    deadline, seen = time.perf_counter() + seconds, []
     for batch in epoch:
         seen.append(check(batch))
         if time.perf_counter() > deadline:
@@ -79,67 +71,146 @@ def _verify(epoch: Iterable[dict], check: Check, rows: int | None) -> None:
         raise AssertionError("rows are not shuffled")
 
 
-def _run(build: Build, check: Check, rows: int | None, pipe: Connection) -> None:
+def _consume(stream: Iterator[dict], seconds: float) -> tuple[int, float]:
+    count, began = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < seconds:
+        count += _rows(next(stream))
+    return count, elapsed
+
+
+def _time(pipe: Connection, job: Callable[[], object]) -> None:
+    pipe.send(None)
+    pipe.recv()
+    began = time.perf_counter()
+    job()
+    pipe.send(time.perf_counter() - began)
+
+
+def _run(pipe: Connection, build: Build, check: Check, rows: int | None) -> None:
     import torch  # noqa: F401  (every loader needs it, so none is charged for it)
 
     multiprocessing.set_start_method("fork", force=True)  # Linux's default, not our spawn
-    pipe.send(private_bytes(os.getpid()))
+    pipe.send(None)
+    pipe.recv()
     began = time.perf_counter()
     epoch = build()
     stream = itertools.chain.from_iterable(epoch() for _ in itertools.count())
     next(stream)
     pipe.send(time.perf_counter() - began)
-    while seconds := pipe.recv():
-        count, began = 0, time.perf_counter()
-        for batch in stream:
-            count += _rows(batch)
-            if (elapsed := time.perf_counter() - began) > seconds:
-                break
-        pipe.send((count, elapsed))
+    while (order := pipe.recv())[0] == "turn":
+        lead, _ = _consume(stream, _LEAD_SECONDS)
+        pipe.send((lead, *_consume(stream, order[1])))
     del stream
-    _verify(epoch(), check, rows)
+    _verify(epoch(), check, rows, order[1])
     pipe.send(None)
 
 
-def race(builds: dict[str, Build], check: Check, rows: int | None) -> dict[str, Result]:
-    """A rate is the median of the turns after a first, warming one. Epochs run across turns."""
-    context = multiprocessing.get_context("spawn")
-    runners, results = {}, {}
-    try:
+class _Runner:
+    """A process that is started, and timed up to its first answer."""
+
+    def __init__(self, name: str, plan: Plan, target: Callable, *arguments: object) -> None:
+        context = multiprocessing.get_context(plan.start_method)
+        self._name, (self._pipe, theirs) = name, context.Pipe()
+        self._process = context.Process(target=target, args=(theirs, *arguments))
+        self._process.start()
+        theirs.close()
+
+    def start(self, watch_workers: bool = False) -> None:
+        self._answer()
+        self._peak = MemoryPeak(self._process.pid)
+        with self._peak.watching(watch_workers):
+            self._pipe.send(None)
+            self.result = Result(self._answer())
+        self._rest()
+
+    def _answer(self) -> Any:
+        try:
+            return self._pipe.recv()
+        except EOFError:
+            raise RuntimeError(f"{self._name} failed: its traceback is above") from None
+
+    def _rest(self) -> None:
+        settle(self._process.pid)
+        self._peak.sample()
+        self.result.peak_private_bytes = self._peak.bytes
+
+    def turn(self, seconds: float) -> tuple[float, float]:
+        """Rows a second, and processor seconds a row."""
+        before = cpu_seconds(self._process.pid)
+        self._pipe.send(("turn", seconds))
+        lead, count, elapsed = self._answer()
+        self._rest()
+        return count / elapsed, (cpu_seconds(self._process.pid) - before) / (lead + count)
+
+    def watched_turn(self, seconds: float) -> None:
+        with self._peak.watching(workers=True):
+            self.turn(seconds)
+        self.result.peak_private_bytes = self._peak.bytes
+
+    def verify(self, seconds: float) -> None:
+        self._pipe.send(("verify", seconds))
+        self._answer()
+        self._process.join(5)
+        self.close()
+
+    def close(self) -> None:
+        for member in list(family(self._process.pid))[::-1] if self._process.is_alive() else ():
+            with suppress(ProcessLookupError):
+                os.kill(member, signal.SIGKILL)
+
+
+def time_alone(name: str, job: Callable[[], object], plan: Plan) -> Result:
+    """The seconds and the memory that a job, such as a conversion, takes."""
+    with closing(_Runner(name, plan, _time, job)) as runner:
+        runner.start(watch_workers=True)
+        return runner.result
+
+
+def _verify_side_by_side(runners: Iterable[_Runner], seconds: float) -> None:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(lambda runner: runner.verify(seconds), runners))
+
+
+def _winners(runners: dict[str, _Runner], seconds: float) -> dict[str, _Runner]:
+    winners = {}
+    for loader in dict.fromkeys(name.partition("/")[0] for name in runners):
+        names = [name for name in runners if name.partition("/")[0] == loader]
+        heats = dict.fromkeys(names if len(names) > 1 else (), 0.0)
+        for _, name in itertools.product(range(2), heats):
+            heats[name] = max(heats[name], runners[name].turn(seconds)[0])
+        best = max(names, key=heats.get)
+        winners[best] = runners[best]
+        winners[best].result.heats = {name.partition("/")[2]: heats[name] for name in heats}
+    _verify_side_by_side([runners[name] for name in runners if name not in winners], seconds)
+    return winners
+
+
+def race(
+    builds: dict[str, Build],
+    check: Check,
+    rows: int | None,
+    plan: Plan | None = None,
+    own_checks: dict[str, tuple[Check, int | None]] | None = None,
+) -> dict[str, Result]:
+    """A rate is the median of the turns after a first, warming one. Epochs run across turns.
+
+    Memory is watched during the set-up and the warming turn, and read after each other turn.
+    `own_checks` has a `check` and `rows` for each loader whose batches differ from the others'.
+    """
+    plan, own_checks, runners = plan or Plan(), own_checks or {}, {}
+    with ExitStack() as stack:
         for name, build in builds.items():
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_run, args=(build, check, rows, theirs))
-            process.start()
-            theirs.close()
-            runners[name] = process, ours, ours.recv()
-            results[name] = Result(ours.recv())
-            _settle(process.pid)
-        for turn in range(ROUNDS + 1):
-            for name, (process, pipe, baseline) in runners.items():
-                result, cpu = results[name], _cpu_seconds(process.pid)
-                pipe.send(TURN_SECONDS)
-                count, elapsed = pipe.recv()
-                if turn:
-                    result.rates.append(count / elapsed)
-                    result.cpu_seconds_a_row.append((_cpu_seconds(process.pid) - cpu) / count)
-                _settle(process.pid)
-                held = private_bytes(process.pid) - baseline
-                result.peak_private_bytes = max(result.peak_private_bytes, held)
-        for process, pipe, _ in runners.values():
-            pipe.send(0)
-            pipe.recv()
-            process.join(30)
-    finally:
-        for process, _, _ in runners.values():
-            for member in list(_family(process.pid))[::-1] if process.is_alive() else ():
-                os.kill(member, 9)
-    return results
-
-
-def _settle(process: int) -> None:
-    """Waits for a loader's prefetching to stop, so that it does not slow the next one's turn."""
-    for _ in range(200):
-        before = _cpu_seconds(process)
-        time.sleep(0.05)
-        if _cpu_seconds(process) == before:
-            return
+            runner = _Runner(name, plan, _run, build, *own_checks.get(name, (check, rows)))
+            runners[name] = stack.enter_context(closing(runner))
+            runner.start()
+            runner.result.setting = name.partition("/")[2]
+        if plan.heat_seconds:
+            runners = _winners(runners, plan.heat_seconds)
+        for runner in runners.values():
+            runner.watched_turn(plan.turn_seconds)
+        for _, runner in itertools.product(range(plan.rounds), runners.values()):
+            rate, cpu = runner.turn(plan.turn_seconds)
+            runner.result.rates.append(rate)
+            runner.result.cpu_seconds_a_row.append(cpu)
+        _verify_side_by_side(runners.values(), CHECK_SECONDS)
+    return {name: runner.result for name, runner in runners.items()}

@@ -10,12 +10,22 @@ def machine() -> str:
     return f"{len(models)} x {models[0]}" if models else platform.machine()
 
 
-def table(title: str, header: list[str], rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    print(f"\n{title}")
-    for row in (header, ["-" * width for width in widths], *rows):
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * widths[0], *(":".rjust(width, "-") for width in widths[1:])]
+    lines = []
+    for row in (header, rule, *rows):
         cells = [row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    print(f"\n{title}\n{markdown(header, rows)}", flush=True)
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 class Targets:
@@ -29,8 +39,7 @@ class Targets:
         self._add(what, measured, f"< {target:,g}{unit}", measured < target, unit)
 
     def _add(self, what: str, measured: float, target: str, met: bool, unit: str) -> None:
-        figure = f"{measured:,.0f}" if measured >= 1000 else f"{measured:.3g}"
-        self._rows.append([what, figure + unit, target, "met" if met else "MISSED"])
+        self._rows.append([what, figure(measured) + unit, target, "met" if met else "MISSED"])
 
     def print(self) -> bool:
         """Returns whether all were met."""

@@ -5,17 +5,19 @@ import multiprocessing
 import os
 import resource
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import ladle
-from benchmarks.race import private_bytes
+from benchmarks.race import private_bytes, race
 from benchmarks.report import Targets
 from benchmarks.workloads import IMAGES, TABULAR, Workload
 
@@ -93,7 +95,31 @@ def _cost_of_many_ranks(folder: Path) -> float:
     return seconds[4096] / seconds[1]
 
 
+def _cost_of_growth(root: Path, targets: Targets) -> None:
+    from benchmarks.loaders import with_ladle  # not above: torch would count as private memory
+
+    start = replace(TABULAR, rows=1_000_000)  # already far beyond the processor's cache
+    sizes = {
+        "start": start,
+        "rows": replace(start, rows=10 * start.rows),
+        "files": replace(start, files=10 * start.files),
+    }
+    with tempfile.TemporaryDirectory(dir=root) as folder:
+        builds = {
+            name: partial(with_ladle, size, size.write(Path(folder)), Path(folder))
+            for name, size in sizes.items()
+        }
+        checks = {name: (size.check, size.rows) for name, size in sizes.items()}
+        results = race(builds, start.check, start.rows, own_checks=checks)
+    for name in ("rows", "files"):
+        what = (
+            f"cost of a row at {getattr(sizes[name], name):,} {name} over {getattr(start, name):,}"
+        )
+        targets.under(what, results["start"].rate / results[name].rate, 1.5)
+
+
 def run(root: Path, targets: Targets) -> None:
+    _cost_of_growth(root, targets)
     for workload in (replace(TABULAR, rows=500_000), TABULAR, IMAGES):
         megabytes = in_fresh_process(_epoch_memory, workload.write(root), workload.batch_size)
         what = f"private memory, {workload.name}, {workload.rows:,} rows"

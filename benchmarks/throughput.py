@@ -1,29 +1,42 @@
 """The five workloads: shuffled epochs to torch tensors, from a warm cache."""
 
-import os
+import multiprocessing
+import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import loaders
-from benchmarks.race import Result, race
+from benchmarks import loaders, memcpy, results, rivals
+from benchmarks.conversion import disk_bytes
+from benchmarks.entrants import ENTRANTS, LIMIT, WORKER_COUNTS
+from benchmarks.race import Plan, Result, race, time_alone
 from benchmarks.report import Targets, table
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.waiting import STEP_SECONDS, Waiting, waiting
+from benchmarks.workloads import WORKLOAD_NAMES, WORKLOADS, Workload
 
-WORKER_COUNTS = sorted({0, 2, min(len(os.sched_getaffinity(0)), 8)})
+__all__ = ["LOADERS", "TARGETS", "WORKER_COUNTS", "best_of_each", "measure", "print_rates", "run"]
+
+# Each process is forked from one that has imported every library, so none is charged for imports.
+PLAN = Plan(turn_seconds=0.5, heat_seconds=0.25, start_method="forkserver")
 LOADERS = {
-    "ladle": loaders.with_ladle,
-    "row loop": loaders.row_loop,
-    "TensorDict": loaders.with_tensordict,
-    **{f"usual recipe/{n}": partial(loaders.usual_recipe, workers=n) for n in WORKER_COUNTS},
+    setting: build for name, one in ENTRANTS.items() for setting, build in one.builds(name).items()
 }
 TARGETS = {
-    ("tabular", "row loop"): 6,
-    ("small", "row loop"): 3,
-    ("images", "row loop"): 1,
+    ("tabular", "row loop"): 10,
+    ("tabular", "TensorDict"): 1.2,
+    ("small", "row loop"): 4,
+    ("small", "TensorDict"): 1.3,
+    ("images", "row loop"): 1.2,
+    ("images", "TensorDict"): 1.1,
     ("images-f32", "row loop"): 2.5,
+    ("images-f32", "TensorDict"): 6,
+    ("squad", "TensorDict"): 1.3,
+    ("tabular-32", "row loop"): 3,
 }
+MOST_WAITING_PERCENT = 2
 
 
 def best_of_each(results: dict[str, Result]) -> dict[str, Result]:
@@ -35,14 +48,40 @@ def best_of_each(results: dict[str, Result]) -> dict[str, Result]:
     return best
 
 
+def _by_bytes_delivered(copied: Result) -> Result:
+    """A float32 row has four times the bytes of the stored rows that memcpy counted."""
+    return replace(
+        copied,
+        rates=[rate / 4 for rate in copied.rates],
+        cpu_seconds_a_row=[seconds * 4 for seconds in copied.cpu_seconds_a_row],
+    )
+
+
 def measure(workload: Workload, root: Path, entrants: dict[str, Callable]) -> dict[str, Result]:
     folder = workload.write(root)
-    with tempfile.TemporaryDirectory(dir=root) as scratch:
+    with tempfile.TemporaryDirectory(dir=root) as parent:
+        scratches = {name: Path(parent, name.partition("/")[0]) for name in entrants}
+        conversions = {}
+        for scratch in dict.fromkeys(scratches.values()):
+            scratch.mkdir()
+            if scratch.name in ENTRANTS and (convert := ENTRANTS[scratch.name].conversion):
+                job = partial(convert, workload, folder, scratch)
+                conversions[scratch.name] = time_alone(scratch.name, job, PLAN)
         builds = {
-            name: partial(build, workload, folder, Path(tempfile.mkdtemp(dir=scratch)))
+            name: partial(build, workload, folder, scratches[name])
             for name, build in entrants.items()
         }
-        return best_of_each(race(builds, workload.check, workload.rows))
+        own_checks = {LIMIT: (partial(memcpy.check, workload), workload.rows)}
+        best = best_of_each(race(builds, workload.check, workload.rows, PLAN, own_checks))
+        for name, result in best.items():
+            result.extra_disk_bytes = disk_bytes(Path(parent, name))
+    for name, conversion in conversions.items():
+        result = best[name]
+        result.first_batch_seconds += conversion.first_batch_seconds
+        result.peak_private_bytes = max(result.peak_private_bytes, conversion.peak_private_bytes)
+    if workload.normalise and LIMIT in best:
+        best[LIMIT] = _by_bytes_delivered(best[LIMIT])
+    return best
 
 
 def print_rates(title: str, results: dict[str, Result]) -> None:
@@ -60,11 +99,44 @@ def print_rates(title: str, results: dict[str, Result]) -> None:
     table(title, ["", "k rows/s", "range", "ladle is", "first batch, s", "private MB"], rows)
 
 
-def run(root: Path, targets: Targets) -> None:
-    for workload in WORKLOADS:
-        results = measure(workload, root, LOADERS)
-        print_rates(workload.name, results)
-        for (name, rival), least in TARGETS.items():
-            if name == workload.name:
-                ratio = results["ladle"].rate / results[rival].rate
-                targets.at_least(f"{name} over {rival}", ratio, least)
+def _waiting(workload: Workload, root: Path) -> Waiting:
+    build = partial(loaders.with_ladle, workload, workload.write(root), root)
+    with ProcessPoolExecutor(1, multiprocessing.get_context(PLAN.start_method)) as pool:
+        return pool.submit(waiting, build, workload.check).result()
+
+
+def _score(workload: str, raced: dict[str, Result], targets: Targets) -> None:
+    for rival, result in raced.items():
+        if least := TARGETS.get((workload, rival)):
+            targets.at_least(f"{workload} over {rival}", raced["ladle"].rate / result.rate, least)
+
+
+def run(
+    root: Path,
+    targets: Targets,
+    workloads: Collection[str] = WORKLOAD_NAMES,
+    entrants: Collection[str] = ENTRANTS,
+    out: Path | None = None,
+) -> None:
+    rivals.keep_caches_in(root)
+    modules = [ENTRANTS[name].module for name in entrants]
+    multiprocessing.set_forkserver_preload([__name__, *modules])
+    raced, waited = {}, {}
+    for name in workloads:
+        workload = WORKLOAD_NAMES[name]
+        is_main = workload in WORKLOADS  # the others are there for one target each
+        running = [one for one in entrants if is_main or one == "ladle" or (name, one) in TARGETS]
+        chosen = {one: build for one, build in LOADERS.items() if one.partition("/")[0] in running}
+        if not chosen:
+            continue
+        raced[name] = measure(workload, root, chosen)
+        table(name, *results.workload_table(raced[name]))
+        if "ladle" in running:
+            _score(name, raced[name], targets)
+        if "ladle" in running and is_main:
+            waited[name] = _waiting(workload, root)
+            what = f"{name}: waiting between {STEP_SECONDS * 1e3:g} ms steps that hold the GIL"
+            targets.under(what, 100 * waited[name].between_steps, MOST_WAITING_PERCENT, "%")
+        shutil.rmtree(workload.folder(root))  # a tmpfs shares the RAM with the next one's copies
+        if out:
+            results.write(out, raced, waited)

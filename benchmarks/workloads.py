@@ -1,6 +1,6 @@
 """The workloads' files. Each row carries its own number, so any batch can be checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -18,6 +18,11 @@ class Workload:
     files: int  # 0: one stored .npz
     batch_size: int
     normalise: bool = False
+
+    @property
+    def row_bytes(self) -> int:
+        """As stored."""
+        return sum(np.dtype(field).itemsize for field in self.fields.values())
 
     def folder(self, root: Path) -> Path:
         shape = "x".join(map(str, next(iter(self.fields.values()))[1]))
@@ -83,3 +88,5 @@ IMAGES = Workload("images", _IMAGE, 13_000, 16, 64)
 IMAGES_F32 = Workload("images-f32", _IMAGE, 13_000, 16, 64, normalise=True)
 SQUAD = Workload("squad", _SQUAD, 30_000, 0, 64)
 WORKLOADS = (TABULAR, SMALL, IMAGES, IMAGES_F32, SQUAD)
+TABULAR_32 = replace(TABULAR, name="tabular-32", batch_size=32)
+WORKLOAD_NAMES = {workload.name: workload for workload in (*WORKLOADS, TABULAR_32)}
