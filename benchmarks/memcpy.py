@@ -6,6 +6,7 @@ It is raced as a loader is. A batch is the numbers of the rows copied, and the l
 import itertools
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,6 @@ def epochs(workload: Workload, folder: Path, scratch: Path) -> Epoch:
 
 
 def check(workload: Workload, batch: dict) -> np.ndarray:
-    last = workload.check(batch["last"])
+    last = replace(workload, normalise=False).check(batch["last"])
     np.testing.assert_array_equal(last, batch["numbers"][-len(last) :])
     return batch["numbers"]

@@ -57,7 +57,11 @@ def epochs(
     def epoch() -> Iterator[dict]:
         # Its workers are slow to start, so one iterator serves until an epoch is abandoned.
         stream = at_epoch_start.pop() if at_epoch_start else iter(dataset)
-        yield from map(tensors, itertools.islice(stream, batches.steps))
+        try:
+            yield from map(tensors, itertools.islice(stream, batches.steps))
+        except GeneratorExit:
+            stream.close()
+            raise
         at_epoch_start.append(stream)
 
     return epoch
