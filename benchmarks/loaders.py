@@ -81,7 +81,9 @@ def row_reader(workload: Workload, folder: Path, scratch: Path) -> Read:
 
 
 def shuffled_batches(workload: Workload) -> Iterable[np.ndarray]:
-    order, size = np.random.default_rng().permutation(workload.rows), workload.batch_size
+    # Up to three times as fast as NumPy's permutation, which can take as long as the reading.
+    order, size = np.empty(workload.rows, np.int32), workload.batch_size
+    torch.randperm(workload.rows, out=torch.from_numpy(order))
     return (order[first : first + size] for first in range(0, workload.rows, size))
 
 

@@ -6,7 +6,7 @@ import os
 import signal
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
@@ -26,14 +26,16 @@ Check = Callable[[dict], np.ndarray]
 ROUNDS, TURN_SECONDS, CHECK_SECONDS = 5, 1.0, 4.0
 # Uncounted, at the start of each turn: it uses up what was prefetched while the others ran.
 _LEAD_SECONDS = 0.06
+_SHORT_EPOCH_SECONDS = 1.5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     rounds: int = ROUNDS
     turn_seconds: float = TURN_SECONDS
-    # If set, a loader's settings ("loader/setting") run two heats this long, and the best goes on.
+    # If set, a loader's settings ("loader/setting") run heats this long, and the best goes on.
     heat_seconds: float = 0.0
+    whole_epochs: bool = False  # where they are short
     start_method: str = "spawn"
 
 
@@ -71,11 +73,42 @@ def _verify(epoch: Iterable[dict], check: Check, rows: int | None, seconds: floa
         raise AssertionError("rows are not shuffled")
 
 
-def _consume(stream: Iterator[dict], seconds: float) -> tuple[int, float]:
-    count, began = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - began) < seconds:
-        count += _rows(next(stream))
-    return count, elapsed
+class _Turns:
+    """Each way to take a turn returns the rows before the clock started, the rest, and seconds."""
+
+    def __init__(self, epoch: Callable[[], Iterable[dict]]) -> None:
+        self._epoch, self._batches = epoch, iter(epoch())
+        self._rate = 0.0
+        next(self._batches)
+
+    def _read(self, seconds: float) -> tuple[int, float]:
+        count, began = 0, time.perf_counter()
+        while True:
+            for batch in self._batches:
+                count += _rows(batch)
+                if (elapsed := time.perf_counter() - began) > seconds:
+                    return count, elapsed
+            self._batches = iter(self._epoch())
+
+    def _by_the_clock(self, seconds: float) -> tuple[int, int, float]:
+        return self._read(_LEAD_SECONDS)[0], *self._read(seconds)
+
+    def _in_whole_epochs(self, seconds: float) -> tuple[int, int, float]:
+        lead, self._batches = sum(map(_rows, self._batches)), iter(())
+        count, began = 0, time.perf_counter()
+        for epochs in itertools.count(1):
+            for batch in self._epoch():  # held until the next has come, as in a training loop
+                count += _rows(batch)
+            elapsed = time.perf_counter() - began
+            if elapsed + elapsed / epochs / 2 > seconds:
+                return lead, count, elapsed
+
+    def take(self, seconds: float, epoch_rows: int | None) -> tuple[int, int, float]:
+        """Short epochs are timed whole, or the cost of starting one would hit only some turns."""
+        is_short = epoch_rows and epoch_rows < self._rate * _SHORT_EPOCH_SECONDS
+        lead, count, elapsed = (self._in_whole_epochs if is_short else self._by_the_clock)(seconds)
+        self._rate = max(self._rate, count / elapsed)
+        return lead, count, elapsed
 
 
 def _time(pipe: Connection, job: Callable[[], object]) -> None:
@@ -86,7 +119,9 @@ def _time(pipe: Connection, job: Callable[[], object]) -> None:
     pipe.send(time.perf_counter() - began)
 
 
-def _run(pipe: Connection, build: Build, check: Check, rows: int | None) -> None:
+def _run(
+    pipe: Connection, whole_epochs: bool, build: Build, check: Check, rows: int | None
+) -> None:
     import torch  # noqa: F401  (every loader needs it, so none is charged for it)
 
     multiprocessing.set_start_method("fork", force=True)  # Linux's default, not our spawn
@@ -94,13 +129,11 @@ def _run(pipe: Connection, build: Build, check: Check, rows: int | None) -> None
     pipe.recv()
     began = time.perf_counter()
     epoch = build()
-    stream = itertools.chain.from_iterable(epoch() for _ in itertools.count())
-    next(stream)
+    turns = _Turns(epoch)
     pipe.send(time.perf_counter() - began)
     while (order := pipe.recv())[0] == "turn":
-        lead, _ = _consume(stream, _LEAD_SECONDS)
-        pipe.send((lead, *_consume(stream, order[1])))
-    del stream
+        pipe.send(turns.take(order[1], rows if whole_epochs else None))
+    del turns
     _verify(epoch(), check, rows, order[1])
     pipe.send(None)
 
@@ -176,8 +209,12 @@ def _winners(runners: dict[str, _Runner], seconds: float) -> dict[str, _Runner]:
     for loader in dict.fromkeys(name.partition("/")[0] for name in runners):
         names = [name for name in runners if name.partition("/")[0] == loader]
         heats = dict.fromkeys(names if len(names) > 1 else (), 0.0)
-        for _, name in itertools.product(range(2), heats):
-            heats[name] = max(heats[name], runners[name].turn(seconds)[0])
+        for name in heats:
+            runners[name].turn(seconds)  # maps pages, and starts workers
+        for _ in range(2):
+            # One far behind has no second heat.
+            for name in [one for one in heats if heats[one] >= max(heats.values()) / 2]:
+                heats[name] = max(heats[name], runners[name].turn(seconds)[0])
         best = max(names, key=heats.get)
         winners[best] = runners[best]
         winners[best].result.heats = {name.partition("/")[2]: heats[name] for name in heats}
@@ -200,7 +237,9 @@ def race(
     plan, own_checks, runners = plan or Plan(), own_checks or {}, {}
     with ExitStack() as stack:
         for name, build in builds.items():
-            runner = _Runner(name, plan, _run, build, *own_checks.get(name, (check, rows)))
+            runner = _Runner(
+                name, plan, _run, plan.whole_epochs, build, *own_checks.get(name, (check, rows))
+            )
             runners[name] = stack.enter_context(closing(runner))
             runner.start()
             runner.result.setting = name.partition("/")[2]

@@ -20,7 +20,7 @@ from benchmarks.workloads import WORKLOAD_NAMES, WORKLOADS, Workload
 __all__ = ["LOADERS", "TARGETS", "WORKER_COUNTS", "best_of_each", "measure", "print_rates", "run"]
 
 # Each process is forked from one that has imported every library, so none is charged for imports.
-PLAN = Plan(turn_seconds=0.5, heat_seconds=0.25, start_method="forkserver")
+PLAN = Plan(turn_seconds=0.5, heat_seconds=0.25, whole_epochs=True, start_method="forkserver")
 LOADERS = {
     setting: build for name, one in ENTRANTS.items() for setting, build in one.builds(name).items()
 }
@@ -122,7 +122,9 @@ def run(
     modules = [ENTRANTS[name].module for name in entrants]
     multiprocessing.set_forkserver_preload([__name__, *modules])
     raced, waited = {}, {}
-    for name in workloads:
+    later = list(workloads)
+    while later:
+        name = later.pop(0)
         workload = WORKLOAD_NAMES[name]
         is_main = workload in WORKLOADS  # the others are there for one target each
         running = [one for one in entrants if is_main or one == "ladle" or (name, one) in TARGETS]
@@ -137,6 +139,8 @@ def run(
             waited[name] = _waiting(workload, root)
             what = f"{name}: waiting between {STEP_SECONDS * 1e3:g} ms steps that hold the GIL"
             targets.under(what, 100 * waited[name].between_steps, MOST_WAITING_PERCENT, "%")
-        shutil.rmtree(workload.folder(root))  # a tmpfs shares the RAM with the next one's copies
+        # A tmpfs shares the RAM with the next workload's copies.
+        if workload.folder(root) not in {WORKLOAD_NAMES[one].folder(root) for one in later}:
+            shutil.rmtree(workload.folder(root))
         if out:
             results.write(out, raced, waited)

@@ -89,4 +89,4 @@ IMAGES_F32 = Workload("images-f32", _IMAGE, 13_000, 16, 64, normalise=True)
 SQUAD = Workload("squad", _SQUAD, 30_000, 0, 64)
 WORKLOADS = (TABULAR, SMALL, IMAGES, IMAGES_F32, SQUAD)
 TABULAR_32 = replace(TABULAR, name="tabular-32", batch_size=32)
-WORKLOAD_NAMES = {workload.name: workload for workload in (*WORKLOADS, TABULAR_32)}
+WORKLOAD_NAMES = {workload.name: workload for workload in (TABULAR_32, *WORKLOADS)}

@@ -63,6 +63,8 @@ def _collate(workload: Workload, rows: list[bytes]) -> dict:
 
 def epochs(workload: Workload, folder: Path, scratch: Path, workers: int) -> Epoch:
     convert(workload, folder, scratch)
+    if workers:  # else they share chunks, and read a shared one whole for each block of rows
+        os.environ["LITDATA_POSIX_FAST"] = "1"
     # Decoding many rows at once is twice as fast for small ones, and a third as fast for large.
     together = 0 if workload.row_bytes > _LARGE_ROW_BYTES else "auto"
     loader = litdata.StreamingDataLoader(

@@ -11,6 +11,8 @@ from benchmarks.loaders import Epoch, indexed_epochs, normalise_tensor
 from benchmarks.rows import Arrays
 from benchmarks.workloads import Workload
 
+_HUGE_BYTES = 2**22  # from here on NumPy asks for huge pages, which torch's own outputs lack
+
 
 def _layouts(workload: Workload, scratch: Path) -> dict[str, dict]:
     return {
@@ -39,10 +41,19 @@ def epochs(workload: Workload, folder: Path, scratch: Path, threads: int) -> Epo
         name: MemoryMappedTensor.from_filename(**layout).as_subclass(torch.Tensor)
         for name, layout in _layouts(workload, scratch).items()
     }
+    on_huge_pages = workload.batch_size * workload.row_bytes >= _HUGE_BYTES
+
+    def selected(name: str, rows: torch.Tensor) -> torch.Tensor:
+        dtype, shape = workload.fields[name]
+        out = torch.from_numpy(np.empty((len(rows), *shape), dtype))
+        return torch.index_select(stored[name], 0, rows, out=out)
 
     def read(index: np.ndarray) -> dict:
         rows = torch.from_numpy(index)
-        batch = {name: values.index_select(0, rows) for name, values in stored.items()}
+        if on_huge_pages:
+            batch = {name: selected(name, rows) for name in stored}
+        else:
+            batch = {name: values.index_select(0, rows) for name, values in stored.items()}
         return normalise_tensor(batch) if workload.normalise else batch
 
     return indexed_epochs(workload, read, threads)
