@@ -1,12 +1,14 @@
 """Builds the C kernel. The rest of the packaging is in pyproject.toml."""
 
 import sys
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
 
 # The buffer protocol joined the stable ABI in 3.11, so 3.10 gets a build of its own.
-STABLE_ABI = sys.version_info >= (3, 11)
+# So does a free-threaded Python, for which setuptools refuses the stable ABI.
+STABLE_ABI = sys.version_info >= (3, 11) and not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 kernel = Extension(
     "ladle._native._kernel",
