@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _MAPPING = re.compile(r"Private_Dirty: +(\d+).*?Anonymous: +(\d+)", re.S)
-_SAMPLE_SECONDS, _SAMPLES_A_WALK = 0.005, 50
+_SAMPLE_SECONDS = 0.005
+_WALKING_SHARE = 0.04  # of one processor, or watching would slow a conversion down
 
 
 def family(process: int) -> Iterator[int]:
@@ -72,16 +73,17 @@ class MemoryPeak:
 
     @contextmanager
     def watching(self, workers: bool) -> Iterator[None]:
-        """The process's own counter costs microseconds to read. The workers' slows them down."""
+        """The process's own counter costs microseconds to read. Its workers' cost far more."""
         over = threading.Event()
 
         def watch() -> None:
-            samples = workers_bytes = 0
+            workers_bytes, next_walk = 0, 0.0
             while not over.wait(_SAMPLE_SECONDS):
-                if workers and samples % _SAMPLES_A_WALK == 0:
+                if workers and time.perf_counter() > next_walk:
+                    began = time.thread_time()
                     workers_bytes = _workers_bytes(self._process)
+                    next_walk = time.perf_counter() + (time.thread_time() - began) / _WALKING_SHARE
                 self.sample(workers_bytes)
-                samples += 1
 
         watcher = threading.Thread(target=watch)
         watcher.start()
