@@ -14,7 +14,7 @@ from benchmarks.report import Targets, machine
 from benchmarks.workloads import WORKLOAD_NAMES
 from ladle._native import KERNEL_NAME
 
-PARTS = ("throughput", "scale", "vision", "labels")
+PARTS = ("throughput", "scale", "vision", "labels", "sequences", "cold", "remote")
 
 
 def names_among(known: Collection[str], text: str) -> list[str]:
@@ -34,6 +34,12 @@ def main() -> int:
         type=Path,
         default=Path("/dev/shm"),
         help="where up to 12 GB of data goes meanwhile; a tmpfs keeps it warm (%(default)s)",
+    )
+    parser.add_argument(
+        "--disk",
+        type=Path,
+        default=Path("build"),
+        help="where the cold part's data goes instead, which must be a real disk (%(default)s)",
     )
     group = parser.add_argument_group("for the throughput part")
     for name, known in {"workloads": WORKLOAD_NAMES, "entrants": ENTRANTS}.items():
@@ -57,7 +63,9 @@ def main() -> int:
     print(f"{machine()}, Python {sys.version.split()[0]}, {KERNEL_NAME} kernel")
     targets = Targets()
     for part in arguments.parts or PARTS:
-        with tempfile.TemporaryDirectory(prefix="ladle-bench-", dir=arguments.dir) as root:
+        parent = (arguments.disk if part == "cold" else arguments.dir).resolve()
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="ladle-bench-", dir=parent) as root:
             run = importlib.import_module(f"benchmarks.{part}").run
             run(Path(root), targets, **(options if part == "throughput" else {}))
     return 0 if targets.print() else 1
