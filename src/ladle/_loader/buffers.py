@@ -25,6 +25,7 @@ class BufferPool:
         self._spare, self._obtain = spare, obtain
         self._free: dict[int, collections.deque[Array]] = {}
         self._lent: dict[int, tuple[weakref.ref[Array], Array]] = {}
+        self._take_back = _returner(weakref.ref(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BufferPool, (self._spare,)
@@ -42,7 +43,7 @@ class BufferPool:
             block = memory[-memory.ctypes.data % _ALIGNMENT :][:capacity]
         # The buffer protocol keeps `loan` alive for as long as any array, view or tensor uses it.
         loan = block[:size]
-        watch = weakref.ref(loan, _returner(weakref.ref(self)))
+        watch = weakref.ref(loan, self._take_back)
         self._lent[id(watch)] = watch, block
         return np.frombuffer(loan.data, dtype).reshape(shape)
 

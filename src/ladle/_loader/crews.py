@@ -3,8 +3,7 @@
 import os
 import pickle
 import sys
-import threading
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from ladle._loader.errands import Briefing, Errand
 from ladle._loader.fetching import Chunk, Fetcher
 from ladle._loader.handover import Handover
 from ladle._loader.processes import LANES, ProcessPool
+from ladle._loader.threads import Promise, Threads
 
-_THREAD_NAME = "ladle"
 _GRACE_SECONDS = 2  # for worker processes to finish what an abandoned pass had given them
 
 
@@ -29,9 +28,9 @@ class Crew:
         self.fetcher, self._handover = fetcher, handover
         self.ahead = chunks_ahead(workers) if workers else 0
         self.process = os.getpid()
-        self._threads = ThreadPoolExecutor(max(workers, 1), _THREAD_NAME)
+        self._threads = Threads(workers)
 
-    def submit(self, steps: range) -> "Future[Chunk]":
+    def submit(self, steps: range) -> Promise[Chunk]:
         return self._threads.submit(self.make, steps)
 
     def make(self, steps: range) -> Chunk:
@@ -44,9 +43,8 @@ class Crew:
         self.fetcher.dataset._check()
 
     def dismiss(self) -> None:
-        # The garbage collector may close a pass on one of these threads, which cannot join itself.
-        inside = threading.current_thread().name.startswith(f"{_THREAD_NAME}_")
-        self._threads.shutdown(wait=not inside, cancel_futures=True)
+        self._threads.cancel()
+        self._threads.join()
 
 
 class ExecutorCrew(Crew):
@@ -65,7 +63,7 @@ class ExecutorCrew(Crew):
         self._theirs: set[Future[Chunk | None]] = set()
         self._is_first, self._is_dismissed = True, False
 
-    def submit(self, steps: range) -> "Future[Chunk]":
+    def submit(self, steps: range) -> Promise[Chunk]:
         future, self._is_first = self._send(steps, in_full=self._is_first), False
         return self._threads.submit(self._collect, future, steps)
 
@@ -111,13 +109,7 @@ class ProcessCrew(Crew):
     ) -> None:
         super().__init__(fetcher, handover, LANES * workers)
         self._pool = pool
-        self._unfinished: set[Future[Chunk]] = set()
         pool.check(fetcher.allocate)
-
-    def submit(self, steps: range) -> "Future[Chunk]":
-        self._unfinished = {future for future in self._unfinished if not future.done()}
-        self._unfinished.add(future := super().submit(steps))
-        return future
 
     def make(self, steps: range) -> Chunk:
         return self._prepared(self._pool.fetch(self.fetcher, steps))
@@ -126,7 +118,7 @@ class ProcessCrew(Crew):
         self._pool.check(self.fetcher.allocate)
 
     def dismiss(self) -> None:
-        running = [future for future in self._unfinished if not future.cancel()]
-        if wait(running, _GRACE_SECONDS).not_done:
+        self._threads.cancel()
+        if not self._threads.join(_GRACE_SECONDS):
             self._pool.close()
         super().dismiss()

@@ -1,6 +1,7 @@
 """Makes batches: the work that is done ahead of the consumer."""
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +46,8 @@ class Fetcher(NamedTuple):
         if self.scout is not None:
             size = self.schedule.size
             self.scout.announce(steps.start * size, steps.stop * size - 1, self.dataset._expect)
-        keys, ends = self.order.deal(map(self.schedule.spans, steps), self._lengths_of)
+        spans, ends = self.schedule.spans_of(steps)
+        keys = self.order.deal(spans, ends[-1], self._lengths_of)
         if self.pipeline.is_ragged:  # each batch is padded to a width of its own
             batches = list(map(self._read, _cut(keys, ends)))
         else:
@@ -77,8 +79,11 @@ class Fetcher(NamedTuple):
         return np.asarray(self.dataset._read(index, Reading([name], seeds=index))[name])
 
 
-def _cut(rows: Batch, ends: list[int]) -> list[Batch]:
+def _cut(rows: Batch, ends: Sequence[int]) -> list[Batch]:
     if len(ends) == 1:
         return [rows]
+    if isinstance(ends, range):  # equal parts, which NumPy cuts with no Python for each
+        cut = [values.reshape(len(ends), ends.step, *values.shape[1:]) for values in rows.values()]
+        return [dict(zip(rows, batch, strict=False)) for batch in zip(*cut, strict=False)]
     parts = map(slice, [0, *ends], ends)
     return [{name: values[part] for name, values in rows.items()} for part in parts]

@@ -3,10 +3,10 @@
 import collections
 import os
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
 
 from ladle._loader.crews import Crew
 from ladle._loader.fetching import Chunk
+from ladle._loader.threads import Promise
 
 _AHEAD_BYTES = 2**25  # all chunks in the making, unless single batches are larger
 _CHUNK_STEPS = 128
@@ -20,7 +20,7 @@ def prefetch(hire: Callable[[], Crew]) -> Generator[Chunk, None, None]:
     fitting = _AHEAD_BYTES // max(crew.ahead, 4) // crew.fetcher.batch_bytes
     most_steps = min(max(fitting, 1), _CHUNK_STEPS)
     size = 1  # the first batch should not wait for others
-    pending: collections.deque[Future[Chunk]] = collections.deque()
+    pending: collections.deque[Promise[Chunk]] = collections.deque()
     delivered = submitted = schedule.first_step
 
     def top_up() -> None:
@@ -32,7 +32,7 @@ def prefetch(hire: Callable[[], Crew]) -> Generator[Chunk, None, None]:
 
     try:
         while delivered < schedule.steps:
-            if crew.process != os.getpid():  # a fork copies the futures, but not their threads
+            if crew.process != os.getpid():  # a fork copies the promises, but not their threads
                 crew, submitted = hire(), delivered
                 pending.clear()
             if crew.ahead:

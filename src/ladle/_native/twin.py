@@ -146,6 +146,26 @@ def locate(starts: Index, values: Index, found: Index, /) -> None:
     found[:] = np.maximum(np.searchsorted(starts, values, side="right") - 1, 0)
 
 
+def used_bytes(rows: Array, count: int, pad: bytes, least: int, /) -> int:
+    """Where the last item that is not `pad` ends, in any of `count` rows; or `least` if more."""
+    if not rows.size:
+        return least
+    items = rows.reshape(-1).view(np.uint8).reshape(count, -1, len(pad))
+    real = np.flatnonzero((items != np.frombuffer(pad, np.uint8)).any(axis=(0, 2)))
+    return max(least, (int(real.max(initial=-1)) + 1) * len(pad))
+
+
+def stitch(rows: Array, count: int, front: bytes, out: Array, /) -> None:
+    """Fill each of the `count` rows of `out` with `front`, and then as much of its row as fits."""
+    if out.size:
+        source, target = (
+            one.reshape(-1).view(np.uint8).reshape(count, one.nbytes // count)
+            for one in (rows, out)
+        )
+        target[:, : len(front)] = np.frombuffer(front, np.uint8)
+        target[:, len(front) :] = source[:, : target.shape[1] - len(front)]
+
+
 class _Files(NamedTuple):
     sources: tuple[bytes | memoryview, ...]
     stamps: Index

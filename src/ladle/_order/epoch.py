@@ -1,6 +1,5 @@
 """An epoch's order: from positions to rows and their seeds. A stored format."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -47,14 +46,8 @@ class EpochOrder:
         if bucket_by is not None:
             self._buckets = Buckets(length, global_batch_size, bool(shuffle), seed, epoch)
 
-    def deal(self, steps: Iterable[list[Span]], lengths_of: LengthsOf) -> tuple[Batch, list[int]]:
-        """The three keys for the rows of several steps, and where each step's rows end."""
-        spans, ends, rows = [], [], 0
-        for step in steps:
-            for span in step:
-                spans.append(span)
-                rows += span[1]
-            ends.append(rows)
+    def deal(self, spans: list[Span], rows: int, lengths_of: LengthsOf) -> Batch:
+        """The three keys for the positions in these spans, of which there are `rows`."""
         positions, seeds = np.empty(rows, np.int64), np.empty(rows, np.int64)
         weights = np.empty(rows, np.float32)
         kernel.deal(spans, self._seed_key, positions, seeds, weights)
@@ -62,7 +55,7 @@ class EpochOrder:
             index = self._rows_at(positions)
         else:
             index = self._buckets.rows(positions, self._rows_at, lengths_of)
-        return {INDEX: index, WEIGHT: weights, SEED: seeds}, ends
+        return {INDEX: index, WEIGHT: weights, SEED: seeds}
 
     def _rows_at(self, positions: Index) -> Index:
         """It may overwrite the positions."""

@@ -1,5 +1,7 @@
 """Batch boundaries, rank shares and weights, in positions of the epoch's order."""
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 LAST_BATCH_MODES = ("keep", "pad", "merge", "drop")
@@ -47,8 +49,8 @@ class Schedule:
         self.first_step = self.steps
         if start.rows < self._end:
             self.first_step = min(start.rows // global_batch_size, self.steps - 1)
-        self.own_first, own_rows = share(global_batch_size, world_size, rank)
-        self.usual_rows = max(own_rows, 1)
+        self.own_first, self._own_rows = share(global_batch_size, world_size, rank)
+        self.usual_rows = max(self._own_rows, 1)
         self._least_rows = self.usual_rows if last_batch == "pad" else 1
 
     def _boundary(self, step: int) -> int:
@@ -75,6 +77,24 @@ class Schedule:
             spans.append((first, filler, 0.0))
             count += filler
         return spans
+
+    def spans_of(self, steps: range) -> tuple[list[Span], Sequence[int]]:
+        """The spans of consecutive steps, and where each step's rows end among them all."""
+        size, rows, accumulate = self.size, self._own_rows, self._accumulate
+        # Away from the epoch's ends, steps differ only in where they begin.
+        if (
+            self.first_step + accumulate <= steps.start
+            and steps.stop + accumulate <= self.steps
+            and rows
+        ):
+            weight, first = self._world_size / size, steps.start * size + self.own_first
+            ends = range(rows, rows * len(steps) + 1, rows)
+            if rows == size:
+                return [(first, rows * len(steps), weight)], ends
+            return [(at, rows, weight) for at in range(first, steps.stop * size, size)], ends
+        each = [self.spans(step) for step in steps]
+        counts = (sum(count for _, count, _ in spans) for spans in each)
+        return [span for spans in each for span in spans], list(itertools.accumulate(counts))
 
     def position_after(self, step: int) -> Position:
         if step + 1 >= self.steps:

@@ -36,10 +36,13 @@ class Pipeline:
         self.is_empty = not self._stages
         self.is_ragged = any(field._is_ragged for field in fields.values())
         self._fused: Sequence[Step] = ()
+        self._fixed: dict[str, Recipe] = {}  # the recipes, if they draw nothing
         if self._stages and isinstance(leading := self._stages[0], _Steps) and not self.is_ragged:
             recipes, unfused = fuse(leading, fields, np.empty(0, np.int64))
             self._fused = leading[: len(leading) - len(unfused)]
             self._stages[:1] = [_Steps(unfused)] if unfused else []
+            if all(recipe.geometry is None for recipe in recipes.values()):
+                self._fixed = recipes
             fields = fields | {name: recipe.result for name, recipe in recipes.items()}
         self.is_all_fused = not self._stages
         self.row_bytes = sum(map(field_bytes, fields.values()))
@@ -56,7 +59,7 @@ class Pipeline:
             batch = _run(stage, batch, np.empty)
 
     def recipes(self, seeds: Index) -> dict[str, Recipe]:
-        return fuse(self._fused, self._fields, seeds)[0]
+        return self._fixed or fuse(self._fused, self._fields, seeds)[0]
 
     def finish(self, batch: Batch, allocate: Allocate) -> Batch:
         for stage in self._stages:

@@ -1,31 +1,47 @@
 """Built-in transforms along the sequence axis, a row's first. Neighbours in a list share a copy."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ladle._arguments import constant_for, field_names
 from ladle._dataset.fields import length_name
+from ladle._native import kernel
 from ladle._order.epoch import ROW_KEYS
 from ladle._transforms.fusion import FieldNames
 from ladle._types import Allocate, Array, Batch
 
 
-class _Draft(NamedTuple):
-    """Sequences that are yet to be put together: some constants, and then the values."""
+class _Draft:
+    """Sequences that are yet to be put together: `front` columns of constants, then the values."""
 
-    constants: tuple[Array, ...]
-    values: Array
+    __slots__ = ("column_items", "constants", "front", "values", "width")
+
+    def __init__(self, values: Array) -> None:
+        self.values = np.ascontiguousarray(values)
+        self.column_items = math.prod(values.shape[2:])
+        self.constants, self.front = b"", 0
+        self.width = values.shape[1]  # with the front, and without what has been trimmed
+
+    def used_width(self, pad: Array, least: int) -> int:
+        """The front counts as used."""
+        values, skipped = self.values, max(least - self.front, 0)
+        if values.dtype.kind in "fc":  # which have two zeros, and many NaNs
+            rest = values[:, skipped:]
+            real = (rest != pad if pad == pad else rest == rest).any(axis=(0, *range(2, rest.ndim)))
+            return self.front + skipped + int(np.flatnonzero(real).max(initial=-1)) + 1
+        column = max(self.column_items * values.itemsize, values.itemsize)
+        used = kernel.used_bytes(values, len(values), pad.tobytes(), skipped * column)
+        return self.front - (-used // column)
 
     def finished(self, allocate: Allocate) -> Array:
-        front, (rows, width, *rest) = len(self.constants), self.values.shape
-        if not front and self.values.flags.c_contiguous:
-            return self.values
-        out = allocate((rows, front + width, *rest), self.values.dtype)
-        for place, constant in enumerate(self.constants):
-            out[:, place] = constant
-        out[:, front:] = self.values
+        values = self.values
+        if not self.front and self.width == values.shape[1]:
+            return values
+        out = allocate((len(values), self.width, *values.shape[2:]), values.dtype)
+        kernel.stitch(values, len(values), self.constants, out)
         return out
 
 
@@ -44,8 +60,8 @@ class SequenceEdit:
         """A new batch. The arrays of the one given are left as they are."""
         return run_edits([self], dict(batch), np.empty)
 
-    def _edit(self, drafts: dict[str, _Draft], batch: Batch) -> dict[str, _Draft]:
-        """It may replace the batch's lengths."""
+    def _edit(self, drafts: dict[str, _Draft], batch: Batch) -> None:
+        """Changes the drafts, and may replace the batch's lengths."""
         raise NotImplementedError
 
     def _constant(self, name: str, draft: _Draft) -> Array:
@@ -54,14 +70,18 @@ class SequenceEdit:
         return self._constants[dtype]
 
     def _targets(self, batch: Batch) -> Sequence[str]:
-        usable = [n for n, one in batch.items() if isinstance(one, np.ndarray) and one.ndim > 1]
-        if self._names is None and len(usable) != 1:
-            raise ValueError(f"{self} cannot tell which field to work on. Pass field= of {usable}.")
-        for name in self._names or ():
-            if name not in usable:
+        names = self._names or [name for name in batch if _has_sequences(batch[name])]
+        if len(names) != 1 and self._names is None:
+            raise ValueError(f"{self} cannot tell which field to work on. Pass field= of {names}.")
+        for name in names:
+            if not _has_sequences(batch.get(name)):
                 fields = [name for name in batch if name not in ROW_KEYS]
                 raise ValueError(f"{self} needs a field {name!r} of sequences, among {fields}.")
-        return self._names or usable
+        return names
+
+
+def _has_sequences(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.ndim > 1 and not values.dtype.hasobject
 
 
 class Prepend(SequenceEdit):
@@ -76,15 +96,16 @@ class Prepend(SequenceEdit):
     def __init__(self, value: Any, field: FieldNames = None) -> None:
         super().__init__(value, field)
 
-    def _edit(self, drafts: dict[str, _Draft], batch: Batch) -> dict[str, _Draft]:
+    def _edit(self, drafts: dict[str, _Draft], batch: Batch) -> None:
         for name in map(length_name, drafts):
             if name in batch:
                 lengths = np.asarray(batch[name])
                 batch[name] = lengths + (1 if lengths.itemsize > 2 else np.ones(1, np.int32))
-        return {
-            name: draft._replace(constants=(self._constant(name, draft), *draft.constants))
-            for name, draft in drafts.items()
-        }
+        for name, draft in drafts.items():
+            column = self._constant(name, draft).tobytes() * draft.column_items
+            draft.constants = column + draft.constants
+            draft.front += 1
+            draft.width += 1
 
 
 class TrimPadding(SequenceEdit):
@@ -102,26 +123,28 @@ class TrimPadding(SequenceEdit):
     def __init__(self, pad_value: Any = 0, field: FieldNames = None) -> None:
         super().__init__(pad_value, field)
 
-    def _edit(self, drafts: dict[str, _Draft], batch: Batch) -> dict[str, _Draft]:
+    def _edit(self, drafts: dict[str, _Draft], batch: Batch) -> None:
         width = 1
         # The smallest first: the others are then searched only beyond its end.
-        for name, draft in sorted(drafts.items(), key=lambda item: item[1].values.size):
-            front, pad = len(draft.constants), self._constant(name, draft)
-            width = max(width, front, int(np.max(batch.get(length_name(name), 0), initial=0)))
-            rest = draft.values[:, width - front :]
-            real = rest != pad if pad == pad else rest == rest  # NaN is unequal to itself
-            if real.any():
-                columns = real.any(axis=0).reshape(real.shape[1], -1).any(axis=1)
-                width += int(np.flatnonzero(columns)[-1]) + 1
-        return {
-            name: draft._replace(values=draft.values[:, : width - len(draft.constants)])
-            for name, draft in drafts.items()
-        }
+        for name in sorted(drafts, key=lambda name: drafts[name].column_items):
+            draft = drafts[name]
+            if length_name(name) in batch:
+                width = max(width, int(np.max(batch[length_name(name)], initial=0)))
+            width = draft.used_width(self._constant(name, draft), width)
+        for draft in drafts.values():
+            draft.width = min(draft.width, width)
 
 
 def run_edits(edits: Sequence[SequenceEdit], batch: Batch, allocate: Allocate) -> Batch:
     batch, drafts = dict(batch), dict[str, _Draft]()
     for edit in edits:
-        theirs = {n: drafts.get(n) or _Draft((), batch[n]) for n in edit._targets(batch)}
-        drafts |= edit._edit(theirs, batch)
-    return batch | {name: draft.finished(allocate) for name, draft in drafts.items()}
+        theirs = {}
+        for name in edit._targets(batch):
+            draft = drafts.get(name)
+            if draft and draft.width < draft.front + draft.values.shape[1]:  # trimmed already
+                batch[name], draft = draft.finished(allocate), None
+            theirs[name] = drafts[name] = draft or _Draft(batch[name])
+        edit._edit(theirs, batch)
+    for name, draft in drafts.items():
+        batch[name] = draft.finished(allocate)
+    return batch

@@ -13,6 +13,10 @@ _TENSOR_CHARS = frozenset("?bBhHiIlLqQefdFD")
 
 def as_tensors(batch: Batch) -> Batch:
     """Shares the arrays' memory. Strings, dates and records have no tensor, and stay arrays."""
+    try:
+        return dict(zip(batch, map(torch.from_numpy, batch.values()), strict=False))
+    except (TypeError, ValueError):
+        pass
     return {
         name: torch.from_numpy(values)
         if isinstance(values, np.ndarray) and values.dtype.char in _TENSOR_CHARS
@@ -33,9 +37,11 @@ class TensorHandover(Handover):
         super().__init__(allocate)
         self._device = device
 
+    def prepare(self, batches: list[Batch]) -> list[Batch]:
+        return list(map(as_tensors, batches))
+
     def deliver(self, batch: Batch) -> Batch:
-        tensors = as_tensors(batch)
-        return tensors if self._device is None else moved(tensors, self._device)
+        return batch if self._device is None else moved(batch, self._device)
 
 
 class CudaHandover(Handover):

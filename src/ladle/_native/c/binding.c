@@ -6,7 +6,7 @@
 #include "kernel.h"
 
 /* Winning the GIL back can take 5 ms, so work of a few microseconds keeps it. */
-enum { WORTH_RELEASING = 4096 };
+enum { WORTH_RELEASING = 4096, BYTES_A_VALUE = 64 /* copied in the time that one is permuted */ };
 
 #define CAPSULE "ladle files"
 
@@ -115,6 +115,43 @@ static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *args) {
     PyBuffer_Release(&starts);
     PyBuffer_Release(&values);
     PyBuffer_Release(&found);
+    return none_unless_error();
+}
+
+static PyObject *used_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer rows, pad;
+    long long count, used;
+    if (!PyArg_ParseTuple(args, "y*Ly*L", &rows, &count, &pad, &used)) return NULL;
+    const int64_t row_bytes = count > 0 ? rows.len / count : 0;
+    const int ok = require(count >= 0 && row_bytes * count == rows.len && pad.len > 0 &&
+                               row_bytes % pad.len == 0 && used >= 0 && used % pad.len == 0,
+                           "bad buffer sizes");
+    if (ok && used < row_bytes) {
+        PyThreadState *thread = release_for((row_bytes - used) * count / BYTES_A_VALUE);
+        used = ladle_used_bytes(rows.buf, count, row_bytes, pad.buf, pad.len, used);
+        reacquire(thread);
+    }
+    PyBuffer_Release(&rows);
+    PyBuffer_Release(&pad);
+    return ok ? PyLong_FromLongLong(used) : NULL;
+}
+
+static PyObject *stitch(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer rows, front, out;
+    long long count;
+    if (!PyArg_ParseTuple(args, "y*Ly*w*", &rows, &count, &front, &out)) return NULL;
+    const int64_t row_bytes = count > 0 ? rows.len / count : 0;
+    const int64_t out_bytes = count > 0 ? out.len / count : front.len;
+    if (require(count >= 0 && row_bytes * count == rows.len && out_bytes * count == out.len &&
+                    front.len <= out_bytes && out_bytes - front.len <= row_bytes,
+                "bad buffer sizes")) {
+        PyThreadState *thread = release_for(out.len / BYTES_A_VALUE);
+        ladle_stitch(rows.buf, count, row_bytes, front.buf, front.len, out.buf, out_bytes);
+        reacquire(thread);
+    }
+    PyBuffer_Release(&rows);
+    PyBuffer_Release(&front);
+    PyBuffer_Release(&out);
     return none_unless_error();
 }
 
@@ -323,6 +360,8 @@ static PyMethodDef methods[] = {
     {"deal", deal, METH_VARARGS, NULL},
     {"blend", blend, METH_VARARGS, NULL},
     {"locate", locate, METH_VARARGS, NULL},
+    {"used_bytes", used_bytes, METH_VARARGS, NULL},
+    {"stitch", stitch, METH_VARARGS, NULL},
     {"open_files", open_files, METH_VARARGS, NULL},
     {"sweep", sweep, METH_O, NULL},
     {"gather", gather, METH_VARARGS, NULL},

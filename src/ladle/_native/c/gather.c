@@ -7,6 +7,7 @@
 enum {
     BLOCK = WATCHED_ROWS,
     AHEAD = 16,
+    NEAR_BYTES = 4096,      /* the processor finds a longer row's later lines by itself */
     BEYOND_CACHE = 2 << 20, /* an output that will have left the cache before it is used */
 };
 
@@ -103,8 +104,11 @@ INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t
         if (i < 0) continue;
         const char *from = rows->from[i];
         char *to = column->out + rows->slot[i] * column->out_bytes;
+        const char *next = i + 1 < rows->count && bytes <= NEAR_BYTES ? rows->from[i + 1] : NULL;
+        if (how == COOKED && next)
+            for (int64_t at = LINE; at < bytes; at += LINE) __builtin_prefetch(next + at);
         if (how == PLAIN) memcpy(to, from, (size_t)bytes);
-        else if (how == STREAMED) streaming_copy(to, from, bytes);
+        else if (how == STREAMED) streaming_copy(to, from, bytes, bytes >= 16 * LINE ? next : NULL);
         else ladle_cook(column->recipe, rows->slot[i], from, to, work->scratch, work->streaming);
         if (ladle_row_was_cut(rows->file[i], from, bytes)) return rows->file[i];
     }

@@ -179,6 +179,13 @@ int ladle_copy(ladle_files *, const ladle_range *, int64_t count, char *out, int
                int wary, ladle_fault *);
 void ladle_advise(ladle_files *, const ladle_range *, int64_t count, int wanted);
 
+/* sequences.c */
+
+int64_t ladle_used_bytes(const char *rows, int64_t count, int64_t row_bytes, const char *pad,
+                         int64_t item, int64_t used);
+void ladle_stitch(const char *rows, int64_t count, int64_t row_bytes, const char *front,
+                  int64_t front_bytes, char *out, int64_t out_bytes);
+
 /* extents.c */
 
 /* Returns whether anything came from a disk. */

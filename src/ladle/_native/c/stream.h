@@ -16,8 +16,10 @@ INLINE int can_stream(void) { return __builtin_cpu_supports("avx2"); }
 /* Makes the stores visible to other threads. */
 INLINE void end_streaming(void) { _mm_sfence(); }
 
-/* Needs whole, aligned vectors, or else a line's length at least. */
-AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes) {
+/* Needs whole, aligned vectors, or else a line's length at least. It requests as much of
+ * `next`, if that is not NULL, along the way. */
+AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes,
+                                       const char *next) {
     int64_t at = 0, end = bytes;
     if (((uintptr_t)to | (uintptr_t)bytes) % 32) { /* a line must not get stores of both kinds */
         at = (int64_t)(-(uintptr_t)to % LINE);
@@ -25,15 +27,18 @@ AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes
         memcpy(to, from, (size_t)at);
         memcpy(to + end, from + end, (size_t)(bytes - end));
     }
-    for (; at < end; at += 32)
+    for (; at < end; at += 32) {
+        if (next && !(at & 32)) __builtin_prefetch(next + at);
         _mm256_stream_si256((__m256i *)(to + at), _mm256_loadu_si256((const __m256i *)(from + at)));
+    }
 }
 
 #else
 #define AVX2
 INLINE int can_stream(void) { return 0; }
 INLINE void end_streaming(void) {}
-INLINE void streaming_copy(char *to, const char *from, int64_t bytes) {
+INLINE void streaming_copy(char *to, const char *from, int64_t bytes,
+                                       const char *next) {
     memcpy(to, from, (size_t)bytes);
 }
 #endif
