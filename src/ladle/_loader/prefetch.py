@@ -2,6 +2,7 @@
 
 import collections
 import os
+import sys
 from collections.abc import Callable, Generator
 
 from ladle._loader.crews import Crew
@@ -16,6 +17,7 @@ _CHUNK_SECONDS = 0.01  # of computing: enough to make a chunk's own cost small
 def prefetch(hire: Callable[[], Crew]) -> Generator[Chunk, None, None]:
     """The rest of the crew's schedule. Closing the generator ends its threads."""
     crew = hire()
+    is_finalizing = sys.is_finalizing  # by then the threads have ended, and globals may be gone
     schedule = crew.fetcher.schedule
     fitting = _AHEAD_BYTES // max(crew.ahead, 4) // crew.fetcher.batch_bytes
     most_steps = min(max(fitting, 1), _CHUNK_STEPS)
@@ -55,7 +57,7 @@ def prefetch(hire: Callable[[], Crew]) -> Generator[Chunk, None, None]:
                 top_up()
             yield chunk
     finally:
-        if crew.process == os.getpid():
+        if not is_finalizing() and crew.process == os.getpid():
             crew.dismiss()
             if crew.fetcher.scout is not None:
                 crew.fetcher.scout.stop()
