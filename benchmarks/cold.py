@@ -11,14 +11,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import ladle
 from benchmarks.limits import anonymous_bytes, bytes_from_disk, drop_cache, memory_limit
 from benchmarks.report import Targets, table
-from benchmarks.scale import in_fresh_process
+from benchmarks.scale import in_fresh_process, median_seconds
 from benchmarks.workloads import IMAGES, TABULAR, Workload
+from ladle._loader.scouting import Scout
+from ladle._native import kernel
+from ladle._storage.table import FileTable
 
 SMALL_ROWS = replace(TABULAR, rows=16_000_000, files=64)
 LARGE_ROWS = replace(IMAGES, rows=27_000, files=32)
@@ -162,6 +166,34 @@ def _global_shuffle(workload: Workload, folder: Path, least: float, targets: Tar
     targets.at_least(f"cold global shuffle over plain memmaps, {what}", ratio, least)
 
 
+def _cost_when_warm(folder: Path, shuffle: bool | str) -> float:
+    """The time of a stretch of batches, over that with no watching and no announcing."""
+    loader = ladle.Loader(ladle.open(folder), SMALL_ROWS.batch_size, shuffle=shuffle)
+    for _ in itertools.chain(loader, loader):
+        pass
+    before = bytes_from_disk()
+
+    def stretch() -> None:
+        loader.set_epoch(loader.epoch + 1)
+        for _ in itertools.islice(loader, 2500):
+            pass
+
+    def unwatched(self: FileTable, index: np.ndarray, columns: list, planned: bool) -> None:
+        self._raise(kernel.gather(self._handle, index, columns, False))
+
+    def without() -> None:
+        with (
+            mock.patch.object(FileTable, "gather", unwatched),
+            mock.patch.object(Scout, "worth_sending", return_value=None),
+        ):
+            stretch()
+
+    seconds = median_seconds({"with": stretch, "without": without}, 41)
+    if bytes_from_disk() - before > 2**24:
+        raise AssertionError(f"{folder} did not stay in memory")
+    return 100 * (seconds["with"] / seconds["without"] - 1)
+
+
 def run(root: Path, targets: Targets) -> None:
     with tempfile.TemporaryDirectory(prefix="ladle-bench-", dir=root) as scratch:
         folder = SMALL_ROWS.write(Path(scratch))
@@ -170,6 +202,9 @@ def run(root: Path, targets: Targets) -> None:
         readers = {"ladle": partial(with_ladle, shuffle=True)}
         title = "A globally shuffled epoch of 256-byte rows that fit in memory, from cold"
         _compare(title, readers, SMALL_ROWS, folder, np.inf, None)
+        for shuffle in (True, "block"):
+            cost = in_fresh_process(_cost_when_warm, folder, shuffle)
+            targets.under(f"read-ahead's cost when warm, shuffle={shuffle}", cost, 5, "%")
     folder = LARGE_ROWS.write(root)
     _global_shuffle(LARGE_ROWS, folder, 3, targets)
     epoch = in_fresh_process(_run, readers["ladle"], LARGE_ROWS, folder, np.inf, LIMIT)

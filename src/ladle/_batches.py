@@ -41,6 +41,8 @@ def split_batch(batch: Mapping[str, Any], n: int) -> list[Batch]:
 
 def rows_of(values: Any) -> int | None:
     """None for what has no rows, such as a number."""
+    if type(values) is np.ndarray:
+        return len(values) if values.ndim else None
     if isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", None) == 0:
         return None
     return len(values) if hasattr(values, "__len__") else None

@@ -87,8 +87,9 @@ def test_a_machine_reads_its_own_share_of_the_blocks(machines, global_batch):
 
 def test_default_sizes_follow_the_row_size_and_the_length():
     assert BlockSizes.chosen(2**24, 256, None, None) == (1024, 1024 * 1024)
-    assert BlockSizes.chosen(10**7, 150_528, None, None) == (4, 4 * 4096)
+    assert BlockSizes.chosen(10**7, 150_528, None, None) == (6, 6 * 4096)
     assert BlockSizes.chosen(10**6, 10**7, None, None) == (1, 4096)
+    assert BlockSizes.chosen(2**22, 256, None, None) == (512, 512 * 1024)
     assert BlockSizes.chosen(10**5, 256, None, None) == (256, 256 * 256)
     assert BlockSizes.chosen(2**24, 256, 10, None) == (10, 10 * 4096)
     assert BlockSizes.chosen(2**24, 256, None, 5000) == (4, 5000)

@@ -25,6 +25,26 @@ def test_fields_that_are_trimmed_together_keep_the_widest_ones_width():
     assert (got["x"].shape, got["letters"].shape) == ((2, 4), (2, 4, 3))
 
 
+def test_each_field_can_have_a_value_of_its_own():
+    batch = {"x": WORDS, "y": np.where(WORDS, WORDS, -100)}
+    got = TrimPadding({"x": 0, "y": -100})(Prepend({"x": 1, "y": -100})(batch))
+    assert got["x"].tolist() == [[1, 5, 0, 6], [1, 7, 0, 0]]
+    assert got["y"].tolist() == [[-100, 5, -100, 6], [-100, 7, -100, -100]]
+
+
+@pytest.mark.parametrize("dtype", ["u1", ">i2", "i8", "f4", "?", "M8[s]"])
+@pytest.mark.parametrize("shape", [(0, 4), (3, 0), (3, 9, 0), (3, 9), (70, 300, 16)])
+def test_any_dtype_and_shape_matches_numpy(either_kernel, dtype, shape):
+    x = np.random.default_rng(0).integers(0, 3, shape).astype(dtype)
+    x[:, shape[1] * 2 // 3 :] = 0
+    padded = np.insert(x, 0, 1, axis=1)
+    used = (padded != np.zeros((), dtype)).any(axis=(0, *range(2, x.ndim)))
+    width = np.flatnonzero(used).max(initial=0) + 1
+    one = np.array(1).astype(dtype)[()]
+    got = TrimPadding()(Prepend(one)({"x": x}))["x"]
+    np.testing.assert_array_equal(got, padded[:, :width].astype(dtype), strict=True)
+
+
 def test_prepending_lengthens_the_sequence_and_its_length():
     batch = {"x": WORDS.copy(), "x_length": np.array([255, 1], np.uint8), "c": np.ones((2, 1, 2))}
     got = Prepend(9, ["x", "c"])(batch)

@@ -72,4 +72,5 @@ def portable(error: Exception) -> Exception:
         pickle.loads(pickle.dumps(error))
     except Exception:  # as for any exception whose constructor takes other arguments than it keeps
         error = RuntimeError(f"{type(error).__name__}: {error}")
-    return _Portable(error, trace)
+    # Once Dask has been imported, tblib gives an unpickled exception the cause of the pickled one.
+    return _with_cause(_Portable(error, trace), trace)

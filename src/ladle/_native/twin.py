@@ -1,6 +1,7 @@
 """Each C kernel again in plain NumPy: the oracle in tests, and the fallback without a compiler."""
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = 8
 _FEW_FILES = 8  # up to here, every read is followed by a sweep
 _SHORT = 1024  # a mixture's sources up to this length are shuffled like a deck of cards
+_SMALL_READ = 1024  # a larger buffer would read pages that are not wanted
 _ADVICE = 2**17
 _LOW_32 = np.uint64(0xFFFFFFFF)
 
@@ -310,7 +312,7 @@ def _copy_buffer(data: Array, ranges: Index, target: Array) -> None:
 def _copy_file(files: _Files, file: int, ranges: Index, target: Array) -> Fault | None:
     view = target.data
     try:
-        with open(bytes(files.sources[file]), "rb", buffering=1024) as stream:
+        with io.BufferedReader(io.FileIO(bytes(files.sources[file])), _SMALL_READ) as stream:
             for _, offset, size, place in ranges.tolist():
                 stream.seek(offset)
                 if stream.readinto(view[place : place + size]) != size:

@@ -30,8 +30,10 @@ class BlockSizes(NamedTuple):
         """Fills in what was not given. Lanes are a power of two, as global batches mostly are."""
         row_bytes = max(row_bytes, 1)
         if block is None:
-            size = min(max(length * row_bytes // 2**14, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
-            block = _power_of_two_below(size // row_bytes)
+            total = length * row_bytes
+            # A window is a sixteenth of the data, or more while that would make reads short.
+            size = max(total // (16 * _USUAL_LANES), min(total // (4 * _USUAL_LANES), 2**17))
+            block = max(min(max(size, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES) // row_bytes, 1)
             if window is not None:
                 block = min(block, max(window // _USUAL_LANES, 1))
         if window is None:
@@ -58,8 +60,11 @@ class BlockShuffle:
         keys = twin.stream(key, np.arange(6)).tolist()
         self._lane_key, self._block_key, self._round_key, self._shift_key = keys[:4]
         self._spare_key, self._turn = keys[4], keys[5] % length
+        self._latest: tuple[int, tuple[Index, Index]] | None = None
 
     def __call__(self, positions: Index) -> Index:
+        if len(positions) >= 4 * self.lanes and (rows := self._grid(positions)) is not None:
+            return rows
         rounds, lanes = _divmod(positions, self.lanes)
         first, last = (self._window_at(int(pick(rounds))) for pick in (np.min, np.max))
         if first == last:
@@ -69,6 +74,28 @@ class BlockShuffle:
         for slots in np.split(order, np.flatnonzero(np.diff(windows[order])) + 1):
             rows[slots] = self._in_window(int(windows[slots[0]]), rounds[slots], lanes[slots])
         return rows
+
+    def _grid(self, positions: Index) -> Index | None:
+        """Consecutive positions of one window are a grid of rounds by lanes: one sum a row."""
+        first, skipped = divmod(int(positions[0]), self.lanes)
+        last = int(positions[-1]) // self.lanes
+        window = self._window_at(first)
+        if window != self._window_at(last) or (positions[1:] - positions[:-1] != 1).any():
+            return None
+        size, (firsts, offsets) = self._size(window), self._all_blocks(window)
+        turns = permute(np.arange(first, last + self.lanes) % size, size, self._round_key)
+        within = np.lib.stride_tricks.sliding_window_view(turns, self.lanes)
+        rows: Index = within + (firsts + offsets)
+        wraps = np.flatnonzero(offsets + size > np.minimum(self._rounds, self._length - firsts))
+        inside = (within[:, wraps] + offsets[wraps]) % self._rounds
+        rows[:, wraps] = (firsts[wraps] + inside) % self._length
+        return rows.reshape(-1)[skipped : skipped + len(positions)]
+
+    def _all_blocks(self, window: int) -> tuple[Index, Index]:
+        latest = self._latest
+        if latest is None or latest[0] != window:
+            latest = self._latest = window, self._blocks(window, np.arange(self.lanes))
+        return latest[1]
 
     def _window_at(self, round_: int) -> int:
         """The spare rows count as one more."""
@@ -80,7 +107,7 @@ class BlockShuffle:
             strata = ((spare + 1) * self.lanes - 1) // self._spare
             return (self._first_rows(strata) + self._rounds) % self._length
         if len(lanes) > self.lanes:
-            firsts, offsets = (one[lanes] for one in self._blocks(window, np.arange(self.lanes)))
+            firsts, offsets = (one[lanes] for one in self._all_blocks(window))
         else:
             firsts, offsets = self._blocks(window, lanes)
         turns, size = rounds + lanes, self._size(window)
@@ -93,7 +120,7 @@ class BlockShuffle:
         np.subtract(offsets, self._rounds, out=offsets, where=offsets >= self._rounds)
         firsts += offsets
         np.subtract(firsts, self._length, out=firsts, where=firsts >= self._length)
-        return firsts
+        return np.asarray(firsts)
 
     def _size(self, window: int) -> int:
         return self._rounds - window * self.block if window == self.windows - 1 else self.block
@@ -107,9 +134,9 @@ class BlockShuffle:
         """Each lane's stratum, by its first row, and where in that its block begins."""
         key = twin.stream(self._lane_key, np.array([window])).item()
         strata, early = permute(lanes.copy(), self.lanes, key), self.windows - 1
-        blocks = (
-            permute((strata + window) % early, early, self._block_key) if window < early else early
-        )
+        blocks = np.full(len(strata), early)
+        if window < early:
+            blocks = permute((strata + window) % early, early, self._block_key)
         shifts = (twin.stream(self._shift_key, strata) % np.uint64(self._rounds)).astype(np.int64)
         return self._first_rows(strata), (shifts + blocks * self.block) % self._rounds
 

@@ -11,7 +11,7 @@ from ladle._dataset.fields import length_name
 from ladle._native import kernel
 from ladle._order.epoch import ROW_KEYS
 from ladle._transforms.fusion import FieldNames
-from ladle._types import Allocate, Array, Batch
+from ladle._types import Allocate, Array, Batch, DType
 
 
 class _Draft:
@@ -47,10 +47,15 @@ class _Draft:
 
 class SequenceEdit:
     def __init__(self, value: Any, field: FieldNames) -> None:
-        if np.ndim(value) or value is None:
-            raise TypeError(f"{type(self).__name__} takes a single value, not {value!r}.")
-        self._value, self._names = value, None if field is None else field_names(field)
-        self._constants: dict[Any, Array] = {}
+        by_field = isinstance(value, Mapping)
+        if any(np.ndim(one) or one is None for one in (value.values() if by_field else [value])):
+            raise TypeError(f"{type(self).__name__} takes a single value a field, not {value!r}.")
+        if by_field and field is not None:
+            raise ValueError("A dict of values names the fields already. Leave out field=.")
+        self._value: Any = dict(value) if by_field else value
+        field = list(value) if by_field else field
+        self._names = None if field is None else field_names(field)
+        self._constants: dict[tuple[str, DType], Array] = {}
 
     def __repr__(self) -> str:
         field = "" if self._names is None else f", field={self._names!r}"
@@ -65,9 +70,10 @@ class SequenceEdit:
         raise NotImplementedError
 
     def _constant(self, name: str, draft: _Draft) -> Array:
-        if (dtype := draft.values.dtype) not in self._constants:
-            self._constants[dtype] = constant_for(f"In {self}, the value", self._value, name, dtype)
-        return self._constants[dtype]
+        if (key := (name, draft.values.dtype)) not in self._constants:
+            value = self._value[name] if isinstance(self._value, dict) else self._value
+            self._constants[key] = constant_for(f"In {self}, the value", value, *key)
+        return self._constants[key]
 
     def _targets(self, batch: Batch) -> Sequence[str]:
         names = self._names or [name for name in batch if _has_sequences(batch[name])]
@@ -88,6 +94,7 @@ class Prepend(SequenceEdit):
     """Puts a constant before each row's sequence, and adds 1 to `<field>_length` if there is one.
 
     Args:
+        value: The constant, or a dict that gives each field its own.
         field: The field or fields, unless there is only one whose rows are sequences.
     """
 
@@ -114,6 +121,7 @@ class TrimPadding(SequenceEdit):
     It leaves one column at least, and all that `<field>_length` counts if there is one.
 
     Args:
+        pad_value: What padding is, or a dict that says so for each field.
         field: The field, unless there is only one whose rows are sequences. Several fields, such
             as words and their characters, keep the same width.
     """

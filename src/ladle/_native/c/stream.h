@@ -37,8 +37,7 @@ AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes
 #define AVX2
 INLINE int can_stream(void) { return 0; }
 INLINE void end_streaming(void) {}
-INLINE void streaming_copy(char *to, const char *from, int64_t bytes,
-                                       const char *next) {
+INLINE void streaming_copy(char *to, const char *from, int64_t bytes, const char *next) {
     memcpy(to, from, (size_t)bytes);
 }
 #endif
