@@ -52,6 +52,7 @@ def test_batches_are_the_callers_to_keep_and_lambdas_work(monkeypatch, window):
 class Particular(Exception):
     def __init__(self, one, other):
         super().__init__(f"{one} and {other}")
+        self.unpicklable = lambda: None
 
 
 @pytest.mark.parametrize("bad_step", [0, 37])
