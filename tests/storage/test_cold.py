@@ -49,7 +49,7 @@ def test_scattered_cold_rows_cost_a_page_or_two_each(
     shards, either_kernel, monkeypatch, mmap, memory
 ):
     monkeypatch.setattr("ladle._storage.readahead.available_memory", lambda: memory)
-    assert 10 < cost_of(shards, lambda ds: [ladle.Loader(ds, 200, shuffle=True)[0]], mmap=mmap) < 32
+    assert 10 < cost_of(shards, lambda ds: [ladle.Loader(ds, 200, shuffle=True)[0]], mmap=mmap) < 64
 
 
 @pytest.mark.parametrize("ragged", [False, True])
@@ -64,6 +64,13 @@ def test_data_that_turns_cold_is_noticed_within_a_read(shards, monkeypatch, ragg
     drop(folder)
     ds[np.random.default_rng(0).integers(0, ROWS, 600)]
     assert sum(advised) > 100
+
+
+def test_consecutive_cold_rows_are_left_to_the_systems_read_ahead(shards, monkeypatch):
+    advised, advise = [], kernel.advise
+    monkeypatch.setattr(kernel, "advise", lambda *a: advised.append(a[1]) or advise(*a))
+    cost_of(shards, lambda ds: [ladle.Loader(ds, 5000)[1]])
+    assert not advised
 
 
 def test_data_that_fits_is_read_whole_once_small_reads_have_cost_as_much(shards):

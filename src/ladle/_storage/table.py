@@ -14,6 +14,7 @@ from ladle._storage.ranges import Ranges, column_ranges, gather_by_ranges, in_fi
 from ladle._storage.readahead import ReadAhead, disk_activity
 from ladle._types import Array, Index
 
+_LONG_RUN = 256
 _READS_IN_FLIGHT = 4096  # each holds a page or more until it is used
 
 
@@ -58,6 +59,8 @@ class FileTable:
         return not self._mmap or (self._is_cold and not planned and not self._read_ahead.fits)
 
     def gather(self, index: Index, columns: list[twin.Column], planned: bool = False) -> None:
+        # For rows that lie together the system's own read-ahead is faster: it uses larger pages.
+        planned = planned or (self._is_cold and self._mmap and _lie_together(index))
         if self._reads_plainly(planned):
             gather_by_ranges(self, index, columns, planned)
         elif not self._read_mapped(kernel.gather, (index, columns), planned, column_ranges):
@@ -128,6 +131,10 @@ class FileTable:
                 "again to unpack it afresh."
             )
         return changed(path, Stamp(size, mtime_ns, inode), code)
+
+
+def _lie_together(index: Index) -> bool:
+    return len(index) >= _LONG_RUN and index.max() - index.min() < 2 * len(index)
 
 
 def changed(path: str, stamp: Stamp, code: int = 0) -> DataError:
