@@ -201,3 +201,42 @@ def test_a_file_that_shrinks_serves_no_row(tmp_path):
         stream.truncate(200)
     with pytest.raises(ladle.DataError, match=r"4\.npy has shrunk"):
         ds[4]
+
+
+@pytest.mark.parametrize("odd", ["at", "y"])
+def test_files_that_go_with_flat_values_must_have_matching_names(tmp_path, odd):
+    """Shards are often cut to one size, so their sizes cannot show that one is missing."""
+    for name, values in {"x": np.arange(10), "at": [0, 3, 10], "y": [0, 1]}.items():
+        for number in (1, 3 if name == odd else 2):
+            np.save(tmp_path / f"{name}_{number}.npy", values)
+    source = {name: tmp_path / f"{name}_*.npy" for name in ("x", "at", "y")}
+    said = rf"x_2\.npy .* paired with .*{odd}_3\.npy"
+    with pytest.raises(ladle.DataError, match=said):
+        ladle.open(source, offsets={"x": "at"}, pad_value=0)
+    if odd == "at":
+        with pytest.raises(ladle.DataError, match=said):
+            ladle.open(source["x"], offsets=source["at"], pad_value=0)
+
+
+def test_offsets_take_paths_from_an_iterator(tmp_path):
+    for number in (10, 2):
+        np.savez(tmp_path / f"{number}.npz", x=[number] * 3, tags=[1, 2, 3], at=[0, 1, 3])
+    offsets = {"x": "at", "tags": "at"}
+    side_by_side = {name: tmp_path.glob("*.npz") for name in ("x", "tags", "at")}
+    for source in (tmp_path.glob("*.npz"), side_by_side):
+        ds = ladle.open(source, offsets=offsets, pad_value=0)
+        assert [row["x"].tolist() for row in ds] == [[2], [2, 2], [10], [10, 10]]
+
+
+def test_a_scan_does_not_pad_many_short_rows_to_one_long_one():
+    lengths = np.r_[[2] * 700, 2**17, [1] * 300]
+    ds = ladle.open(np.ones(lengths.sum(), "u2"), offsets=np.r_[0, lengths.cumsum()], pad_value=0)
+    sizes = []
+
+    def has_two_values(batch):
+        sizes.append(batch["data"].nbytes)
+        return batch["data"].sum(axis=1) == 2
+
+    assert len(ds.filter(has_two_values, fields=["data"])) == 700
+    assert max(sizes) <= 2**25
+    assert [len(row["data"]) for row in ds] == lengths.tolist()

@@ -207,3 +207,9 @@ def test_paths_take_no_object_each():
 def test_without_pillow_the_error_says_what_to_install(tmp_path):
     code = "import sys; sys.modules['PIL'] = None; import ladle; ladle.open_images(sys.argv[1])"
     assert 'pip install ".[images]"' in run_python(code, tmp_path, check=False).stderr
+
+
+def test_repr_counts_the_files_without_spelling_out_their_paths(splits, monkeypatch):
+    ds = ladle.open_images(splits[0])
+    monkeypatch.delattr("ladle._images.paths.Paths._path")
+    assert f"{len(ds)} rows in {len(ds)} files" in repr(ds)

@@ -1,7 +1,6 @@
 """A view's rows, told apart by the file that they lie in."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from ladle._dataset.rowmaps import Listed, RowMap, Runs, locate, pieces, starts_of
 from ladle._dataset.source import File, Partition, Source, file_count
 from ladle._permutation import Purpose, derive_key, permute
+from ladle._storage.remote.urls import path_of
 from ladle._types import Array, Index
 
 
@@ -69,7 +69,7 @@ def list_files(rows: RowMap, source: Source) -> list[File]:
         for path, count in zip(stretches.paths, stretches.rows_per_file().tolist(), strict=True):
             if path and (count or whole):
                 counts[path] = max(counts.get(path, 0), count)
-    return [File(Path(path), count) for path, count in counts.items()]
+    return [File(path_of(path), count) for path, count in counts.items()]
 
 
 def sample(stretches: Stretches, most: int, seed: int) -> Listed:

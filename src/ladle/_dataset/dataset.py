@@ -14,16 +14,18 @@ import numpy as np
 from ladle._arguments import field_names, function, one_of, seed_number, whole_number
 from ladle._dataset import by_file, splitting
 from ladle._dataset.encoded import encoded_source
-from ladle._dataset.fields import Classes, Field, field_bytes, length_name
+from ladle._dataset.fields import Classes, Field, field_bytes, length_name, value_bytes
 from ladle._dataset.rowmaps import Listed, RowMap, Runs, compose, is_scattered, pieces, runs_of
 from ladle._dataset.saving import save
-from ladle._dataset.source import File, Reading, Source, expect
+from ladle._dataset.source import File, Reading, Source, expect, file_count
 from ladle._dataset.windows import windows_source
 from ladle._errors import count_text, list_text, size_text
 from ladle._processors import default_workers
+from ladle._storage.remote.urls import path_of
 from ladle._types import Array, Batch, Index
 
 _SCAN_BYTES = 2**23
+_PADDED_BYTES = 2**25
 
 
 class Dataset:
@@ -60,16 +62,19 @@ class Dataset:
 
     @property
     def classes(self) -> Classes | None:
-        """Each class's name by its label: a list, or a dict if a `Vocab` gave the labels."""
+        """Each class's name by its label: a list, or a dict if a `Vocab` gave the labels.
+
+        It is a new copy each time, so keep it in a variable for a loop over very many classes.
+        """
         return copy.copy(self._source.traits.classes)
 
     def __repr__(self) -> str:
         fields = list_text(f"{name}: {field}" for name, field in self._source.fields.items())
-        paths = {path for partition in self._source.partitions() for path in partition.paths}
+        files = file_count(*self._source.partitions())
         rows = count_text(len(self), "row")
         if len(self) < len(self._source):
             rows += f" of {len(self._source):,}"
-        place = f"in {count_text(len(paths - {''}), 'file')}" if paths - {""} else "in memory"
+        place = f"in {count_text(files, 'file')}" if files else "in memory"
         if self._source.traits.is_wrapped:
             place = "wrapped"
         return (
@@ -124,8 +129,8 @@ class Dataset:
         """A view of the rows in the files whose path `fn` accepts."""
         function("fn", fn)
         stretches = by_file.leading_stretches(self._rows, self._source, "select_files")
-        present = np.unique(stretches.files).tolist()
-        return self._view(stretches.in_files(n for n in present if fn(Path(stretches.paths[n]))))
+        present, paths = np.unique(stretches.files).tolist(), stretches.paths
+        return self._view(stretches.in_files(n for n in present if fn(path_of(paths[n]))))
 
     def sample_per_file(self, n: int, seed: int = 0) -> "Dataset":
         """A view of at most `n` rows from each file, drawn without replacement, kept in order."""
@@ -191,6 +196,7 @@ class Dataset:
         """All rows in order, in pieces of bounded size."""
         traits, reading = self._source.traits, Reading(names)
         indices = pieces(len(self), max(_SCAN_BYTES // (self._row_bytes(names) + 16), 1))
+        indices = (part for index in indices for part in self._cut_for_padding(index, names))
         threads = default_workers() if traits.is_slow and not traits.is_wrapped else 1
         self._check()
         with ThreadPoolExecutor(threads) as pool:
@@ -199,6 +205,23 @@ class Dataset:
                 batches = read_each(self._read, several, itertools.repeat(reading))
                 yield from zip(several, batches, strict=True)
         self._check()
+
+    def _cut_for_padding(self, index: Index, names: Sequence[str]) -> Iterator[Index]:
+        """Parts of bounded size, where one long row would widen very many short ones."""
+        fields = self._source.fields
+        ragged = {length_name(name): fields[name] for name in names if fields[name]._is_ragged}
+        if not ragged:
+            yield index
+            return
+        lengths = self._read(index, Reading(list(ragged)))
+        sizes = np.column_stack([lengths[n] * value_bytes(field) for n, field in ragged.items()])
+        waiting = [(0, len(index))]
+        while waiting:
+            first, end = waiting.pop()
+            if end - first < 2 or (end - first) * sizes[first:end].max(0).sum() <= _PADDED_BYTES:
+                yield index[first:end]
+            else:
+                waiting += [((first + end) // 2, end), (first, (first + end) // 2)]
 
     def _index(self, key: Any) -> Index:
         """A fresh array of row numbers that are in range."""

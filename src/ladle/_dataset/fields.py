@@ -73,6 +73,11 @@ def field_bytes(field: Field) -> int:
     return math.prod(usual_shape(field)) * field.dtype.itemsize
 
 
+def value_bytes(field: Field) -> int:
+    """Of one step along a row's first axis."""
+    return math.prod(field.shape[1:]) * field.dtype.itemsize
+
+
 def by_label(classes: Classes) -> dict[int, str]:
     return classes if isinstance(classes, dict) else dict(enumerate(classes))
 

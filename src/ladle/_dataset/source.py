@@ -27,6 +27,7 @@ class Partition(NamedTuple):
 
     paths: Sequence[str]  # "" for rows that are in no file
     starts: Index
+    is_distinct: bool = False  # known to be files that all differ, so they count without a look
 
 
 class Reading(NamedTuple):
@@ -84,5 +85,7 @@ def expect(source: Source, rows: Runs, wanted: bool) -> bool:
     return isinstance(source, ReadsAhead) and source.expect(rows, wanted)
 
 
-def file_count(partition: Partition) -> int:
-    return len(set(partition.paths) - {""})
+def file_count(*partitions: Partition) -> int:
+    if len(partitions) == 1 and partitions[0].is_distinct:
+        return len(partitions[0].paths)
+    return len(set().union(*(partition.paths for partition in partitions)) - {""})

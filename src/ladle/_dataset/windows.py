@@ -83,7 +83,7 @@ class _RowByRow:
     def partitions(self) -> list[Partition]:
         return [
             Partition([paths[n] for n in locate(starts, self._firsts).tolist()], self._starts)
-            for paths, starts in self._inner.partitions()
+            for paths, starts, _ in self._inner.partitions()
         ]
 
     def check(self) -> None:

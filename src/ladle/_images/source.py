@@ -48,7 +48,7 @@ class ImageSource:
         return pixels
 
     def partitions(self) -> list[Partition]:
-        return [Partition(self._paths, np.arange(len(self) + 1, dtype=np.int64))]
+        return [Partition(self._paths, np.arange(len(self) + 1, dtype=np.int64), is_distinct=True)]
 
     def check(self) -> None:
         """Each read opens its files afresh, so there is nothing to go stale."""

@@ -37,13 +37,16 @@ class Assembly:
         self.holders = Holders()
         self.classes: Classes | None = None
         self.unequal: set[str] = set()  # fields whose column has a segment for each row
+        self.sides: list[Side] = []  # of every call to `columns`
 
     def columns(self, source: Any, wanted: Wanted | None) -> dict[str, Column]:
         if isinstance(source, Mapping):
             return self._side_by_side(source, wanted)
         stack = self._stacked(source, lambda shard: wanted, split_structured=True)
         self.classes = common_classes(stack.classes)
-        return stack.columns(spec_text(source))
+        columns = stack.columns(spec_text(source))
+        self.sides.append(Side(next(iter(columns)), stack.shard_rows, not is_item(source)))
+        return columns
 
     def field_names(self, source: Any) -> list[str]:
         """Going by the first file."""
@@ -95,6 +98,7 @@ class Assembly:
             for earlier in sides:
                 refuse_misaligned(earlier, side)
             sides.append(side)
+        self.sides += sides
         return columns
 
 

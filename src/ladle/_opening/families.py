@@ -44,7 +44,7 @@ def _numbers(key: tuple[str, ...]) -> tuple[int, ...]:
 
 
 class Side(NamedTuple):
-    """One entry of the dict given to open."""
+    """The files of one field, such as an entry of the dict given to open."""
 
     field: str
     shards: ShardRows
@@ -53,12 +53,9 @@ class Side(NamedTuple):
 
 def refuse_misaligned(one: Side, other: Side) -> None:
     """Raises unless row i of one field plainly belongs with row i of the other."""
-    if len(one.shards) > 1 and len(other.shards) > 1:
-        keys = [_keys([path for path, _ in side.shards]) for side in (one, other)]
-        if len(one.shards) == len(other.shards):
-            _refuse_unpaired(one, other, *keys)
-        elif not (one.is_listed and other.is_listed):
-            _refuse_gaps(one, other, *keys)
+    refuse_misnamed(one, other)
+    if len(one.shards) == len(other.shards) > 1:
+        _refuse_unequal_pairs(one, other)
     totals = [sum(rows for _, rows in side.shards) for side in (one, other)]
     if totals[0] != totals[1]:
         first, second = (
@@ -70,6 +67,16 @@ def refuse_misaligned(one: Side, other: Side) -> None:
             f"Field {first}, but field {second}. Fields side by side need the same rows: look "
             "for a missing or extra file."
         )
+
+
+def refuse_misnamed(one: Side, other: Side) -> None:
+    """Raises if the files' names show that one is missing or extra."""
+    if len(one.shards) > 1 and len(other.shards) > 1:
+        keys = [_keys([path for path, _ in side.shards]) for side in (one, other)]
+        if len(one.shards) == len(other.shards):
+            _refuse_unpaired(one, other, *keys)
+        elif not (one.is_listed and other.is_listed):
+            _refuse_gaps(one, other, *keys)
 
 
 def _refuse_unpaired(
@@ -90,6 +97,10 @@ def _refuse_unpaired(
                 f"{other.field!r}), but their names do not match. Look for a missing or extra "
                 "file. If the pairs are right, rename the files to match."
             )
+
+
+def _refuse_unequal_pairs(one: Side, other: Side) -> None:
+    for shard, partner in zip(one.shards, other.shards, strict=True):
         if shard[1] != partner[1]:
             raise DataError(
                 f"{shard[0]} (field {one.field!r}) has {count_text(shard[1], 'row')}, but its "

@@ -1,7 +1,7 @@
 """What the user points at, as a list of paths, URLs and arrays."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,14 @@ def is_item(spec: Any) -> bool:
     return isinstance(spec, str | os.PathLike | np.ndarray)
 
 
-def items_of(spec: Any) -> list[str | Url | Array]:
+def repeatable(source: Any) -> Any:
+    """The same source, for going over more than once."""
+    if isinstance(source, Mapping):
+        return {name: repeatable(spec) for name, spec in source.items()}
+    return _in_order(source) if isinstance(source, Iterator) else source
+
+
+def _in_order(spec: Any) -> list[Any]:
     items = [spec]
     if isinstance(spec, Iterable) and not isinstance(
         spec, str | bytes | np.ndarray | Mapping | Dataset
@@ -29,6 +36,11 @@ def items_of(spec: Any) -> list[str | Url | Array]:
         items = list(spec)
         if not isinstance(spec, Sequence) and not any(isinstance(i, np.ndarray) for i in items):
             items.sort(key=lambda item: natural_key(str(item)))
+    return items
+
+
+def items_of(spec: Any) -> list[str | Url | Array]:
+    items = _in_order(spec)
     if not items:
         raise ValueError("ladle.open was given an empty list. Check the search that made it.")
     for item in items:

@@ -16,7 +16,9 @@ from ladle._dataset.windows import windowed
 from ladle._errors import DataError, count_text
 from ladle._formats.raw import Hints
 from ladle._opening.assembly import Assembly, Wanted
+from ladle._opening.families import refuse_misnamed
 from ladle._opening.shards import IN_MEMORY
+from ladle._opening.specs import repeatable
 from ladle._opening.stacking import Holders
 from ladle._storage.files import FileSet
 from ladle._types import Index
@@ -79,7 +81,7 @@ def from_offsets(
     flat: dict[str, tuple[Column, Column]] = {}
     columns: dict[str, Column | Ragged] = {}
     if isinstance(offsets, Mapping):
-        pairs = wanted_fields(offsets) or {}
+        source, pairs = repeatable(source), wanted_fields(offsets) or {}
         names = [name for name in assembly.field_names(source) if name not in pairs.values()]
         wanted = wanted or {name: name for name in names}
         if unknown := pairs.keys() - wanted.keys():
@@ -98,6 +100,8 @@ def from_offsets(
         assembly.hints = Hints()  # dtype= and shape= speak of the values
         starts = assembly.columns({"offsets": offsets}, None)["offsets"]
         flat = {name: (values, starts) for name, values in every.items()}
+    for one, other in itertools.combinations(assembly.sides, 2):
+        refuse_misnamed(one, other)
     files = FileSet.of(assembly.holders, mmap)
     columns.update({name: _by_offsets(name, *pair, padding, files) for name, pair in flat.items()})
     _refuse_other_rows(columns, files)

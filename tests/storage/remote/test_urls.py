@@ -187,3 +187,12 @@ def test_fsspec_is_imported_for_urls_alone_and_its_absence_names_the_extra():
         ladle.open("memory://a.npy")
     """
     assert "Install ladle[remote]" in run_python(code, check=False).stderr
+
+
+def test_a_files_path_is_still_its_url(memory):
+    fs, root = memory
+    fs.pipe({f"{root}/{number}.npy": npy_bytes([number]) for number in range(2)})
+    ds = ladle.open(root)
+    assert [str(file.path) for file in ds.files] == [f"{root}/0.npy", f"{root}/1.npy"]
+    assert ds.select_files(lambda path: str(path) == f"{root}/1.npy")[:]["data"].tolist() == [1]
+    assert str(pickle.loads(pickle.dumps(ds.files[0])).path) == f"{root}/0.npy"
