@@ -70,3 +70,17 @@ def test_wrong_arguments_fail_at_once(ds, tmp_path):
         ds.encode("label", "labels.db")
     with pytest.raises(TypeError, match="unknown must be an integer"):
         ds.encode("label", vocab, unknown=0.5)
+
+
+def test_class_names_go_once_their_labels_have_other_ids(tmp_path):
+    class Pets(list):
+        classes = ["cat", "dog"]  # noqa: RUF012
+
+    vocab = ladle.Vocab(tmp_path / "ids.db")
+    vocab.add([1, 0, "rex"])
+    pets = ladle.wrap(Pets([(0, 1, "rex")]), fields=["label", "owner", "name"])
+    assert pets.encode("label", vocab).classes is None
+    assert pets.encode("owner", vocab).encode("name", vocab).classes == ["cat", "dog"]
+    pets = ladle.wrap(Pets([(0, "rex")]), fields=["target", "name"])
+    assert pets.encode("target", vocab).classes is None
+    assert pets.encode("name", vocab).classes == ["cat", "dog"]

@@ -31,6 +31,8 @@ class EncodedSource:
         self._inner, self._name, self._vocab, self._unknown = inner, name, vocab, unknown
         self.fields = {**inner.fields, name: Field(_ID, inner.fields[name].shape)}
         self.traits = inner.traits
+        if _may_number_classes(name, inner.fields):  # their names would point at other ids
+            self.traits = inner.traits._replace(classes=None)
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -53,6 +55,11 @@ class EncodedSource:
 
     def check(self) -> None:
         self._inner.check()
+
+
+def _may_number_classes(name: str, fields: dict[str, Field]) -> bool:
+    """open_images calls that field "label", but a wrapped dataset may call it anything."""
+    return name == "label" or ("label" not in fields and fields[name].dtype.kind in "iu")
 
 
 def encoded_source(source: Source, field: str, vocab: Any, unknown: int | None = None) -> Source:
