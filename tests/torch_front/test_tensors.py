@@ -95,3 +95,11 @@ def test_the_torch_front_is_reached_without_its_own_import():
 def test_without_torch_the_error_says_what_to_install():
     done = run_python("import sys; sys.modules['torch'] = None; import ladle.torch", check=False)
     assert 'pip install ".[torch]"' in done.stderr
+
+
+def test_the_collector_explains_outputs_whose_width_varies():
+    collector = ladle.torch.Collector()
+    for batch in ladle.torch.Loader(ladle.open(np.arange(3)), 2):
+        collector.add(batch, {"tags": torch.ones(len(batch["data"]), 5 + int(batch["data"][0]))})
+    with pytest.raises(ValueError, match=r"'tags' has rows of .*\(5,\).*\(7,\).*Pad"):
+        collector.gather()

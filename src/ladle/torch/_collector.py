@@ -35,8 +35,8 @@ class Collector:
         for name, values in named.items():
             if rows_of(values) != len(real):
                 raise ValueError(
-                    f"The output {f'{name!r} ' if name else ''}has {rows_of(values) or 'no'} rows, "
-                    f"but its batch has {len(real)}. Give one entry a row, with no reduction."
+                    f"{_described(name)} has {rows_of(values) or 'no'} rows, but its batch has "
+                    f"{len(real)}. Give one entry a row, with no reduction."
                 )
         kept = {name: _on_cpu(values)[real] for name, values in named.items()}
         self._parts.append((_on_cpu(batch[INDEX])[real], kept))
@@ -64,6 +64,10 @@ class Collector:
         return ordered.get(_ONLY, ordered)
 
 
+def _described(name: str) -> str:
+    return f"The output {name!r}" if name else "The output"
+
+
 def _on_cpu(values: Any) -> torch.Tensor:
     return torch.as_tensor(values).detach().cpu()
 
@@ -72,5 +76,11 @@ def _joined(parts: list[Part]) -> Part:
     names = parts[0][1].keys()
     if any(outputs.keys() != names for _, outputs in parts):
         raise ValueError("Every batch must add outputs with the same names.")
+    for name in names:
+        if len(shapes := sorted({tuple(outputs[name].shape[1:]) for _, outputs in parts})) > 1:
+            raise ValueError(
+                f"{_described(name)} has rows of the shapes {shapes[0]} and {shapes[-1]}. Pad it "
+                "to one shape for all batches, or reduce it to one number a row."
+            )
     joined = {name: torch.cat([outputs[name] for _, outputs in parts]) for name in names}
     return torch.cat([index for index, _ in parts]), joined
