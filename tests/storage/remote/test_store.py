@@ -134,3 +134,19 @@ def test_wrong_options_and_protocols_are_named(bucket):
         ladle.open("s4://bucket/a.npy")
     with pytest.raises(ValueError, match="chained"):
         ladle.open(f"simplecache::{bucket.url}")
+
+
+def test_every_request_says_who_pays_without_help_from_s3fs(bucket, monkeypatch):
+    """Older releases of s3fs add that to their own calls only."""
+    import s3fs
+
+    rows, asked, call = bucket.put_shards(1, 10), set(), s3fs.S3FileSystem.call_s3
+
+    def noted(fs, method, **arguments):
+        asked.add((method, arguments.get("RequestPayer")))
+        return call(fs, method, **arguments)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", noted)
+    for url in (f"{bucket.url}/", f"{bucket.url}/0.npy"):
+        assert_same(ladle.open(url, storage_options={"requester_pays": True})[:], {"data": rows})
+    assert asked == {(one, "requester") for one in ("list_objects_v2", "head_object", "get_object")}

@@ -26,7 +26,7 @@ class S3Store(Store):
         asked = {"Bucket": bucket, "Prefix": start} | ({} if deep else {"Delimiter": "/"})
         found = {}
         while True:
-            page = self._ask(name, lambda fs: fs.call_s3("list_objects_v2", **asked))
+            page = self._ask(name, lambda fs: _call(fs, "list_objects_v2", **asked))
             for one in page.get("Contents", ()):
                 found[f"{bucket}/{one['Key']}"] = Version.of(one | {"size": one["Size"]})
             if not page.get("IsTruncated"):
@@ -55,12 +55,12 @@ class S3Store(Store):
         bucket, _, inside = key.partition("/")
         if not inside:
             return None
-        answer = fs.call_s3("head_object", Bucket=bucket, Key=inside)
+        answer = _call(fs, "head_object", Bucket=bucket, Key=inside)
         return Version.of(answer | {"size": answer["ContentLength"]})
 
     def _parts(self, fs: Any, file: RemoteFile, start: int, stop: int, size: int) -> Parts:
         bucket, _, key = file.key.partition("/")
-        answer = fs.call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
+        answer = _call(fs, "get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
         try:
             if Version.of(answer | {"size": file.size}).tag != file.version.tag:
                 raise Changed
@@ -69,3 +69,8 @@ class S3Store(Store):
             yield from body_parts(fs.loop, answer["Body"].read, stop - start, size)
         finally:
             fs.loop.call_soon_threadsafe(answer["Body"].close)
+
+
+def _call(fs: Any, method: str, **arguments: Any) -> Any:
+    # Older releases of s3fs leave it to the caller to pass on requester_pays.
+    return fs.call_s3(method, **fs.req_kw, **arguments)
