@@ -91,6 +91,25 @@ def test_raw_files_are_described_by_options(cli, tmp_path):
     assert "OK" in cli("check", ".", "--dtype", "float32", "--shape", "2,2")
 
 
+@pytest.mark.parametrize("pad", ["-1", "x=-1"])
+def test_pad_value_takes_rows_of_unequal_length(cli, tmp_path, pad):
+    for number, length in enumerate([9, 30, 0]):
+        np.savez(tmp_path / f"{number}.npz", x=np.full((length, 16), 7, "i2"), y=number)
+    target = [".", "--row-per-file", "--pad-value", pad]
+    assert "pad_value" in cli("inspect", *target[:2], code=1)
+    assert "Add --row-per-file" in cli("inspect", ".", *target[2:], code=2)
+    report = json.loads(cli("inspect", *target, "--json"))
+    assert (report["rows"], report["fields"]["x"]["shape"]) == (3, [None, 16])
+    assert report["bytes"] == 39 * 16 * 2 + 3 * 8
+    assert "OK" in cli("check", *target)
+    assert "rows/s" in cli("bench", *target, "--seconds", "0.01")
+    cli("preview", *target, "--fields", "x")
+    assert colours("preview.png")[0x3B, 0x6E, 0xA5] > 70_000  # one wide bar: no value but 7
+    np.savez(tmp_path / "3.npz", x=np.ones((9, 4), "i2"), y=3)
+    said = cli("check", "*.npz", *target[1:], code=1)
+    assert re.findall(r"^BAD +\S+/(\d)\.npz has x: int16 \(None, 4\)", said, re.M) == ["3"]
+
+
 def test_check_lists_every_bad_file_and_counts_nan_and_infinity(cli, tmp_path):
     values = numbered(5000, 2)
     values[[1, 4999], 0], values[7] = np.nan, np.inf

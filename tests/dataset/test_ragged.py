@@ -240,3 +240,12 @@ def test_a_scan_does_not_pad_many_short_rows_to_one_long_one():
     assert len(ds.filter(has_two_values, fields=["data"])) == 700
     assert max(sizes) <= 2**25
     assert [len(row["data"]) for row in ds] == lengths.tolist()
+
+
+def test_shape_describes_headerless_rows_without_their_first_axis(tmp_path):
+    rows = rows_of(LENGTHS, 2)
+    for number, row in enumerate(rows):
+        row.tofile(tmp_path / f"{number}.bin")
+    np.save(tmp_path / "9.npy", rows[0])
+    ds = ladle.open(tmp_path, dtype="i4", shape=2, row_per_file=True, pad_value=0)
+    assert_serves(ds, [*rows, rows[0]])

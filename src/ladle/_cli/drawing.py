@@ -75,16 +75,16 @@ def _stretched(values: Array) -> Array:
     return np.asarray((halves - finite.min()) / (finite.max() - finite.min()))
 
 
-def histogram(title: str, rows: Array) -> Image.Image:
+def histogram(title: str, rows: int, values: Array) -> Image.Image:
     width, top = _WIDTH // 2, _MARGIN + 2 * _LINE + 4
     panel, draw = _canvas(width, top + _PLOT_HEIGHT + _LINE + _MARGIN, title)
-    counts, ends, remark = _bins(rows.reshape(-1))
+    counts, ends, remark = _bins(values.reshape(-1))
     tallest = int(counts.max(initial=0))
     _note(
         draw,
         _MARGIN,
         _MARGIN + _LINE,
-        f"{count_text(len(rows), 'row')}; tallest bar {tallest:,}{remark}",
+        f"{count_text(rows, 'row')}; tallest bar {tallest:,}{remark}",
     )
     base, bar = top + _PLOT_HEIGHT, (width - 2 * _MARGIN) / max(len(counts), 1)
     for place in np.flatnonzero(counts).tolist():

@@ -12,6 +12,7 @@ from ladle._cli.terminal import say, say_table
 from ladle._dataset.arrays import ArraySource
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.fields import Field, field_bytes
+from ladle._dataset.ragged import RaggedSource
 from ladle._errors import DataError, count_text, size_text
 from ladle._storage.remote.urls import path_of
 from ladle._storage.unpack import Packed
@@ -45,14 +46,16 @@ def _fields(fields: dict[str, Field]) -> dict[str, Any]:
     return {name: {"dtype": str(one.dtype), "shape": one.shape} for name, one in fields.items()}
 
 
-def _report(source: ArraySource) -> dict[str, Any]:
+def _report(source: ArraySource | RaggedSource) -> dict[str, Any]:
     packed = {n: one for n, one in source.files.special.items() if isinstance(one, Packed)}
     fields = _fields(source.fields)
+    for field in fields.values():  # as it stays for a padded field's lengths, which no file holds
+        field |= {"bytes": 0, "in_place": True, "unpacked_because": []}
     for name, column in source.columns.items():
         unpacked = [packed[file] for file in column.segments[:, 0].tolist() if file in packed]
         reasons = ["deflated"] * any(one.deflated for one in unpacked)
         reasons += ["Fortran order"] * any(one.fortran_shape for one in unpacked)
-        size = len(source) * field_bytes(column.field)
+        size = column.length * field_bytes(column.field)
         fields[name] |= {"bytes": size, "in_place": not reasons, "unpacked_because": reasons}
     not_in_place = {one.path for one in packed.values()}
     names = {path_of(path).parts: path for path in source.files.paths}

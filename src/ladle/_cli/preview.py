@@ -7,6 +7,7 @@ import numpy as np
 from ladle._cli.target import add_target, target_of
 from ladle._cli.terminal import say
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.fields import length_name
 from ladle._dataset.source import Reading
 from ladle._extras import needs_extra
 from ladle._permutation import Purpose, derive_key, permute
@@ -33,12 +34,12 @@ def run(arguments: argparse.Namespace) -> int:
     sheets, histograms = [], []
     for name, field in list(dataset.fields.items())[:_MOST_FIELDS]:
         title = f"{name}: {field}"
-        if drawing.is_image(field):
+        if not field._is_ragged and drawing.is_image(field):
             index, values = _sample(dataset, name, _SHEET_ROWS, arguments.seed)
             sheets.append(drawing.contact_sheet(title, values, index))
         else:
-            _, values = _sample(dataset, name, _HISTOGRAM_ROWS, arguments.seed)
-            histograms.append(drawing.histogram(title, values))
+            index, values = _sample(dataset, name, _HISTOGRAM_ROWS, arguments.seed)
+            histograms.append(drawing.histogram(title, len(index), values))
     drawing.page([*sheets, *histograms]).save(arguments.output, "PNG")
     if len(dataset.fields) > _MOST_FIELDS:
         say(f"Drew {_MOST_FIELDS} of {len(dataset.fields):,} fields: --fields picks others")
@@ -50,4 +51,10 @@ def _sample(dataset: Dataset, name: str, most: int, seed: int) -> tuple[Index, A
     count = min(most, len(dataset), max(_SAMPLE_BYTES // (dataset._row_bytes([name]) + 1), 1))
     key = derive_key(Purpose.SAMPLE, seed)
     index = np.sort(permute(np.arange(count, dtype=np.int64), len(dataset), key))
-    return index, dataset._read(index, Reading([name]))[name]
+    if not dataset.fields[name]._is_ragged:
+        return index, dataset._read(index, Reading([name]))[name]
+    values = []  # end to end, since the padding is no part of the data
+    for _, batch in dataset.select(index)._scan([name, length_name(name)]):
+        is_real = np.arange(batch[name].shape[1]) < batch[length_name(name)][:, None]
+        values.append(batch[name][is_real])
+    return index, np.concatenate(values)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from ladle._cli.target import Target
 from ladle._dataset.columns import common_field
-from ladle._dataset.fields import Field
+from ladle._dataset.fields import Field, RaggedField
 from ladle._errors import DataError, list_text
 from ladle._opening.assembly import only_field
 from ladle._opening.listing import list_files
 from ladle._opening.shards import Piece, pick, read_shard, rows_in
+from ladle._opening.unequal import Padding
 
 
 class Kind(NamedTuple):
@@ -43,7 +44,7 @@ def survey(target: Target) -> Survey:
             try:
                 shard = read_shard(path, target.hints, split_structured=field is None)
                 picked = pick(shard, target.wanted if field is None else only_field(shard, field))
-                _sort_into(kinds, path, picked)
+                _sort_into(kinds, path, picked, Padding(target.pad_value))
             except (DataError, OSError) as error:
                 found.faults[path] = str(error)
         kinds.sort(key=lambda kind: -len(kind.rows))
@@ -62,7 +63,9 @@ def _entries(target: Target) -> Iterator[tuple[str | None, list[str]]]:
         yield from ((name, [spec]) for name, spec in target.source.items() if name in wanted)
 
 
-def _sort_into(kinds: list[Kind], path: str, picked: dict[str, list[Piece]]) -> None:
+def _sort_into(
+    kinds: list[Kind], path: str, picked: dict[str, list[Piece]], padding: Padding
+) -> None:
     if not (rows := rows_in(next(iter(picked.values())))):
         return
     fields = {}
@@ -71,6 +74,10 @@ def _sort_into(kinds: list[Kind], path: str, picked: dict[str, list[Piece]]) -> 
         if not all(common_field(first, other) for other in others):
             raise DataError(f"{path} holds several arrays whose rows disagree. Save them apart.")
         fields[name] = first
+        if first.shape and padding.covers(name):
+            if not first.shape[0]:  # np.save of an empty list gives float64, which open passes over
+                return
+            fields[name] = RaggedField.shape_of(Field(first.dtype, first.shape[1:]))
     kind = next((kind for kind in kinds if kind.admits(fields)), None)
     if kind is None:
         kinds.append(kind := Kind(fields, {}))

@@ -9,6 +9,7 @@ import numpy as np
 
 from ladle._dataset.arrays import ArraySource
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.ragged import RaggedSource
 from ladle._formats.raw import Hints
 from ladle._opening import checked_hints, describe
 from ladle._storage.remote.urls import is_url
@@ -19,13 +20,14 @@ class Target(NamedTuple):
     source: list[str] | dict[str, str]
     wanted: dict[str, str] | None
     hints: Hints
+    pad_value: float | dict[str, float] | None
 
     @property
     def has_urls(self) -> bool:
         paths = self.source.values() if isinstance(self.source, dict) else self.source
         return any(map(is_url, paths))
 
-    def describe(self) -> ArraySource:
+    def describe(self) -> ArraySource | RaggedSource:
         return describe(*self)
 
     def open(self) -> Dataset:
@@ -45,6 +47,12 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", type=dtype, help="of headerless files, such as uint16")
     parser.add_argument("--shape", type=shape, help="of one row of headerless files: 3,32,32")
     parser.add_argument("--row-per-file", action="store_true", help="take each file as one row")
+    parser.add_argument(
+        "--pad-value",
+        type=pad_value,
+        metavar="V",
+        help="with --row-per-file, pads rows of unequal length; or NAME=V,NAME=V for some fields",
+    )
 
 
 def target_of(arguments: argparse.Namespace) -> Target:
@@ -56,7 +64,9 @@ def target_of(arguments: argparse.Namespace) -> Target:
             raise ValueError("Give each NAME=PATH once. Quote a glob, so that the shell leaves it.")
     wanted = {name: name for name in arguments.fields.split(",")} if arguments.fields else None
     hints = checked_hints(arguments.dtype, arguments.shape, arguments.row_per_file)
-    return Target(source, wanted, hints)
+    if (padded := arguments.pad_value is not None) and not hints.row_per_file:
+        raise ValueError("--pad-value is for files that are one row each. Add --row-per-file.")
+    return Target(source, wanted, hints._replace(padded=padded), arguments.pad_value)
 
 
 # argparse names these functions in its messages.
@@ -68,6 +78,16 @@ def dtype(text: str) -> DType:
 
 def shape(text: str) -> Shape:
     return tuple(int(size) for size in re.split(r"[\s,x()\[\]]+", text) if size)
+
+
+def pad_value(text: str) -> float | dict[str, float]:
+    if "=" not in text:
+        return _number(text)
+    return {name: _number(value) for name, value in (one.split("=") for one in text.split(","))}
+
+
+def _number(text: str) -> float:
+    return int(text) if text.lstrip("+-").isdecimal() else float(text)  # a float rounds an int64
 
 
 def positive_integer(text: str) -> int:

@@ -42,6 +42,11 @@ class RaggedSource:
                 self.fields[length_name(name)] = Field(np.dtype(np.int64), ())
         self.traits = Traits()
 
+    @property
+    def columns(self) -> dict[str, Column]:
+        """The stored values of each field but the lengths."""
+        return self._even.columns | {name: one.values for name, one in self._ragged.items()}
+
     def __len__(self) -> int:
         return next(iter(self._ragged.values())).bounds.length
 

@@ -25,6 +25,11 @@ class Hints(NamedTuple):
     row_per_file: bool = False
     padded: bool = False  # and the files may differ in length
 
+    @property
+    def shape_is_whole(self) -> bool:
+        """Whether `row_shape` includes a file's first axis."""
+        return self.row_per_file and not self.padded
+
 
 def read_sidecar(path: str) -> StoredArray | None:
     name = path + SIDECAR
@@ -78,7 +83,7 @@ def describe(size: int, name: str, sidecar: StoredArray | None, hints: Hints) ->
     row_shape = hints.row_shape or ()
     row_bytes = math.prod(row_shape) * hints.dtype.itemsize
     rows, left_over = divmod(size, row_bytes)
-    one_row = hints.row_per_file and hints.row_shape is not None
+    one_row = hints.shape_is_whole and hints.row_shape is not None
     if left_over or (one_row and rows != 1):
         raise DataError(
             f"{name} holds {size:,} bytes: {count_text(rows, 'row')} of {hints.dtype} {row_shape} "
@@ -92,7 +97,7 @@ def refuse_disagreement(
     array: StoredArray, name: str, sidecar: StoredArray | None, hints: Hints
 ) -> None:
     """A header is the truth. What the user says about the same file must match it."""
-    row_shape = array.shape if hints.row_per_file else array.shape[1:]
+    row_shape = array.shape if hints.shape_is_whole else array.shape[1:]
     if sidecar is not None and (sidecar.dtype, sidecar.shape) != (array.dtype, array.shape):
         said = f"its sidecar says {sidecar.dtype} {sidecar.shape}. Correct or remove the sidecar"
     elif hints.dtype is not None and hints.dtype.newbyteorder("=") != array.dtype.newbyteorder("="):

@@ -38,7 +38,8 @@ def open(
             "s3://bucket/prefix/".
         fields: The fields to keep, or a dict from new names to those in the files.
         dtype: The dtype of headerless files. A file with a header must agree with it.
-        shape: The shape of one row of headerless files; `()` if left out.
+        shape: The shape of one row of headerless files; `()` if left out. For rows of unequal
+            length, it leaves out their first axis.
         row_per_file: Take each file as one row.
         offsets: For flat values, where each row starts, and then where the last ends: a path or an
             array. Or a dict, from each field of flat values to the field that has its offsets.
@@ -54,18 +55,7 @@ def open(
     if not isinstance(mmap, bool):
         raise TypeError(f"mmap must be True or False, not {mmap!r}.")
     wanted, hints = wanted_fields(fields), checked_hints(dtype, shape, row_per_file)
-    described: ArraySource | RaggedSource
-    if pad_value is None and offsets is None:
-        described = describe(source, wanted, hints, mmap, storage_options)
-    elif row_per_file == (offsets is not None):
-        raise ValueError("Rows of unequal length need either row_per_file=True or offsets=.")
-    else:
-        padding = unequal.Padding(pad_value)
-        assembly = Assembly(hints._replace(padded=row_per_file), storage_options, padding.covers)
-        if offsets is None:
-            described = unequal.from_files(assembly, source, wanted, padding, mmap)
-        else:
-            described = unequal.from_offsets(assembly, source, wanted, offsets, padding, mmap)
+    described = describe(source, wanted, hints, pad_value, offsets, mmap, storage_options)
     described.files.table()  # what must be unpacked is unpacked now, not in the first batch
     return Dataset(described)
 
@@ -74,13 +64,23 @@ def describe(
     source: Any,
     wanted: Wanted | None,
     hints: Hints,
+    pad_value: Any = None,
+    offsets: Any = None,
     mmap: bool = True,
     storage_options: Mapping[str, Any] | None = None,
-) -> ArraySource:
-    """Reads headers and nothing else."""
-    assembly = Assembly(hints, storage_options)
-    columns = assembly.columns(source, wanted)
-    return ArraySource(FileSet.of(assembly.holders, mmap), columns, assembly.classes)
+) -> ArraySource | RaggedSource:
+    """Reads headers and, but for the two ends of any offsets, nothing else."""
+    if pad_value is None and offsets is None:
+        assembly = Assembly(hints, storage_options)
+        columns = assembly.columns(source, wanted)
+        return ArraySource(FileSet.of(assembly.holders, mmap), columns, assembly.classes)
+    if hints.row_per_file == (offsets is not None):
+        raise ValueError("Rows of unequal length need either row_per_file=True or offsets=.")
+    padding = unequal.Padding(pad_value)
+    assembly = Assembly(hints._replace(padded=hints.row_per_file), storage_options, padding.covers)
+    if offsets is None:
+        return unequal.from_files(assembly, source, wanted, padding, mmap)
+    return unequal.from_offsets(assembly, source, wanted, offsets, padding, mmap)
 
 
 def checked_hints(dtype: Any, shape: Any, row_per_file: Any) -> Hints:
