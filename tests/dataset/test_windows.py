@@ -86,3 +86,9 @@ def test_records_wrapped_rows_and_windows_make_windows_too(tmp_path):
 def test_impossible_windows_are_refused_at_once(arguments, error):
     with pytest.raises(error, match=r"length|stride|longest stretch here has 9"):
         ladle.open(np.arange(9)).windows(*arguments)
+
+
+def test_neighbours_that_a_shuffle_left_together_make_no_windows():
+    train, _ = ladle.open(np.arange(100_000)).split([0.9, 0.1], seed=1)
+    with pytest.raises(ValueError, match=r"scattered.*only 6 of 90,000"):
+        train.windows(2)

@@ -6,7 +6,7 @@ from ladle._dataset.arrays import ArraySource
 from ladle._dataset.columns import Column
 from ladle._dataset.fields import Field
 from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.rowmaps import RowMap, Runs, locate, runs_of, starts_of
+from ladle._dataset.rowmaps import RowMap, Runs, is_scattered, locate, runs_of, starts_of
 from ladle._dataset.source import Partition, Reading, Source, expect
 from ladle._errors import count_text
 from ladle._storage.ranges import ranges_of
@@ -21,7 +21,14 @@ def windows_source(source: Source, rows: RowMap, length: int, stride: int) -> So
         )
     ends = np.unique(np.concatenate([partition.starts for partition in source.partitions()]))
     firsts, sizes = runs_of(rows, Runs([0], [len(rows)])).cut(ends)
-    if length > (longest := int(sizes.max(initial=0))):
+    longest, covered = int(sizes.max(initial=0)), int(sizes[sizes >= length].sum())
+    # A shuffle leaves a few neighbours together by chance, and those are no dataset.
+    if covered and covered * 100 < len(rows) and is_scattered(rows):
+        raise ValueError(
+            f"The rows of this view lie scattered, as after a split by row, so only {covered:,} of "
+            f'{len(rows):,} would be in a window. Split with by="file", or select slices.'
+        )
+    if length > longest:
         raise ValueError(
             f"No window of {count_text(length, 'row')} fits: windows cross no file's end and no "
             f"gap in a view, and the longest stretch here has {longest:,}. Take shorter windows, "
