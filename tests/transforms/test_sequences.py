@@ -45,6 +45,13 @@ def test_any_dtype_and_shape_matches_numpy(either_kernel, dtype, shape):
     np.testing.assert_array_equal(got, padded[:, :width].astype(dtype), strict=True)
 
 
+def test_a_string_that_is_too_long_is_refused_and_not_cut():
+    batch = {"x": np.array([["a", "bc"]])}
+    assert Prepend("<s")(batch)["x"].tolist() == [["<s", "a", "bc"]]
+    with pytest.raises(ValueError, match="must be one <U2"):
+        Prepend("<bos>")(batch)
+
+
 def test_prepending_lengthens_the_sequence_and_its_length():
     batch = {"x": WORDS.copy(), "x_length": np.array([255, 1], np.uint8), "c": np.ones((2, 1, 2))}
     got = Prepend(9, ["x", "c"])(batch)

@@ -13,7 +13,7 @@ from ladle._storage.remote.store import RemoteFile
 from ladle._types import Index
 
 _KEPT_BITS = 20
-_STREAMED_BITS = (16, 18)
+_STREAMED_BITS = (15, 18)
 
 
 class Run(NamedTuple):
@@ -43,7 +43,7 @@ class Layout:
         # What cannot all be kept is cut finer than a shuffle's blocks, or much of each piece would
         # be evicted unread, and downloaded again for its neighbour.
         low, high = _STREAMED_BITS
-        streamed = min(max(self.total.bit_length() - 13, low), high)
+        streamed = min(max(self.total.bit_length() - 16, low), high)
         self._bits = _KEPT_BITS if self.total <= cache.cap() else streamed
         self.piece_bytes = 1 << self._bits
         self._firsts = np.append(0, np.cumsum(-(-self._sizes >> self._bits)))
