@@ -201,7 +201,7 @@ class Loader:
 
         Under `bucket_by`, the global batch size may change only between epochs.
         """
-        self._cursor.load(*self._ordering.load(state, self._schedule().size))
+        self._cursor.load(*self._ordering.load(state, lambda: self._schedule().size))
 
     def _schedule(self, start: Position = START) -> Schedule:
         rank, world_size = find_ranks(self._rank, self._world_size)

@@ -1,6 +1,7 @@
 """A loader's arguments that decide the order, and what a resume may change about them."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,8 @@ class Ordering:
         rows = self._bucket_rows if self._is_inside(position) else None
         return state_format.encode(self.inputs, epoch, position, rows)
 
-    def load(self, state: Any, global_batch_size: int) -> tuple[int, Position]:
+    def load(self, state: Any, global_batch_size: Callable[[], int]) -> tuple[int, Position]:
+        """The ranks are looked up only if they matter, since they may not be known yet."""
         state_format.check_version(state)
         inputs = self.inputs
         if isinstance(inputs.shuffle, BlockSizes) and state["shuffle"] == "block":
@@ -74,8 +76,10 @@ class Ordering:
                 shuffle=state_format.block_sizes(state)._replace(**self._given)
             )
         epoch, position = state_format.decode(state, inputs)
-        self._refuse_other_buckets(position, state.get(state_format.BUCKET_ROWS), global_batch_size)
-        self.inputs, self._bucket_rows = inputs, global_batch_size
+        bucket_rows = state.get(state_format.BUCKET_ROWS)
+        if inputs.bucket_by is not None:
+            self._refuse_other_buckets(position, bucket_rows, global_batch_size())
+        self.inputs, self._bucket_rows = inputs, bucket_rows
         return epoch, position
 
     def begin(self, position: Position, global_batch_size: int) -> None:

@@ -126,8 +126,8 @@ class BlockShuffle:
         return self._rounds - window * self.block if window == self.windows - 1 else self.block
 
     def _first_rows(self, strata: Index) -> Index:
-        firsts: Index = strata * self._rounds + strata * self._spare // self.lanes
-        return (firsts + self._turn) % self._length
+        firsts = strata * self._rounds + strata * self._spare // self.lanes
+        return np.asarray((firsts + self._turn) % self._length)
 
     def _blocks(self, window: int, lanes: Index) -> tuple[Index, Index]:
         """Each lane's stratum, by its first row, and where in that its block begins."""
