@@ -6,7 +6,7 @@
 
 #include "kernel.h"
 
-enum { LINE = 64 };
+enum { LINE = 64, LONG_ROW = 8192 };
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -29,6 +29,8 @@ AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes
     }
     for (; at < end; at += 32) {
         if (next && !(at & 32)) __builtin_prefetch(next + at);
+        /* Marked as read once, a long row pushes less of the interpreter out of the cache. */
+        if (bytes > LONG_ROW && !(at & 32)) __builtin_prefetch(from + at + 8 * LINE, 0, 0);
         _mm256_stream_si256((__m256i *)(to + at), _mm256_loadu_si256((const __m256i *)(from + at)));
     }
 }
