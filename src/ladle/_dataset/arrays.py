@@ -7,8 +7,9 @@ import numpy as np
 from ladle._dataset.columns import Column, join_columns
 from ladle._dataset.fields import Classes, Field, field_bytes
 from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.rowmaps import Runs, groups, locate
+from ladle._dataset.rowmaps import Runs, locate
 from ladle._dataset.source import Partition, Reading, Traits
+from ladle._grouping import groups
 from ladle._native import twin
 from ladle._storage.files import FileSet
 from ladle._storage.ranges import Table, merged

@@ -7,8 +7,9 @@ import numpy as np
 
 from ladle._dataset.fields import Classes, Field, RaggedField, padding
 from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.rowmaps import Runs, groups, locate, starts_of
+from ladle._dataset.rowmaps import Runs, locate, starts_of
 from ladle._dataset.source import Partition, Reading, Source, Traits, expect, file_count
+from ladle._grouping import groups
 from ladle._types import Batch, Index
 
 

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from ladle._grouping import groups
 from ladle._native import kernel
 from ladle._permutation import permute
 from ladle._types import Array, Index
@@ -130,14 +131,6 @@ class _Joined:
         for part, slots in groups(locate(self._starts, index)):
             rows[slots] = self._maps[part](index[slots] - self._starts[part]) + self._shifts[part]
         return rows
-
-
-def groups(labels: Index) -> Iterator[tuple[int, Index]]:
-    """Each label that occurs, with the places where it does."""
-    if len(labels):
-        places = np.argsort(labels, kind="stable")
-        for slots in np.split(places, np.flatnonzero(np.diff(labels[places])) + 1):
-            yield int(labels[slots[0]]), slots
 
 
 def compose(view: RowMap, of: RowMap) -> RowMap:

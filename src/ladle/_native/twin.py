@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ladle._grouping import groups
 from ladle._types import Array, Index
 
 # How a file is checked for changes: the last number of its stamp.
@@ -110,9 +111,9 @@ def blend(positions: Index, sources: Index, phase_key: int, shuffle: bool, /) ->
     if positions.size and not 0 <= positions.min() <= positions.max() < starts[-1]:
         raise ValueError("a value is out of range")
     turns = positions.astype(object if starts[-1] > 2**31 else np.int64)
-    groups = [(0, len(sources), np.arange(len(positions)), turns)]
-    while groups:
-        low, high, slots, turns = groups.pop()
+    waiting = [(0, len(sources), np.arange(len(positions)), turns)]
+    while waiting:
+        low, high, slots, turns = waiting.pop()
         if len(slots) and high - low == 1:
             positions[slots] = _draw(sources[low], turns.astype(np.int64), shuffle)
         elif len(slots):
@@ -121,16 +122,16 @@ def blend(positions: Index, sources: Index, phase_key: int, shuffle: bool, /) ->
             line = turns * lower + stream(phase_key, np.array([middle])).item() % all_
             before = line // all_
             is_lower = (line + lower) // all_ > before
-            groups.append((low, middle, slots[is_lower], before[is_lower]))
-            groups.append((middle, high, slots[~is_lower], (turns - before)[~is_lower]))
+            waiting.append((low, middle, slots[is_lower], before[is_lower]))
+            waiting.append((middle, high, slots[~is_lower], (turns - before)[~is_lower]))
 
 
 def _draw(source: Index, turns: Index, shuffle: bool) -> Index:
     _, first, length, drawn, cycle, key = source.view(np.uint64).tolist()
     laps, draws = np.divmod(turns + drawn, length)
-    for lap in np.unique(laps).tolist() if shuffle else ():
+    for lap, slots in groups(laps) if shuffle else ():
         cycle_key = stream(key, np.array([(cycle + lap) % 2**64], np.uint64)).item()
-        rows = draws[laps == lap]
+        rows = draws[slots]
         if length > _SHORT:
             permute(rows, length, cycle_key)
         else:
@@ -139,7 +140,7 @@ def _draw(source: Index, turns: Index, shuffle: bool) -> Index:
                 pick = place + ((number >> 32) * (length - place) >> 32)
                 deck[place], deck[pick] = deck[pick], deck[place]
             rows = np.array(deck)[rows]
-        draws[laps == lap] = rows
+        draws[slots] = rows
     return np.asarray(first + draws)
 
 
@@ -279,18 +280,15 @@ def advise(files: Any, ranges: Index, wanted: bool, /) -> None:
                         os.posix_fadvise(stream.fileno(), at, part, os.POSIX_FADV_WILLNEED)
 
 
-def load(files: Any, extents: Index, /) -> bool:
-    """Read aligned extents of 2 MiB as huge pages, and return whether any came from a disk.
+def load(files: Any, extents: Index, /) -> None:
+    """Read aligned extents of 2 MiB as huge pages.
 
     It may do nothing, as the twin does, so `advise` must follow.
     """
-    return False
 
 
 def _by_file(ranges: Index) -> Iterator[tuple[int, Index]]:
-    ranges = ranges[np.argsort(ranges[:, 0], kind="stable")]
-    for own in np.split(ranges, np.flatnonzero(np.diff(ranges[:, 0])) + 1) if len(ranges) else ():
-        yield int(own[0, 0]), own
+    return ((file, ranges[slots]) for file, slots in groups(ranges[:, 0]))
 
 
 def _are_inside(files: _Files, file: int, ranges: Index) -> Array:

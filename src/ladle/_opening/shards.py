@@ -1,6 +1,5 @@
 """One file, saved dataset or array in memory, as the rows that it gives to each field."""
 
-import math
 import mmap
 import os
 from collections.abc import Callable
@@ -97,7 +96,7 @@ def _piece(
         )
     else:
         rows, form = array.shape[0], Form(array.dtype, array.shape[1:])
-    stride = math.prod(form.shape) * array.dtype.itemsize
+    stride = form.nbytes
     fortran_shape = array.shape if array.transposed and not form.fortran else None
     if not array.nbytes or not (array.deflated or fortran_shape):
         return Piece(file, array.offset, stride, rows, form)
@@ -145,7 +144,7 @@ def _memory_piece(array: Array) -> Piece:
             ".filled() or .astype(str) for example."
         )
     form = Form(array.dtype, array.shape[1:])
-    stride = math.prod(form.shape) * array.itemsize
+    stride = form.nbytes
     if place := _mapped_file(array):
         return Piece(*place, stride, len(array), form)
     return Piece(_bytes_of(array), 0, stride, len(array), form)

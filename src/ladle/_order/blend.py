@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from ladle._grouping import groups
 from ladle._native import kernel, twin
 from ladle._order.blocks import BlockShuffle, BlockSizes
 from ladle._permutation import Purpose, derive_key
@@ -40,10 +41,10 @@ class Blend:
     ) -> None:
         self._shuffle = shuffle
         self._phase_key = derive_key(Purpose.TURNS, seed, epoch) if shuffle else 0
-        self._keys = twin.stream(derive_key(Purpose.CYCLES, seed), np.arange(len(lengths)))
+        keys = twin.stream(derive_key(Purpose.CYCLES, seed), np.arange(len(lengths)))
         firsts = itertools.accumulate(lengths, initial=0)
         table = []
-        for first, length, count, key in zip(firsts, lengths, counts, self._keys, strict=False):
+        for first, length, count, key in zip(firsts, lengths, counts, keys, strict=False):
             cycle, drawn = divmod(epoch * count, max(length, 1))
             table.append((count, first, length, drawn, cycle % 2**64, key))
         self._sources = np.array(table, np.uint64).view(np.int64)
@@ -60,13 +61,11 @@ class Blend:
         starts, zeros = np.cumsum(counts) - counts, np.zeros_like(counts)
         plain = np.column_stack([counts, starts, counts, zeros, zeros, zeros])
         kernel.blend(positions, plain, self._phase_key, False)
-        sources = np.searchsorted(starts, positions, "right") - 1
-        for source in np.unique(sources).tolist():
+        for source, slots in groups(np.searchsorted(starts, positions, "right") - 1):
             _, first, length, drawn, cycle, key = self._sources[source].view(np.uint64).tolist()
-            slots = np.flatnonzero(sources == source)
             laps, draws = np.divmod(positions[slots] - starts[source] + drawn, length)
-            for lap in np.unique(laps).tolist():
+            for lap, some in groups(laps):
                 cycle_key = twin.stream(key, np.array([(cycle + lap) % 2**64], np.uint64)).item()
                 shuffle = BlockShuffle(length, sizes, cycle_key)
-                positions[slots[laps == lap]] = first + shuffle(draws[laps == lap])
+                positions[slots[some]] = first + shuffle(draws[some])
         return positions

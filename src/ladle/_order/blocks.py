@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ladle._grouping import groups
 from ladle._native import twin
 from ladle._permutation import permute
 from ladle._types import Index
@@ -70,9 +71,9 @@ class BlockShuffle:
         if first == last:
             return self._in_window(first, rounds, lanes)
         windows = np.minimum(rounds // self.block, self.windows - 1) + (rounds == self._rounds)
-        rows, order = np.empty_like(positions), np.argsort(windows, kind="stable")
-        for slots in np.split(order, np.flatnonzero(np.diff(windows[order])) + 1):
-            rows[slots] = self._in_window(int(windows[slots[0]]), rounds[slots], lanes[slots])
+        rows = np.empty_like(positions)
+        for window, slots in groups(windows):
+            rows[slots] = self._in_window(window, rounds[slots], lanes[slots])
         return rows
 
     def _grid(self, positions: Index) -> Index | None:
@@ -143,8 +144,8 @@ class BlockShuffle:
         """The first rows and the lengths of the stretches that these strips consist of."""
         windows, lanes = _divmod(strips, self.lanes)
         firsts, lengths = [], []
-        for window in np.unique(windows).tolist():
-            strata, offsets = self._blocks(window, lanes[windows == window])
+        for window, slots in groups(windows):
+            strata, offsets = self._blocks(window, lanes[slots])
             wrapped = np.maximum(offsets + self._size(window) - self._rounds, 0)
             firsts += [(strata + offsets) % self._length, strata]
             lengths += [self._size(window) - wrapped, wrapped]

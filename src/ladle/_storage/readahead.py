@@ -36,19 +36,18 @@ class ReadAhead:
         """Whether all the files can stay in the page cache."""
         return self._total < 2**24 or self._total < available_memory() * 3 // 4
 
-    def start(self, ranges: Ranges) -> bool:
-        """For scattered rows. Returns whether anything had to come from a disk."""
+    def start(self, ranges: Ranges) -> None:
+        """For scattered rows."""
         ranges = merged(ranges, _GAP)
         # Once small reads have cost as much as reading everything would, and everything fits, the
         # rest is read in long stretches. That is never more than twice as slow as the best choice.
         if self._requests * _REQUEST_BYTES > self._total and self.fits:
-            return self._fill_around(ranges)
-        was_cold = self._advise(ranges)
-        self._requests += was_cold * len(ranges)
-        return was_cold
+            self._fill_around(ranges)
+        elif self._advise(ranges):
+            self._requests += len(ranges)
 
     def start_blocks(self, ranges: Ranges, wanted: bool) -> bool:
-        """For blocks that are read for a while."""
+        """For blocks that are read for a while. Returns whether any had to come from a disk."""
         ranges = merged(ranges, _GAP)
         if not wanted:
             # The system spares mapped pages, and would rather evict those still to be used.
@@ -62,7 +61,7 @@ class ReadAhead:
         kernel.advise(self._files, ranges, True)
         return disk_activity() != before
 
-    def _fill_around(self, ranges: Ranges) -> bool:
+    def _fill_around(self, ranges: Ranges) -> None:
         """Reads whole extents, which only pays if the rest of them is wanted later."""
         wide = ranges.copy()
         wide[:, 1] -= wide[:, 1] % _EXTENT
@@ -74,4 +73,5 @@ class ReadAhead:
             np.arange(len(extents)) - (counts.cumsum() - counts).repeat(counts)
         ) * _EXTENT
         extents[:, 2] = (self._sizes[extents[:, 0]] - extents[:, 1]).clip(max=_EXTENT)
-        return kernel.load(self._files, extents) | self._advise(extents)
+        kernel.load(self._files, extents)
+        kernel.advise(self._files, extents, True)

@@ -63,7 +63,7 @@ class SequenceEdit:
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
         """A new batch. The arrays of the one given are left as they are."""
-        return run_edits([self], dict(batch), np.empty)
+        return run_edits([self], batch, np.empty)
 
     def _edit(self, drafts: dict[str, _Draft], batch: Batch) -> None:
         """Changes the drafts, and may replace the batch's lengths."""
@@ -143,8 +143,8 @@ class TrimPadding(SequenceEdit):
             draft.width = min(draft.width, width)
 
 
-def run_edits(edits: Sequence[SequenceEdit], batch: Batch, allocate: Allocate) -> Batch:
-    batch, drafts = dict(batch), dict[str, _Draft]()
+def run_edits(edits: Sequence[SequenceEdit], given: Mapping[str, Any], allocate: Allocate) -> Batch:
+    batch, drafts = dict(given), dict[str, _Draft]()
     for edit in edits:
         theirs = {}
         for name in edit._targets(batch):

@@ -345,14 +345,13 @@ static PyObject *load(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer extents;
     if (!PyArg_ParseTuple(args, "Oy*", &capsule, &extents)) return NULL;
     ladle_files *table = table_for(capsule, &extents);
-    int was_cold = 0;
     if (table) {
         Py_BEGIN_ALLOW_THREADS
-        was_cold = ladle_load(table, extents.buf, words(&extents) / 4);
+        ladle_load(table, extents.buf, words(&extents) / 4);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&extents);
-    return table ? PyBool_FromLong(was_cold) : NULL;
+    return none_unless_error();
 }
 
 static PyMethodDef methods[] = {

@@ -20,12 +20,10 @@ typedef struct {
     const ladle_range *extents;
     int64_t count;
     _Atomic int64_t next;
-    _Atomic int was_cold;
 } job;
 
 static void *load_some(void *argument) {
     job *work = argument;
-    const long before = ladle_disk_activity();
     for (int64_t i; (i = work->next++) < work->count;) {
         const ladle_range *extent = work->extents + i;
         const ladle_file *file = work->table->files + extent->file;
@@ -40,18 +38,17 @@ static void *load_some(void *argument) {
             madvise(start, 1, MADV_POPULATE_READ);
         munmap(start, bytes);
     }
-    if (ladle_disk_activity() != before) work->was_cold = 1;
     return NULL;
 }
 
-int ladle_load(ladle_files *table, const ladle_range *extents, int64_t count) {
-    job work = {table, extents, count, 0, 0};
+void ladle_load(ladle_files *table, const ladle_range *extents, int64_t count) {
+    job work = {table, extents, count, 0};
     for (const ladle_range *one = extents; one < extents + count; one++)
         if (ladle_range_is_inside(table, one)) ladle_file_map(table->files + one->file);
     pthread_t threads[THREADS];
     pthread_attr_t small;
     int started = 0;
-    if (pthread_attr_init(&small)) return 0;
+    if (pthread_attr_init(&small)) return;
     pthread_attr_setstacksize(&small, STACK);
     while (started < THREADS - 1 && started < count - 1 &&
            !pthread_create(threads + started, &small, load_some, &work))
@@ -59,9 +56,8 @@ int ladle_load(ladle_files *table, const ladle_range *extents, int64_t count) {
     pthread_attr_destroy(&small);
     load_some(&work);
     while (started) pthread_join(threads[--started], NULL);
-    return work.was_cold;
 }
 
 #else
-int ladle_load(ladle_files *table, const ladle_range *extents, int64_t count) { return 0; }
+void ladle_load(ladle_files *table, const ladle_range *extents, int64_t count) {}
 #endif

@@ -114,7 +114,6 @@ typedef struct {
 
 enum { WATCHED_BYTES = 1 << 20, WATCHED_ROWS = 256 }; /* the most to copy between two looks */
 
-long ladle_disk_activity(void);
 ladle_watch ladle_watch_start(int wary);
 /* Returns 0, or -1 after setting the fault to FAULT_COLD. */
 int ladle_watch_look(ladle_watch *, ladle_fault *);
@@ -188,7 +187,6 @@ void ladle_stitch(const char *rows, int64_t count, int64_t row_bytes, const char
 
 /* extents.c */
 
-/* Returns whether anything came from a disk. */
-int ladle_load(ladle_files *, const ladle_range *extents, int64_t count);
+void ladle_load(ladle_files *, const ladle_range *extents, int64_t count);
 
 #endif

@@ -10,20 +10,20 @@
 
 enum { SLOW_NS = 300000 }; /* only after so long between two looks is the system asked */
 
-long ladle_disk_activity(void) {
+static long disk_activity(void) {
     struct rusage usage;
     return getrusage(RUSAGE_THREAD, &usage) ? 0 : usage.ru_inblock + usage.ru_majflt;
 }
 
 ladle_watch ladle_watch_start(int wary) {
-    return wary ? (ladle_watch){1, ladle_disk_activity(), ladle_now()} : (ladle_watch){0, 0, 0};
+    return wary ? (ladle_watch){1, disk_activity(), ladle_now()} : (ladle_watch){0, 0, 0};
 }
 
 int ladle_watch_look(ladle_watch *watch, ladle_fault *fault) {
     if (!watch->wary) return 0;
     const int64_t before = watch->looked_ns;
     watch->looked_ns = ladle_now();
-    if (watch->looked_ns - before < SLOW_NS || ladle_disk_activity() == watch->disk_activity)
+    if (watch->looked_ns - before < SLOW_NS || disk_activity() == watch->disk_activity)
         return 0;
     *fault = (ladle_fault){FAULT_COLD, 0};
     return -1;
