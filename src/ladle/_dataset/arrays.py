@@ -12,7 +12,7 @@ from ladle._dataset.source import Partition, Reading, Traits
 from ladle._grouping import groups
 from ladle._native import twin
 from ladle._storage.files import FileSet
-from ladle._storage.ranges import Table, merged
+from ladle._storage.ranges import Table
 from ladle._types import Array, Batch, Index
 
 
@@ -64,7 +64,7 @@ class ArraySource:
 
     def expect(self, rows: Runs, wanted: bool) -> bool:
         ranges = np.concatenate([column.ranges(rows) for column in self.columns.values()])
-        return self.files.table().expect(merged(ranges, 0), wanted)
+        return self.files.table().expect(ranges, wanted)
 
     def partitions(self) -> list[Partition]:
         paths = self.files.paths

@@ -11,7 +11,7 @@ from ladle._dataset.rowmaps import Runs, locate
 from ladle._dataset.source import Partition, Reading, Traits
 from ladle._errors import DataError
 from ladle._storage.files import FileSet
-from ladle._storage.ranges import merged, ranges_of
+from ladle._storage.ranges import ranges_of
 from ladle._types import Array, Batch, Index
 
 
@@ -105,7 +105,7 @@ class RaggedSource:
             lasts, lengths = self._extents(ragged, firsts + counts - 1, False)
             values = Runs(begins, lasts + lengths - begins)
             ranges += [ragged.bounds.ranges(rows), ragged.values.ranges(values)]
-        return table.expect(merged(np.concatenate(ranges), 0), wanted)
+        return table.expect(np.concatenate(ranges), wanted)
 
     def partitions(self) -> list[Partition]:
         found, paths = self._even.partitions(), self.files.paths

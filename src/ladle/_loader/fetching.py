@@ -43,15 +43,16 @@ class Fetcher(NamedTuple):
     def fetch(self, steps: range) -> Chunk:
         """One read serves all the steps, so small batches share the cost of getting to the C."""
         began = time.perf_counter()
-        if self.scout is not None:
-            size = self.schedule.size
-            self.scout.announce(steps.start * size, steps.stop * size - 1, self.dataset._expect)
+        size = self.schedule.size
+        planned = self.scout is not None and self.scout.announce(
+            steps.start * size, steps.stop * size - 1, self.dataset._expect
+        )
         spans, ends = self.schedule.spans_of(steps)
         keys = self.order.deal(spans, ends[-1], self._lengths_of)
         if self.pipeline.is_ragged:  # each batch is padded to a width of its own
-            batches = list(map(self._read, _cut(keys, ends)))
+            batches = [self._read(some, planned) for some in _cut(keys, ends)]
         else:
-            batches = _cut(self._read(keys), ends)
+            batches = _cut(self._read(keys, planned), ends)
         if not self.dataset._source.traits.is_slow:
             if self.pipeline.is_all_fused:
                 return Chunk(batches)
@@ -68,9 +69,9 @@ class Fetcher(NamedTuple):
                 break
         return Chunk(done, error, time.perf_counter() - began)
 
-    def _read(self, keys: Batch) -> Batch:
+    def _read(self, keys: Batch, planned: bool) -> Batch:
         recipes = self.pipeline.recipes(keys[SEED])
-        reading = Reading(self.dataset._names, self.allocate, keys[SEED], recipes, bool(self.scout))
+        reading = Reading(self.dataset._names, self.allocate, keys[SEED], recipes, planned)
         return self.dataset._read(keys[INDEX], reading) | keys
 
     def _lengths_of(self, index: Index) -> Array:

@@ -218,8 +218,8 @@ class Loader:
         scout, row_bytes = None, self._dataset._row_bytes()
         if self._ordering.is_sequential:
             scout = Scout.worth_sending(fetcher.order, fetcher.schedule, row_bytes)
-        if scout is not None and not self._passes:
-            scout.warn_if_too_large(row_bytes)
+        if scout is not None and not scout.has_room(warn=not self._passes):
+            scout = None
         self._passes += 1
         return fetcher._replace(scout=scout, number=self._passes)
 

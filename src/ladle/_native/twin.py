@@ -266,18 +266,19 @@ def copy(files: Any, ranges: Index, out: Array, wary: bool, /) -> Fault | None:
 
 
 def advise(files: Any, ranges: Index, wanted: bool, /) -> None:
-    """Have the system start to read these ranges or, if they are not wanted, unmap their pages.
+    """Have the system start to read these ranges or, if they are not wanted, evict their pages.
 
     Ranges that make no sense are passed over.
     """
-    for file, own in _by_file(ranges) if wanted else ():
+    for file, own in _by_file(ranges):
         own = own[_are_inside(files, file, own)]
         if len(own) and isinstance(files.sources[file], bytes) and hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError), open(files.sources[file], "rb") as stream:
                 for _, offset, size, _ in own.tolist():
-                    for at in range(offset, offset + size, _ADVICE):
-                        part = min(_ADVICE, offset + size - at)
-                        os.posix_fadvise(stream.fileno(), at, part, os.POSIX_FADV_WILLNEED)
+                    step = _ADVICE if wanted else size + 1
+                    advice = os.POSIX_FADV_WILLNEED if wanted else os.POSIX_FADV_DONTNEED
+                    for at in range(offset, offset + size, step):
+                        os.posix_fadvise(stream.fileno(), at, min(step, offset + size - at), advice)
 
 
 def load(files: Any, extents: Index, /) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ladle._grouping import groups
 from ladle._native import kernel, twin
-from ladle._order.blocks import BlockShuffle, BlockSizes
+from ladle._order.blocks import BlockShuffle, BlockSizes, Draws
 from ladle._permutation import Purpose, derive_key
 from ladle._types import Index
 
@@ -48,24 +48,46 @@ class Blend:
             cycle, drawn = divmod(epoch * count, max(length, 1))
             table.append((count, first, length, drawn, cycle % 2**64, key))
         self._sources = np.array(table, np.uint64).view(np.int64)
+        self._latest: dict[int, tuple[int, BlockShuffle]] = {}  # by source, with its cycle
 
     def __call__(self, positions: Index) -> Index:
         if isinstance(self._shuffle, BlockSizes):
-            return self._by_blocks(positions, self._shuffle)
+            return self._by_blocks(positions)
         kernel.blend(positions, self._sources, self._phase_key, self._shuffle)
         return positions
 
-    def _by_blocks(self, positions: Index, sizes: BlockSizes) -> Index:
+    def _by_blocks(self, positions: Index) -> Index:
         # Sources that are exactly as long as their counts reveal each position's source and draw.
         counts = self._sources[:, 0]
         starts, zeros = np.cumsum(counts) - counts, np.zeros_like(counts)
         plain = np.column_stack([counts, starts, counts, zeros, zeros, zeros])
         kernel.blend(positions, plain, self._phase_key, False)
         for source, slots in groups(np.searchsorted(starts, positions, "right") - 1):
-            _, first, length, drawn, cycle, key = self._sources[source].view(np.uint64).tolist()
+            first, length, drawn = self._sources[source, 1:4].tolist()
             laps, draws = np.divmod(positions[slots] - starts[source] + drawn, length)
             for lap, some in groups(laps):
-                cycle_key = twin.stream(key, np.array([(cycle + lap) % 2**64], np.uint64)).item()
-                shuffle = BlockShuffle(length, sizes, cycle_key)
-                positions[slots[some]] = first + shuffle(draws[some])
+                positions[slots[some]] = first + self._blocks(source, lap)(draws[some])
         return positions
+
+    def _blocks(self, source: int, lap: int) -> BlockShuffle:
+        """The shuffle of the cycle that comes `lap` after the one in which this epoch begins."""
+        latest = self._latest.get(source)
+        if latest is None or latest[0] != lap:
+            assert isinstance(self._shuffle, BlockSizes)
+            _, _, length, _, cycle, key = self._sources[source].view(np.uint64).tolist()
+            cycle_key = twin.stream(key, np.array([(cycle + lap) % 2**64], np.uint64)).item()
+            latest = self._latest[source] = lap, BlockShuffle(length, self._shuffle, cycle_key)
+        return latest[1]
+
+    def draws(self, first: int, last: int) -> list[Draws]:
+        """By proportion, which the turns keep to within a few rows."""
+        found, total = [], int(self._sources[:, 0].sum())
+        for source, (count, first_row, length, drawn) in enumerate(self._sources[:, :4].tolist()):
+            if not count:
+                continue
+            lap, end = divmod(drawn + min((last + 1) * count // total, count - 1), length)
+            begin = max(drawn + first * count // total - lap * length, 0)
+            blocks = self._blocks(source, lap)
+            # A source that is all one window is the same window in each cycle.
+            found.append(Draws(source, lap * (blocks.windows > 1), first_row, blocks, begin, end))
+        return found

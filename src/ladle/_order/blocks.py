@@ -98,6 +98,9 @@ class BlockShuffle:
             latest = self._latest = window, self._blocks(window, np.arange(self.lanes))
         return latest[1]
 
+    def window_of(self, position: int) -> int:
+        return min(position // self.window, self.windows - 1)
+
     def _window_at(self, round_: int) -> int:
         """The spare rows count as one more."""
         return min(round_ // self.block, self.windows - 1) + (round_ == self._rounds)
@@ -152,6 +155,17 @@ class BlockShuffle:
         begins, sizes = np.concatenate(firsts), np.concatenate(lengths)
         wrapped = np.maximum(begins + sizes - self._length, 0)
         return np.append(begins, 0), np.append(sizes - wrapped, wrapped.sum())
+
+
+class Draws(NamedTuple):
+    """The positions from `first` to `last`, of the shuffle for one cycle of one source."""
+
+    source: int
+    cycle: int
+    first_row: int  # of the source, in the dataset
+    blocks: BlockShuffle
+    first: int
+    last: int
 
 
 def _divmod(values: Index, divisor: int) -> tuple[Index, Index]:

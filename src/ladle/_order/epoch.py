@@ -6,7 +6,7 @@ import numpy as np
 
 from ladle._native import kernel
 from ladle._order.blend import Blend
-from ladle._order.blocks import BlockShuffle, BlockSizes
+from ladle._order.blocks import BlockShuffle, BlockSizes, Draws
 from ladle._order.buckets import Buckets, LengthsOf
 from ladle._order.schedule import Span
 from ladle._permutation import Purpose, derive_key, permute
@@ -39,12 +39,24 @@ class EpochOrder:
         self._shuffle_key = derive_key(Purpose.SHUFFLE, seed, epoch)
         self._seed_key = derive_key(Purpose.ROW_SEEDS, seed, epoch)
         self._blend = None if shares is None else Blend(*shares, shuffle, seed, epoch)
-        self.blocks = None
+        self._blocks = None
         if shares is None and isinstance(shuffle, BlockSizes):
-            self.blocks = BlockShuffle(length, shuffle, self._shuffle_key)
+            self._blocks = BlockShuffle(length, shuffle, self._shuffle_key)
         self._buckets = None
         if bucket_by is not None:
             self._buckets = Buckets(length, global_batch_size, bool(shuffle), seed, epoch)
+
+    @property
+    def lanes(self) -> int:
+        """After so many positions, a window's rows come from the same blocks again. Else 1."""
+        return self._blocks.lanes if self._blocks and not self._buckets else 1
+
+    def draws(self, first: int, last: int) -> list[Draws]:
+        """Under the block shuffle, about where each source stands over these positions."""
+        last = min(last, self.inputs.length - 1)
+        if self._blend is not None:
+            return self._blend.draws(first, last)
+        return [Draws(0, 0, 0, self._blocks, first, last)] if self._blocks else []
 
     def deal(self, spans: list[Span], rows: int, lengths_of: LengthsOf) -> Batch:
         """The three keys for the positions in these spans, of which there are `rows`."""
@@ -61,8 +73,8 @@ class EpochOrder:
         """It may overwrite the positions."""
         if self._blend is not None:
             return self._blend(positions)
-        if self.blocks is not None:
-            return self.blocks(positions)
+        if self._blocks is not None:
+            return self._blocks(positions)
         if self.inputs.shuffle:
             permute(positions, self.inputs.length, self._shuffle_key)
         return positions

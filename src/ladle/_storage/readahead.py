@@ -48,13 +48,12 @@ class ReadAhead:
 
     def start_blocks(self, ranges: Ranges, wanted: bool) -> bool:
         """For blocks that are read for a while. Returns whether any had to come from a disk."""
-        ranges = merged(ranges, _GAP)
-        if not wanted:
-            # The system spares mapped pages, and would rather evict those still to be used.
-            if not self.fits:
-                kernel.advise(self._files, ranges, False)
-            return False
-        return self._advise(ranges)
+        if wanted:
+            return self._advise(merged(ranges, _GAP))
+        # The system spares pages that have been used, and would evict those still to be used.
+        if not self.fits:
+            kernel.advise(self._files, merged(ranges, 0), False)
+        return False
 
     def _advise(self, ranges: Ranges) -> bool:
         before = disk_activity()

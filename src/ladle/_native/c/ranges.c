@@ -94,39 +94,33 @@ int ladle_copy(ladle_files *table, const ladle_range *ranges, int64_t count, cha
     return ladle_files_finish(table, &work.reader, work.failed, fault);
 }
 
-/* The pages stay cached for others, but are the first to be evicted. */
-static void let_go(void *start, size_t bytes) {
-#ifdef MADV_COLD
-    madvise(start, bytes, MADV_COLD);
+#ifndef POSIX_FADV_WILLNEED /* as on macOS */
+#define posix_fadvise(...) (void)0
 #endif
-    madvise(start, bytes, MADV_DONTNEED);
-}
 
 /* Only a hint, so nothing here can fail: the read that follows finds any fault. */
 void ladle_advise(ladle_files *table, const ladle_range *ranges, int64_t count, int wanted) {
     const int64_t page = sysconf(_SC_PAGESIZE);
     ladle_reader reader = {-1, -1};
     for (const ladle_range *range = ranges; range < ranges + count; range++) {
-        if (!ladle_range_is_inside(table, range)) continue;
+        if (!ladle_range_is_inside(table, range) || !range->bytes) continue;
         ladle_file *file = table->files + range->file;
         if (file->state == FILE_UNTRIED) ladle_file_map(file);
-        const int state = file->state;
+        const int state = file->state, is_mapped = state == FILE_MAPPED;
         const int64_t first = range->offset & -page, end = range->offset + range->bytes;
-        if (!wanted) {
-            if (state == FILE_MAPPED) let_go((void *)(file->base + first), (size_t)(end - first));
-            continue;
-        }
         if (state == FILE_BUFFER) continue;
-        if (state != FILE_MAPPED && reader.file != range->file) {
+        if (!(wanted && is_mapped) && reader.file != range->file) {
             if (reader.fd >= 0) close(reader.fd);
             reader = (ladle_reader){ladle_file_open(file), range->file};
         }
-        for (int64_t at = first; at < end; at += ADVICE) {
+        if (!wanted) { /* a page stays if it is partly outside, or if another process maps it */
+            if (is_mapped) madvise((void *)(file->base + first), (size_t)(end - first), MADV_DONTNEED);
+            posix_fadvise(reader.fd, range->offset, range->bytes, POSIX_FADV_DONTNEED);
+        }
+        for (int64_t at = first; wanted && at < end; at += ADVICE) {
             const int64_t bytes = end - at < ADVICE ? end - at : ADVICE;
-            if (state == FILE_MAPPED) madvise((void *)(file->base + at), (size_t)bytes, MADV_WILLNEED);
-#ifdef POSIX_FADV_WILLNEED
+            if (is_mapped) madvise((void *)(file->base + at), (size_t)bytes, MADV_WILLNEED);
             else posix_fadvise(reader.fd, at, bytes, POSIX_FADV_WILLNEED);
-#endif
         }
     }
     if (reader.fd >= 0) close(reader.fd);

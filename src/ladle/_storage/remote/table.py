@@ -8,7 +8,7 @@ import numpy as np
 from ladle._errors import DataError
 from ladle._native import kernel, twin
 from ladle._storage import cache
-from ladle._storage.ranges import Ranges, Table, column_ranges, gather_by_ranges
+from ladle._storage.ranges import Ranges, Table, column_ranges, gather_by_ranges, merged
 from ladle._storage.remote.downloads import REQUEST_BYTES, Downloads
 from ladle._storage.remote.layout import Layout
 from ladle._storage.remote.overflow import Overflow
@@ -103,7 +103,7 @@ class RemoteTable:
                 self._overflow.release()
 
     def expect(self, ranges: Ranges, wanted: bool = True) -> bool:
-        local, parts = self._parts(ranges)
+        local, parts = self._parts(merged(ranges, 0))
         is_cold = bool(len(local)) and self._local.expect(local, wanted)
         if not len(parts):
             return is_cold
@@ -113,7 +113,7 @@ class RemoteTable:
                 self._announce(parts, widens=True)
             ready = shelf.ready[parts[:, 0]]
             is_cold |= bool(ready.any()) and shelf.table.expect(parts[ready], wanted)
-            return is_cold or not ready.all()
+            return is_cold or not shelf.ready.all()
         if not wanted:
             return is_cold
         self._remember(np.unique(parts[:, 0]))
