@@ -88,6 +88,7 @@ class Request(NamedTuple):
     method: str
     target: str
     span: range | None
+    headers: dict
 
 
 class Proxy(ThreadingHTTPServer):
@@ -125,7 +126,9 @@ class _Handler(BaseHTTPRequestHandler):
         if "Range" in headers:
             first, last = map(int, headers["Range"].removeprefix("bytes=").split("-"))
             span = range(first, last + 1)
-        self.server.log.append(request := Request(self.command, self.path, span))
+        self.server.log.append(
+            request := Request(self.command, self.path, span, dict(self.headers))
+        )
         fault = self.server.fault(request)
         if isinstance(fault, int):  # as real servers do, it quotes the request
             body = f"<Error><Code>Refused</Code><Message>{self.headers}</Message></Error>"

@@ -55,7 +55,10 @@ class Stores:
     def _store(self, url: Url) -> Store:
         place = (url.protocol, url.login, url.place.partition("/")[0], "%" in url.query)
         if place not in self._stores:
-            self._stores[place] = _KINDS.get(url.protocol, Store)(url, self._options)
+            kind = _KINDS.get(url.protocol, Store)
+            if kind is S3Store and self._options.get("session"):  # which only s3fs itself can use
+                kind = Store
+            self._stores[place] = kind(url, self._options)
         return self._stores[place]
 
 

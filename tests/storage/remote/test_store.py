@@ -2,12 +2,16 @@
 
 import io
 import itertools
+import re
+import ssl
 import traceback
 
 import numpy as np
 import pytest
+from aiobotocore.session import AioSession
 from making import assert_same, column, numbered
-from s3_server import KEY, SECRET
+from s3_server import KEY, SECRET, Proxy
+from werkzeug.serving import make_ssl_devcert
 
 import ladle
 from ladle._storage import cache
@@ -136,17 +140,41 @@ def test_wrong_options_and_protocols_are_named(bucket):
         ladle.open(f"simplecache::{bucket.url}")
 
 
-def test_every_request_says_who_pays_without_help_from_s3fs(bucket, monkeypatch):
-    """Older releases of s3fs add that to their own calls only."""
-    import s3fs
-
-    rows, asked, call = bucket.put_shards(1, 10), set(), s3fs.S3FileSystem.call_s3
-
-    def noted(fs, method, **arguments):
-        asked.add((method, arguments.get("RequestPayer")))
-        return call(fs, method, **arguments)
-
-    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", noted)
+def test_the_options_of_s3fs_reach_every_request(bucket, proxy):
+    rows = bucket.put_shards(1, 10)
+    always = {"ExpectedBucketOwner": "123456789012", "ACL": "private"}  # the last is for writes
+    options = {"requester_pays": True, "s3_additional_kwargs": always, "username": "another"}
+    options |= {"password": SECRET, "client_kwargs": {"region_name": "eu-west-3"}}
     for url in (f"{bucket.url}/", f"{bucket.url}/0.npy"):
-        assert_same(ladle.open(url, storage_options={"requester_pays": True})[:], {"data": rows})
-    assert asked == {(one, "requester") for one in ("list_objects_v2", "head_object", "get_object")}
+        assert_same(ladle.open(url, storage_options=options)[:], {"data": rows})
+    assert len({(one.method, bool(one.span)) for one in proxy.log}) == 3
+    for *_, headers in proxy.log:
+        assert headers["x-amz-request-payer"] == "requester"
+        assert headers["x-amz-expected-bucket-owner"] == "123456789012"
+        assert re.search(r"Credential=another/\d+/eu-west-3/", headers["Authorization"])
+    proxy.log.clear()
+    ladle.open(bucket.url, storage_options={"anon": True})
+    assert not any("Authorization" in one.headers for one in proxy.log)
+
+
+def test_a_session_of_the_users_own_signs_the_requests(bucket, proxy):
+    rows, session = bucket.put_shards(2, 10), AioSession()
+    session.set_credentials("another", SECRET)
+    dataset = ladle.open(bucket.url, storage_options={"session": session})
+    assert_same(dataset[:], {"data": rows})
+    assert all("Credential=another/" in one.headers["Authorization"] for one in proxy.log)
+
+
+def test_over_tls_the_servers_certificate_is_checked(bucket, server, tmp_path, monkeypatch):
+    rows, secure = bucket.put_shards(1, 2000), Proxy(server)
+    certificate, key = make_ssl_devcert(str(tmp_path / "server"), host="localhost")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    secure.socket = context.wrap_socket(secure.socket, server_side=True)
+    options = {"endpoint_url": f"https://localhost:{secure.server_port}"}
+    monkeypatch.setenv("NO_PROXY", "localhost")
+    with secure:
+        with pytest.raises(OSError, match=r"certificate is not trusted.*AWS_CA_BUNDLE"):
+            ladle.open(bucket.url, storage_options=options)
+        monkeypatch.setenv("AWS_CA_BUNDLE", certificate)
+        assert_same(ladle.open(bucket.url, storage_options=options)[:], {"data": rows})

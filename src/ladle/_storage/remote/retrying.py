@@ -57,7 +57,7 @@ def _diagnose(name: str, error: Exception) -> tuple[str, Exception | None]:
         return cause, FileNotFoundError(errno.ENOENT, "No such object or bucket", name)
     if isinstance(error, ImportError):  # fsspec's own says which package a protocol needs
         missing = error.__cause__ if isinstance(error.__cause__, ImportError) else error
-        if missing.name in ("fsspec", "s3fs", "aiohttp"):
+        if missing.name in ("fsspec", "s3fs", "botocore", "aiohttp"):
             return cause, ModuleNotFoundError(name=missing.name)
         return cause, ImportError(f"{name} needs {missing.name}. Install it with pip.")
     if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in kind:
@@ -69,6 +69,11 @@ def _diagnose(name: str, error: Exception) -> tuple[str, Exception | None]:
         return cause, TypeError(f"storage_options has {option[1]}, which {name} does not take.")
     if str(error).startswith("Protocol not known"):
         return cause, ValueError(f"{name} has a protocol that fsspec does not know. Correct it.")
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return cause, OSError(
+            f"{name} cannot be read: the server's certificate is not trusted. Name its authority "
+            "in AWS_CA_BUNDLE for S3, or in SSL_CERT_FILE."
+        )
     is_refusal = 0 < status < 500 and status not in _WORTH_RETRYING and code != "RequestTimeout"
     is_misuse = isinstance(error, TypeError | ValueError | NotImplementedError)
     if is_refusal or is_misuse or kind in ("ParamValidationError", "ProfileNotFound"):

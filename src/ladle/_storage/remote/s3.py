@@ -1,12 +1,51 @@
-"""S3, through s3fs's client. Its own reads check neither the version nor the range they get."""
+"""S3, with s3fs's options but through botocore's own client.
 
+s3fs checks neither the version nor the range that it gets, and its one event loop makes a first
+epoch a third longer.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from ladle._storage.remote.answers import body_parts, check_range
+from ladle._storage.remote.answers import check_range
 from ladle._storage.remote.retrying import Changed
 from ladle._storage.remote.store import CONNECTIONS, Parts, RemoteFile, Store, Version
 from ladle._storage.remote.urls import Url
+
+
+class _Client:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        import botocore.config
+        import botocore.session
+        import s3fs
+
+        fs = s3fs.S3FileSystem(**settings)  # it adds fsspec's configuration, and connects nowhere
+        # botocore's retries would multiply ladle's attempts.
+        config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
+        config |= {"connect_timeout": fs.connect_timeout, "read_timeout": fs.read_timeout}
+        config |= fs.config_kwargs | ({"signature_version": botocore.UNSIGNED} if fs.anon else {})
+        config.pop("connector_args", None)  # which are for aiohttp
+        named = {
+            "aws_access_key_id": fs.key,
+            "aws_secret_access_key": fs.secret,
+            "aws_session_token": fs.token,
+            "endpoint_url": fs.endpoint_url,
+        }
+        given = {name: value for name, value in named.items() if value is not None}
+        self._client = botocore.session.Session(**fs.kwargs).create_client(
+            "s3",
+            config=botocore.config.Config(**config),
+            **{"use_ssl": fs.use_ssl} | fs.client_kwargs | given,
+        )
+        self._always = fs.s3_additional_kwargs | fs.req_kw
+        self.address = str(self._client.meta.endpoint_url)
+
+    def call(self, method: str, **arguments: Any) -> Any:
+        meta = self._client.meta
+        taken = meta.service_model.operation_model(meta.method_to_api_mapping[method]).input_shape
+        always = {name: value for name, value in self._always.items() if name in taken.members}
+        return getattr(self._client, method)(**always | arguments)
 
 
 class S3Store(Store):
@@ -26,7 +65,7 @@ class S3Store(Store):
         asked = {"Bucket": bucket, "Prefix": start} | ({} if deep else {"Delimiter": "/"})
         found = {}
         while True:
-            page = self._ask(name, lambda fs: _call(fs, "list_objects_v2", **asked))
+            page = self._ask(name, lambda fs: fs.call("list_objects_v2", **asked))
             for one in page.get("Contents", ()):
                 found[f"{bucket}/{one['Key']}"] = Version.of(one | {"size": one["Size"]})
             if not page.get("IsTruncated"):
@@ -34,43 +73,34 @@ class S3Store(Store):
             asked["ContinuationToken"] = page["NextContinuationToken"]
 
     def _connect(self) -> Any:
-        import s3fs
-
         settings = self._settings()
         if self._url.login:
             key, _, secret = self._url.login.removesuffix("@").partition(":")
             settings |= {"key": unquote(key), "secret": unquote(secret)}
-        # botocore and s3fs each retry, which would multiply ladle's attempts.
-        config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
-        settings["config_kwargs"] = config | (settings.get("config_kwargs") or {})
-        fs = s3fs.S3FileSystem(**settings)
-        fs.retries = 1
-        fs.connect()
-        return fs
+        return _Client(settings)
+
+    def _bears_threads(self, fs: Any) -> bool:
+        return True
 
     def _address(self, fs: Any) -> str:
-        return str(fs.s3.meta.endpoint_url)
+        return str(fs.address)
 
     def _version(self, fs: Any, key: str) -> Version | None:
         bucket, _, inside = key.partition("/")
         if not inside:
             return None
-        answer = _call(fs, "head_object", Bucket=bucket, Key=inside)
+        answer = fs.call("head_object", Bucket=bucket, Key=inside)
         return Version.of(answer | {"size": answer["ContentLength"]})
 
     def _parts(self, fs: Any, file: RemoteFile, start: int, stop: int, size: int) -> Parts:
         bucket, _, key = file.key.partition("/")
-        answer = _call(fs, "get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
+        answer = fs.call("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
         try:
             if Version.of(answer | {"size": file.size}).tag != file.version.tag:
                 raise Changed
             said = answer.get("ContentRange"), answer.get("ContentLength")
             check_range(*said, file, range(start, stop))
-            yield from body_parts(fs.loop, answer["Body"].read, stop - start, size)
+            for at in range(start, stop, size):
+                yield answer["Body"].read(min(size, stop - at))
         finally:
-            fs.loop.call_soon_threadsafe(answer["Body"].close)
-
-
-def _call(fs: Any, method: str, **arguments: Any) -> Any:
-    # Older releases of s3fs leave it to the caller to pass on requester_pays.
-    return fs.call_s3(method, **fs.req_kw, **arguments)
+            answer["Body"].close()

@@ -151,8 +151,7 @@ class Store:
         fs = self._file_system(name)
 
         def attempt() -> T:
-            # Only the asynchronous file systems are known to bear several threads.
-            with contextlib.nullcontext() if fs.async_impl else self._alone():
+            with contextlib.nullcontext() if self._bears_threads(fs) else self._alone():
                 return request(fs, *arguments)
 
         return retried(name, attempt)
@@ -178,6 +177,9 @@ class Store:
         import fsspec
 
         return fsspec.core.url_to_fs(self._url.text, **self._settings())[0]
+
+    def _bears_threads(self, fs: Any) -> bool:
+        return bool(fs.async_impl)  # the others are not known to
 
     def _address(self, fs: Any) -> str:
         """What tells this store from another with the same keys."""

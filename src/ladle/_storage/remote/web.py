@@ -3,7 +3,7 @@
 from typing import Any
 
 from ladle._errors import DataError
-from ladle._storage.remote.answers import body_parts, check_range
+from ladle._storage.remote.answers import check_range
 from ladle._storage.remote.retrying import BadAnswer, Changed
 from ladle._storage.remote.store import Parts, RemoteFile, Store, Version
 from ladle._storage.remote.urls import Url
@@ -44,7 +44,8 @@ class WebStore(Store):
                 raise Changed
             said = answer.headers.get("Content-Range"), answer.content_length
             check_range(*said, file, range(start, stop))
-            yield from body_parts(fs.loop, answer.content.read, stop - start, size)
+            for at in range(start, stop, size):
+                yield sync(fs.loop, answer.content.readexactly, min(size, stop - at))
         finally:
             fs.loop.call_soon_threadsafe(answer.close)
 
