@@ -102,6 +102,7 @@ RIVALS = {
 }
 COLD, WARM, LOCAL = "ladle, empty cache", "ladle, second epoch", "ladle, local files"
 STREAMED = "ladle, cache of three quarters of the data"
+STREAMED_LONG = "the same, with blocks of 1 MiB"
 
 
 def _download(name: str, folder: Path) -> float:
@@ -115,10 +116,10 @@ def _download(name: str, folder: Path) -> float:
     return seconds
 
 
-def _epochs(source: str, count: int) -> list[float]:
+def _epochs(source: str, count: int, block_size: int | None = None) -> list[float]:
     """One value of each timed row is checked once the clock stops, and then all of an epoch's."""
     began, seconds = time.perf_counter(), []
-    loader = ladle.Loader(ladle.open(source), BATCH, shuffle="block")
+    loader = ladle.Loader(ladle.open(source), BATCH, shuffle="block", block_size=block_size)
     for _ in range(count):
         seen = [(batch["_index"], batch["data"][:, -1].copy()) for batch in loader]
         seconds.append(time.perf_counter() - began)
@@ -143,9 +144,10 @@ def _turn(folder: Path) -> dict[str, float]:
     seconds[LOCAL] = in_fresh_process(_epochs, str(folder), 2)[1]
     empty_folder()
     seconds[COLD], seconds[WARM] = in_fresh_process(_epochs, f"s3://{BUCKET}/", 2)
-    empty_folder()
-    with mock.patch.dict(os.environ, LADLE_CACHE_MAX_GB="0.8"):
-        (seconds[STREAMED],) = in_fresh_process(_epochs, f"s3://{BUCKET}/", 1)
+    for name, block_size in ((STREAMED, None), (STREAMED_LONG, MIB // (4 * WIDTH))):
+        empty_folder()
+        with mock.patch.dict(os.environ, LADLE_CACHE_MAX_GB="0.8"):
+            (seconds[name],) = in_fresh_process(_epochs, f"s3://{BUCKET}/", 1, block_size)
     return seconds
 
 

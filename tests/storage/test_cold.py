@@ -1,5 +1,6 @@
 """These count bytes and calls, never time. They need a temporary folder that is on a disk."""
 
+import gc
 import os
 import threading
 from pathlib import Path
@@ -19,6 +20,7 @@ def from_disk():
 
 
 def drop(folder):
+    gc.collect()  # a page stays while an earlier test's dataset maps it
     for path in folder.iterdir():
         with open(path, "rb") as stream:
             os.fsync(stream.fileno())
@@ -85,7 +87,8 @@ def test_data_that_fits_is_read_whole_once_small_reads_have_cost_as_much(shards)
 def test_under_the_block_shuffle_a_machine_reads_about_its_own_share(
     shards, monkeypatch, mmap, memory
 ):
-    monkeypatch.setattr("ladle._storage.readahead.available_memory", lambda: memory)
+    for user in ("_storage.readahead", "_loader.scouting"):
+        monkeypatch.setattr(f"ladle.{user}.available_memory", lambda: memory)
     options = {
         "shuffle": "block",
         "block_size": 1024,
@@ -119,6 +122,59 @@ def test_blocks_are_announced_before_their_rows_are_read_and_the_scout_ends_with
     assert 2**13 <= announced.sum() <= 2**14
     assert not [thread for thread in threading.enumerate() if "scout" in thread.name]
     assert len(column(loader)) == announced.sum() == len(ds)
+
+
+def test_a_mixtures_blocks_are_announced_before_their_rows_are_read(shards, monkeypatch):
+    whole = ladle.open(shards[0])
+    parts = [whole.select(slice(*ends)) for ends in ((0, 2**14), (2**15, 2**16), (2**16, 66_000))]
+    announced, read, late = np.zeros(ROWS, bool), whole._source.read, []
+
+    def expect(rows, wanted):
+        announced[rows(np.arange(len(rows)))] = wanted
+        return True
+
+    def checked_read(index, reading):
+        late.append(np.count_nonzero(~announced[index]))
+        return read(index, reading)
+
+    monkeypatch.setattr(whole._source, "expect", expect)
+    monkeypatch.setattr(whole._source, "read", checked_read)
+    monkeypatch.setattr("ladle._loader.prefetch._CHUNK_STEPS", 1)
+    monkeypatch.setattr("ladle._loader.scouting.available_memory", lambda: 2**23)
+    mixture = ladle.mix(parts, [4, 3, 1], length=2**16)
+    loader = ladle.Loader(
+        mixture, 256, shuffle="block", block_size=16, window_size=2**12, workers=0
+    )
+    batches = iter(loader)
+    next(batches)
+    assert announced.sum() <= 2 * 2 * 2**12 + len(parts[2])
+    assert len(list(batches)) == len(loader) - 1
+    assert sum(late) < 0.01 * len(mixture)  # where one cycle of a source meets the next
+
+
+def test_blocks_in_memory_are_looked_at_once_and_then_read_warily(shards, monkeypatch):
+    ds, looks, planned = ladle.open(shards[0]), [], []
+    read = ds._source.read
+    monkeypatch.setattr(ds._source, "expect", lambda rows, wanted: looks.append(wanted) or False)
+    monkeypatch.setattr(ds._source, "read", lambda i, r: planned.append(r.planned) or read(i, r))
+    list(ladle.Loader(ds, 256, shuffle="block", block_size=64, window_size=2**13, workers=0))
+    assert sum(looks) == 1
+    assert not any(planned[1:])
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+@pytest.mark.parametrize(("memory", "kept"), [(2**40, True), (2**25, False)])
+def test_finished_windows_leave_the_page_cache_only_if_the_data_does_not_fit(
+    shards, either_kernel, monkeypatch, mmap, memory, kept
+):
+    for user in ("_storage.readahead", "_loader.scouting"):
+        monkeypatch.setattr(f"ladle.{user}.available_memory", lambda: memory)
+    monkeypatch.setattr("ladle._loader.prefetch._CHUNK_STEPS", 1)
+    options = {"shuffle": "block", "block_size": 1024, "window_size": 2**13, "workers": 0}
+    cost_of(shards, lambda ds: list(ladle.Loader(ds, 1024, **options)), mmap=mmap)
+    before = from_disk()
+    size = sum(len(path.read_bytes()) for path in shards[0].iterdir())
+    assert ((from_disk() - before) / size < 0.5) == kept
 
 
 def test_plain_reads_map_nothing(tmp_path):

@@ -215,11 +215,11 @@ class Loader:
         return schedule
 
     def _with_scout(self, fetcher: Fetcher) -> Fetcher:
-        scout, row_bytes = None, self._dataset._row_bytes()
+        scout, chunks = None, self._staffing.most_chunks
         if self._ordering.is_sequential:
-            scout = Scout.worth_sending(fetcher.order, fetcher.schedule, row_bytes)
-        if scout is not None and not scout.has_room(warn=not self._passes):
-            scout = None
+            scout = Scout.worth_sending(
+                fetcher.order, fetcher.schedule, self._dataset, chunks, not self._passes
+            )
         self._passes += 1
         return fetcher._replace(scout=scout, number=self._passes)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ladle._dataset.dataset import Dataset
 from ladle._errors import size_text
 from ladle._loader.backlog import Backlog
 from ladle._memory import available_memory
@@ -21,14 +22,14 @@ from ladle._processors import local_ranks
 from ladle._types import Index
 
 _SLICES = 8  # of a window, each announced at once
-_EARLY_SLICES = 2  # which keep the disk busy until the window before last has been let go
+_PACE = 2  # slices of the next window for each of this one, so that the last is let go in time
 _REST_BYTES = 2**28  # passed over, once a window was found to be in memory
 _WASTE_BYTES = 2**16  # read for other machines, for each row that this one wants
 
 Expect = Callable[[Index, Index, bool], bool]
 
 
-class Lanes(NamedTuple):
+class _Lanes(NamedTuple):
     """A rank reads `taken` lanes from `first` on, of each `cycle`."""
 
     first: int
@@ -40,41 +41,50 @@ class Lanes(NamedTuple):
         return strips[(strips - self.first) % self.cycle < self.taken]
 
 
+class _Plan(NamedTuple):
+    order: EpochOrder
+    lanes: _Lanes
+    row_bytes: int
+    stride: int  # positions from one look at the order to the next
+    lets_go: bool  # of finished windows, since the rows cannot all stay in memory
+    chunks: int  # that may be in the making at once
+
+
 class Scout:
     """The workers of a process share one."""
 
-    def __init__(self, order: EpochOrder, lanes: Lanes, row_bytes: int) -> None:
-        self._order, self._lanes, self._row_bytes = order, lanes, row_bytes
+    def __init__(self, plan: _Plan) -> None:
+        self._plan = plan
         self._tours: dict[int, _Tour] = {}  # by process, since a fork copies no thread
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_tours": {}}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scout, (self._plan,)
 
     @classmethod
-    def worth_sending(cls, order: EpochOrder, schedule: Schedule, row_bytes: int) -> "Scout | None":
-        """None if this machine's ranks want so little of each block that rows are better read."""
-        first, count, period = schedule.own_first, schedule.usual_rows, schedule.size
+    def worth_sending(
+        cls, order: EpochOrder, schedule: Schedule, dataset: Dataset, chunks: int, may_warn: bool
+    ) -> "Scout | None":
+        """None if this machine wants too little of each block, or has no room for the windows."""
+        count, period, row_bytes = schedule.usual_rows, schedule.size, dataset._row_bytes()
+        lanes = _Lanes(schedule.own_first, count, math.gcd(period, order.lanes))
         wanted = min(count * local_ranks(), period)
-        cycle = math.gcd(period, order.lanes)
-        sharers = min(wanted / cycle, 1) * period / wanted
-        if (sharers - 1) * row_bytes > _WASTE_BYTES:
+        share = min(wanted / lanes.cycle, 1)  # of the blocks
+        if (share * period / wanted - 1) * row_bytes > _WASTE_BYTES:
             return None
-        return cls(order, Lanes(first, count, cycle), row_bytes)
-
-    def has_room(self, warn: bool) -> bool:
-        """Whether two windows of each source fit in memory, as far as this machine reads them."""
-        shuffles = [draws.blocks for draws in self._order.draws(0, 0)]
-        rows = sum(min(blocks.windows, 2) * blocks.window for blocks in shuffles)
-        share = min(self._lanes.taken * local_ranks() / self._lanes.cycle, 1)
-        needed, memory = rows * self._row_bytes * share, available_memory()
-        if warn and needed > memory:
+        shuffles, memory = [draws.blocks for draws in order.draws(0, 0)], available_memory()
+        needed = sum(min(one.windows, 2) * one.window for one in shuffles) * row_bytes * share
+        window = max(one.window for one in shuffles)
+        if needed <= memory:
+            lets_go = len(dataset) * row_bytes > memory // 2
+            return cls(_Plan(order, lanes, row_bytes, max(window // _SLICES, 1), lets_go, chunks))
+        if may_warn:
             warnings.warn(
                 f'shuffle="block" keeps two windows in the page cache, {size_text(needed)} here, '
                 f"but only {size_text(memory)} is available, so rows will be read one by one. "
-                f"Pass a window_size below {max(blocks.window for blocks in shuffles):,}.",
+                f"Pass a window_size below {window:,}.",
                 stacklevel=4,
             )
-        return needed <= memory
+        return None
 
     def announce(self, first: int, last: int, expect: Expect) -> bool:
         """Waits for the windows of these positions, and goes on with the next in the background.
@@ -82,8 +92,8 @@ class Scout:
         Returns False if one of them was passed over, so that the read must look after itself.
         """
         if (tour := self._tours.get(os.getpid())) is None:
-            tour = self._tours.setdefault(os.getpid(), _Tour(self._lanes, self._row_bytes, expect))
-        return tour.advance(self._order.draws(first, last))
+            tour = self._tours.setdefault(os.getpid(), _Tour(self._plan, expect))
+        return tour.advance(first, last)
 
     def stop(self) -> None:
         if tour := self._tours.pop(os.getpid(), None):
@@ -103,41 +113,55 @@ class _Window:
 class _Tour:
     """What one process has announced so far."""
 
-    def __init__(self, lanes: Lanes, row_bytes: int, expect: Expect) -> None:
-        self._lanes, self._row_bytes, self._expect = lanes, row_bytes, expect
+    def __init__(self, plan: _Plan, expect: Expect) -> None:
+        self._plan, self._expect = plan, expect
         self.backlog, self._lock = Backlog(), threading.Lock()
         # For each source, windows by cycle and number; and the first of those that is not over.
         self._windows: dict[int, dict[tuple[int, int], _Window]] = {}
         self._current: dict[int, tuple[int, int]] = {}
         self._rest = 0
+        self._settled = range(0), False  # positions that need no other look, and the answer
 
-    def advance(self, sources: list[Draws]) -> bool:
+    def advance(self, first: int, last: int) -> bool:
+        positions, is_announced = self._settled
+        if first in positions and last in positions:
+            return is_announced
+        positions = range(first, last - last % self._plan.stride + self._plan.stride)
+        sources = self._plan.order.draws(first, positions[-1])
+        # Other workers may still be reading from here on.
+        oldest = max(first - self._plan.chunks * (last + 1 - first), 0)
         with self._lock:
+            for draws in self._plan.order.draws(oldest, oldest):
+                self._let_go(draws)
             needed = [window for draws in sources for window in self._needed(draws)]
         self.backlog.wait(max((window.ticket for window in needed), default=0))
         with self._lock:
             for draws in sources:
                 self._look_ahead(draws)
-        return not any(window.is_passed_over for window in needed)
+        is_announced = not any(window.is_passed_over for window in needed)
+        self._settled = positions, is_announced
+        return is_announced
 
     def _needed(self, draws: Draws) -> list[_Window]:
         window_of = draws.blocks.window_of
         numbers = range(window_of(draws.first), window_of(draws.last) + 1)
-        # Other workers may still be in the last window, until this one is well into the next.
-        self._let_go(draws, window_of(max(draws.first - draws.blocks.window // _SLICES, 0)))
         return [self._announced(draws, number, _SLICES) for number in numbers]
 
     def _look_ahead(self, draws: Draws) -> None:
-        if (number := draws.blocks.window_of(draws.last) + 1) < draws.blocks.windows:
-            has_room = self._current[draws.source] >= (draws.cycle, number - 1)
-            self._announced(draws, number, _SLICES if has_room else _EARLY_SLICES)
+        blocks = draws.blocks
+        if (number := blocks.window_of(draws.last) + 1) < blocks.windows:
+            done = (draws.first - (number - 1) * blocks.window) * _SLICES // blocks.window
+            self._announced(draws, number, min(_PACE * max(done + 1, 1), _SLICES))
 
-    def _let_go(self, draws: Draws, number: int) -> None:
-        current, windows = (draws.cycle, number), self._windows.setdefault(draws.source, {})
+    def _let_go(self, draws: Draws) -> None:
+        current = draws.cycle, draws.blocks.window_of(draws.first)
+        windows = self._windows.setdefault(draws.source, {})
         if current > self._current.setdefault(draws.source, current):
             self._current[draws.source] = current
             for window in [windows.pop(key) for key in sorted(windows) if key < current]:
-                if not window.is_passed_over:
+                # A new cycle's first window may have some of the same rows.
+                is_spent = window.draws.cycle == draws.cycle and not window.is_passed_over
+                if self._plan.lets_go and is_spent:
                     self.backlog.add(functools.partial(self._tell, window, range(_SLICES), False))
 
     def _announced(self, draws: Draws, number: int, slices: int) -> _Window:
@@ -145,7 +169,7 @@ class _Tour:
         if key < self._current[draws.source]:  # a slow worker asks for it
             return _Window(draws, number, True)
         if (window := windows.get(key)) is None:
-            self._rest -= draws.blocks.window * self._row_bytes
+            self._rest -= draws.blocks.window * self._plan.row_bytes
             window = windows[key] = _Window(draws, number, self._rest > 0)
         while window.slices < slices and not window.is_passed_over and window.is_cold is not False:
             window.ticket = self.backlog.add(functools.partial(self._look, window, window.slices))
@@ -165,7 +189,7 @@ class _Tour:
             window.number * blocks.lanes + blocks.lanes * place // _SLICES
             for place in (slices.start, slices.stop)
         )
-        if not len(strips := self._lanes.among(first, end)):
+        if not len(strips := self._plan.lanes.among(first, end)):
             return None
         firsts, lengths = blocks.runs(strips)
         return self._expect(firsts + window.draws.first_row, lengths, wanted)

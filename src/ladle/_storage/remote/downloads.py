@@ -124,5 +124,5 @@ class Downloads:
             by_presence = itertools.groupby(run.pieces(), lambda p: kept.has(p[1], p[3] - p[2]))
             for pieces in [list(some) for is_there, some in by_presence if not is_there]:
                 parts = run.file.store.read(run.file, pieces[0][2], pieces[-1][3], run.piece_bytes)
-                for (_, path, _, _), data in zip(pieces, parts, strict=True):
-                    kept.keep(path, data, run.file.path)
+                paths = [path for _, path, _, _ in pieces]
+                kept.keep(zip(paths, parts, strict=True), run.file.path)

@@ -12,7 +12,7 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ladle._storage import cache
@@ -20,6 +20,7 @@ from ladle._storage.leases import leased_keys
 from ladle._storage.remote.store import RemoteFile
 
 _SPARE_DISK = 2**30  # left free, or a twentieth of a small disk
+_TURN_BYTES = 2**20
 _POLL_SECONDS = 0.01
 _PATIENCE_SECONDS = 120  # for another process's download, since that process may be stopped
 
@@ -88,23 +89,35 @@ class PieceCache:
         finally:
             fcntl.lockf(descriptor, fcntl.LOCK_UN, count, start)
 
-    def keep(self, path: str, data: bytes, origin: str) -> None:
-        """Stores a piece, unless no room can be made for it."""
+    def keep(self, pieces: Iterable[tuple[str, bytes]], origin: str) -> None:
+        """Stores pieces by their paths as they come, unless no room can be made for them."""
         trailer = os.fsencode(origin)[-cache.TRAILER_BYTES :].ljust(cache.TRAILER_BYTES, b"\0")
-        size, partial = len(data) + len(trailer), os.path.join(self._folder, "piece.partial")
+        # Each system call costs a wait for the GIL, so small pieces share a turn at the ledger.
+        waiting, size, most = [], 0, min(_TURN_BYTES, self.room // 16)
+        for path, data in pieces:
+            waiting.append((path, data))
+            if (size := size + cache.on_disk(len(data) + len(trailer))) >= most:
+                self._store(waiting, size, trailer)
+                waiting, size = [], 0
+        if waiting:
+            self._store(waiting, size, trailer)
+
+    def _store(self, pieces: list[tuple[str, bytes]], size: int, trailer: bytes) -> None:
+        partial = os.path.join(self._folder, "piece.partial")
         with self._explained(), cache.ledger(self._folder) as ledger:
-            if not self._make_room(ledger, cache.on_disk(size)):
+            if not self._make_room(ledger, size):
                 return
-            ledger.add(cache.on_disk(size))  # first, so that a crash can only leave it too high
-            descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-            try:
-                written = os.writev(descriptor, [data, trailer])
-                if not _boot():
-                    os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-            if written == size:
-                os.replace(partial, path)
+            ledger.add(size)  # first, so that a crash can only leave it too high
+            for path, data in pieces:
+                descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+                try:
+                    written = os.writev(descriptor, [data, trailer])
+                    if not _boot():
+                        os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+                if written == len(data) + len(trailer):
+                    os.replace(partial, path)
 
     def _make_room(self, ledger: cache.Ledger, needed: int) -> bool:
         if needed > self._cap:
