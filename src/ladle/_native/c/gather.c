@@ -7,6 +7,7 @@
 enum {
     BLOCK = WATCHED_ROWS,
     AHEAD = 16,
+    LONG_ROW = 16 * LINE,
     NEAR_BYTES = 4096,      /* the processor finds a longer row's later lines by itself */
     BEYOND_CACHE = 2 << 20, /* an output that will have left the cache before it is used */
 };
@@ -96,6 +97,7 @@ typedef enum { PLAIN, STREAMED, COOKED } method;
  * Returns a file that has been cut, or NULL. */
 INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t bytes, method how) {
     const ladle_column *column = work->column;
+    const int abreast = bytes >= LONG_ROW ? rows->count - rows->count % ABREAST : 0;
     for (int i = -AHEAD; i < rows->count; i++) {
         if (i + AHEAD < rows->count) {
             __builtin_prefetch(rows->from[i + AHEAD]);
@@ -104,12 +106,17 @@ INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t
         if (i < 0) continue;
         const char *from = rows->from[i];
         char *to = column->out + rows->slot[i] * column->out_bytes;
-        const char *next = i + 1 < rows->count && bytes <= NEAR_BYTES ? rows->from[i + 1] : NULL;
-        if (how == COOKED && next)
-            for (int64_t at = LINE; at < bytes; at += LINE) __builtin_prefetch(next + at);
+        if (how == COOKED && i + 1 < rows->count && bytes <= NEAR_BYTES)
+            for (int64_t at = LINE; at < bytes; at += LINE) __builtin_prefetch(rows->from[i + 1] + at);
         if (how == PLAIN) memcpy(to, from, (size_t)bytes);
-        else if (how == STREAMED) streaming_copy(to, from, bytes, bytes >= 16 * LINE ? next : NULL);
-        else ladle_cook(column->recipe, rows->slot[i], from, to, work->scratch, work->streaming);
+        else if (how == COOKED)
+            ladle_cook(column->recipe, rows->slot[i], from, to, work->scratch, work->streaming);
+        else if (i >= abreast) streaming_copy(to, from, bytes);
+        else if (i % ABREAST == 0) {
+            char *places[ABREAST];
+            for (int j = 0; j < ABREAST; j++) places[j] = column->out + rows->slot[i + j] * bytes;
+            streaming_copy_abreast(places, rows->from + i, bytes);
+        }
         if (ladle_row_was_cut(rows->file[i], from, bytes)) return rows->file[i];
     }
     return NULL;
@@ -129,14 +136,14 @@ static const ladle_file *copy(const job *work, const copies *rows) {
     case 8: return copy_ahead(work, rows, 8, PLAIN);
     }
     const int whole_vectors = ((uintptr_t)work->column->out | (uintptr_t)bytes) % 32 == 0;
-    if (work->streaming && (whole_vectors || bytes >= 16 * LINE)) return copy_past_cache(work, rows);
+    if (work->streaming && (whole_vectors || bytes >= LONG_ROW)) return copy_past_cache(work, rows);
     return copy_ahead(work, rows, bytes, PLAIN);
 }
 
 static void gather_column(void *argument) {
     job *work = argument;
     copies rows;
-    const int64_t fitting = WATCHED_BYTES / work->column->row_bytes + 1;
+    const int64_t fitting = (WATCHED_BYTES / work->column->row_bytes / ABREAST + 1) * ABREAST;
     const int step = fitting < BLOCK ? (int)fitting : BLOCK;
     for (int64_t at = 0; at < work->count; at += step) {
         const int count = work->count - at < step ? (int)(work->count - at) : step;

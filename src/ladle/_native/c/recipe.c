@@ -147,7 +147,7 @@ INLINE void cook_row(const ladle_recipe *r, int64_t row, const char *from, char 
             char *converted = streams ? tile(r, scratch, 1) : to;
             if (converts(r)) convert(r, plane, values, count * r->depth, converted, scratch);
             else memcpy(to, values, (size_t)bytes);
-            if (streams) streaming_copy(to, converted, bytes, NULL);
+            if (streams) streaming_copy(to, converted, bytes);
             to += bytes;
         }
     }

@@ -21,7 +21,7 @@ void ladle_stitch(const char *rows, int64_t count, int64_t row_bytes, const char
     const int streams = count * bytes >= 1 << 19 && bytes >= 16 * LINE && can_stream();
     for (int64_t i = 0; i < count; i++, rows += row_bytes, out += out_bytes) {
         memcpy(out, front, (size_t)front_bytes);
-        if (streams) streaming_copy(out + front_bytes, rows, bytes, NULL);
+        if (streams) streaming_copy(out + front_bytes, rows, bytes);
         else memcpy(out + front_bytes, rows, (size_t)bytes);
     }
     end_streaming();

@@ -6,7 +6,7 @@
 
 #include "kernel.h"
 
-enum { LINE = 64, LONG_ROW = 8192 };
+enum { LINE = 64, ABREAST = 4 };
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -16,10 +16,12 @@ INLINE int can_stream(void) { return __builtin_cpu_supports("avx2"); }
 /* Makes the stores visible to other threads. */
 INLINE void end_streaming(void) { _mm_sfence(); }
 
-/* Needs whole, aligned vectors, or else a line's length at least. It requests as much of
- * `next`, if that is not NULL, along the way. */
-AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes,
-                                       const char *next) {
+AVX2 INLINE void stream_vector(char *to, const char *from) {
+    _mm256_stream_si256((__m256i *)to, _mm256_loadu_si256((const __m256i *)from));
+}
+
+/* Needs whole, aligned vectors, or else a line's length at least. */
+AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes) {
     int64_t at = 0, end = bytes;
     if (((uintptr_t)to | (uintptr_t)bytes) % 32) { /* a line must not get stores of both kinds */
         at = (int64_t)(-(uintptr_t)to % LINE);
@@ -27,11 +29,32 @@ AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes
         memcpy(to, from, (size_t)at);
         memcpy(to + end, from + end, (size_t)(bytes - end));
     }
-    for (; at < end; at += 32) {
-        if (next && !(at & 32)) __builtin_prefetch(next + at);
-        /* Marked as read once, a long row pushes less of the interpreter out of the cache. */
-        if (bytes > LONG_ROW && !(at & 32)) __builtin_prefetch(from + at + 8 * LINE, 0, 0);
-        _mm256_stream_si256((__m256i *)(to + at), _mm256_loadu_si256((const __m256i *)(from + at)));
+    for (; at < end; at += 32) stream_vector(to + at, from + at);
+}
+
+/* Copies several rows in turns of two lines. The processor reads ahead within a page only, so a
+ * single row would wait at each page's start. */
+AVX2 static inline void streaming_copy_abreast(char *const to[ABREAST],
+                                               const char *const from[ABREAST], int64_t bytes) {
+    int64_t head[ABREAST], body = bytes;
+    for (int i = 0; i < ABREAST; i++) {
+        head[i] = (int64_t)(-(uintptr_t)to[i] % LINE);
+        if (bytes - head[i] < body) body = bytes - head[i];
+    }
+    body -= body % (2 * LINE);
+    for (int64_t at = 0; at < body; at += 2 * LINE)
+        for (int i = 0; i < ABREAST; i++) {
+            const int64_t start = head[i] + at;
+            /* Marked as read once, a row pushes less of the interpreter out of the cache. */
+            __builtin_prefetch(from[i] + start + 8 * LINE, 0, 0);
+            __builtin_prefetch(from[i] + start + 9 * LINE, 0, 0);
+            for (int part = 0; part < 2 * LINE; part += 32)
+                stream_vector(to[i] + start + part, from[i] + start + part);
+        }
+    for (int i = 0; i < ABREAST; i++) {
+        const int64_t end = head[i] + body;
+        memcpy(to[i], from[i], (size_t)head[i]);
+        memcpy(to[i] + end, from[i] + end, (size_t)(bytes - end));
     }
 }
 
@@ -39,8 +62,11 @@ AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes
 #define AVX2
 INLINE int can_stream(void) { return 0; }
 INLINE void end_streaming(void) {}
-INLINE void streaming_copy(char *to, const char *from, int64_t bytes, const char *next) {
+INLINE void streaming_copy(char *to, const char *from, int64_t bytes) {
     memcpy(to, from, (size_t)bytes);
+}
+INLINE void streaming_copy_abreast(char *const to[], const char *const from[], int64_t bytes) {
+    for (int i = 0; i < ABREAST; i++) streaming_copy(to[i], from[i], bytes);
 }
 #endif
 
