@@ -8,7 +8,7 @@ import ladle.torch
 
 
 def test_tensors_share_the_arrays_memory_and_other_fields_stay_arrays():
-    fields = {code: numbered(6, dtype=code) for code in ["?", "u1", "u2", "i8", "f2", "c8", "U3"]}
+    fields = {code: numbered(6, dtype=code) for code in [*"?BHlqLQeF", "U3"]}
     seen = []
     loader = ladle.torch.Loader(ladle.open(fields), 6, transform=lambda b: seen.append(b) or b)
     for batch in (next(iter(loader)), loader[0]):

@@ -197,3 +197,11 @@ def test_a_transform_that_cannot_work_is_refused_when_the_loader_is_built(make, 
     ds = ladle.open({name: numbered(2, *shape) for name, shape in shapes.items()})
     with pytest.raises(ValueError, match=message):
         ladle.Loader(ds, 2, transform=make())
+
+
+def test_a_mapped_array_that_has_shrunk_is_a_data_error(tmp_path):
+    np.ones((64, 4096), np.uint8).tofile(path := tmp_path / "rows.bin")
+    rows = np.memmap(path, np.uint8, "r", shape=(64, 4096))
+    path.write_bytes(b"")
+    with pytest.raises(ladle.DataError, match="has shrunk"):
+        ladle.transforms.Cast("f4")({"data": rows})

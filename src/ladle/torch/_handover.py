@@ -17,8 +17,9 @@ def as_tensors(batch: Batch) -> Batch:
         return dict(zip(batch, map(torch.from_numpy, batch.values()), strict=False))
     except (TypeError, ValueError):
         pass
+    # PyTorch refuses NumPy's second name for uint64, ulonglong, which the view replaces.
     return {
-        name: torch.from_numpy(values)
+        name: torch.from_numpy(values.view(values.dtype.str))
         if isinstance(values, np.ndarray) and values.dtype.char in _TENSOR_CHARS
         else values
         for name, values in batch.items()
