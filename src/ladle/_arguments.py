@@ -43,8 +43,9 @@ def constant_for(name: str, value: Any, field: str, dtype: DType) -> Array:
     given = np.asarray(value)
     with np.errstate(all="ignore"), contextlib.suppress(TypeError, ValueError, OverflowError):
         if not given.ndim and dtype.kind not in "biufc":
-            constant = np.zeros((), dtype) if value == 0 else given.astype(dtype)
-            if value == 0 or dtype.kind not in "SU" or constant == given.astype(dtype.kind):
+            is_zero = given.dtype.kind in "biufc" and not given
+            constant = np.zeros((), dtype) if is_zero else given.astype(dtype)
+            if is_zero or dtype.kind not in "SU" or constant == given.astype(dtype.kind):
                 return constant
         elif not given.ndim and given.dtype.kind in "biuf":
             constant = given.astype(dtype)
