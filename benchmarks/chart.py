@@ -73,7 +73,7 @@ def chart(record: dict) -> str:
         parts += [_bar(x, y, 13, colour), _text(x + 18, y, meaning)]
         x += PANEL_WIDTH
     if local:
-        parts.append(_text(x + 30, y, "* shuffles within chunks, not over all rows"))
+        parts.append(_text(x + 30, y, "* no global shuffle"))
     width, height = NAMES_WIDTH + len(WORKLOADS) * PANEL_WIDTH, y + 10
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
