@@ -186,3 +186,24 @@ def test_plain_reads_map_nothing(tmp_path):
             batch["data"], rows[batch["_index"]].astype("f8"), strict=True
         )
         assert (str(tmp_path) in Path("/proc/self/maps").read_text()) == mmap
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_pass_that_evicts_its_windows_gives_the_batches_that_indexing_does(
+    shards, monkeypatch, executor, mixed
+):
+    for user in ("_storage.readahead", "_loader.scouting"):
+        monkeypatch.setattr(f"ladle.{user}.available_memory", lambda: 2**23)
+    monkeypatch.setattr("ladle._loader.prefetch._CHUNK_STEPS", 2)
+    ds, rows = ladle.open(shards[0]), shards[1]
+    if mixed:
+        rows = np.concatenate([rows, rows[:3], rows[:5000]])
+        ds = ladle.mix([ds, ds.select(slice(3)), ds.select(slice(5000))], [5, 1, 2], 40_000)
+    options = {"shuffle": "block", "block_size": 16, "window_size": 2**10, "last_batch": "merge"}
+    loader = ladle.Loader(ds, 700, executor=executor, workers=2, **options)
+    drop(shards[0])
+    batches = list(loader)
+    np.testing.assert_array_equal(column(batches, "data"), rows[column(batches)])
+    indexed = [loader.batch(step, epoch=0) for step in range(len(loader))]
+    np.testing.assert_array_equal(column(batches), column(indexed))

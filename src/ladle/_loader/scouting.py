@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,31 +110,38 @@ class _Window:
     ticket: int = 0
 
 
+@dataclass
+class _Progress:
+    """Through one source. Its windows go by their cycle and number."""
+
+    oldest: tuple[int, int]  # that is not over
+    windows: dict[tuple[int, int], _Window] = field(default_factory=dict)
+    rest: int = 0  # bytes still to be passed over
+
+
 class _Tour:
     """What one process has announced so far."""
 
     def __init__(self, plan: _Plan, expect: Expect) -> None:
         self._plan, self._expect = plan, expect
         self.backlog, self._lock = Backlog(), threading.Lock()
-        # For each source, windows by cycle and number; and the first of those that is not over.
-        self._windows: dict[int, dict[tuple[int, int], _Window]] = {}
-        self._current: dict[int, tuple[int, int]] = {}
-        self._rest = 0
+        self._progress: dict[int, _Progress] = {}  # by source
         self._settled = range(0), False  # positions that need no other look, and the answer
 
     def advance(self, first: int, last: int) -> bool:
         positions, is_announced = self._settled
         if first in positions and last in positions:
             return is_announced
-        positions = range(first, last - last % self._plan.stride + self._plan.stride)
-        sources = self._plan.order.draws(first, positions[-1])
+        order, stride = self._plan.order, self._plan.stride
+        positions = range(first, last - last % stride + stride)
         # Other workers may still be reading from here on.
         oldest = max(first - self._plan.chunks * (last + 1 - first), 0)
         with self._lock:
-            for draws in self._plan.order.draws(oldest, oldest):
-                self._let_go(draws)
-            needed = [window for draws in sources for window in self._needed(draws)]
-        self.backlog.wait(max((window.ticket for window in needed), default=0))
+            for draws in order.draws(oldest, oldest):
+                self._let_go_before(draws)
+            sources = order.draws(first, positions[-1])
+            needed = [self._announced(one, n, _SLICES) for one in sources for n in one.windows]
+        self.backlog.wait(max(window.ticket for window in needed))
         with self._lock:
             for draws in sources:
                 self._look_ahead(draws)
@@ -142,35 +149,29 @@ class _Tour:
         self._settled = positions, is_announced
         return is_announced
 
-    def _needed(self, draws: Draws) -> list[_Window]:
-        window_of = draws.blocks.window_of
-        numbers = range(window_of(draws.first), window_of(draws.last) + 1)
-        return [self._announced(draws, number, _SLICES) for number in numbers]
-
     def _look_ahead(self, draws: Draws) -> None:
-        blocks = draws.blocks
-        if (number := blocks.window_of(draws.last) + 1) < blocks.windows:
+        blocks, number = draws.blocks, draws.windows.stop
+        if number < blocks.windows:
             done = (draws.first - (number - 1) * blocks.window) * _SLICES // blocks.window
             self._announced(draws, number, min(_PACE * max(done + 1, 1), _SLICES))
 
-    def _let_go(self, draws: Draws) -> None:
-        current = draws.cycle, draws.blocks.window_of(draws.first)
-        windows = self._windows.setdefault(draws.source, {})
-        if current > self._current.setdefault(draws.source, current):
-            self._current[draws.source] = current
-            for window in [windows.pop(key) for key in sorted(windows) if key < current]:
-                # A new cycle's first window may have some of the same rows.
-                is_spent = window.draws.cycle == draws.cycle and not window.is_passed_over
-                if self._plan.lets_go and is_spent:
-                    self.backlog.add(functools.partial(self._tell, window, range(_SLICES), False))
+    def _let_go_before(self, draws: Draws) -> None:
+        oldest = draws.cycle, draws.windows.start
+        progress = self._progress.setdefault(draws.source, _Progress(oldest))
+        progress.oldest = max(progress.oldest, oldest)
+        for window in [progress.windows.pop(key) for key in [*progress.windows] if key < oldest]:
+            # A new cycle's first window may have some of the same rows.
+            is_spent = window.draws.cycle == draws.cycle and not window.is_passed_over
+            if self._plan.lets_go and is_spent:
+                self.backlog.add(functools.partial(self._tell, window, range(_SLICES), False))
 
     def _announced(self, draws: Draws, number: int, slices: int) -> _Window:
-        key, windows = (draws.cycle, number), self._windows[draws.source]
-        if key < self._current[draws.source]:  # a slow worker asks for it
+        key, progress = (draws.cycle, number), self._progress[draws.source]
+        if key < progress.oldest:  # a slow worker asks for it
             return _Window(draws, number, True)
-        if (window := windows.get(key)) is None:
-            self._rest -= draws.blocks.window * self._plan.row_bytes
-            window = windows[key] = _Window(draws, number, self._rest > 0)
+        if (window := progress.windows.get(key)) is None:
+            progress.rest -= draws.blocks.window * self._plan.row_bytes
+            window = progress.windows[key] = _Window(draws, number, progress.rest > 0)
         while window.slices < slices and not window.is_passed_over and window.is_cold is not False:
             window.ticket = self.backlog.add(functools.partial(self._look, window, window.slices))
             window.slices += 1
@@ -180,7 +181,8 @@ class _Tour:
         if window.is_cold is not False:
             is_cold = self._tell(window, range(place, place + 1), True)
             if window.is_cold is None and is_cold is not None:
-                window.is_cold, self._rest = is_cold, 0 if is_cold else _REST_BYTES
+                window.is_cold = is_cold
+                self._progress[window.draws.source].rest = 0 if is_cold else _REST_BYTES
 
     def _tell(self, window: _Window, slices: range, wanted: bool) -> bool | None:
         """Returns whether any block was missing, or None if this rank reads none of them."""

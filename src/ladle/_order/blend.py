@@ -86,7 +86,7 @@ class Blend:
             if not count:
                 continue
             lap, end = divmod(drawn + min((last + 1) * count // total, count - 1), length)
-            begin = max(drawn + first * count // total - lap * length, 0)
+            begin = min(max(drawn + first * count // total - lap * length, 0), end)
             blocks = self._blocks(source, lap)
             # A source that is all one window is the same window in each cycle.
             found.append(Draws(source, lap * (blocks.windows > 1), first_row, blocks, begin, end))

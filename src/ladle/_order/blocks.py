@@ -98,9 +98,6 @@ class BlockShuffle:
             latest = self._latest = window, self._blocks(window, np.arange(self.lanes))
         return latest[1]
 
-    def window_of(self, position: int) -> int:
-        return min(position // self.window, self.windows - 1)
-
     def _window_at(self, round_: int) -> int:
         """The spare rows count as one more."""
         return min(round_ // self.block, self.windows - 1) + (round_ == self._rounds)
@@ -166,6 +163,11 @@ class Draws(NamedTuple):
     blocks: BlockShuffle
     first: int
     last: int
+
+    @property
+    def windows(self) -> range:
+        size, final = self.blocks.window, self.blocks.windows - 1
+        return range(min(self.first // size, final), min(self.last // size, final) + 1)
 
 
 def _divmod(values: Index, divisor: int) -> tuple[Index, Index]:

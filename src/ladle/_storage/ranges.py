@@ -97,12 +97,11 @@ def cook(stored: Array, row_bytes: int, recipe: twin.PlainRecipe, out: Array) ->
     rows = len(stored) // row_bytes
     files = kernel.open_files((stored.data,), np.zeros((1, 4), np.int64), True)
     column = np.array([0, rows]), np.array([[0, 0, row_bytes]]), row_bytes, out, recipe
-    if fault := kernel.gather(files, np.arange(rows), [column], False):
-        raise (
-            MemoryError
-            if fault[1]
-            else DataError(
-                "An array given to a built-in transform maps a file that has shrunk since. Write the "
-                "file again."
-            )
+    fault = kernel.gather(files, np.arange(rows), [column], False)
+    if fault and fault[1]:
+        raise MemoryError
+    if fault:
+        raise DataError(
+            "An array given to a built-in transform maps a file that has shrunk since. Write the "
+            "file again."
         )

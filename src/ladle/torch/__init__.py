@@ -1,8 +1,8 @@
 """ladle for PyTorch."""
 
-from ladle._extras import needs_extra
+from ladle._extras import needs_extra as _needs_extra
 
-with needs_extra("torch", "ladle.torch"):
+with _needs_extra("torch", "ladle.torch"):
     from ladle.torch._collector import Collector
     from ladle.torch._loader import Loader, split_and_load
     from ladle.torch._sampled_softmax.head import SampledSoftmax
