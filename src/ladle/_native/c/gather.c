@@ -115,7 +115,7 @@ INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t
         else if (i % ABREAST == 0) {
             char *places[ABREAST];
             for (int j = 0; j < ABREAST; j++) places[j] = column->out + rows->slot[i + j] * bytes;
-            streaming_copy_abreast(places, rows->from + i, bytes);
+            streaming_copy_abreast(places, rows->from + i, bytes, i + ABREAST < abreast ? ABREAST : 0);
         }
         if (ladle_row_was_cut(rows->file[i], from, bytes)) return rows->file[i];
     }

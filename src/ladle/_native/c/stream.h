@@ -33,9 +33,9 @@ AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes
 }
 
 /* Copies several rows in turns of two lines. The processor reads ahead within a page only, so a
- * single row would wait at each page's start. */
-AVX2 static inline void streaming_copy_abreast(char *const to[ABREAST],
-                                               const char *const from[ABREAST], int64_t bytes) {
+ * single row would wait at each page's start. The rows to be copied next begin at from[next]. */
+AVX2 static inline void streaming_copy_abreast(char *const to[], const char *const from[],
+                                               int64_t bytes, int next) {
     int64_t head[ABREAST], body = bytes;
     for (int i = 0; i < ABREAST; i++) {
         head[i] = (int64_t)(-(uintptr_t)to[i] % LINE);
@@ -46,8 +46,10 @@ AVX2 static inline void streaming_copy_abreast(char *const to[ABREAST],
         for (int i = 0; i < ABREAST; i++) {
             const int64_t start = head[i] + at;
             /* Marked as read once, a row pushes less of the interpreter out of the cache. */
-            __builtin_prefetch(from[i] + start + 8 * LINE, 0, 0);
-            __builtin_prefetch(from[i] + start + 9 * LINE, 0, 0);
+            const int64_t ahead = start + 8 * LINE;
+            const char *later = ahead < bytes ? from[i] + ahead : from[i + next] + (ahead - bytes);
+            __builtin_prefetch(later, 0, 0);
+            __builtin_prefetch(later + LINE, 0, 0);
             for (int part = 0; part < 2 * LINE; part += 32)
                 stream_vector(to[i] + start + part, from[i] + start + part);
         }
@@ -65,7 +67,8 @@ INLINE void end_streaming(void) {}
 INLINE void streaming_copy(char *to, const char *from, int64_t bytes) {
     memcpy(to, from, (size_t)bytes);
 }
-INLINE void streaming_copy_abreast(char *const to[], const char *const from[], int64_t bytes) {
+INLINE void streaming_copy_abreast(char *const to[], const char *const from[], int64_t bytes,
+                                   int next) {
     for (int i = 0; i < ABREAST; i++) streaming_copy(to[i], from[i], bytes);
 }
 #endif
