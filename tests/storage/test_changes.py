@@ -151,3 +151,13 @@ def test_mappings_end_with_their_dataset(tmp_path):
     assert mappings() == 3
     del ds
     assert mappings() == 0
+
+
+def test_a_change_to_any_of_many_files_is_noticed_before_the_next_pass_begins(tmp_path):
+    write_shards(tmp_path, [1] * 1100, 2)
+    for place in (0, 127, 128, 1099):
+        loader = ladle.Loader(ds := ladle.open(tmp_path), 100)
+        list(loader)
+        os.utime(path := ds.files[place].path, ns=(0, 0))
+        with pytest.raises(ladle.DataError, match=rf"{path.name} has been rewritten"):
+            next(iter(loader))

@@ -2,7 +2,6 @@
  * the processor time of small ones, and rows are then copied from them faster. Linux reads a huge
  * page only for a fault, which waits, so several threads take the faults. */
 #define _GNU_SOURCE
-#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -12,8 +11,6 @@
 #ifndef MADV_POPULATE_READ
 #define MADV_POPULATE_READ 22 /* a system older than 5.14 refuses it, and nothing is loaded */
 #endif
-
-enum { THREADS = 8, STACK = 256 << 10 };
 
 typedef struct {
     const ladle_files *table;
@@ -45,17 +42,7 @@ void ladle_load(ladle_files *table, const ladle_range *extents, int64_t count) {
     job work = {table, extents, count, 0};
     for (const ladle_range *one = extents; one < extents + count; one++)
         if (ladle_range_is_inside(table, one)) ladle_file_map(table->files + one->file);
-    pthread_t threads[THREADS];
-    pthread_attr_t small;
-    int started = 0;
-    if (pthread_attr_init(&small)) return;
-    pthread_attr_setstacksize(&small, STACK);
-    while (started < THREADS - 1 && started < count - 1 &&
-           !pthread_create(threads + started, &small, load_some, &work))
-        started++;
-    pthread_attr_destroy(&small);
-    load_some(&work);
-    while (started) pthread_join(threads[--started], NULL);
+    ladle_together(load_some, &work, count);
 }
 
 #else

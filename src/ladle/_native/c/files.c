@@ -17,6 +17,7 @@ enum {
     MOST_MAPPINGS = 40000,   /* Linux allows a process 65,530; the rest are left to others */
     FEW_FILES = 8,           /* up to here, every read is followed by a sweep */
     REST_PER_SWEEP = 100,    /* beyond, sweeps take one part in this many of the time */
+    SWEEP_SHARE = 128,       /* files that a thread takes at a time */
     BLOCK = 4096,
 };
 
@@ -132,23 +133,40 @@ int ladle_file_read(ladle_files *table, int64_t file, int64_t offset, int64_t by
     return 0;
 }
 
+typedef struct {
+    const ladle_files *table;
+    _Atomic int64_t next, checked, changed;
+    int error;
+} sweep;
+
+static void *sweep_some(void *argument) {
+    sweep *work = argument;
+    const int64_t count = work->table->count;
+    for (int64_t first; (first = atomic_fetch_add(&work->next, SWEEP_SHARE)) < count;)
+        for (int64_t i = first; i < count && i < first + SWEEP_SHARE && work->changed < 0; i++) {
+            const ladle_file *file = &work->table->files[i];
+            if (file->state != FILE_MAPPED && file->check != CHECK_ALWAYS) continue;
+            struct stat found;
+            const int error = stat(file->path, &found) ? errno : 0;
+            int64_t none = -1;
+            if (!error && is_same(file, &found)) work->checked++;
+            else if (atomic_compare_exchange_strong(&work->changed, &none, i)) work->error = error;
+        }
+    return NULL;
+}
+
 /* Checks the files that no read will check again: mapped ones, and those only watched. */
 int ladle_files_sweep(ladle_files *table, int force, ladle_fault *fault) {
     const int64_t start = ladle_now();
     if (!force && start < table->next_sweep_ns) return 0;
-    int64_t checked = 0;
-    for (int64_t i = 0; i < table->count; i++) {
-        const ladle_file *file = &table->files[i];
-        if (file->state != FILE_MAPPED && file->check != CHECK_ALWAYS) continue;
-        struct stat found;
-        const int error = stat(file->path, &found) ? errno : 0;
-        if (error || !is_same(file, &found)) {
-            table->next_sweep_ns = 0;
-            return fail(fault, i, error);
-        }
-        checked++;
+    sweep work = {table, 0, 0, -1, 0};
+    /* A sweep is forced at each end of a pass, when the consumer waits and the workers are idle. */
+    ladle_together(sweep_some, &work, force ? table->count / (4 * SWEEP_SHARE) : 1);
+    if (work.changed >= 0) {
+        table->next_sweep_ns = 0;
+        return fail(fault, work.changed, work.error);
     }
-    if (table->count > FEW_FILES && checked)
+    if (table->count > FEW_FILES && work.checked)
         table->next_sweep_ns = start + (ladle_now() - start) * REST_PER_SWEEP;
     return 0;
 }

@@ -118,6 +118,11 @@ ladle_watch ladle_watch_start(int wary);
 /* Returns 0, or -1 after setting the fault to FAULT_COLD. */
 int ladle_watch_look(ladle_watch *, ladle_fault *);
 
+/* together.c */
+
+/* Runs work(argument) on this thread and on others, up to `count` in all, and waits for them. */
+void ladle_together(void *(*work)(void *), void *argument, int64_t count);
+
 /* guard.c */
 
 /* Runs work(argument). Returns NULL, or the address at which it met a bus error. */
