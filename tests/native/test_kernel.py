@@ -74,6 +74,47 @@ def test_gather_copies_any_width_at_any_alignment_and_no_further(
     assert not memory[begin + len(out) :].any()
 
 
+def scattered_columns(widths, rows=200_000):
+    """Enough bytes that the kernel visits short rows by address, in segments that may be empty."""
+    generator = np.random.default_rng(0)
+    arrays = [generator.integers(0, 256, (rows, width), np.uint8) for width in widths]
+    layouts = []
+    for file, width in enumerate(widths):
+        starts = np.sort([0, 0, rows, rows, *generator.integers(0, rows, 300)])
+        segments = np.array([[file, start * width, width] for start in starts[:-1]])
+        layouts.append((starts, segments, width))
+    return arrays, layouts
+
+
+@pytest.mark.parametrize("spread", ["even", "falling", "two rows", "one far off", "late"])
+def test_many_scattered_rows_arrive_in_the_order_asked_for(either_kernel, spread):
+    arrays, layouts = scattered_columns([4, 128, 100, 1])
+    even = np.random.default_rng(1).integers(0, 200_000, 20_001)
+    index = {
+        "even": even,
+        "falling": np.sort(even)[::-1].copy(),
+        "two rows": even % 2 * 199_999,
+        "one far off": np.append(even % 50, 199_999),
+        "late": 199_999 - even // 2,
+    }[spread]
+    outs = [np.zeros((len(index), array.shape[1]), np.uint8) for array in arrays]
+    columns = [(*layout, out.reshape(-1)) for layout, out in zip(layouts, outs, strict=True)]
+    files = in_memory(either_kernel, *(array.reshape(-1) for array in arrays))
+    assert either_kernel.gather(files, index, columns, False) is None
+    for out, array in zip(outs, arrays, strict=True):
+        assert np.array_equal(out, array[index])
+
+
+@pytest.mark.parametrize("row", [-1, -(2**63), 200_000, 2**63 - 1])
+def test_one_stray_among_many_scattered_rows_is_refused(either_kernel, row):
+    [array], [layout] = scattered_columns([64])
+    index = np.random.default_rng(1).integers(0, len(array), 10_000)
+    index[777] = row
+    columns = [(*layout, np.empty(len(index) * 64, np.uint8))]
+    files = in_memory(either_kernel, array.reshape(-1))
+    assert either_kernel.gather(files, index, columns, False) == (-1, 0)
+
+
 @pytest.mark.parametrize(
     ("row", "segment"),
     [(-1, (0, 0, 1)), (10, (0, 0, 1)), (9, (0, 1, 1)), (0, (0, -1, 1)), (9, (0, 0, 2**62))],

@@ -7,6 +7,7 @@
 enum {
     BLOCK = WATCHED_ROWS,
     AHEAD = 16,
+    SHORT_ROW = 8 * LINE,
     LONG_ROW = 16 * LINE,
     NEAR_BYTES = 4096,      /* the processor finds a longer row's later lines by itself */
     BEYOND_CACHE = 2 << 20, /* an output that will have left the cache before it is used */
@@ -32,6 +33,7 @@ typedef struct {
     const int64_t *index;
     int64_t count;
     const ladle_column *column;
+    const uint32_t *route; /* or NULL, for the order of the index */
     int streaming;
     void *scratch;
     char *stored_row; /* where a row that is not mapped waits for its recipe */
@@ -57,13 +59,21 @@ static int out_of_bounds(job *work) {
 /* Finds the rows' addresses. Rows of files that are not mapped are read here and now. */
 static int resolve(job *work, int64_t at, int count, copies *rows) {
     const ladle_column *column = work->column;
-    const int64_t *index = work->index + at, bytes = column->row_bytes;
-    int64_t found[BLOCK];
-    ladle_locate(column->starts, column->segment_count, index, count, found);
+    const int64_t bytes = column->row_bytes;
+    int64_t slot[BLOCK], index[BLOCK], found[BLOCK], ends[2] = {INT64_MAX, INT64_MIN}, within[2];
+    for (int i = 0; i < count; i++) {
+        slot[i] = work->route ? work->route[at + i] : at + i;
+        index[i] = work->index[slot[i]];
+        ends[0] = index[i] < ends[0] ? index[i] : ends[0];
+        ends[1] = index[i] > ends[1] ? index[i] : ends[1];
+    }
+    /* Along a route, a block's rows lie in few of the segments. */
+    ladle_locate(column->starts, column->segment_count, ends, 2, within);
+    ladle_locate(column->starts + within[0], within[1] - within[0] + 1, index, count, found);
     int kept = 0;
     for (int i = 0; i < count; i++) {
-        const int64_t *start = column->starts + found[i];
-        const ladle_segment *segment = column->segments + found[i];
+        const int64_t *start = column->starts + within[0] + found[i];
+        const ladle_segment *segment = column->segments + within[0] + found[i];
         int64_t offset;
         if (index[i] < start[0] || index[i] >= start[1] ||
             (uint64_t)segment->file >= (uint64_t)work->table->count ||
@@ -76,16 +86,16 @@ static int resolve(job *work, int64_t at, int count, copies *rows) {
         if (file->state == FILE_UNTRIED) ladle_file_map(file);
         if (file->state >= FILE_MAPPED) {
             rows->from[kept] = file->base + offset;
-            rows->slot[kept] = at + i;
+            rows->slot[kept] = slot[i];
             rows->file[kept++] = file;
             continue;
         }
-        char *to = column->out + (at + i) * column->out_bytes;
+        char *to = column->out + slot[i] * column->out_bytes;
         if (ladle_file_read(work->table, segment->file, offset, bytes,
                             column->recipe ? work->stored_row : to, &work->reader, work->fault))
             return -1;
         if (column->recipe)
-            ladle_cook(column->recipe, at + i, work->stored_row, to, work->scratch, work->streaming);
+            ladle_cook(column->recipe, slot[i], work->stored_row, to, work->scratch, work->streaming);
     }
     rows->count = kept;
     return 0;
@@ -101,6 +111,8 @@ INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t
     for (int i = -AHEAD; i < rows->count; i++) {
         if (i + AHEAD < rows->count) {
             __builtin_prefetch(rows->from[i + AHEAD]);
+            for (int64_t at = LINE; bytes <= SHORT_ROW && at < bytes; at += LINE)
+                __builtin_prefetch(rows->from[i + AHEAD] + at);
             __builtin_prefetch(rows->from[i + AHEAD] + bytes - 1);
         }
         if (i < 0) continue;
@@ -135,8 +147,8 @@ static const ladle_file *copy(const job *work, const copies *rows) {
     case 4: return copy_ahead(work, rows, 4, PLAIN);
     case 8: return copy_ahead(work, rows, 8, PLAIN);
     }
-    const int whole_vectors = ((uintptr_t)work->column->out | (uintptr_t)bytes) % 32 == 0;
-    if (work->streaming && (whole_vectors || bytes >= LONG_ROW)) return copy_past_cache(work, rows);
+    const int whole_lines = ((uintptr_t)work->column->out | (uintptr_t)bytes) % LINE == 0;
+    if (work->streaming && (whole_lines || bytes >= LONG_ROW)) return copy_past_cache(work, rows);
     return copy_ahead(work, rows, bytes, PLAIN);
 }
 
@@ -162,9 +174,13 @@ int ladle_gather(ladle_files *table, const int64_t *index, int64_t count,
                  const ladle_column *columns, int64_t column_count, int wary, ladle_fault *fault) {
     job work = {.table = table, .index = index, .count = count, .reader = {-1, -1}, .fault = fault,
                 .watch = ladle_watch_start(wary)};
+    uint32_t *route = NULL;
     for (int64_t c = 0; c < column_count && !work.failed; c++) {
         const ladle_column *column = work.column = columns + c;
         if (!column->row_bytes) continue;
+        const int is_short = column->row_bytes < LONG_ROW && !column->recipe;
+        if (is_short && !route) route = ladle_route(index, count, column->row_bytes);
+        work.route = is_short ? route : NULL;
         work.streaming = count * column->out_bytes >= BEYOND_CACHE && can_stream();
         work.scratch = column->recipe ? ladle_recipe_scratch(column->recipe) : NULL;
         work.stored_row = column->recipe ? malloc((size_t)column->row_bytes) : NULL;
@@ -177,6 +193,7 @@ int ladle_gather(ladle_files *table, const int64_t *index, int64_t count,
         free(work.scratch);
         free(work.stored_row);
     }
+    free(route);
     end_streaming();
     return ladle_files_finish(table, &work.reader, work.failed, fault);
 }

@@ -148,6 +148,12 @@ void *ladle_recipe_scratch(const ladle_recipe *);
 void ladle_cook(const ladle_recipe *, int64_t row, const char *from, char *to, void *scratch,
                 int streaming);
 
+/* route.c */
+
+/* The places in `index`, roughly by rising row, for the caller to free. NULL if the given order is
+ * as good, or memory has run out. Needs row_bytes > 0. */
+uint32_t *ladle_route(const int64_t *index, int64_t count, int64_t row_bytes);
+
 /* gather.c */
 
 typedef struct {
