@@ -106,6 +106,7 @@ def test_eviction_is_warned_of_and_noticed():
     ("options", "advice"),
     [
         (("--appendfsync", "everysec"), "set appendfsync always"),
+        (("--no-appendfsync-on-rewrite", "yes"), "set no-appendfsync-on-rewrite no"),
         (("--rename-command", "CONFIG", ""), "does not show its settings"),
     ],
 )

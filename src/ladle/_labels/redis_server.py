@@ -91,6 +91,8 @@ class Server:
             risks.append("a crash loses recent labels (set appendonly yes and appendfsync always)")
         elif settings.get("appendfsync") != "always":
             risks.append("a crash can lose the last seconds' labels (set appendfsync always)")
+        if settings.get("no-appendfsync-on-rewrite") == "yes":
+            risks.append("a crash during a save loses labels (set no-appendfsync-on-rewrite no)")
         if (policy := settings.get("maxmemory-policy", "")).startswith("allkeys"):
             risks.append(f"{policy} can evict it (set maxmemory-policy noeviction)")
         return risks
@@ -98,6 +100,6 @@ class Server:
 
 def _settings(client: Any) -> dict[str, str] | None:
     try:
-        return {**client.config_get("append*"), **client.config_get("maxmemory-policy")}
+        return {**client.config_get("*append*"), **client.config_get("maxmemory-policy")}
     except redis.ResponseError:  # hosted servers turn CONFIG off
         return None
