@@ -57,6 +57,11 @@ class Stores:
         if place not in self._stores:
             kind = _KINDS.get(url.protocol, Store)
             if kind is S3Store and self._options.get("session"):  # which only s3fs itself can use
+                if url.login:
+                    raise ValueError(
+                        f"{url} was given both a login and a session. Take the login out of the "
+                        "URL, or the session out of storage_options."
+                    )
                 kind = Store
             self._stores[place] = kind(url, self._options)
         return self._stores[place]

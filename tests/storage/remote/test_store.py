@@ -165,6 +165,16 @@ def test_a_session_of_the_users_own_signs_the_requests(bucket, proxy):
     assert all("Credential=another/" in one.headers["Authorization"] for one in proxy.log)
 
 
+def test_a_login_beside_a_session_is_refused_and_not_shown(bucket, proxy):
+    bucket.put_shards(1, 10)
+    session = AioSession()
+    session.set_credentials("another", SECRET)
+    with pytest.raises(ValueError, match="a login and a session") as caught:
+        ladle.open(f"s3://{KEY}:{SECRET}@{bucket.name}/", storage_options={"session": session})
+    assert SECRET not in str(caught.value)
+    assert not proxy.log
+
+
 def test_over_tls_the_servers_certificate_is_checked(bucket, server, tmp_path, monkeypatch):
     rows, secure = bucket.put_shards(1, 2000), Proxy(server)
     certificate, key = make_ssl_devcert(str(tmp_path / "server"), host="localhost")
