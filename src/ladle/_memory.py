@@ -23,3 +23,8 @@ def available_memory() -> int:
                     with contextlib.suppress(OSError, ValueError):  # absent, or "max"
                         limits.append(int((_CGROUPS / controllers / folder / name).read_text()))
     return min(limits)
+
+
+def can_stay_cached(size: int, memory: int) -> bool:
+    """Leaves room for the process itself."""
+    return size < memory * 3 // 4

@@ -37,16 +37,18 @@ def test_a_long_stretch_gets_the_same_rows_as_its_positions_one_by_one(first, ke
 
 
 @given(SHAPES, st.integers(0, 99))
-def test_the_runs_of_a_strip_are_the_rows_of_its_lane(shape, key):
+def test_the_runs_of_some_lanes_are_the_rows_that_they_give(shape, key):
     length, block, lanes = shape
     shuffle = BlockShuffle(length, BlockSizes(block, block * lanes), key)
     positions = np.arange(length - length % shuffle.lanes)
     windows = np.minimum(positions // shuffle.window, shuffle.windows - 1)
-    strips, rows = windows * shuffle.lanes + positions % shuffle.lanes, shuffle(positions.copy())
-    for some in (np.unique(strips[:3]), np.unique(strips[-3:]), np.unique(strips)):
-        firsts, lengths = shuffle.runs(some)
-        listed = np.concatenate(list(map(np.arange, firsts, firsts + lengths)))
-        np.testing.assert_array_equal(np.sort(listed), np.sort(rows[np.isin(strips, some)]))
+    rows, every = shuffle(positions.copy()), np.arange(shuffle.lanes)
+    for window in {0, shuffle.windows // 2, shuffle.windows - 1}:
+        for some in (every[:3], every[-3:], every):
+            firsts, lengths = shuffle.runs(window, some)
+            listed = np.concatenate(list(map(np.arange, firsts, firsts + lengths)))
+            given = rows[(windows == window) & np.isin(positions % shuffle.lanes, some)]
+            np.testing.assert_array_equal(np.sort(listed), np.sort(given))
 
 
 def test_a_window_is_a_few_long_stretches_and_a_batch_draws_on_all_of_them():

@@ -14,7 +14,7 @@ import numpy as np
 from ladle._dataset.dataset import Dataset
 from ladle._errors import size_text
 from ladle._loader.backlog import Backlog
-from ladle._memory import available_memory
+from ladle._memory import available_memory, can_stay_cached
 from ladle._order.blocks import Draws
 from ladle._order.epoch import EpochOrder
 from ladle._order.schedule import Schedule
@@ -37,6 +37,7 @@ class _Lanes(NamedTuple):
     cycle: int
 
     def among(self, first: int, end: int) -> Index:
+        """A strip is one lane of one window. Strips are numbered through the epoch."""
         strips = np.arange(first, end, dtype=np.int64)
         return strips[(strips - self.first) % self.cycle < self.taken]
 
@@ -75,7 +76,7 @@ class Scout:
         needed = sum(min(one.windows, 2) * one.window for one in shuffles) * row_bytes * share
         window = max(one.window for one in shuffles)
         if needed <= memory:
-            lets_go = len(dataset) * row_bytes > memory // 2
+            lets_go = not can_stay_cached(len(dataset) * row_bytes, memory)
             return cls(_Plan(order, lanes, row_bytes, max(window // _SLICES, 1), lets_go, chunks))
         if may_warn:
             warnings.warn(
@@ -187,11 +188,9 @@ class _Tour:
     def _tell(self, window: _Window, slices: range, wanted: bool) -> bool | None:
         """Returns whether any block was missing, or None if this rank reads none of them."""
         blocks = window.draws.blocks
-        first, end = (
-            window.number * blocks.lanes + blocks.lanes * place // _SLICES
-            for place in (slices.start, slices.stop)
-        )
+        base = window.number * blocks.lanes
+        first, end = (base + blocks.lanes * at // _SLICES for at in (slices.start, slices.stop))
         if not len(strips := self._plan.lanes.among(first, end)):
             return None
-        firsts, lengths = blocks.runs(strips)
+        firsts, lengths = blocks.runs(window.number, strips - base)
         return self._expect(firsts + window.draws.first_row, lengths, wanted)

@@ -49,8 +49,6 @@ def _power_of_two_below(number: int) -> int:
 
 
 class BlockShuffle:
-    """A strip is one lane of one window. Strips are numbered through the epoch."""
-
     def __init__(self, length: int, sizes: BlockSizes, key: int) -> None:
         self._length, self.block = length, min(sizes.block_size, length)
         self.lanes = min(sizes.window_size // sizes.block_size, length // self.block, 2**31)
@@ -140,16 +138,12 @@ class BlockShuffle:
         shifts = (twin.stream(self._shift_key, strata) % np.uint64(self._rounds)).astype(np.int64)
         return self._first_rows(strata), (shifts + blocks * self.block) % self._rounds
 
-    def runs(self, strips: Index) -> tuple[Index, Index]:
-        """The first rows and the lengths of the stretches that these strips consist of."""
-        windows, lanes = _divmod(strips, self.lanes)
-        firsts, lengths = [], []
-        for window, slots in groups(windows):
-            strata, offsets = self._blocks(window, lanes[slots])
-            wrapped = np.maximum(offsets + self._size(window) - self._rounds, 0)
-            firsts += [(strata + offsets) % self._length, strata]
-            lengths += [self._size(window) - wrapped, wrapped]
-        begins, sizes = np.concatenate(firsts), np.concatenate(lengths)
+    def runs(self, window: int, lanes: Index) -> tuple[Index, Index]:
+        """The first rows and the lengths of the stretches that these lanes consist of."""
+        (strata, offsets), size = self._blocks(window, lanes), self._size(window)
+        wrapped = np.maximum(offsets + size - self._rounds, 0)
+        begins = np.append((strata + offsets) % self._length, strata)
+        sizes = np.append(size - wrapped, wrapped)
         wrapped = np.maximum(begins + sizes - self._length, 0)
         return np.append(begins, 0), np.append(sizes - wrapped, wrapped.sum())
 

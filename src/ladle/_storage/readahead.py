@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ladle._memory import available_memory
+from ladle._memory import available_memory, can_stay_cached
 from ladle._native import kernel
 from ladle._storage.ranges import Ranges, merged
 from ladle._types import Index
@@ -34,7 +34,7 @@ class ReadAhead:
     @functools.cached_property
     def fits(self) -> bool:
         """Whether all the files can stay in the page cache."""
-        return self._total < 2**24 or self._total < available_memory() * 3 // 4
+        return self._total < 2**24 or can_stay_cached(self._total, available_memory())
 
     def start(self, ranges: Ranges) -> None:
         """For scattered rows."""
