@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 import ladle
-from benchmarks.race import private_bytes, race
+from benchmarks.race import Plan, private_bytes, race
 from benchmarks.report import Targets
 from benchmarks.workloads import IMAGES, TABULAR, Workload
 
@@ -110,7 +110,7 @@ def _cost_of_growth(root: Path, targets: Targets) -> None:
             for name, size in sizes.items()
         }
         checks = {name: (size.check, size.rows) for name, size in sizes.items()}
-        results = race(builds, start.check, start.rows, own_checks=checks)
+        results = race(builds, start.check, start.rows, Plan(rounds=15), checks)
     for name in ("rows", "files"):
         what = (
             f"cost of a row at {getattr(sizes[name], name):,} {name} over {getattr(start, name):,}"

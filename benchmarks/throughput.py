@@ -20,7 +20,9 @@ from benchmarks.workloads import WORKLOAD_NAMES, WORKLOADS, Workload
 __all__ = ["LOADERS", "TARGETS", "WORKER_COUNTS", "best_of_each", "measure", "print_rates", "run"]
 
 # Each process is forked from one that has imported every library, so none is charged for imports.
-PLAN = Plan(turn_seconds=0.5, heat_seconds=0.25, whole_epochs=True, start_method="forkserver")
+PLAN = Plan(
+    rounds=15, turn_seconds=0.5, heat_seconds=0.25, whole_epochs=True, start_method="forkserver"
+)
 LOADERS = {
     setting: build for name, one in ENTRANTS.items() for setting, build in one.builds(name).items()
 }
