@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -34,6 +36,27 @@ def test_a_view_of_a_tensor_keeps_its_buffer_from_being_recycled(monkeypatch):
     loader = ladle.torch.Loader(ladle.open(rows), 40)
     held = [batch["data"][:1].detach() for step, batch in enumerate(loader) if step % 10 == 0]
     np.testing.assert_array_equal(torch.cat(held), rows[::400])
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("steps", [33, 34, 67, 300])
+def test_many_small_batches_all_arrive_as_tensors(steps, device):
+    ds = counting(2 * steps - 1)
+    tensors = ladle.torch.Loader(ds, 2, shuffle=True, workers=0, device=device)
+    for batch, arrays in zip(tensors, ladle.Loader(ds, 2, shuffle=True), strict=True):
+        assert all(isinstance(values, torch.Tensor) for values in batch.values())
+        assert_same(batch, arrays)
+
+
+def test_small_batches_do_not_wait_as_tensors_for_the_garbage_collector_to_visit():
+    def tensors():
+        return sum(type(one) is torch.Tensor for one in gc.get_objects())
+
+    gc.collect()
+    before, batches = tensors(), iter(ladle.torch.Loader(counting(2000), 1, workers=2))
+    for _ in range(200):
+        batch = next(batches)
+    assert len(batch) <= tensors() - before < 50 * len(batch)
 
 
 def test_three_rows_on_two_devices_in_batches_of_two_count_once_each():

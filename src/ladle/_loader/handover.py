@@ -1,5 +1,7 @@
 """The last stretch of a batch's way, which a framework's loader replaces."""
 
+from collections.abc import Iterator
+
 from ladle._types import Allocate, Batch
 
 
@@ -13,6 +15,6 @@ class Handover:
         """Runs ahead of the consumer, on a thread of this process."""
         return batches
 
-    def deliver(self, batch: Batch) -> Batch:
-        """Runs on the consumer's thread."""
-        return batch
+    def deliver(self, batches: list[Batch]) -> Iterator[Batch]:
+        """Runs on the consumer's thread, with what `prepare` returned."""
+        return iter(batches)

@@ -161,7 +161,7 @@ class Loader:
         fetcher = self._with_scout(self._fetcher(run.epoch, run.schedule, handover))
         with closing(prefetch(lambda: self._staffing.crew(fetcher, handover))) as chunks:
             for batches, error, _ in chunks:
-                for batch in map(handover.deliver, batches):
+                for batch in handover.deliver(batches):
                     run.step += 1
                     stats.batches += 1
                     given = perf_counter()
@@ -190,7 +190,7 @@ class Loader:
         epoch = self.epoch if epoch is None else whole_number("epoch", epoch, 0)
         handover = self._handover()
         chunk = self._fetcher(epoch, schedule, handover).fetch(range(step, step + 1))
-        return handover.deliver(handover.prepare(chunk.batches)[0])
+        return next(handover.deliver(handover.prepare(chunk.batches)))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, after the batches delivered so far. The same on every rank."""

@@ -1,5 +1,6 @@
 """From arrays to tensors on a device."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from ladle._loader.handover import Handover
 from ladle._types import Allocate, Array, Batch
 
 _TENSOR_CHARS = frozenset("?bBhHiIlLqQefdFD")
+# A chunk of more batches waits as arrays, which the garbage collector ignores. Thousands of waiting
+# tensors would reach its oldest generation, and set off full collections of 0.1 s each.
+_GROUP = 32
 
 
 def as_tensors(batch: Batch) -> Batch:
@@ -39,10 +43,19 @@ class TensorHandover(Handover):
         self._device = device
 
     def prepare(self, batches: list[Batch]) -> list[Batch]:
-        return list(map(as_tensors, batches))
+        return batches if len(batches) > _GROUP else list(map(as_tensors, batches))
 
-    def deliver(self, batch: Batch) -> Batch:
-        return batch if self._device is None else moved(batch, self._device)
+    def deliver(self, batches: list[Batch]) -> Iterator[Batch]:
+        tensors = _converted_in_groups(batches) if len(batches) > _GROUP else iter(batches)
+        if (device := self._device) is None:
+            return tensors
+        return (moved(batch, device) for batch in tensors)
+
+
+def _converted_in_groups(batches: list[Batch]) -> Iterator[Batch]:
+    """One at a time would cost several times as much, since a training step cools the caches."""
+    for first in range(0, len(batches), _GROUP):
+        yield from list(map(as_tensors, batches[first : first + _GROUP]))
 
 
 class CudaHandover(Handover):
@@ -63,7 +76,10 @@ class CudaHandover(Handover):
                 copied.record(self._stream)
                 copied.synchronize()
 
-    def deliver(self, batch: Batch) -> Batch:
+    def deliver(self, batches: list[Batch]) -> Iterator[Batch]:
+        return map(self._recorded, batches)
+
+    def _recorded(self, batch: Batch) -> Batch:
         # Or the allocator could give this memory to the next copy while the consumer reads it.
         consumer = torch.cuda.current_stream(self._device)
         for values in batch.values():
