@@ -164,3 +164,32 @@ def test_pickles_are_never_run(tmp_path):
         with pytest.raises(ladle.DataError, match="never unpickles"):
             ladle.open(tmp_path / name)
     assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "(np.int64(2), 3)",
+        "(np.uint8(2), np.longlong(3))",
+        "torch.Size([2, 3])",
+        "array([2, 3])",
+        "(tensor(2), 3)",
+    ],
+)
+def test_a_shape_as_open_memmap_can_write_it_is_read(tmp_path, shape):
+    header = f"{{'descr': '<f4', 'fortran_order': np.False_, 'shape': {shape}, }}"
+    ds = opened(tmp_path, with_header(header, numbered(2, 3).tobytes()))
+    assert_holds(ds[:]["data"], numbered(2, 3))
+
+
+def test_a_file_from_open_memmap_with_a_computed_size_is_read(tmp_path):
+    shape = (np.array([1, 1]).sum(), 3)
+    np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "f4", shape)[:] = numbered(2, 3)
+    assert_holds(ladle.open(tmp_path)[:]["data"], numbered(2, 3))
+
+
+@pytest.mark.parametrize("size", ["np.int64(2, 1)", "np.int64()", "np.float64(2.0)", "exit(2)"])
+def test_any_other_call_in_a_header_is_damage(tmp_path, size):
+    header = f"{{'descr': '<f4', 'fortran_order': False, 'shape': ({size},)}}"
+    with pytest.raises(ladle.DataError, match="damaged"):
+        opened(tmp_path, with_header(header, bytes(8)))

@@ -1,7 +1,7 @@
 """The Python literals that .npy headers are written in.
 
-ast.literal_eval would do, but for Python 2's long integers, and that a damaged header can make it
-use hundreds of megabytes or overflow the C stack.
+ast.literal_eval would do, but for Python 2's long integers, sizes such as np.int64(2), and that a
+damaged header can make it use hundreds of megabytes or overflow the C stack.
 """
 
 import ast
@@ -9,9 +9,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_TOKEN = re.compile(r"""[ub]?(?:'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")|-?\w+|\S""")
+_TOKEN = re.compile(r"""[ub]?(?:'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")|-?\w[\w.]*|\S""")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
-_WORDS = {"True": True, "False": False}
+_WORDS = {"True": True, "False": False, "np.True_": True, "np.False_": False}
+# open_memmap writes the repr of whatever it is given. Each of these stands for its one argument.
+_WRAPPER = re.compile(r"np\.(u?int(8|16|32|64|c|p)|u?long(long)?|str_)|torch\.Size|array|tensor")
 _MOST_DEPTH = 64
 
 
@@ -29,6 +31,9 @@ def _value(token: str, tokens: Iterator[str], depth: int) -> Any:
         return _container(token, tokens, depth + 1)
     if token in _WORDS:
         return _WORDS[token]
+    if _WRAPPER.fullmatch(token) and next(tokens, "") == "(":
+        (argument,) = _container("(", tokens, depth + 1)
+        return argument
     if token.endswith(("'", '"')) and len(token) > 1:
         return ast.literal_eval(token) if "\\" in token or token[0] in "ub" else token[1:-1]
     return int(token.removesuffix("L"))
