@@ -3,6 +3,8 @@ import importlib
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ladle._loader import ranks
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -19,7 +21,8 @@ def cache_dir(tmp_path_factory, monkeypatch):
     """Every test has a cache of its own, and starts as a lone rank."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("LADLE_CACHE_DIR", str(folder))
-    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LADLE_CACHE_MAX_GB"):
+    launchers = (*ranks._LAUNCHERS, *ranks._LONE_RANKS)
+    for name in (*launchers, "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LADLE_CACHE_MAX_GB"):
         monkeypatch.delenv(name, raising=False)
     return folder
 

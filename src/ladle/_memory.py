@@ -1,6 +1,7 @@
 """How much memory there is for cached files."""
 
 import contextlib
+import itertools
 import os
 from pathlib import Path, PurePosixPath
 
@@ -17,9 +18,10 @@ def available_memory() -> int:
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if controllers in ("", "memory"):  # version 2, or version 1
-                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                # Above memory.high the system reclaims cached files, just as it does at memory.max.
+                names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
                 inner = PurePosixPath(group.lstrip("/"))
-                for folder in (inner, *inner.parents):
+                for folder, name in itertools.product((inner, *inner.parents), names):
                     with contextlib.suppress(OSError, ValueError):  # absent, or "max"
                         limits.append(int((_CGROUPS / controllers / folder / name).read_text()))
     return min(limits)

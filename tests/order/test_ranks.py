@@ -139,3 +139,33 @@ def test_ten_billion_rows_on_4096_ranks_resume_and_index_at_once():
     assert len(last["_index"]) == 1
     assert last["_weight"][0] == np.float32(4096 / 5000)
     assert len(loader[-1]["_index"]) == 10**10 % (64 * 4096) // 4096
+
+
+@pytest.mark.parametrize(
+    ("environment", "fix"),
+    [
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, 'environ\\["SLURM_PROCID"'),
+        ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS": "4"}, 'environ\\["SLURM_STEP_NUM_TASKS"'),
+        ({"OMPI_COMM_WORLD_SIZE": "4"}, "OMPI_COMM_WORLD_RANK"),
+        ({"PMI_SIZE": "4"}, "PMI_RANK"),
+        ({"RANK": "2"}, "rank= and world_size="),
+        ({"PMIX_RANK": "1"}, "rank= and world_size="),
+    ],
+)
+def test_a_launcher_that_sets_no_rank_gets_a_warning_with_the_fix(monkeypatch, environment, fix):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    ds = ladle.open(np.arange(8))
+    with pytest.warns(UserWarning, match=f"each of them gets all rows.*{fix}"):
+        assert len(list(ladle.Loader(ds, 2))) == 4
+    assert len(list(ladle.Loader(ds, 2, world_size=1))) == 4
+    assert len(list(ladle.Loader(ds, 2, rank=1, world_size=4))) == 1
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert len(list(ladle.Loader(ds, 2))) == 1
+
+
+def test_one_task_of_a_larger_job_gets_no_warning(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
+    assert len(ladle.Loader(ladle.open(np.arange(8)), 2)) == 4
