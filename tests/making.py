@@ -2,10 +2,12 @@
 
 import io
 import os
+import signal
 import socket
 import subprocess
 import sys
 import textwrap
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -34,6 +36,11 @@ def write_shards(folder, lengths, *shape, name="{}.npy", dtype="float32"):
 def counting(rows):
     """A dataset in memory whose row i is i."""
     return ladle.open(np.arange(rows))
+
+
+def ten_billion_rows():
+    """Row i is i modulo ten million."""
+    return ladle.concat([ladle.open(np.arange(10**7, dtype="i4"))] * 1000)
 
 
 def npy_bytes(array, version=None):
@@ -84,6 +91,19 @@ def run(command, check=True, cwd=None, **environment):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def assert_ctrl_c_ends(code, *arguments, when=lambda process: process.stdout.readline()):
+    """The code must be stuck for minutes, so that the limit here is no race."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(python_command(code, *arguments), **pipes) as process:
+        try:
+            assert when(process)
+            time.sleep(0.2)  # for it to get to where it is stuck
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=12)[1].rstrip().endswith("KeyboardInterrupt")
+        finally:
+            process.kill()
 
 
 def free_port():

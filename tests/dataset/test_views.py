@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from making import assert_same, counting, numbered, write_shards
+from making import assert_same, counting, numbered, ten_billion_rows, write_shards
 
 import ladle
+from ladle._permutation import Purpose, derive_key, permute
 
 LENGTHS = [30, 0, 7, 52, 1, 20]
 
@@ -200,3 +201,16 @@ def test_concat_widens_strings_and_matches_fields_by_name():
 def test_repr_says_what_a_dataset_holds(ds):
     assert repr(ds) == "<ladle.Dataset: 110 rows in 6 files, 880 bytes; data: int64 ()>"
     assert "2 rows of 110" in repr(ds.select([0, 1]))
+
+
+def test_splits_of_ten_billion_rows_nest_in_constant_memory():
+    view = ten_billion_rows()
+    for seed in range(400):
+        outer, (view, rest) = view, view.split([0.999, 0.001], seed)
+        if seed % 40 == 0:
+            view = ladle.concat([view, rest.select(slice(100_000))])
+    view, _ = outer.split([0.5, 0.5], 7)
+    places = permute(np.arange(5), len(outer), derive_key(Purpose.SPLIT, 7))
+    assert_same(view[:5], outer[places])
+    assert len(pickle.dumps(view._rows)) < 10**7
+    assert len(view) > 3 * 10**9

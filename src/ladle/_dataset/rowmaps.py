@@ -10,15 +10,19 @@ from ladle._native import kernel
 from ladle._permutation import permute
 from ladle._types import Array, Index
 
-# A computed map is spelled out instead when that is cheap, or when it would nest too deeply.
+# A computed map is spelled out instead when that is cheap; when it is slow, and the list takes
+# little memory; or when its calls would nest too deeply for Python.
 _CHEAP_ROWS = 2**16
-_MOST_DEPTH = 6
+_SLOW_STEPS, _SMALL_ROWS = 8, 2**20
+_MOST_DEPTH = 100
 _PIECE_ROWS = 2**18
 _SAMPLES, _NEAR_ROWS = 255, 16
+_PROBES = 2**14
 
 
 class RowMap(Protocol):
-    depth: int
+    depth: int  # of the maps that nest in it
+    steps: int  # the maps that a row goes through, at most
 
     def __len__(self) -> int: ...
 
@@ -47,7 +51,7 @@ def pieces(length: int, size: int = _PIECE_ROWS) -> Iterator[Index]:
 class Runs:
     """Ranges of consecutive rows, one after another."""
 
-    depth = 0
+    depth, steps = 0, 1
 
     def __init__(self, firsts: Sequence[int] | Index, lengths: Sequence[int] | Index) -> None:
         has_rows = np.asarray(lengths) > 0
@@ -78,7 +82,7 @@ class Runs:
 
 
 class Listed:
-    depth = 0
+    depth, steps = 0, 1
 
     def __init__(self, rows: Index) -> None:
         self._rows = rows
@@ -93,7 +97,7 @@ class Listed:
 class Shuffled:
     """A seeded permutation of range(length)."""
 
-    depth = 0
+    depth, steps = 0, 1
 
     def __init__(self, length: int, key: int) -> None:
         self._length, self._key = length, key
@@ -106,15 +110,24 @@ class Shuffled:
 
 
 class _Composed:
+    """Maps applied in turn. They are kept in one list, so views of views do not nest."""
+
     def __init__(self, view: RowMap, of: RowMap) -> None:
-        self._view, self._of = view, of
-        self.depth = max(view.depth, of.depth) + 1
+        self._maps: list[RowMap] = [
+            one
+            for side in (view, of)
+            for one in (side._maps if type(side) is _Composed else [side])
+        ]
+        self.depth = max(one.depth for one in self._maps) + 1
+        self.steps = view.steps + of.steps
 
     def __len__(self) -> int:
-        return len(self._view)
+        return len(self._maps[0])
 
     def __call__(self, index: Index) -> Index:
-        return self._of(self._view(index))
+        for one in self._maps:
+            index = one(index)
+        return index
 
 
 class _Joined:
@@ -122,6 +135,7 @@ class _Joined:
         self._maps, self._shifts = maps, shifts
         self._starts = starts_of([len(one) for one in maps])
         self.depth = max(one.depth for one in maps) + 1
+        self.steps = max(one.steps for one in maps) + 1
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -166,6 +180,19 @@ def is_scattered(rows: RowMap) -> bool:
     return bool(np.median(np.abs(rows(index + 1) - rows(index))) > _NEAR_ROWS)
 
 
+def share_in_runs(rows: RowMap, length: int) -> float:
+    """An estimate, on the high side, of the share of rows that lie among `length` consecutive ones.
+
+    Such a row has half as many consecutive rows before it or after it.
+    """
+    half, last = min(length // 2, len(rows)), len(rows) - 1
+    index = np.random.default_rng(0).integers(0, len(rows), _PROBES)
+    found = rows(index)
+    ahead = rows(np.minimum(index + half, last)) - found == half
+    behind = found - rows(np.maximum(index - half, 0)) == half
+    return float(np.mean(ahead | behind))
+
+
 def join(maps: Sequence[RowMap], shifts: Sequence[int]) -> RowMap:
     """The maps one after another, each one's results shifted."""
     runs = [one for one in maps if isinstance(one, Runs)]
@@ -177,7 +204,8 @@ def join(maps: Sequence[RowMap], shifts: Sequence[int]) -> RowMap:
 
 
 def _settled(rows: RowMap, spell_out: bool) -> RowMap:
-    if not spell_out and len(rows) > _CHEAP_ROWS and rows.depth <= _MOST_DEPTH:
+    most_listed = _SMALL_ROWS if rows.steps > _SLOW_STEPS else _CHEAP_ROWS
+    if not spell_out and len(rows) > most_listed and rows.depth <= _MOST_DEPTH:
         return rows
     listed = np.empty(len(rows), np.int64)
     for index in pieces(len(rows)):
