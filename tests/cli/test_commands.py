@@ -10,6 +10,7 @@ from PIL import Image
 
 import ladle
 from ladle._cli import main
+from ladle._native import twin
 
 
 @pytest.fixture
@@ -46,6 +47,12 @@ def test_the_installed_command_runs_and_names_the_kernel(tmp_path):
     assert "kernel: native" in said
     assert re.search(r"[1-9][\d,]* rows/s", said)
     assert "kernel: numpy" in run([*command, "--seconds", "0.05"], LADLE_KERNEL="numpy").stdout
+
+
+def test_bench_names_the_copy_method(tmp_path):
+    write_shards(tmp_path, [3000], 1024)
+    said = run([sys.executable, "-m", "ladle", "bench", tmp_path, "--seconds", "0.2"]).stdout
+    assert re.search(r"^copy method: (.*)", said, re.M)[1] in twin.COPY_METHODS
 
 
 def test_inspect_says_what_is_read_in_place_and_unpacks_nothing(cli, tmp_path, cache_dir):

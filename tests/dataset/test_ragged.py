@@ -5,6 +5,7 @@ import pytest
 from making import column, numbered
 
 import ladle
+from ladle._native import kernel
 from ladle.transforms import Cast, Prepend
 
 LENGTHS = [3, 0, 7, 1, 4, 4, 12, 2]
@@ -249,3 +250,46 @@ def test_shape_describes_headerless_rows_without_their_first_axis(tmp_path):
     np.save(tmp_path / "9.npy", rows[0])
     ds = ladle.open(tmp_path, dtype="i4", shape=2, row_per_file=True, pad_value=0)
     assert_serves(ds, [*rows, rows[0]])
+
+
+@pytest.mark.parametrize("layout", ["beside", "archive", "concat"])
+@pytest.mark.parametrize("dtypes", [("i4", "i8"), ("u8", "i4"), ("u1", ">u4")])
+def test_shards_may_differ_in_the_width_of_their_offsets(tmp_path, layout, dtypes):
+    rows = rows_of()
+    for number, (some, dtype) in enumerate(zip((rows[:3], rows[3:]), dtypes, strict=True)):
+        values, offsets = np.concatenate(some), np.cumsum([0, *map(len, some)]).astype(dtype)
+        np.save(tmp_path / f"v{number}.npy", values)
+        np.save(tmp_path / f"o{number}.npy", offsets)
+        np.savez(tmp_path / f"{number}.npz", data=values, starts=offsets)
+    options = {"offsets": {"data": "starts"}, "pad_value": 0}
+    if layout == "beside":
+        ds = ladle.open(f"{tmp_path}/v*.npy", offsets=f"{tmp_path}/o*.npy", pad_value=0)
+    elif layout == "archive":
+        ds = ladle.open(f"{tmp_path}/*.npz", **options)
+    else:
+        ds = ladle.concat([ladle.open(tmp_path / f"{n}.npz", **options) for n in range(2)])
+    assert_padded(ds[::-1], rows[::-1])
+
+
+@pytest.mark.parametrize("is_encoded", [False, True])
+def test_a_read_of_many_concatenated_datasets_is_one_copy(tmp_path, monkeypatch, is_encoded):
+    rows, parts = rows_of(LENGTHS * 10), []
+    vocab = ladle.Vocab(tmp_path / "labels.db")
+    vocab.add(np.arange(len(rows)))
+    for first in range(0, len(rows), 4):
+        some, labels = rows[first : first + 4], np.arange(first, first + 4)
+        if first % 8:
+            offsets = np.cumsum([0, *map(len, some)])
+            fields = {"data": np.concatenate(some), "starts": offsets, "y": labels}
+            part = ladle.open(fields, offsets={"data": "starts"}, pad_value=0)
+        else:
+            folder = write_rows(tmp_path / str(first), some)
+            part = ladle.open({"data": folder, "y": labels}, row_per_file=True, pad_value=0)
+        parts.append(part.encode("y", vocab) if is_encoded else part)
+    ds, copies, copy = pickle.loads(pickle.dumps(ladle.concat(parts))), [], kernel.copy
+    monkeypatch.setattr(kernel, "copy", lambda *a: copies.append(a) or copy(*a))
+    batch = ladle.Loader(ds, len(rows), shuffle=True)[0]
+    assert_padded(batch, [rows[row] for row in batch["_index"]])
+    assert batch["y"].tolist() == batch["_index"].tolist()
+    assert len(copies) == 1
+    assert len(ds.files) == len(rows) // 2

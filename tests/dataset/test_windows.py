@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from making import column, numbered, write_shards
+from making import column, numbered, ten_billion_rows, write_shards
 
 import ladle
 from ladle._native import kernel
@@ -92,3 +92,16 @@ def test_neighbours_that_a_shuffle_left_together_make_no_windows():
     train, _ = ladle.open(np.arange(100_000)).split([0.9, 0.1], seed=1)
     with pytest.raises(ValueError, match=r"scattered.*only 6 of 90,000"):
         train.windows(2)
+
+
+@pytest.mark.parametrize("length", [2, 1024, 2**70])
+def test_windows_of_a_huge_split_are_refused_without_a_look_at_every_row(length):
+    train, _ = ten_billion_rows().split([0.9, 0.1])
+    with pytest.raises(ValueError, match=r"lie scattered.*before splitting"):
+        train.windows(length)
+
+
+def test_a_large_view_that_is_only_mostly_scattered_has_its_windows():
+    ds = ladle.open(np.arange(400_000))
+    view = ladle.concat([ds.select(slice(8000)), ds.split([0.9, 0.1])[0]])
+    np.testing.assert_array_equal(view.windows(1000)[:]["data"], np.arange(8000).reshape(8, -1))

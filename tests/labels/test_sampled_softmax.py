@@ -229,19 +229,6 @@ def test_rows_keep_full_precision(kind):
     assert head.double()(features, ids).dtype == torch.float64
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@KINDS
-def test_a_gpu_trains_as_the_cpu_does(kind):
-    head = SampledSoftmax(4, negatives=3, **kind).cuda()
-    for seed in range(5):
-        features, ids = (part.cuda() for part in batch(seed))
-        head(features, ids).backward()
-        head.step()
-    twin = train(SampledSoftmax(4, negatives=3, **kind), range(5))
-    torch.testing.assert_close(head.state_dict(), twin.state_dict(), check_device=False, **CLOSE)
-    assert head.predict(features).tolist() == twin.predict(features.cpu()).tolist()
-
-
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

@@ -1,4 +1,6 @@
+import copy
 import itertools
+import pickle
 import threading
 
 import pytest
@@ -49,6 +51,83 @@ def test_a_peek_is_free_but_a_longer_abandoned_pass_warns_once():
         assert take(loader, 3) == order(0)[:12]
     assert caught[0].filename.endswith(("making.py", "test_epochs.py"))
     assert column(loader).tolist() == order(0)
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+@pytest.mark.parametrize("keeps_the_peek", [False, True])
+def test_a_peek_inside_a_pass_leaves_its_step_state_and_epoch(executor, keeps_the_peek):
+    loader, undisturbed, peeks = make(executor=executor), make(), []
+    for _ in range(2):
+        for batch, expected in zip(loader, undisturbed, strict=True):
+            if not keeps_the_peek:
+                next(iter(loader))
+            assert batch["_index"].tolist() == expected["_index"].tolist()
+            assert loader.state_dict() == undisturbed.state_dict()
+            assert loader.step == loader.stats.batches == undisturbed.step
+            if keeps_the_peek and loader.step < 9:
+                peeks.append(iter(loader))
+                next(peeks[-1])
+        assert loader.epoch == undisturbed.epoch
+    assert loader.epoch == 1
+
+
+def test_the_position_is_that_of_the_pass_that_last_delivered():
+    loader = make(shuffle=False)
+    one, other = iter(loader), iter(loader)
+    steps = [next(batches) and loader.step for batches in (one, one, one, other, one, other, one)]
+    assert steps == [1, 2, 3, 1, 4, 2, 5]
+    other.close()
+    assert loader.step == 5
+
+
+def test_an_epoch_that_is_set_during_a_pass_waits_for_the_next():
+    loader = make()
+    next(batches := iter(loader))
+    loader.set_epoch(7)
+    next(batches)
+    assert (loader.epoch, loader.step) == (0, 2)
+    list(batches)
+    assert column(loader).tolist() == order(7)
+
+
+def test_a_replay_beside_a_pass_that_is_still_open_warns_once_it_is_more_than_a_peek():
+    loader = make()
+    held, again = iter(loader), iter(loader)
+    next(held), next(held), next(again)
+    with pytest.warns(UserWarning, match="stopped at step 2 of 10") as caught:
+        next(again)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_peeking_as_a_training_loop_warns_once(shuffle):
+    loader = make(shuffle=shuffle)
+    next(iter(loader)), next(iter(loader))
+    with pytest.warns(UserWarning, match="same first batch.*keep one iterator") as caught:
+        column(next(iter(loader)) for _ in range(10))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_peeking_at_set_epochs_or_at_epochs_of_one_batch_is_no_replay():
+    loader, whole = make(), make(batch_size=40)
+    for epoch in range(5):
+        loader.set_epoch(epoch)
+        assert take(loader, 1) == order(epoch)[:4]
+        assert take(whole, 1) == order(epoch)
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+@pytest.mark.parametrize(
+    "copied", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_of_a_loader_has_its_own_epoch(copied, executor):
+    loader = make(executor=executor)
+    list(loader)
+    other = copied(loader)
+    other.set_epoch(5)
+    for step in range(2):
+        assert column(loader).tolist() == order(1 + step)
+        assert column(other).tolist() == order(5 + step)
 
 
 def test_a_second_indexed_sweep_warns_once():

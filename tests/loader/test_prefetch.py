@@ -2,10 +2,20 @@ import signal
 import subprocess
 import threading
 import traceback
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from making import counting, numbered, python_command, run_python
+from making import (
+    assert_ctrl_c_ends,
+    column,
+    counting,
+    numbered,
+    python_command,
+    run_python,
+    write_shards,
+)
 
 import ladle
 from ladle._loader.buffers import BufferPool
@@ -29,6 +39,44 @@ def test_a_workers_exception_reaches_the_consumer_at_its_step(workers, bad_step)
     assert len(seen) == loader.step == bad_step
     assert "fail_there" in "".join(traceback.format_tb(caught.tb))
     assert not our_threads()
+
+
+class BrokenAt1000:
+    def __len__(self):
+        return 2000
+
+    def __getitem__(self, row):
+        if row == 1000:
+            raise ladle.DataError("row 1,000 is broken")
+        return row
+
+
+def broken_at_1000(kind, folder):
+    if kind == "wrapped":
+        return ladle.wrap(BrokenAt1000())
+    if kind == "offsets":
+        offsets = np.arange(2001)
+        offsets[1001] = 5
+        return ladle.open(np.arange(2000), offsets=offsets, pad_value=0)
+    write_shards(folder, [1000, 1000])
+    ds = ladle.open(folder)
+    (folder / "2.npy").write_bytes(b"cut")
+    return ds
+
+
+@pytest.mark.parametrize("executor", ["inline", "thread", "process", "pool"])
+@pytest.mark.parametrize("kind", ["file", "offsets", "wrapped"])
+def test_a_read_error_is_raised_at_its_own_step(tmp_path, kind, executor):
+    with ThreadPoolExecutor(2) as pool:
+        options = {"inline": {"workers": 0}, "pool": {"executor": pool}}
+        options = options.get(executor, {"executor": executor})
+        if kind == "wrapped" and executor in ("thread", "pool"):
+            options = {"workers": 1}
+        loader, seen = ladle.Loader(broken_at_1000(kind, tmp_path), 4, **options), []
+        with pytest.raises(ladle.DataError, match=r"2\.npy|row 1,000"):
+            seen.extend(loader)
+    assert column(seen).tolist() == list(range(1000))
+    assert loader.step == 250
 
 
 def test_break_and_the_last_batch_leave_no_thread():
@@ -74,6 +122,21 @@ def test_ctrl_c_leaves_no_thread():
         assert process.stdout.read() == "1\n"
 
 
+@pytest.mark.parametrize("executor", ["thread", "process"])
+@pytest.mark.parametrize("where", ["waiting", "in the step"])
+def test_ctrl_c_does_not_wait_for_a_stuck_transform(executor, where):
+    code = """
+        import ladle, numpy as np, signal, sys, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stuck = lambda batch: time.sleep(600 * (batch["_index"][0] > 0)) or batch
+        ds = ladle.open(np.arange(99))
+        for batch in ladle.Loader(ds, 1, transform=stuck, workers=2, executor=sys.argv[1]):
+            print("going", flush=True)
+            time.sleep(600 * (sys.argv[2] != "waiting"))
+    """
+    assert_ctrl_c_ends(code, executor, where)
+
+
 def test_exit_in_the_middle_of_a_pass_is_quiet():
     code = """
         import ladle, numpy as np
@@ -112,15 +175,60 @@ def test_recycling_never_changes_what_the_caller_still_holds(monkeypatch, hold):
         np.testing.assert_array_equal(np.array(kept), copy)
 
 
-def test_a_buffer_comes_back_only_when_its_last_view_is_gone():
+def counted_pool(spare_bytes):
     made = []
-    pool = BufferPool(1, lambda size: made.append(size) or np.empty(size, np.uint8))
+    return BufferPool(spare_bytes, lambda size: made.append(size) or np.empty(size, "u1")), made
+
+
+def test_a_buffer_comes_back_only_when_its_last_view_is_gone():
+    pool, made = counted_pool(0)
     shape, dtype = (1000, 100), np.dtype("f4")
     view = pool(shape, dtype)[5:].view("u1")
-    other = pool(shape, dtype)
-    assert len(made) == 2
-    assert other.ctypes.data % 64 == 0
-    del view, other
-    kept = [pool(shape, dtype), pool(shape, dtype)]
-    assert len(made) == 3  # one came back, and one was over the number of spares
-    assert not np.shares_memory(*kept)
+    others = [pool(shape, dtype), pool(shape, dtype)]
+    assert len(made) == 3
+    assert BufferPool(0)(shape, dtype).ctypes.data % 64 == 0
+    del view, others
+    kept = [pool(shape, dtype) for _ in range(3)]
+    assert len(made) == 4  # two came back, and one was over the budget
+    assert not np.shares_memory(*kept[:2])
+
+
+def test_spare_buffers_of_many_sizes_share_one_budget_and_the_latest_stay():
+    pool, made = counted_pool(2**22)
+    sizes = [int(2**15 * 1.2**power) for power in range(20)]
+    for size in sizes:
+        pool((size,), np.dtype("u1"))
+    assert 2**21 < sum(len(block) for blocks in pool._free.values() for block in blocks) <= 2**22
+    before = len(made)
+    pool((sizes[-1],), np.dtype("u1"))
+    assert len(made) == before
+
+
+@pytest.mark.parametrize("kind", ["padding", "transform"])
+def test_memory_follows_the_bytes_of_batches_and_not_those_stored(kind):
+    lengths = np.random.default_rng(0).zipf(1.7, 60_000).clip(max=20_000)
+    values = np.ones(lengths.sum(), np.int32)
+    ds = ladle.open(values, offsets=np.cumsum([0, *lengths]), pad_value=0)
+    loader = ladle.Loader(ds, 128, shuffle=True, workers=2)
+    if kind == "transform":
+        widen = lambda batch: {"data": np.empty((len(batch["data"]), 20_000), "i4")}  # noqa: E731
+        loader = ladle.Loader(counting(60_000), 128, transform=widen, workers=2)
+    tracemalloc.start()
+    try:
+        rows, sizes = zip(*((b["_index"].copy(), b["data"].nbytes) for b in loader), strict=True)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert sorted(np.concatenate(rows)) == list(range(60_000))
+    assert max(sizes) == 128 * 20_000 * 4
+    assert peak < 16 * max(sizes)
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_chunks_that_end_early_leave_no_step_out(monkeypatch, executor):
+    monkeypatch.setattr("ladle._loader.crews._AHEAD_BYTES", 2**15)
+    lengths = np.random.default_rng(0).zipf(1.7, 3000).clip(max=3000)
+    ds = ladle.open(np.arange(lengths.sum()), offsets=np.cumsum([0, *lengths]), pad_value=-1)
+    batches = list(ladle.Loader(ds, 2, executor=executor, workers=2))
+    values = np.concatenate([batch["data"][batch["data"] >= 0] for batch in batches])
+    np.testing.assert_array_equal(values, np.arange(lengths.sum()))

@@ -146,3 +146,13 @@ def test_nothing_is_left_behind_even_with_workers_stuck(stop):
     while any(map(is_running, pids)):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def test_a_peek_at_slow_work_does_not_end_the_workers_of_the_pass_around_it(monkeypatch):
+    monkeypatch.setattr("ladle._threads.GRACE_SECONDS", 0.001)
+    loader, seen = make(lambda batch: time.sleep(0.02) or batch, counting(40)), []
+    for batch in loader:
+        seen.append(batch)
+        if len(seen) == 2:
+            next(iter(loader))
+    assert column(seen).tolist() == list(range(40))

@@ -14,7 +14,9 @@ KEYS = st.integers(0, 2**64 - 1)
 
 def in_memory(kernel, *buffers):
     stamps = np.zeros((len(buffers), 4), np.int64)
-    return kernel.open_files(tuple(b.data for b in buffers), stamps, True)
+    return kernel.open_files(
+        tuple(b.data for b in buffers), stamps, True, np.zeros(len(buffers), bool)
+    )
 
 
 @given(st.integers(2, 62), st.integers(-1, 1), KEYS, st.integers(0, 200))
@@ -48,10 +50,13 @@ def test_locate_matches_its_twin(lengths):
 
 
 @pytest.mark.parametrize("row_bytes", [1, 2, 3, 4, 8, 33, 64, 96, 1023, 1024, 1025, 5000])
-@pytest.mark.parametrize("output_bytes", [6000, 2**21 + 6000], ids=["cached", "streamed"])
+@pytest.mark.parametrize(
+    ("output_bytes", "method"),
+    [(6000, 3), *((twin.LARGE_OUTPUT + 6000, n) for n in range(len(twin.COPY_METHODS)))],
+)
 @pytest.mark.parametrize("misalignment", [0, 5])
 def test_gather_copies_any_width_at_any_alignment_and_no_further(
-    either_kernel, row_bytes, output_bytes, misalignment
+    either_kernel, row_bytes, output_bytes, method, misalignment
 ):
     generator = np.random.default_rng(row_bytes)
     first, second = generator.integers(0, 256, (2, 40 * (row_bytes + 7)), np.uint8)
@@ -68,7 +73,8 @@ def test_gather_copies_any_width_at_any_alignment_and_no_further(
     begin = 64 + -memory.ctypes.data % 64 + misalignment
     out = memory[begin : begin + len(index) * row_bytes]
     files = in_memory(either_kernel, first, second)
-    assert either_kernel.gather(files, index, [(starts, segments, row_bytes, out)], True) is None
+    columns = [(starts, segments, row_bytes, out)]
+    assert either_kernel.gather(files, index, columns, True, method) is None
     assert np.array_equal(out.reshape(len(index), -1), rows[index])
     assert not memory[:begin].any()
     assert not memory[begin + len(out) :].any()
@@ -144,7 +150,7 @@ def test_a_recipe_matches_its_twin_wherever_its_window_lies(sides, in_type, chan
     out_sides = out_sides if moves else [height, width]
     recipe = twin.PlainRecipe(
         *(planes, height, width, depth, *out_sides, stored.itemsize, result.itemsize),
-        *(in_type, twin.TYPES.index(result), geometry[: 5 * moves], *scaling.astype("f4")),
+        *(in_type, twin.TYPES.index(result), geometry[: 5 * moves], *scaling),
     )
     misaligned = np.frombuffer(b"." + values.tobytes(), np.uint8)
     outputs = []

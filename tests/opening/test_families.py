@@ -5,6 +5,7 @@ import pytest
 from making import assert_same, numbered, write_shards
 
 import ladle
+from ladle._opening import assembly
 
 
 def write(folder, **rows):
@@ -83,3 +84,23 @@ def test_an_unclear_member_or_an_array_of_objects_is_refused(tmp_path):
         ladle.open({"x": tmp_path / "a.npz"})
     with pytest.raises(ladle.DataError, match="objects"):
         ladle.open({"x": np.array([None, 1])})
+
+
+@pytest.mark.parametrize("place", [1, 150, 299])
+def test_many_fields_are_compared_in_few_pairs_and_any_odd_one_is_found(monkeypatch, place):
+    pairs, refuse = [], assembly.refuse_misaligned
+    monkeypatch.setattr(assembly, "refuse_misaligned", lambda *a: pairs.append(a) or refuse(*a))
+    fields = {f"f{n}": [numbered(2), numbered(3)] for n in range(300)}
+    assert len(ladle.open(fields).fields) == 300
+    with pytest.raises(ladle.DataError, match=f"'f{place}'"):
+        ladle.open(fields | {f"f{place}": [numbered(3), numbered(2)]})
+    assert len(pairs) == 1
+
+
+def test_an_archive_that_many_fields_name_is_read_once(tmp_path, monkeypatch):
+    fields = {f"f{n}": numbered(3) + n for n in range(100)}
+    np.savez(tmp_path / "a.npz", **fields)
+    reads, read = [], assembly.read_shard
+    monkeypatch.setattr(assembly, "read_shard", lambda *a: reads.append(a) or read(*a))
+    assert_same(ladle.open(dict.fromkeys(fields, tmp_path / "a.npz"))[:], fields)
+    assert len(reads) == 1

@@ -150,3 +150,40 @@ def test_windows_that_do_not_fit_in_memory_get_a_warning(monkeypatch):
     monkeypatch.setattr("ladle._loader.scouting.available_memory", lambda: 1000)
     with pytest.warns(UserWarning, match="window_size below 128"):
         next(iter(blocked(3000)))
+
+
+@given(
+    SHAPES | st.tuples(st.integers(1, 2**62), st.integers(1, 5000), st.integers(1, 5000)),
+    st.integers(0, 2**64 - 1),
+)
+def test_the_kernel_gives_single_positions_the_same_rows(either_kernel, shape, key):
+    length, block, lanes = shape
+    positions = np.append(np.random.default_rng(length).integers(0, length, 20), [0, length - 1])
+    expected = BlockShuffle(length, BlockSizes(block, block * lanes), key)(positions.copy())
+    lengths, keys = np.full(22, length), np.full(22, key, np.uint64)
+    either_kernel.block_rows(positions, lengths, keys, block, block * lanes)
+    np.testing.assert_array_equal(positions, expected)
+
+
+def test_a_mix_of_very_many_sources_takes_python_for_few_of_them(monkeypatch):
+    made, make = [], BlockShuffle.__init__
+    monkeypatch.setattr(BlockShuffle, "__init__", lambda *a: made.append(a) or make(*a))
+    whole = counting(300_000)
+    mixture = ladle.mix(
+        [whole.select(slice(n, n + 100)) for n in range(0, 300_000, 100)], [1] * 3000
+    )
+    options = {"shuffle": "block", "block_size": 4, "window_size": 32, "workers": 0}
+    order = column(ladle.Loader(mixture, 256, **options), "data")
+    assert len(made) <= 256
+    np.testing.assert_array_equal(np.sort(order), np.arange(300_000))
+    np.testing.assert_array_equal(ladle.Loader(mixture, 300_000, **options)[0]["data"], order)
+
+
+def test_fields_change_the_default_order_and_given_sizes_pin_it():
+    fields = {"x": np.ones((50_000, 64), np.float32), "y": np.arange(50_000)}
+    both, labels = ladle.open(fields), ladle.open(fields, fields="y")
+    first = ladle.Loader(both, 100, shuffle="block")
+    assert (ladle.Loader(labels, 100, shuffle="block")[0]["y"] != first[0]["y"]).any()
+    sizes = {name: first.state_dict()[name] for name in ("block_size", "window_size")}
+    pinned = ladle.Loader(labels, 100, shuffle="block", **sizes)
+    np.testing.assert_array_equal(column(pinned, "y"), column(first, "y"))

@@ -1,5 +1,6 @@
 import os
 import signal
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -65,6 +66,44 @@ def test_a_pass_during_which_a_file_it_read_changes_does_not_complete(tmp_path, 
     next(batches)
     rewrite(tmp_path / "1.npy")
     with pytest.raises(ladle.DataError, match=r"1\.npy has been rewritten"):
+        list(batches)
+
+
+@pytest.mark.parametrize("steps_left", [999, 20, 1])
+@pytest.mark.parametrize("mmap", [True, False])
+@pytest.mark.parametrize("executor", ["inline", "thread", "process", "pool"])
+def test_a_change_at_any_time_before_the_last_batch_fails_the_pass(
+    tmp_path, executor, mmap, steps_left
+):
+    write_shards(tmp_path, [100] * 40, 50)
+    with ProcessPoolExecutor(2) as pool:
+        options = {"inline": {"workers": 0}, "pool": {"executor": pool}}
+        options = options.get(executor, {"executor": executor})
+        loader = ladle.Loader(ladle.open(tmp_path, mmap=mmap), 4, **options)
+        batches = iter(loader)
+        for _ in range(len(loader) - steps_left):
+            next(batches)
+        rewrite(tmp_path / "1.npy")
+        with pytest.raises(ladle.DataError, match=r"/1\.npy has (been rewritten|shrunk)"):
+            list(batches)  # a worker may look in the middle of the rewrite
+    assert loader.step < len(loader)
+
+
+def test_a_change_to_a_file_outside_the_view_fails_no_pass_on_an_executor(tmp_path):
+    write_shards(tmp_path, [10] * 3)
+    view = ladle.open(tmp_path).select(slice(20))
+    rewrite(tmp_path / "3.npy")
+    with ProcessPoolExecutor(1) as pool:
+        assert len(column(ladle.Loader(view, 4, executor=pool))) == 20
+
+
+def test_a_file_read_unmapped_for_lack_of_memory_is_checked_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("ladle._storage.table.FileTable._reads_plainly", lambda *_: True)
+    monkeypatch.setattr("ladle._storage.readahead.ReadAhead.start", lambda *_: None)
+    write_shards(tmp_path, [100] * 40, 50)
+    next(batches := iter(ladle.Loader(ladle.open(tmp_path), 100, workers=0)))
+    rewrite(tmp_path / "1.npy")
+    with pytest.raises(ladle.DataError, match=r"/1\.npy has been rewritten"):
         list(batches)
 
 

@@ -37,7 +37,7 @@ def test_copy_fills_its_places_from_any_ranges(files, either_kernel, wanted, may
     out, expected = np.zeros((2, places[-1]), np.uint8)
     for file, offset, size, place in ranges:
         expected[place : place + size] = data[file, offset : offset + size]
-    table = either_kernel.open_files(sources, stamps, may_map)
+    table = either_kernel.open_files(sources, stamps, may_map, np.zeros(3, bool))
     for hint in (True, False):  # neither may change a byte, not even of the buffer
         either_kernel.advise(table, ranges, hint)
     either_kernel.load(table, ranges)
@@ -59,7 +59,7 @@ def test_copy_fills_its_places_from_any_ranges(files, either_kernel, wanted, may
     ],
 )
 def test_copy_refuses_a_range_out_of_bounds_and_hints_pass_it_over(files, either_kernel, wrong):
-    table = either_kernel.open_files(*files[1:], True)
+    table = either_kernel.open_files(*files[1:], True, np.zeros(3, bool))
     either_kernel.advise(table, np.array([wrong]), True)
     either_kernel.load(table, np.array([wrong]))
     assert either_kernel.copy(table, np.array([wrong]), np.empty(9, np.uint8), False) == (-1, 0)

@@ -30,16 +30,42 @@ def unchanged(batch):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", ">u2", "float16", "float32", "float64"])
-@pytest.mark.parametrize("rows", [3, 300], ids=["cached", "streamed"])
-def test_normalize_is_per_channel_in_both_orders(either_kernel, dtype, rows):
-    values = pictures(rows, 3, 37, 41, dtype=dtype)
+@pytest.mark.parametrize("width", [41, 48])
+@pytest.mark.parametrize(("rows", "method"), [(3, 0), (300, 0), (300, 1)])
+def test_normalize_is_per_channel_in_both_orders(
+    either_kernel, monkeypatch, dtype, rows, method, width
+):
+    monkeypatch.setattr("ladle._storage.tuning.Tuner.next_read", lambda self: (method, False))
+    values = pictures(rows, 3, 37, width, dtype=dtype)
     expected = (last(values) / np.float64(255 if dtype == "uint8" else 1) - MEAN) / STD
     for got in (
         last(run(values, Normalize(MEAN, STD))),
         run(last(values), Normalize(MEAN, STD, channels_last=True)),
     ):
-        assert got.dtype == np.float32
-        np.testing.assert_allclose(got, expected, rtol=1e-6, atol=1e-6)
+        np.testing.assert_array_equal(got, expected.astype("f4"), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "u4", "i8", "u8", ">i8", "f8", "g"])
+@pytest.mark.parametrize("before", [[], [unchanged], [Cast("f8")]])
+def test_normalize_keeps_large_values_that_lie_close_together_apart(either_kernel, dtype, before):
+    seconds = np.arange(60) + 1_790_000_000
+    got = run(seconds.astype(dtype), [*before, Normalize(seconds.mean(), seconds.std())])
+    expected = (seconds - seconds.mean()) / seconds.std()
+    np.testing.assert_array_equal(got, expected.astype("f4"), strict=True)
+
+
+def test_a_cast_that_rounds_does_so_before_normalize(either_kernel):
+    values = np.arange(60) + 2**30
+    got = run(values, [Cast("f4"), Normalize(2**30, 1)])
+    np.testing.assert_array_equal(got, values.astype("f4") - 2**30, strict=True)
+
+
+@given(st.floats(-2, 2), st.floats(1e-9, 1e3), st.sampled_from([1, 3, 40]))
+def test_normalize_of_every_byte_is_the_float64_result(either_kernel, mean, std, channels):
+    values = np.arange(256, dtype="u1").repeat(channels).reshape(256, channels)
+    means = mean + np.arange(channels) / 255
+    expected = (values - 255 * means) * (1 / (255 * std))
+    np.testing.assert_array_equal(run(values, Normalize(means, std)), expected.astype("f4"))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from ladle._errors import count_text, size_text
 from ladle._loader.loader import Loader
 from ladle._native import KERNEL_NAME
 from ladle._order.epoch import INDEX
+from ladle._storage.tuning import chosen_methods
 
 _KERNELS = {"native": "native (C)", "numpy": "numpy (the slow twin of the C kernel)"}
 
@@ -39,6 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
             break
     say(repr(dataset))
     say(f"kernel: {_KERNELS[KERNEL_NAME]}, {count_text(loader._staffing.workers, 'worker')}")
+    say(f"copy method: {'; '.join(chosen_methods())}")
     say(f"opened in {opened - began:.3f} s, first batch after {first_batch:.3f} s")
     say(
         f"{rows / elapsed:,.0f} rows/s, {size_text(rows * dataset._row_bytes() / elapsed)}/s, in "

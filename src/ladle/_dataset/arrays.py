@@ -13,7 +13,7 @@ from ladle._grouping import groups
 from ladle._native import twin
 from ladle._storage.files import FileSet
 from ladle._storage.ranges import Table
-from ladle._types import Array, Batch, Index
+from ladle._types import Array, Batch, Index, PathFilter
 
 
 class ArraySource:
@@ -73,8 +73,8 @@ class ArraySource:
             for column in self.columns.values()
         ]
 
-    def check(self) -> None:
-        self.files.table().sweep()
+    def check(self, also: PathFilter | None = None) -> None:
+        self.files.check(also)
 
 
 def read_column(table: Table, column: Column, index: Index, out: Array, planned: bool) -> None:

@@ -1,16 +1,20 @@
-"""The source for sources of different kinds, one after another."""
+"""The source for sources one after another, unless they are all plain arrays."""
 
 import itertools
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
+from ladle._dataset.arrays import ArraySource
+from ladle._dataset.encoded import EncodedSource
 from ladle._dataset.fields import Classes, Field, RaggedField, padding
+from ladle._dataset.ragged import RaggedSource
 from ladle._dataset.recipes import apply_recipes
 from ladle._dataset.rowmaps import Runs, locate, starts_of
 from ladle._dataset.source import Partition, Reading, Source, Traits, expect, file_count
 from ladle._grouping import groups
-from ladle._types import Batch, Index
+from ladle._types import Batch, Index, PathFilter
 
 
 class ChainSource:
@@ -18,11 +22,13 @@ class ChainSource:
         self, sources: Sequence[Source], fields: dict[str, Field], classes: Classes | None
     ) -> None:
         # Chains of chains are spread out, so that they nest without depth.
-        self._parts: list[Source] = [
+        self._given: list[Source] = [
             part
             for source in sources
-            for part in (source._parts if isinstance(source, ChainSource) else [source])
+            for part in (source._given if isinstance(source, ChainSource) else [source])
         ]
+        # A read costs Python time for each part, so neighbours of a kind are read as one.
+        self._parts = [_joined(list(alike)) for _, alike in itertools.groupby(self._given, _kind)]
         self._starts = starts_of([len(part) for part in self._parts])
         self.fields = fields
         self.traits = Traits(
@@ -36,6 +42,8 @@ class ChainSource:
         return int(self._starts[-1])
 
     def read(self, index: Index, reading: Reading) -> Batch:
+        if len(self._parts) == 1:
+            return self._parts[0].read(index, reading)
         ragged = {n: f for n in reading.names if isinstance(f := self.fields[n], RaggedField)}
         even = reading._replace(names=[name for name in reading.names if name not in ragged])
         batch, unpadded = even.empty_batch(self.fields, len(index)), []
@@ -66,7 +74,7 @@ class ChainSource:
 
     def partitions(self) -> list[Partition]:
         # Each part's partition with the most files comes first, so that those end up together.
-        each = [sorted(part.partitions(), key=file_count, reverse=True) for part in self._parts]
+        each = [sorted(part.partitions(), key=file_count, reverse=True) for part in self._given]
         joined = []
         for place in range(max(map(len, each))):
             picked = [theirs[min(place, len(theirs) - 1)] for theirs in each]
@@ -75,6 +83,26 @@ class ChainSource:
             joined.append(Partition(paths, starts_of(lengths)))
         return joined
 
-    def check(self) -> None:
+    def check(self, also: PathFilter | None = None) -> None:
         for part in self._parts:
-            part.check()
+            part.check(also)
+
+
+def _kind(source: Source) -> object:
+    """Equal for sources that can be joined into one."""
+    if isinstance(source, EncodedSource):
+        return source.encoding, _kind(source.inner)
+    if isinstance(source, ArraySource | RaggedSource):
+        return type(source), frozenset(source.fields.items())
+    return object()
+
+
+def _joined(sources: list[Source]) -> Source:
+    first = sources[0]
+    if len(sources) == 1:
+        return first
+    if isinstance(first, EncodedSource):
+        return first.over(_joined([one.inner for one in cast(list[EncodedSource], sources)]))
+    if isinstance(first, RaggedSource):
+        return RaggedSource.joined(cast(list[RaggedSource], sources))
+    return ArraySource.joined(cast(list[ArraySource], sources), first.fields, None)

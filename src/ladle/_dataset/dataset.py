@@ -5,7 +5,6 @@ import itertools
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from ladle._dataset.windows import windows_source
 from ladle._errors import count_text, list_text, size_text
 from ladle._processors import default_workers
 from ladle._storage.remote.urls import path_of
+from ladle._threads import parallel_map
 from ladle._types import Array, Batch, Index
 
 _SCAN_BYTES = 2**23
@@ -189,8 +189,12 @@ class Dataset:
     def _is_scattered(self) -> bool:
         return is_scattered(self._rows)
 
-    def _check(self) -> None:
-        self._source.check()
+    def _check(self, read_elsewhere: bool = False) -> None:
+        """Checks the files that this process has read from or, if others did, all the view's."""
+        self._source.check(self._has_rows_in if read_elsewhere else None)
+
+    def _has_rows_in(self, path: str) -> bool:
+        return any(file.path == path_of(path) for file in self.files)
 
     def _scan(self, names: Sequence[str]) -> Iterator[tuple[Index, Batch]]:
         """All rows in order, in pieces of bounded size."""
@@ -199,11 +203,9 @@ class Dataset:
         indices = (part for index in indices for part in self._cut_for_padding(index, names))
         threads = default_workers() if traits.is_slow and not traits.is_wrapped else 1
         self._check()
-        with ThreadPoolExecutor(threads) as pool:
-            read_each = pool.map if threads > 1 else map
-            while several := list(itertools.islice(indices, threads)):
-                batches = read_each(self._read, several, itertools.repeat(reading))
-                yield from zip(several, batches, strict=True)
+        while several := list(itertools.islice(indices, threads)):
+            batches = parallel_map(lambda index: self._read(index, reading), several, threads)
+            yield from zip(several, batches, strict=True)
         self._check()
 
     def _cut_for_padding(self, index: Index, names: Sequence[str]) -> Iterator[Index]:

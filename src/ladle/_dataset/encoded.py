@@ -9,7 +9,7 @@ from ladle._dataset.fields import Field
 from ladle._dataset.recipes import apply_recipes
 from ladle._dataset.rowmaps import Runs
 from ladle._dataset.source import Partition, Reading, Source, expect
-from ladle._types import Batch, Index
+from ladle._types import Batch, Index, PathFilter
 
 _ID = np.dtype(np.int64)
 
@@ -28,19 +28,27 @@ def is_vocabulary(value: Any) -> bool:
 
 class EncodedSource:
     def __init__(self, inner: Source, name: str, vocab: Vocabulary, unknown: int | None) -> None:
-        self._inner, self._name, self._vocab, self._unknown = inner, name, vocab, unknown
+        self.inner, self._name, self._vocab, self._unknown = inner, name, vocab, unknown
         self.fields = {**inner.fields, name: Field(_ID, inner.fields[name].shape)}
         self.traits = inner.traits
         if _may_number_classes(name, inner.fields):  # their names would point at other ids
             self.traits = inner.traits._replace(classes=None)
 
+    @property
+    def encoding(self) -> tuple[Any, ...]:
+        """Equal for sources that can be encoded as one."""
+        return self._name, id(self._vocab), self._unknown
+
+    def over(self, inner: Source) -> "EncodedSource":
+        return EncodedSource(inner, self._name, self._vocab, self._unknown)
+
     def __len__(self) -> int:
-        return len(self._inner)
+        return len(self.inner)
 
     def read(self, index: Index, reading: Reading) -> Batch:
         theirs = {name: one for name, one in reading.recipes.items() if name != self._name}
         ours = {name: one for name, one in reading.recipes.items() if name == self._name}
-        batch = self._inner.read(index, reading._replace(recipes=theirs))
+        batch = self.inner.read(index, reading._replace(recipes=theirs))
         if self._name in reading.names:
             keys = batch[self._name]
             ids = batch[self._name] = reading.allocate(keys.shape, _ID)
@@ -48,13 +56,13 @@ class EncodedSource:
         return apply_recipes(batch, ours, reading.allocate)
 
     def expect(self, rows: Runs, wanted: bool) -> bool:
-        return expect(self._inner, rows, wanted)
+        return expect(self.inner, rows, wanted)
 
     def partitions(self) -> list[Partition]:
-        return self._inner.partitions()
+        return self.inner.partitions()
 
-    def check(self) -> None:
-        self._inner.check()
+    def check(self, also: PathFilter | None = None) -> None:
+        self.inner.check(also)
 
 
 def _may_number_classes(name: str, fields: dict[str, Field]) -> bool:

@@ -1,18 +1,21 @@
 """The source for rows of unequal length, which are padded to the longest in each read."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ladle._dataset.arrays import ArraySource, read_column
-from ladle._dataset.columns import Column
+from ladle._dataset.columns import Column, join_columns
 from ladle._dataset.fields import Field, RaggedField, field_bytes, length_name, padding
-from ladle._dataset.rowmaps import Runs, locate
+from ladle._dataset.rowmaps import Runs, locate, starts_of
 from ladle._dataset.source import Partition, Reading, Traits
 from ladle._errors import DataError
 from ladle._storage.files import FileSet
 from ladle._storage.ranges import ranges_of
-from ladle._types import Array, Batch, Index
+from ladle._types import Array, Batch, Index, PathFilter
+
+BOUNDS = Field(np.dtype(np.int64), (2,))
 
 
 class Ragged(NamedTuple):
@@ -28,6 +31,22 @@ class Ragged(NamedTuple):
     starts: Index  # the first row in each segment of `values`
     is_copied: bool  # whether a row is one range of bytes that needs no converting
 
+    def renumbered(self, first_file: int) -> "Ragged":
+        values, bounds = (one.renumbered(first_file) for one in (self.values, self.bounds))
+        return self._replace(values=values, bounds=bounds)
+
+
+def _join_ragged(columns: Sequence[Ragged]) -> Ragged:
+    first, bounds = columns[0], {one.bounds.field for one in columns}
+    return Ragged(
+        first.field,
+        join_columns(first.values.field, [one.values for one in columns]),
+        join_columns(bounds.pop() if len(bounds) == 1 else BOUNDS, [one.bounds for one in columns]),
+        starts_of(np.concatenate([np.diff(one.parts) for one in columns])),
+        starts_of(np.concatenate([np.diff(one.starts) for one in columns])),
+        all(one.is_copied for one in columns),
+    )
+
 
 class RaggedSource:
     def __init__(self, files: FileSet, columns: dict[str, Column | Ragged]) -> None:
@@ -42,6 +61,20 @@ class RaggedSource:
                 self.fields[length_name(name)] = Field(np.dtype(np.int64), ())
         self.traits = Traits()
 
+    @classmethod
+    def joined(cls, sources: Sequence["RaggedSource"]) -> "RaggedSource":
+        """The rows of sources with equal fields, one after another."""
+        files, firsts = FileSet.joined([source.files for source in sources])
+        numbered = list(zip(sources, firsts, strict=True))
+        columns: dict[str, Column | Ragged] = {
+            name: _join_ragged([one._ragged[name].renumbered(at) for one, at in numbered])
+            for name in sources[0]._ragged
+        }
+        for name in sources[0]._even.columns:
+            even = [one._even.columns[name].renumbered(at) for one, at in numbered]
+            columns[name] = join_columns(even[0].field, even)
+        return cls(files, columns)
+
     @property
     def columns(self) -> dict[str, Column]:
         """The stored values of each field but the lengths."""
@@ -53,10 +86,11 @@ class RaggedSource:
     def read(self, index: Index, reading: Reading) -> Batch:
         even = [name for name in reading.names if name in self._even.columns]
         batch = self._even.read(index, reading._replace(names=even)) if even else {}
+        wanted = set(reading.names)
         for name, ragged in self._ragged.items():
-            if name in reading.names or length_name(name) in reading.names:
+            if name in wanted or length_name(name) in wanted:
                 firsts, batch[length_name(name)] = self._extents(ragged, index, reading.planned)
-            if name in reading.names:
+            if name in wanted:
                 batch[name] = self._padded(ragged, firsts, batch[length_name(name)], reading)
         return {name: batch[name] for name in reading.names}
 
@@ -116,5 +150,5 @@ class RaggedSource:
                     found.append(Partition(names, column.starts if starts is None else starts))
         return found
 
-    def check(self) -> None:
-        self._even.check()
+    def check(self, also: PathFilter | None = None) -> None:
+        self._even.check(also)

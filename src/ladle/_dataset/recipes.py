@@ -11,8 +11,8 @@ from ladle._native.twin import TYPES, PlainRecipe
 from ladle._storage.ranges import cook
 from ladle._types import Allocate, Array, Batch, DType, Index
 
-_FLOAT32 = np.dtype(np.float32)
-_NO_GEOMETRY, _NO_SCALE = np.empty(0, np.int64), np.empty(0, np.float32)
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_NO_GEOMETRY, _NO_SCALE = np.empty(0, np.int64), np.empty(0, np.float64)
 
 
 class Recipe(NamedTuple):
@@ -22,7 +22,7 @@ class Recipe(NamedTuple):
     stored: Field
     result: Field
     geometry: Index | None = None  # top, left and step for each row
-    scaling: tuple[Array, Array] | None = None  # scale and shift, for each channel
+    scaling: tuple[Array, Array] | None = None  # float64 mean and std, for each channel
     channels_last: bool | None = None  # None until something depends on it
     is_cropped: bool = False
 
@@ -62,11 +62,13 @@ class Recipe(NamedTuple):
         geometry[:, 2] *= 1 - 2 * which
         return self._replace(geometry=geometry, channels_last=channels_last)
 
-    def scaled(self, scale: Array, shift: Array, channels_last: bool) -> "Recipe | None":
-        if self.scaling or self.result.dtype not in (self.stored.dtype, _FLOAT32):
+    def scaled(self, mean: Array, std: Array, channels_last: bool) -> "Recipe | None":
+        # The kernel starts from the stored values, so a cast before it must have changed none.
+        stored, result = self.stored.dtype, self.result.dtype
+        if self.scaling or not np.can_cast(stored, result):
             return None
-        recipe = self._replace(result=Field(_FLOAT32, self.result.shape), scaling=(scale, shift))
-        if len(scale) == 1:
+        recipe = self._replace(result=Field(_FLOAT32, self.result.shape), scaling=(mean, std))
+        if len(mean) == 1:
             return recipe
         if self.geometry is not None and not recipe._can_move(channels_last):
             return None
@@ -95,7 +97,7 @@ class Recipe(NamedTuple):
         return known or not self._converts
 
     def plain(self) -> PlainRecipe:
-        shape, (scale, shift) = self.stored.shape, self.scaling or (_NO_SCALE, _NO_SCALE)
+        shape, (mean, std) = self.stored.shape, self.scaling or (_NO_SCALE, _NO_SCALE)
         last = bool(self.channels_last)
         if self.geometry is not None:
             axis = height_axis(self.stored, last)
@@ -104,18 +106,18 @@ class Recipe(NamedTuple):
             sides = (shape[axis], shape[axis + 1], depth, out[axis], out[axis + 1])
         else:
             # With nothing to move, a plane is one line: all that lies between changes of channel.
-            axis = channel_axis(self.stored, last) if len(scale) > 1 else -1
-            depth = len(scale) if axis == len(shape) - 1 >= 0 else 1
+            axis = channel_axis(self.stored, last) if len(mean) > 1 else -1
+            depth = len(mean) if axis == len(shape) - 1 >= 0 else 1
             planes = math.prod(shape[: axis + 1]) if depth == 1 else 1
             width = math.prod(shape) // (planes * depth)
             sides = (1, width, depth, 1, width)
-        if len(scale) == 1:
-            scale, shift = scale.repeat(depth), shift.repeat(depth)
+        if len(mean) == 1:
+            mean, std = mean.repeat(depth), std.repeat(depth)
         dtypes = self.stored.dtype, self.result.dtype
         in_type, out_type = map(TYPES.index, dtypes) if self._converts else (0, 0)
         geometry = _NO_GEOMETRY if self.geometry is None else self.geometry
         sizes = dtypes[0].itemsize, dtypes[1].itemsize
-        return PlainRecipe(planes, *sides, *sizes, in_type, out_type, geometry, scale, shift)
+        return PlainRecipe(planes, *sides, *sizes, in_type, out_type, geometry, mean, std)
 
     def apply(self, values: Array, allocate: Allocate) -> Array:
         """For rows that are in memory already. They are left as they are."""
@@ -123,7 +125,7 @@ class Recipe(NamedTuple):
         if not values.size:
             return np.zeros(shape, self.result.dtype)
         if not self.is_native:
-            converted = Field(self.result.dtype, self.stored.shape)
+            converted = Field(_FLOAT64 if self.scaling else self.result.dtype, self.stored.shape)
             return self._replace(stored=converted).apply(values.astype(converted.dtype), allocate)
         if self.geometry is None and not self._converts:
             return values

@@ -11,7 +11,7 @@ import numpy as np
 from ladle._dataset.fields import Classes, Field
 from ladle._dataset.recipes import Recipe
 from ladle._dataset.rowmaps import Runs
-from ladle._types import Allocate, Batch, Index
+from ladle._types import Allocate, Batch, Index, PathFilter
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class Source(Protocol):
     def partitions(self) -> list[Partition]:
         """One for each field, or one for all."""
 
-    def check(self) -> None:
-        """Raise DataError if a file has changed since it was opened."""
+    def check(self, also: PathFilter | None = None) -> None:
+        """Raise DataError if a file that was read here, or that `also` accepts, has changed."""
 
 
 @runtime_checkable

@@ -6,11 +6,21 @@ from ladle._dataset.arrays import ArraySource
 from ladle._dataset.columns import Column
 from ladle._dataset.fields import Field
 from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.rowmaps import RowMap, Runs, is_scattered, locate, runs_of, starts_of
+from ladle._dataset.rowmaps import (
+    RowMap,
+    Runs,
+    is_scattered,
+    locate,
+    runs_of,
+    share_in_runs,
+    starts_of,
+)
 from ladle._dataset.source import Partition, Reading, Source, expect
 from ladle._errors import count_text
 from ladle._storage.ranges import ranges_of
-from ladle._types import Batch, Index
+from ladle._types import Batch, Index, PathFilter
+
+_SCANNED_ROWS = 2**18
 
 
 def windows_source(source: Source, rows: RowMap, length: int, stride: int) -> Source:
@@ -19,15 +29,16 @@ def windows_source(source: Source, rows: RowMap, length: int, stride: int) -> So
             f"The rows of {ragged[0]!r} differ in length, so they make no windows. For windows "
             "within each file, open the files without row_per_file and pad_value."
         )
+    # Finding the stretches of a computed view takes a look at every row, so a sample goes first.
+    is_large = len(rows) > _SCANNED_ROWS and not isinstance(rows, Runs)
+    if is_large and is_scattered(rows) and share_in_runs(rows, length) < 0.005:
+        raise _scattered("hardly any", len(rows))
     ends = np.unique(np.concatenate([partition.starts for partition in source.partitions()]))
     firsts, sizes = runs_of(rows, Runs([0], [len(rows)])).cut(ends)
     longest, covered = int(sizes.max(initial=0)), int(sizes[sizes >= length].sum())
     # A shuffle leaves a few neighbours together by chance, and those are no dataset.
     if covered and covered * 100 < len(rows) and is_scattered(rows):
-        raise ValueError(
-            f"The rows of this view lie scattered, as after a split by row, so only {covered:,} of "
-            f'{len(rows):,} would be in a window. Split with by="file", or select slices.'
-        )
+        raise _scattered(f"only {covered:,}", len(rows))
     if length > longest:
         raise ValueError(
             f"No window of {count_text(length, 'row')} fits: windows cross no file's end and no "
@@ -44,6 +55,14 @@ def windows_source(source: Source, rows: RowMap, length: int, stride: int) -> So
         }
         return ArraySource(source.files, columns, source.traits.classes)
     return _RowByRow(source, firsts, starts, length, stride)
+
+
+def _scattered(covered: str, rows: int) -> ValueError:
+    return ValueError(
+        f"The rows of this view lie scattered, as after a split by row, so {covered} of {rows:,} "
+        'would be in a window. Take windows before splitting, split with by="file", or select '
+        "slices."
+    )
 
 
 def windowed(column: Column, firsts: Index, starts: Index, length: int, stride: int) -> Column:
@@ -93,5 +112,5 @@ class _RowByRow:
             for paths, starts, _ in self._inner.partitions()
         ]
 
-    def check(self) -> None:
-        self._inner.check()
+    def check(self, also: PathFilter | None = None) -> None:
+        self._inner.check(also)

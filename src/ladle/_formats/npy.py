@@ -2,13 +2,13 @@
 
 import functools
 import math
-import threading
 import warnings
 from typing import IO
 
 import numpy as np
 
 from ladle._errors import DataError, count_text, size_text
+from ladle._fork import ForkSafeLock
 from ladle._formats import literal
 from ladle._formats.stored import StoredArray
 from ladle._types import DType, Shape
@@ -17,7 +17,7 @@ MAGIC = b"\x93NUMPY"
 MOST_HEADER_BYTES = 2**20
 _MOST_AXES = 31  # NumPy 1 allows 32, and row_per_file adds one
 _MOST_BYTES = 2**62
-_FILTERS = threading.Lock()  # two threads in catch_warnings can leave every warning ignored
+_FILTERS = ForkSafeLock()  # two threads in catch_warnings can leave every warning ignored
 # What a damaged description can raise on its way to a dtype and a shape.
 PARSE_ERRORS = (ValueError, TypeError, SyntaxError, LookupError, OverflowError, RecursionError)
 

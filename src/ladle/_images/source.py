@@ -9,7 +9,7 @@ from ladle._dataset.source import Partition, Reading, Traits
 from ladle._errors import DataError
 from ladle._images.decoding import Size, decode
 from ladle._images.paths import Paths
-from ladle._types import Array, Batch, Index
+from ladle._types import Array, Batch, Index, PathFilter
 
 
 class ImageSource:
@@ -50,5 +50,5 @@ class ImageSource:
     def partitions(self) -> list[Partition]:
         return [Partition(self._paths, np.arange(len(self) + 1, dtype=np.int64), is_distinct=True)]
 
-    def check(self) -> None:
+    def check(self, also: PathFilter | None = None) -> None:
         """Each read opens its files afresh, so there is nothing to go stale."""

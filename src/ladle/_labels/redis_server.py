@@ -1,5 +1,6 @@
 """Calls to one Redis server: brief retries, and errors that keep the password to themselves."""
 
+import os
 import re
 import time
 import weakref
@@ -33,19 +34,13 @@ class Server:
                 raise ValueError
             if parts.scheme != "unix" and not re.fullmatch(r"/?\d*/?", parts.path):
                 raise ValueError
-            pool = redis.ConnectionPool.from_url(
-                url,
-                protocol=2,
-                socket_timeout=_TIMEOUT_SECONDS,
-                socket_connect_timeout=_TIMEOUT_SECONDS,
-            )
+            pool = _pool(url)
             options = pool.connection_kwargs
-            options["decode_responses"] = False
             pool.connection_class(**options)  # refuses unknown options now, without connecting
         except (ValueError, TypeError):
             raise ValueError(_BAD_URL) from None
-        self._client = redis.Redis(connection_pool=pool)
-        weakref.finalize(self, pool.disconnect)
+        self._clients: dict[int, redis.Redis] = {}  # by process: a fork may copy a pool's lock held
+        weakref.finalize(self, _disconnect, self._clients)
         host = f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
         self.where = f"{parts.scheme}://{options.get('path', host)}/{options.get('db', 0)}"
 
@@ -54,10 +49,13 @@ class Server:
 
     def call(self, request: Callable[[Any], Any], subject: str) -> Any:
         """`request` takes a client. It may run twice, since a reply can be lost."""
+        if (client := self._clients.get(os.getpid())) is None:
+            client = redis.Redis(connection_pool=_pool(self._url))
+            client = self._clients.setdefault(os.getpid(), client)
         deadline, pause = time.monotonic() + _RETRY_SECONDS, 0.01
         while True:
             try:
-                return request(self._client)
+                return request(client)
             except redis.AuthenticationError:
                 raise ConnectionError(
                     f"Redis at {self.where} refused the login. Check the user and the password in "
@@ -96,6 +94,19 @@ class Server:
         if (policy := settings.get("maxmemory-policy", "")).startswith("allkeys"):
             risks.append(f"{policy} can evict it (set maxmemory-policy noeviction)")
         return risks
+
+
+def _pool(url: str) -> redis.ConnectionPool:
+    pool = redis.ConnectionPool.from_url(
+        url, protocol=2, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
+    )
+    pool.connection_kwargs["decode_responses"] = False
+    return pool
+
+
+def _disconnect(clients: dict[int, redis.Redis]) -> None:
+    if os.getpid() in clients:
+        clients[os.getpid()].connection_pool.disconnect()
 
 
 def _settings(client: Any) -> dict[str, str] | None:

@@ -5,6 +5,9 @@ import contextlib
 import threading
 from collections.abc import Callable
 
+from ladle._fork import delaying_forks
+from ladle._threads import GRACE_SECONDS
+
 
 class Backlog:
     """Its thread is a daemon: nobody waits at exit for a read ahead."""
@@ -31,18 +34,19 @@ class Backlog:
             self._changed.wait_for(lambda: self._done >= ticket)
 
     def cancel(self) -> None:
-        """Drops the hints that have not begun, and waits for the one that has."""
+        """Drops the hints that have not begun, and waits a moment for the one that has."""
         with self._changed:
             self._done += len(self._hints)
             self._hints.clear()
             self._changed.notify_all()
             thread = self._thread
         if thread and thread is not threading.current_thread():
-            thread.join()
+            thread.join(GRACE_SECONDS / 2)
 
     def _work(self) -> None:
         while hint := self._next():
-            with contextlib.suppress(Exception):  # the read of the rows will raise it too
+            # The read of the rows will raise any error too.
+            with contextlib.suppress(Exception), delaying_forks(is_urgent=True):
                 hint()
             with self._changed:
                 self._done += 1

@@ -1,59 +1,88 @@
 """Recycles batch memory, since fresh pages cost more than the copy that fills them."""
 
-import collections
 import math
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ladle._fork import reset_in_child
 from ladle._types import Array, DType, Shape
 
-_LEAST_BYTES = 2**15  # malloc recycles smaller blocks well by itself
+LEAST_BYTES = 2**15  # malloc recycles smaller blocks well by itself
 _ALIGNMENT = 64
 
 
 def _ordinary_memory(size: int) -> Array:
-    return np.empty(size, np.uint8)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
 
 class BufferPool:
-    """Allocates like np.empty. Memory comes back only when nothing can reach it any more."""
+    """Allocates like np.empty. Memory comes back only when nothing can reach it any more.
 
-    def __init__(self, spare: int, obtain: Callable[[int], Array] = _ordinary_memory) -> None:
-        self._spare, self._obtain = spare, obtain
-        self._free: dict[int, collections.deque[Array]] = {}
+    It keeps spare blocks of up to `spare_bytes` in all, or twice the largest block if that is more.
+    Blocks come back wherever their last reference dies, so nothing here takes a lock.
+    """
+
+    def __init__(self, spare_bytes: int, obtain: Callable[[int], Array] = _ordinary_memory) -> None:
+        self._spare_bytes, self._obtain = spare_bytes, obtain
+        self._free: dict[int, list[Array]] = {}  # by capacity
+        self._last_used: dict[int, float] = {}
         self._lent: dict[int, tuple[weakref.ref[Array], Array]] = {}
         self._take_back = _returner(weakref.ref(self))
+        reset_in_child(self, BufferPool._forget)  # pinned blocks are shared with the parent
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BufferPool, (self._spare,)
+        return BufferPool, (self._spare_bytes,)
 
     def __call__(self, shape: Shape, dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        if size < _LEAST_BYTES or dtype.hasobject:
+        if size < LEAST_BYTES or dtype.hasobject:
             return np.empty(shape, dtype)
-        grain = 1 << (size.bit_length() - 4)  # eight sizes to each doubling
-        capacity = -(-size // grain) * grain
-        try:
-            block = self._free[capacity].pop()
-        except LookupError:
-            memory = self._obtain(capacity + _ALIGNMENT)
-            block = memory[-memory.ctypes.data % _ALIGNMENT :][:capacity]
+        block = self._block(size)
         # The buffer protocol keeps `loan` alive for as long as any array, view or tensor uses it.
         loan = block[:size]
         watch = weakref.ref(loan, self._take_back)
         self._lent[id(watch)] = watch, block
         return np.frombuffer(loan.data, dtype).reshape(shape)
 
+    def _block(self, size: int) -> Array:
+        capacity = _capacity(size)
+        while capacity < 2 * size:  # padded batches seldom have the same size twice
+            try:
+                return self._free[capacity].pop()
+            except LookupError:
+                capacity = _capacity(capacity + 1)
+        self._spare_bytes = max(self._spare_bytes, 2 * _capacity(size))
+        return self._obtain(_capacity(size))
+
+    def _keep(self, block: Array) -> None:
+        self._last_used[len(block)] = time.monotonic()
+        self._free.setdefault(len(block), []).append(block)
+        free = self._free.copy()
+        excess = sum(size * len(blocks) for size, blocks in free.items()) - self._spare_bytes
+        for capacity in sorted(free, key=self._last_used.__getitem__) if excess > 0 else ():
+            blocks = free[capacity]
+            dropped = min(max(-(-excess // capacity), 0), len(blocks))
+            del blocks[:dropped]
+            excess -= dropped * capacity
+
+    def _forget(self) -> None:
+        self._free.clear()
+        self._lent.clear()
+
+
+def _capacity(size: int) -> int:
+    grain = 1 << (size.bit_length() - 4)  # eight sizes to each doubling
+    return -(-size // grain) * grain
+
 
 def _returner(pool_ref: "weakref.ref[BufferPool]") -> Callable[[object], None]:
-    # It runs wherever the last reference dies, so it takes no lock; nor does it keep the pool.
-    def take_back(watch: object) -> None:
+    def take_back(watch: object) -> None:  # it must not keep the pool alive
         if (pool := pool_ref()) is not None:
-            _, block = pool._lent.pop(id(watch))
-            free = pool._free.setdefault(len(block), collections.deque(maxlen=pool._spare))
-            free.append(block)
+            pool._keep(pool._lent.pop(id(watch))[1])
 
     return take_back

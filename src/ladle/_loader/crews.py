@@ -12,9 +12,9 @@ from ladle._loader.errands import Briefing, Errand
 from ladle._loader.fetching import Chunk, Fetcher
 from ladle._loader.handover import Handover
 from ladle._loader.processes import LANES, ProcessPool
-from ladle._loader.threads import Promise, Threads
+from ladle._threads import Promise, Threads
 
-_GRACE_SECONDS = 2  # for worker processes to finish what an abandoned pass had given them
+_AHEAD_BYTES = 2**25  # of all chunks in flight, unless single batches are larger
 
 
 def chunks_ahead(workers: int) -> int:
@@ -25,8 +25,9 @@ class Crew:
     """Fetches on threads or, with no workers, inline."""
 
     def __init__(self, fetcher: Fetcher, handover: Handover, workers: int) -> None:
-        self.fetcher, self._handover = fetcher, handover
         self.ahead = chunks_ahead(workers) if workers else 0
+        self.fetcher = fetcher._replace(most_bytes=_AHEAD_BYTES // max(self.ahead, 4))
+        self.handover = handover
         self.process = os.getpid()
         self._threads = Threads(workers)
 
@@ -37,14 +38,13 @@ class Crew:
         return self._prepared(self.fetcher.fetch(steps))
 
     def _prepared(self, chunk: Chunk) -> Chunk:
-        return chunk._replace(batches=self._handover.prepare(chunk.batches))
+        return chunk._replace(batches=self.handover.prepare(chunk.batches))
 
     def check(self) -> None:
         self.fetcher.dataset._check()
 
     def dismiss(self) -> None:
-        self._threads.cancel()
-        self._threads.join()
+        self._threads.stop()
 
 
 class ExecutorCrew(Crew):
@@ -58,7 +58,7 @@ class ExecutorCrew(Crew):
         # Dask has imported cloudpickle, and its users expect lambdas to travel.
         pickler = pickle if isinstance(executor, ProcessPoolExecutor) else None
         self._briefing = Briefing(
-            fetcher, (pickler or sys.modules.get("cloudpickle", pickle)).dumps
+            self.fetcher, (pickler or sys.modules.get("cloudpickle", pickle)).dumps
         )
         self._theirs: set[Future[Chunk | None]] = set()
         self._is_first, self._is_dismissed = True, False
@@ -68,9 +68,7 @@ class ExecutorCrew(Crew):
         return self._threads.submit(self._collect, future, steps)
 
     def _send(self, steps: range, in_full: bool) -> "Future[Chunk | None]":
-        # The workers have the files mapped, so it is they who check them as the pass ends.
-        is_late = steps.stop + self.ahead * len(steps) > self.fetcher.schedule.steps
-        future = self._executor.submit(Errand(self._briefing, steps, in_full, is_late))
+        future = self._executor.submit(Errand(self._briefing, steps, in_full))
         self._theirs.add(future)
         if self._is_dismissed:
             future.cancel()
@@ -83,6 +81,9 @@ class ExecutorCrew(Crew):
         self._theirs.discard(future)
         batches = [{name: _owned(one) for name, one in batch.items()} for batch in chunk.batches]
         return self._prepared(chunk._replace(batches=batches))
+
+    def check(self) -> None:
+        self.fetcher.dataset._check(read_elsewhere=True)  # no task can be sent to every worker
 
     def dismiss(self) -> None:
         self._is_dismissed = True
@@ -110,6 +111,7 @@ class ProcessCrew(Crew):
         super().__init__(fetcher, handover, LANES * workers)
         self._pool = pool
         pool.check(fetcher.allocate)
+        pool.passes.add(fetcher.name)
 
     def make(self, steps: range) -> Chunk:
         return self._prepared(self._pool.fetch(self.fetcher, steps))
@@ -118,7 +120,8 @@ class ProcessCrew(Crew):
         self._pool.check(self.fetcher.allocate)
 
     def dismiss(self) -> None:
-        self._threads.cancel()
-        if not self._threads.join(_GRACE_SECONDS):
+        self._pool.passes.discard(self.fetcher.name)
+        # Workers that are still busy would hold up the next pass, perhaps for ever.
+        if not self._threads.stop() and not self._pool.passes:
             self._pool.close()
-        super().dismiss()
+            self._threads.stop()

@@ -2,8 +2,12 @@
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
+from ladle._loader.stats import Stats
 from ladle._order.schedule import START, Position, Schedule
+
+_MOST_PEEKS = 2  # in a row, before they are taken for a training loop
 
 
 class Pass:
@@ -12,6 +16,13 @@ class Pass:
     def __init__(self, epoch: int, start: Position, schedule: Schedule) -> None:
         self.epoch, self.start, self.schedule = epoch, start, schedule
         self.step = schedule.first_step
+        self.stats = Stats()
+        self.is_open = True  # whether it may deliver more
+        self.interrupted: Pass | None = None  # the open pass before it, while this may be a peek
+        self.replay_warning = ""  # for when it turns out to be more than a peek
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"is_open": False, "interrupted": None}
 
     @property
     def is_complete(self) -> bool:
@@ -25,13 +36,19 @@ class Pass:
 
 
 class Cursor:
+    """The position is that of the pass that last delivered, unless it was a peek that has ended."""
+
     def __init__(self, length: int, is_random: bool) -> None:
         self._length = length
         self._may_warn = is_random
         self.epoch = 0
+        self.stats = Stats()
         self._latest: Pass | None = None  # since the epoch was last set or loaded
-        self._loaded: tuple[int, Position] | None = None  # until a pass takes it up
+        # These two last until a pass begins, even if one that is under way delivers meanwhile.
+        self._next_epoch: int | None = None
+        self._loaded: tuple[int, Position] | None = None
         self._epoch_was_set = False
+        self._peeks, self._has_warned_of_peeks = 0, False
         self._indexed = 0
         self._last_indexed = -1
 
@@ -44,28 +61,66 @@ class Cursor:
         return START
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch, self._latest, self._epoch_was_set = epoch, None, True
-        self._indexed, self._last_indexed = 0, -1
+        self.epoch = self._next_epoch = epoch
+        self._latest, self._epoch_was_set = None, True
+        self._peeks, self._indexed, self._last_indexed = 0, 0, -1
 
     def load(self, epoch: int, position: Position) -> None:
         self.set_epoch(epoch)
         self._loaded, self._epoch_was_set = (epoch, position), False
 
     def begin(self, schedule_from: Callable[[Position], Schedule]) -> Pass:
-        latest, start = self._latest, self.position
+        if self._next_epoch is not None:
+            self.epoch, self._latest = self._next_epoch, None
+        latest, start, warning = self._latest, self.position, ""
         if start.rows == self._length and (latest is not None or not self._epoch_was_set):
             self.set_epoch(self.epoch + 1)
             start = START
         elif latest is not None and start != latest.start:
-            if latest.step > 1:  # more than a peek
-                self._warn(
-                    f"The last pass over epoch {self.epoch} stopped at step {latest.step} of "
-                    f"{latest.schedule.steps}, so this one replays the same order and randomness",
-                    stacklevel=4,
-                )
             start = START
-        self._latest, self._loaded = Pass(self.epoch, start, schedule_from(start)), None
-        return self._latest
+            if latest.step > 1:  # more than a peek
+                warning = (
+                    f"The last pass over epoch {self.epoch} stopped at step {latest.step} of "
+                    f"{latest.schedule.steps}, so this one replays the same order and randomness"
+                )
+        run = Pass(self.epoch, start, schedule_from(start))
+        if latest is not None and latest.is_open:
+            run.interrupted, run.replay_warning = latest, warning
+        elif warning:
+            self._warn(warning, stacklevel=4)
+        self._next_epoch = self._loaded = None
+        self._follow(run)
+        return run
+
+    def note_delivery(self, run: Pass) -> None:
+        if run.step > run.schedule.first_step:
+            self._peeks, run.interrupted = 0, None
+            if run.replay_warning:
+                self._warn(run.replay_warning, stacklevel=4)
+        elif run.schedule.steps > 1:
+            self._note_peek()
+        run.step += 1
+        if self._latest is not run:
+            self._follow(run)
+
+    def end(self, run: Pass) -> None:
+        outer, run.interrupted, run.is_open = run.interrupted, None, False
+        if outer is not None and outer.is_open and self._latest is run and not run.is_complete:
+            self._follow(outer)
+
+    def _follow(self, run: Pass) -> None:
+        self._latest, self.epoch, self.stats = run, run.epoch, run.stats
+
+    def _note_peek(self) -> None:
+        self._peeks += 1
+        if self._peeks > _MOST_PEEKS and not self._has_warned_of_peeks:
+            self._has_warned_of_peeks = True
+            warnings.warn(
+                "Each next(iter(loader)) starts a new pass, and so replays the same first batch. "
+                "To go on, keep one iterator: batches = iter(loader), then next(batches). To get "
+                "that batch on purpose, use loader[0], or call loader.set_epoch(e) first.",
+                stacklevel=4,
+            )
 
     def note_indexed(self, step: int, steps: int) -> None:
         """Looking at a batch again is fine. Going through the whole epoch again is a mistake."""

@@ -8,14 +8,12 @@ import collections
 import contextlib
 import functools
 import hashlib
-import os
 import pickle
-import threading
-import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ladle._dataset.dataset import Dataset
+from ladle._fork import ForkSafeLock
 from ladle._loader import parcels
 from ladle._loader.fetching import Chunk, Fetcher
 from ladle._wrapping import generators
@@ -30,20 +28,22 @@ class Briefing:
 
     def __init__(self, fetcher: Fetcher, dumps: Dumps) -> None:
         self.fetcher, self._dumps = fetcher, dumps
-        self.name = uuid.uuid4().hex  # which also keeps Dask from reusing another pass's result
+        self._pickled: tuple[bytes, bytes] | None = None
 
-    @functools.cached_property
+    @property
     def pickled(self) -> tuple[bytes, bytes]:
         """The dataset apart, since it outlasts the pass and the transforms may not."""
-        rest = self.fetcher._asdict()
-        return self._dumps(rest.pop("dataset")), self._dumps(rest)
+        if self._pickled is None:
+            rest = self.fetcher._asdict()
+            self._pickled = self._dumps(rest.pop("dataset")), self._dumps(rest)
+        return self._pickled
 
 
 class Errand:
     """Runs as it is in this process, and pickles as little more than its steps."""
 
-    def __init__(self, briefing: Briefing, steps: range, in_full: bool, checks: bool) -> None:
-        self._briefing, self._steps, self._in_full, self._checks = briefing, steps, in_full, checks
+    def __init__(self, briefing: Briefing, steps: range, in_full: bool) -> None:
+        self._briefing, self._steps, self._in_full = briefing, steps, in_full
         self.__name__ = "ladle"  # by which Dask groups tasks
 
     def __call__(self) -> Chunk | None:
@@ -51,7 +51,7 @@ class Errand:
 
     def __reduce__(self) -> tuple[Any, ...]:
         pickled = self._briefing.pickled if self._in_full else None
-        return functools.partial, (_run, self._briefing.name, pickled, self._steps, self._checks)
+        return functools.partial, (_run, self._briefing.fetcher.name, pickled, self._steps)
 
 
 class _Pass(NamedTuple):
@@ -60,13 +60,11 @@ class _Pass(NamedTuple):
 
 
 _passes: collections.OrderedDict[str, _Pass] = collections.OrderedDict()
-_locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
+_lock = ForkSafeLock()
 
 
-def _run(
-    name: str, pickled: tuple[bytes, bytes] | None, steps: range, checks: bool
-) -> Chunk | None:
-    with _locks.setdefault(os.getpid(), threading.Lock()):
+def _run(name: str, pickled: tuple[bytes, bytes] | None, steps: range) -> Chunk | None:
+    with _lock:
         if name not in _passes:
             if pickled is None:
                 return None
@@ -76,8 +74,6 @@ def _run(
         _passes.move_to_end(name)
         fetcher = _passes[name].fetcher
     chunk = _fetch(fetcher, steps)
-    if checks:
-        fetcher.dataset._check()
     if chunk.error is not None:
         try:
             pickle.loads(pickle.dumps(chunk.error))
@@ -100,5 +96,5 @@ def _joined(dataset_bytes: bytes, rest: bytes) -> _Pass:
 def _fetch(fetcher: Fetcher, steps: range) -> Chunk:
     # Transforms included: one on another thread might draw from a generator seeded for a row.
     is_wrapped = fetcher.dataset._source.traits.is_wrapped
-    with generators.alone() if is_wrapped else contextlib.nullcontext():
+    with generators.lock if is_wrapped else contextlib.nullcontext():
         return fetcher.fetch(steps)

@@ -1,5 +1,7 @@
 """The Loader: its arguments, and what it offers."""
 
+import copy
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
@@ -12,7 +14,7 @@ from ladle._dataset.mixture import Mixture
 from ladle._errors import count_text
 from ladle._loader.buffers import BufferPool
 from ladle._loader.cursor import Cursor
-from ladle._loader.fetching import Fetcher
+from ladle._loader.fetching import Chunk, Fetcher, chunk_bytes
 from ladle._loader.handover import Handover
 from ladle._loader.ordering import Ordering
 from ladle._loader.prefetch import prefetch
@@ -20,8 +22,9 @@ from ladle._loader.ranks import find_ranks
 from ladle._loader.scouting import Scout
 from ladle._loader.staffing import Staffing
 from ladle._loader.stats import Stats
-from ladle._order.epoch import ROW_KEYS, EpochOrder
+from ladle._order.epoch import ROW_KEYS, SEED, EpochOrder
 from ladle._order.schedule import LAST_BATCH_MODES, START, Position, Schedule
+from ladle._transforms import draws
 from ladle._transforms.pipeline import Pipeline, Transform
 from ladle._types import Batch
 
@@ -103,12 +106,18 @@ class Loader:
         self._pipeline = Pipeline(transform, dataset.fields)
         traits = dataset._source.traits
         self._staffing = Staffing(workers, executor, traits.is_wrapped)
-        self._spare_buffers = self._staffing.most_chunks * len(dataset.fields)
-        self._buffers = BufferPool(self._spare_buffers)
+        self._buffers = BufferPool(self._spare_bytes())
         is_random = bool(shuffle) or traits.is_random or not self._pipeline.is_empty
         self._cursor = Cursor(len(self._given), is_random)
-        self._stats = Stats()
-        self._passes = 0
+        self._has_begun = False
+
+    def __copy__(self) -> "Loader":
+        """Shares the dataset and the transforms, but has its own position and workers."""
+        other = object.__new__(type(self))
+        own = {"_cursor": copy.deepcopy(self._cursor)}
+        own |= {name: copy.copy(vars(self)[name]) for name in ("_ordering", "_staffing")}
+        vars(other).update(vars(self) | own)
+        return other
 
     @property
     def dataset(self) -> Dataset | Mixture:
@@ -116,7 +125,7 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch of the latest pass, or the one that was set or loaded since."""
+        """The epoch of the pass that last delivered, or the one that was set or loaded since."""
         return self._cursor.epoch
 
     @property
@@ -127,7 +136,7 @@ class Loader:
     @property
     def stats(self) -> Stats:
         """The latest pass: `.batches`, and the seconds the consumer `.waited` and `.worked`."""
-        return self._stats
+        return self._cursor.stats
 
     @property
     def sampler(self) -> Sampler:
@@ -156,21 +165,25 @@ class Loader:
         # A generator, so that the epoch and the ranks are settled at the first next().
         asked = perf_counter()
         self._dataset._check()
-        run, handover = self._cursor.begin(self._begin), self._handover()
-        stats = self._stats = Stats()
-        fetcher = self._with_scout(self._fetcher(run.epoch, run.schedule, handover))
-        with closing(prefetch(lambda: self._staffing.crew(fetcher, handover))) as chunks:
-            for batches, error, _ in chunks:
-                for batch in handover.deliver(batches):
-                    run.step += 1
-                    stats.batches += 1
-                    given = perf_counter()
-                    stats.waited += given - asked
-                    yield batch
-                    asked = perf_counter()
-                    stats.worked += asked - given
-                if error is not None:
-                    raise error
+        cursor, handover = self._cursor, self._handover()
+        run = cursor.begin(self._begin)
+        stats = run.stats
+        try:
+            fetcher = self._with_scout(self._fetcher(run.epoch, run.schedule, handover))
+            with closing(prefetch(lambda: self._staffing.crew(fetcher, handover))) as chunks:
+                for chunk in chunks:
+                    for batch in _delivered(chunk, handover):
+                        cursor.note_delivery(run)
+                        stats.batches += 1
+                        given = perf_counter()
+                        stats.waited += given - asked
+                        yield batch
+                        asked = perf_counter()
+                        stats.worked += asked - given
+                    if chunk.error is not None:
+                        raise chunk.error
+        finally:
+            cursor.end(run)
 
     def __getitem__(self, step: int) -> Batch:
         """A batch of the current epoch."""
@@ -190,7 +203,7 @@ class Loader:
         epoch = self.epoch if epoch is None else whole_number("epoch", epoch, 0)
         handover = self._handover()
         chunk = self._fetcher(epoch, schedule, handover).fetch(range(step, step + 1))
-        return next(handover.deliver(handover.prepare(chunk.batches)))
+        return next(_delivered(chunk._replace(batches=handover.prepare(chunk.batches)), handover))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, after the batches delivered so far. The same on every rank."""
@@ -218,10 +231,14 @@ class Loader:
         scout, chunks = None, self._staffing.most_chunks
         if self._ordering.is_sequential:
             scout = Scout.worth_sending(
-                fetcher.order, fetcher.schedule, self._dataset, chunks, not self._passes
+                fetcher.order, fetcher.schedule, self._dataset, chunks, not self._has_begun
             )
-        self._passes += 1
-        return fetcher._replace(scout=scout, number=self._passes)
+        self._has_begun = True
+        return fetcher._replace(scout=scout, name=uuid.uuid4().hex)
+
+    def _spare_bytes(self) -> int:
+        """What a pass has in use at once, and an eighth for the rounding of its sizes."""
+        return self._staffing.most_chunks * chunk_bytes(self._pipeline, self._size) * 9 // 8
 
     def _fetcher(self, epoch: int, schedule: Schedule, handover: Handover) -> Fetcher:
         order = EpochOrder(self._ordering.inputs, epoch, schedule.size)
@@ -229,6 +246,17 @@ class Loader:
 
     def _handover(self) -> Handover:
         return Handover(self._buffers)
+
+
+def _delivered(chunk: Chunk, handover: Handover) -> Iterator[Batch]:
+    batches = handover.deliver(chunk.batches)
+    return map(_with_draws, batches, chunk.draws) if chunk.draws else batches
+
+
+def _with_draws(batch: Batch, taken: draws.Counts) -> Batch:
+    if taken:
+        draws.remember(batch[SEED], taken)
+    return batch
 
 
 def _checked_dataset(dataset: Any) -> Dataset:

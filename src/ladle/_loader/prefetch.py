@@ -1,4 +1,4 @@
-"""Keeps a few chunks of batches in the making, and hands them over in order."""
+"""Keeps a few chunks of batches in flight, and hands them over in order."""
 
 import collections
 import os
@@ -7,29 +7,53 @@ from collections.abc import Callable, Generator
 
 from ladle._loader.crews import Crew
 from ladle._loader.fetching import Chunk
-from ladle._loader.threads import Promise
+from ladle._threads import Promise
 
-_AHEAD_BYTES = 2**25  # all chunks in the making, unless single batches are larger
 _CHUNK_STEPS = 128
 _CHUNK_SECONDS = 0.01  # of computing: enough to make a chunk's own cost small
+
+
+class _ChunkSize:
+    """How many steps to fetch at once, going by the chunks so far."""
+
+    def __init__(self, crew: Crew) -> None:
+        self._fetcher, self._is_inline = crew.fetcher, not crew.ahead
+        self._batches = self._nbytes = 0
+        self.steps = 1  # the first batch should not wait for others
+
+    def learn_from(self, chunk: Chunk) -> None:
+        self._batches += len(chunk.batches)
+        self._nbytes += chunk.nbytes
+        pipeline = self._fetcher.pipeline
+        batch_bytes = max(self._fetcher.batch_bytes, self._nbytes // self._batches)
+        # Padded batches vary in size, and a chunk that ends early costs a second fetch.
+        fitting = self._fetcher.most_bytes // (batch_bytes * (2 if pipeline.is_ragged else 1))
+        most = min(max(fitting, 1), _CHUNK_STEPS)
+        if not chunk.computing_seconds:
+            self.steps = most
+        elif not self._is_inline or pipeline.is_all_fused:  # inline, transforms stay lazy
+            # Cheap work shares a chunk. Slow work is spread over the workers.
+            affordable = _CHUNK_SECONDS * len(chunk.batches) / chunk.computing_seconds
+            self.steps = min(1 << (max(int(affordable), 1).bit_length() - 1), 4 * self.steps, most)
 
 
 def prefetch(hire: Callable[[], Crew]) -> Generator[Chunk, None, None]:
     """The rest of the crew's schedule. Closing the generator ends its threads."""
     crew = hire()
     is_finalizing = sys.is_finalizing  # by then the threads have ended, and globals may be gone
-    schedule = crew.fetcher.schedule
-    fitting = _AHEAD_BYTES // max(crew.ahead, 4) // crew.fetcher.batch_bytes
-    most_steps = min(max(fitting, 1), _CHUNK_STEPS)
-    size = 1  # the first batch should not wait for others
-    pending: collections.deque[Promise[Chunk]] = collections.deque()
+    schedule, size, is_dismissed = crew.fetcher.schedule, _ChunkSize(crew), False
+    pending: collections.deque[tuple[range, Promise[Chunk]]] = collections.deque()
     delivered = submitted = schedule.first_step
+
+    def steps_from(first: int) -> range:
+        # The last step is a chunk by itself, so that the files are checked just before it.
+        return range(first, max(min(first + size.steps, schedule.steps - 1), first + 1))
 
     def top_up() -> None:
         nonlocal submitted
         while submitted < schedule.steps and len(pending) < crew.ahead:
-            steps = range(submitted, min(submitted + size, schedule.steps))
-            pending.append(crew.submit(steps))
+            steps = steps_from(submitted)
+            pending.append((steps, crew.submit(steps)))
             submitted = steps.stop
 
     try:
@@ -39,25 +63,27 @@ def prefetch(hire: Callable[[], Crew]) -> Generator[Chunk, None, None]:
                 pending.clear()
             if crew.ahead:
                 top_up()
-                chunk = pending.popleft().result()
+                steps, promise = pending.popleft()
+                chunk = promise.result()
+                if (rest := steps[len(chunk.batches) :]) and chunk.error is None:
+                    pending.appendleft((rest, crew.submit(rest)))
             else:
-                chunk = crew.make(range(delivered, min(delivered + size, schedule.steps)))
+                chunk = crew.make(steps_from(delivered))
             delivered += len(chunk.batches)
-            if not chunk.computing_seconds:
-                size = most_steps
-            elif crew.ahead or crew.fetcher.pipeline.is_all_fused:  # inline, transforms stay lazy
-                # Cheap work shares a chunk. Slow work is spread over the workers.
-                affordable = _CHUNK_SECONDS * len(chunk.batches) / chunk.computing_seconds
-                size = min(1 << (max(int(affordable), 1).bit_length() - 1), 4 * size, most_steps)
+            size.learn_from(chunk)
             if delivered == schedule.steps:
                 # Lightning, for one, takes the last batch and never asks for another.
+                is_dismissed = True
                 crew.dismiss()
                 crew.check()
             elif chunk.error is None:
                 top_up()
+                if crew.handover.starts_early and pending and (following := pending[0][1].peek()):
+                    crew.handover.start(chunk.batches, following.batches)
             yield chunk
     finally:
         if not is_finalizing() and crew.process == os.getpid():
-            crew.dismiss()
+            if not is_dismissed:
+                crew.dismiss()
             if crew.fetcher.scout is not None:
                 crew.fetcher.scout.stop()

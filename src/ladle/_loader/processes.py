@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
+from ladle._fork import reset_in_child, tasks_paused
 from ladle._loader import parcels, worker
 from ladle._loader.fetching import Chunk, Fetcher
 from ladle._types import Allocate
@@ -20,6 +21,7 @@ from ladle._types import Allocate
 LANES = 2  # tasks in flight to a worker, so that it has the next while its last is collected
 _WINDOW_BYTES = 2**28  # only what a chunk touches takes memory; what does not fit goes by pipe
 _POLL_SECONDS = 0.2
+_OF_A_PASS = ("name", "order", "schedule", "scout", "most_bytes")  # the rest of a Fetcher is forked
 
 
 class _Lane(NamedTuple):
@@ -38,7 +40,9 @@ class ProcessPool:
         self._free: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
         self._checking, self._reaping = threading.Lock(), threading.Lock()
         self._cause = "The loader's worker processes were stopped in the middle of this pass."
-        lanes = [self._start(fetcher) for _ in range(workers)]
+        self.passes: set[str] = set()  # the names of those under way
+        with tasks_paused():
+            lanes = [self._start(fetcher) for _ in range(workers)]
         for turn in zip(*lanes, strict=True):
             for lane in turn:
                 self._free.put(lane)
@@ -51,6 +55,7 @@ class ProcessPool:
         process = context.Process(target=worker.serve, args=arguments, name="ladle", daemon=True)
         process.start()
         self._processes.append(process)
+        reset_in_child(process, _disown)
         for pipe in theirs:
             pipe.close()
         return [_Lane(process, pipe, window) for pipe, window in zip(ours, windows, strict=True)]
@@ -61,9 +66,7 @@ class ProcessPool:
 
     def fetch(self, fetcher: Fetcher, steps: range) -> Chunk:
         with self._lane() as lane:
-            task = worker.Task(
-                steps, fetcher.order, fetcher.schedule, fetcher.scout, fetcher.number
-            )
+            task = worker.Task(steps, {name: getattr(fetcher, name) for name in _OF_A_PASS})
             chunk: Chunk = self._ask(lane, task, fetcher.allocate)
         return chunk
 
@@ -120,6 +123,11 @@ def _cause_of_death(process: BaseProcess) -> str:
         f"The loader's worker process {process.pid} died: it {how}. With workers=0 the same code "
         "runs in this process, where it can be debugged. The next pass starts new workers."
     )
+
+
+def _disown(process: BaseProcess) -> None:
+    """At the exit of a child from os.fork, multiprocessing would end its parent's workers."""
+    vars(multiprocessing.process)["_children"].discard(process)
 
 
 def _kill(owner: int, processes: list[BaseProcess]) -> None:

@@ -49,6 +49,7 @@ class _Plan(NamedTuple):
     stride: int  # positions from one look at the order to the next
     lets_go: bool  # of finished windows, since the rows cannot all stay in memory
     chunks: int  # that may be in the making at once
+    is_whole: bool  # whether it covers every source of a mixture
 
 
 class Scout:
@@ -77,7 +78,11 @@ class Scout:
         window = max(one.window for one in shuffles)
         if needed <= memory:
             lets_go = not can_stay_cached(len(dataset) * row_bytes, memory)
-            return cls(_Plan(order, lanes, row_bytes, max(window // _SLICES, 1), lets_go, chunks))
+            counts = order.inputs.shares.counts if order.inputs.shares else (1,)
+            # A source gets through its window only as fast as its share of the positions.
+            stride = max(window * sum(counts) // max(counts) // _SLICES, 1)
+            is_whole = len(shuffles) == len(counts) - counts.count(0)
+            return cls(_Plan(order, lanes, row_bytes, stride, lets_go, chunks, is_whole))
         if may_warn:
             warnings.warn(
                 f'shuffle="block" keeps two windows in the page cache, {size_text(needed)} here, '
@@ -146,7 +151,7 @@ class _Tour:
         with self._lock:
             for draws in sources:
                 self._look_ahead(draws)
-        is_announced = not any(window.is_passed_over for window in needed)
+        is_announced = self._plan.is_whole and not any(window.is_passed_over for window in needed)
         self._settled = positions, is_announced
         return is_announced
 

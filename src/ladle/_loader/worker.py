@@ -8,24 +8,18 @@ import sys
 import threading
 import time
 from multiprocessing.connection import Connection, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ladle._loader import parcels
 from ladle._loader.buffers import BufferPool
-from ladle._loader.fetching import Fetcher
-from ladle._loader.scouting import Scout
-from ladle._order.epoch import EpochOrder
-from ladle._order.schedule import Schedule
+from ladle._loader.fetching import Fetcher, chunk_bytes
 
 
 class Task(NamedTuple):
     steps: range
-    order: EpochOrder
-    schedule: Schedule
-    scout: Scout | None
-    pass_number: int
+    of_pass: dict[str, Any]  # the parts of the Fetcher that differ from pass to pass
 
 
 def serve(fetcher: Fetcher, windows: dict[Connection, mmap.mmap], parent: int) -> None:
@@ -39,15 +33,16 @@ def serve(fetcher: Fetcher, windows: dict[Connection, mmap.mmap], parent: int) -
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
         torch.set_num_threads(1)  # its threads did not survive the fork, and it would wait for them
-    fetcher = fetcher._replace(allocate=BufferPool(2 * len(fetcher.dataset.fields)))
-    pass_number = None
+    spare_bytes = 2 * chunk_bytes(fetcher.pipeline, fetcher.schedule.usual_rows)
+    fetcher = fetcher._replace(allocate=BufferPool(spare_bytes), name="")
     try:
         while True:
             tasks = [(pipe, pipe.recv()) for pipe in wait(windows) if isinstance(pipe, Connection)]
             for pipe, task in sorted(tasks, key=lambda one: one[1].steps.start if one[1] else 0):
-                if task and task.pass_number != pass_number:  # else it keeps what it has learnt
-                    _, order, schedule, scout, pass_number = task
-                    fetcher = fetcher._replace(order=order, schedule=schedule, scout=scout)
+                if (
+                    task and task.of_pass["name"] != fetcher.name
+                ):  # else it keeps what it has learnt
+                    fetcher = fetcher._replace(**task.of_pass)
                 pipe.send(_answer(fetcher, task, windows[pipe]))
     except (EOFError, OSError):  # the parent has gone
         os._exit(0)

@@ -26,6 +26,16 @@ _LOW_32 = np.uint64(0xFFFFFFFF)
 OUT_OF_BOUNDS, COLD = -1, -2
 Fault = tuple[int, int]
 
+# How `gather` writes a column of LARGE_OUTPUT bytes or more. The values never depend on it.
+COPY_METHODS = (
+    "plain stores",
+    "streaming stores",
+    "streaming stores, four rows interleaved",
+    "streaming stores, four rows interleaved, non-temporal prefetch",
+)
+LARGE_OUTPUT = 2**21
+LONG_ROW = 1024  # shorter rows are never interleaved, nor are those with a recipe
+
 # What a recipe converts from. It converts to the last four, but never from a float to an integer.
 TYPES = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "u4", "i4", "i8", "f4", "f8")))
 
@@ -34,7 +44,7 @@ class PlainRecipe(NamedTuple):
     """What becomes of a row of planes x height x width pixels, each of `depth` values.
 
     Output pixel (y, x) is the row's (top + y, left + step * x), or zero if that lies outside. Then
-    each value is converted, and scaled and shifted for its channel: its place in the pixel or, if
+    each value is converted, or normalised in float64 for its channel: its place in the pixel or, if
     depth is 1, its plane modulo the number of channels.
     """
 
@@ -49,8 +59,8 @@ class PlainRecipe(NamedTuple):
     in_type: int  # a place in TYPES. If the two are equal and nothing is scaled, any type will do.
     out_type: int
     geometry: Index  # top, left and step (1 or -1) for each row; or empty, to move nothing
-    scale: Array  # float32, like shift; or empty
-    shift: Array
+    mean: Array  # float64, like std; or empty
+    std: Array
 
 
 # Starts, segments, row bytes, output, and perhaps a recipe.
@@ -144,6 +154,43 @@ def _draw(source: Index, turns: Index, shuffle: bool) -> Index:
     return np.asarray(first + draws)
 
 
+def block_rows(
+    positions: Index, lengths: Index, keys: Array, block_size: int, window_size: int, /
+) -> None:
+    """Replace each position by its row in a block shuffle of its own length and key."""
+    if not ((positions >= 0) & (positions < lengths)).all():
+        raise ValueError("a value is out of range")
+    each = zip(positions.tolist(), lengths.tolist(), keys.tolist(), strict=True)
+    positions[:] = [_block_row(*one, block_size, window_size) for one in each]
+
+
+def _block_row(position: int, length: int, key: int, block_size: int, window_size: int) -> int:
+    block = min(block_size, length)
+    lanes = min(window_size // block_size, length // block, 2**31)
+    rounds, spare = divmod(length, lanes)
+    last = rounds // block - 1
+    lane_key, block_key, round_key, shift_key, spare_key, turn = stream(key, np.arange(6)).tolist()
+    round_, lane = divmod(position, lanes)
+    if round_ == rounds:
+        stratum, offset = ((_row_at(lane, spare, spare_key) + 1) * lanes - 1) // spare, rounds
+    else:
+        window = min(round_ // block, last)
+        stratum = _row_at(lane, lanes, stream(lane_key, np.array([window])).item())
+        slot, size = last, rounds - last * block
+        if window < last:
+            slot, size = _row_at((stratum + window) % last, last, block_key), block
+        within = _row_at((round_ + lane) % size, size, round_key)
+        offset = (stream(shift_key, np.array([stratum])).item() + slot * block + within) % rounds
+    return int((turn + stratum * rounds + stratum * spare // lanes + offset) % length)
+
+
+def _row_at(position: int, length: int, key: int) -> int:
+    if length <= _SHORT:
+        return int(np.argsort(stream(key, np.arange(length)))[position])
+    permute(row := np.array([position]), length, key)
+    return int(row[0])
+
+
 def locate(starts: Index, values: Index, found: Index, /) -> None:
     """Find the last of the ascending `starts` that is at or below each value."""
     found[:] = np.maximum(np.searchsorted(starts, values, side="right") - 1, 0)
@@ -175,12 +222,25 @@ class _Files(NamedTuple):
     read: Array  # which of them have been read from
 
 
-def open_files(sources: tuple[bytes | memoryview, ...], stamps: Index, may_map: bool, /) -> Any:
+def open_files(
+    sources: tuple[bytes | memoryview, ...], stamps: Index, may_map: bool, was_read: Array, /
+) -> Any:
     """A table of paths and buffers. A path's stamp is (size, mtime in ns, inode, check).
 
-    The twin never maps, since Python cannot survive a mapped file that shrinks.
+    Reads set a file's bool in `was_read`. The twin never maps, since Python cannot survive a mapped
+    file that shrinks.
     """
-    return _Files(sources, stamps.reshape(-1, 4), np.zeros(len(sources), bool))
+    return _Files(sources, stamps.reshape(-1, 4), was_read)
+
+
+def limit_mappings(files: Any, most: int, /) -> int:
+    """Map no further file once `most` are mapped. Returns how many are."""
+    return 0
+
+
+def copy_methods() -> int:
+    """How many of COPY_METHODS, from the first, this processor has."""
+    return 1
 
 
 def _is_same(found: os.stat_result, stamp: Index) -> bool:
@@ -200,7 +260,9 @@ def sweep(files: Any, /) -> Fault | None:
     return None
 
 
-def gather(files: Any, index: Index, columns: list[Column], wary: bool, /) -> Fault | None:
+def gather(
+    files: Any, index: Index, columns: list[Column], wary: bool, method: int = 0, /
+) -> Fault | None:
     """Copy the rows `index` of each column.
 
     Segment s is (file, offset, stride), and holds the rows from starts[s] up to starts[s + 1]. If
@@ -238,16 +300,17 @@ def _cook(recipe: PlainRecipe, rows: Array) -> Array:
             values[each, :, y % recipe.height, x % recipe.width] * inside[..., None, None, None]
         )
         values = np.ascontiguousarray(np.moveaxis(picked, 3, 1))
-    if recipe.in_type == recipe.out_type and not recipe.scale.size:
+    if recipe.in_type == recipe.out_type and not recipe.mean.size:
         return values
+    values = values.view(TYPES[recipe.in_type])[..., 0]
     with np.errstate(all="ignore"):
-        values = values.view(TYPES[recipe.in_type])[..., 0].astype(TYPES[recipe.out_type])
-        if recipe.scale.size:
+        if recipe.mean.size:
             channel = np.arange(recipe.depth)
             if recipe.depth == 1:
-                channel = np.arange(recipe.planes)[:, None, None, None] % len(recipe.scale)
-            values = values * recipe.scale[channel] + recipe.shift[channel]
-    return np.ascontiguousarray(values)
+                channel = np.arange(recipe.planes)[:, None, None, None] % len(recipe.mean)
+            centred, std = values - recipe.mean[channel], recipe.std[channel]
+            values = centred * (1 / std) if values.dtype == np.uint8 else centred / std
+        return np.ascontiguousarray(values, TYPES[recipe.out_type])
 
 
 def copy(files: Any, ranges: Index, out: Array, wary: bool, /) -> Fault | None:
@@ -316,8 +379,10 @@ def _copy_file(files: _Files, file: int, ranges: Index, target: Array) -> Fault 
                 stream.seek(offset)
                 if stream.readinto(view[place : place + size]) != size:
                     return file, 0
+            if not _is_same(os.fstat(stream.fileno()), files.stamps[file]):
+                return file, 0
             files.read[file] = True
-            return None if _is_same(os.fstat(stream.fileno()), files.stamps[file]) else (file, 0)
+            return None
     except OSError as error:
         return file, error.errno or 0
 

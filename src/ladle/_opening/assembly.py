@@ -1,6 +1,7 @@
 """Puts shards together as columns: one after another, and side by side."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from ladle._dataset.columns import Column
 from ladle._dataset.fields import Classes, common_classes
 from ladle._errors import DataError, list_text
 from ladle._formats.raw import Hints
-from ladle._opening.families import Families, Side, refuse_misaligned
+from ladle._opening.families import Families, Side, distinct, refuse_misaligned
 from ladle._opening.listing import list_files
 from ladle._opening.remote import Listed, Stores
 from ladle._opening.shards import Shard, pick, read_shard
@@ -22,6 +23,7 @@ from ladle._storage.remote.urls import Url
 from ladle._types import Array
 
 Wanted = dict[str, str]  # each new name, with the name in the data
+_MANY_FIELDS, _KEPT_FIELDS = 16, 2**18
 
 
 class Assembly:
@@ -38,11 +40,15 @@ class Assembly:
         self.classes: Classes | None = None
         self.unequal: set[str] = set()  # fields whose column has a segment for each row
         self.sides: list[Side] = []  # of every call to `columns`
+        # Many fields may name one archive, whose directory is as long as there are fields.
+        self._archives: dict[tuple[object, ...], Shard] = {}
 
-    def columns(self, source: Any, wanted: Wanted | None) -> dict[str, Column]:
+    def columns(
+        self, source: Any, wanted: Wanted | None, are_offsets: bool = False
+    ) -> dict[str, Column]:
         if isinstance(source, Mapping):
-            return self._side_by_side(source, wanted)
-        stack = self._stacked(source, lambda shard: wanted, split_structured=True)
+            return self._side_by_side(source, wanted, are_offsets)
+        stack = self._stacked(source, lambda shard: wanted, True, are_offsets)
         self.classes = common_classes(stack.classes)
         columns = stack.columns(spec_text(source))
         self.sides.append(Side(next(iter(columns)), stack.shard_rows, not is_item(source)))
@@ -59,16 +65,33 @@ class Assembly:
         urls = [item for item in items if isinstance(item, Url)]
         remote = self._stores.read(urls, self.hints, split_structured)
         for item in items:
-            yield (
-                remote[item]
-                if isinstance(item, Url)
-                else _local(item, self.hints, split_structured)
-            )
+            yield remote[item] if isinstance(item, Url) else self._local(item, split_structured)
+
+    def _local(self, item: str | Array, split_structured: bool) -> Listed:
+        if isinstance(item, np.ndarray):
+            return Listed(None, [], [read_shard(item, self.hints, split_structured)])
+        paths = list_files(item, self.hints.dtype is not None)
+        folder = item if os.path.isdir(os.path.expanduser(item)) else None
+        return Listed(folder, paths, (self._shard(path, split_structured) for path in paths))
+
+    def _shard(self, path: str, split_structured: bool) -> Shard:
+        key = path, self.hints, split_structured
+        shard = self._archives.get(key) or read_shard(path, self.hints, split_structured)
+        if (
+            len(shard.fields) > _MANY_FIELDS
+            and len(self._archives) * len(shard.fields) < _KEPT_FIELDS
+        ):
+            self._archives[key] = shard
+        return shard
 
     def _stacked(
-        self, spec: Any, choose: Callable[[Shard], Wanted | None], split_structured: bool
+        self,
+        spec: Any,
+        choose: Callable[[Shard], Wanted | None],
+        split_structured: bool,
+        are_offsets: bool,
     ) -> Stack:
-        stack = Stack(self.holders, self.hints, self._pads)
+        stack = Stack(self.holders, self.hints, self._pads, are_offsets)
         for folder, paths, shards in self._listed(items_of(spec), split_structured):
             all_bare = True
             for shard in shards:
@@ -84,7 +107,9 @@ class Assembly:
         self.unequal.update(stack.unequal)
         return stack
 
-    def _side_by_side(self, specs: Mapping[str, Any], wanted: Wanted | None) -> dict[str, Column]:
+    def _side_by_side(
+        self, specs: Mapping[str, Any], wanted: Wanted | None, are_offsets: bool
+    ) -> dict[str, Column]:
         names = field_names(specs)
         columns: dict[str, Column] = {}
         sides: list[Side] = []
@@ -92,22 +117,13 @@ class Assembly:
             if name not in specs:
                 raise ValueError(f"fields= names {name!r}, but the dict has only {list(names)}.")
             choose = functools.partial(only_field, field=name, new_name=new_name)
-            stack = self._stacked(specs[name], choose, split_structured=False)
+            stack = self._stacked(specs[name], choose, False, are_offsets)
             columns.update(stack.columns(spec_text(specs[name])))
-            side = Side(name, stack.shard_rows, is_listed=not is_item(specs[name]))
-            for earlier in sides:
-                refuse_misaligned(earlier, side)
-            sides.append(side)
+            sides.append(Side(name, stack.shard_rows, is_listed=not is_item(specs[name])))
+        for one, other in itertools.combinations(distinct(sides), 2):
+            refuse_misaligned(one, other)
         self.sides += sides
         return columns
-
-
-def _local(item: str | Array, hints: Hints, split_structured: bool) -> Listed:
-    if isinstance(item, np.ndarray):
-        return Listed(None, [], [read_shard(item, hints, split_structured)])
-    paths = list_files(item, hints.dtype is not None)
-    folder = item if os.path.isdir(os.path.expanduser(item)) else None
-    return Listed(folder, paths, (read_shard(path, hints, split_structured) for path in paths))
 
 
 def only_field(shard: Shard, field: str, new_name: str | None = None) -> Wanted:

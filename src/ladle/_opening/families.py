@@ -4,7 +4,7 @@ import glob
 import itertools
 import os
 import re
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from ladle._errors import DataError, count_text
 
@@ -43,12 +43,33 @@ def _numbers(key: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(int(word) for word in key if _DIGITS.fullmatch(word))
 
 
-class Side(NamedTuple):
+class Side:
     """The files of one field, such as an entry of the dict given to open."""
 
-    field: str
-    shards: ShardRows
-    is_listed: bool  # the user gave the order, file by file
+    def __init__(self, field: str, shards: ShardRows, is_listed: bool) -> None:
+        self.field, self.shards = field, shards
+        self.is_listed = is_listed  # the user gave the order, file by file
+        self._keys: list[tuple[str, ...]] | None = None
+
+    @property
+    def keys(self) -> list[tuple[str, ...]]:
+        if self._keys is None:
+            self._keys = _keys([path for path, _ in self.shards]) if len(self.shards) > 1 else []
+        return self._keys
+
+
+def distinct(sides: list[Side]) -> Iterable[Side]:
+    """The first of each set of sides that line up with each other, and with just the same others.
+
+    Thousands of fields are then compared in a few pairs, and not in millions.
+    """
+    if len(sides) < 3:
+        return sides
+    found: dict[object, Side] = {}
+    for side in sides:
+        rows = tuple(rows for _, rows in side.shards)
+        found.setdefault((tuple(side.keys), rows, side.is_listed), side)
+    return found.values()
 
 
 def refuse_misaligned(one: Side, other: Side) -> None:
@@ -72,11 +93,10 @@ def refuse_misaligned(one: Side, other: Side) -> None:
 def refuse_misnamed(one: Side, other: Side) -> None:
     """Raises if the files' names show that one is missing or extra."""
     if len(one.shards) > 1 and len(other.shards) > 1:
-        keys = [_keys([path for path, _ in side.shards]) for side in (one, other)]
         if len(one.shards) == len(other.shards):
-            _refuse_unpaired(one, other, *keys)
+            _refuse_unpaired(one, other, one.keys, other.keys)
         elif not (one.is_listed and other.is_listed):
-            _refuse_gaps(one, other, *keys)
+            _refuse_gaps(one, other, one.keys, other.keys)
 
 
 def _refuse_unpaired(

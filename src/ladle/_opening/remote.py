@@ -10,11 +10,11 @@ from ladle._opening.listing import is_manifest, not_saved
 from ladle._opening.objects import Found, list_objects
 from ladle._opening.shards import Shard, file_shard, saved_shard, split
 from ladle._storage.remote.s3 import S3Store
-from ladle._storage.remote.store import RemoteFile, Store
+from ladle._storage.remote.store import CONNECTIONS, RemoteFile, Store
 from ladle._storage.remote.stream import opened
-from ladle._storage.remote.together import together
 from ladle._storage.remote.urls import WEB, Url
 from ladle._storage.remote.web import WebStore
+from ladle._threads import parallel_map
 
 _KINDS: dict[str, type[Store]] = {"s3": S3Store, "s3a": S3Store} | dict.fromkeys(WEB, WebStore)
 
@@ -39,9 +39,11 @@ class Stores:
     def read(self, urls: list[Url], hints: Hints, split_structured: bool) -> dict[Url, Listed]:
         stores = {url: self._store(url) for url in urls}
         with_raw = hints.dtype is not None
-        listings = together(lambda url: list_objects(stores[url], url, with_raw), urls)
+        listings = parallel_map(
+            lambda url: list_objects(stores[url], url, with_raw), urls, CONNECTIONS
+        )
         everything = [one for found, _ in listings for one in found]
-        shards = iter(together(lambda one: _shard(one, hints), everything))
+        shards = iter(parallel_map(lambda one: _shard(one, hints), everything, CONNECTIONS))
         shards = map(split, shards) if split_structured else shards
         return {
             url: Listed(

@@ -29,9 +29,12 @@ class Holders(list[Holder]):
 
 
 class Stack:
-    def __init__(self, holders: Holders, hints: Hints, pads: Callable[[str], bool]) -> None:
+    def __init__(
+        self, holders: Holders, hints: Hints, pads: Callable[[str], bool], are_offsets: bool
+    ) -> None:
         self._holders, self._hints, self._pads = holders, hints, pads
-        self.unequal: list[str] = []  # fields whose column has a segment for each row
+        self._common = _common_offsets if are_offsets else common_field
+        self.unequal: set[str] = set()  # fields whose column has a segment for each row
         self._columns: dict[str, _GrowingColumn] = {}
         self._first_name = ""
         self._without_rows: list[Piece] = []
@@ -54,12 +57,14 @@ class Stack:
         if not self._columns:
             self._first_name = shard_name
             by_file = self._hints.row_per_file and shard_name != IN_MEMORY
-            self.unequal = [
+            self.unequal = {
                 name
                 for name in fields
                 if by_file and self._pads(name) and fields[name][0].form.shape
-            ]
-            self._columns = {name: _GrowingColumn(name, self._holders, by_file) for name in fields}
+            }
+            self._columns = {
+                name: _GrowingColumn(name, self._holders, by_file, self._common) for name in fields
+            }
             for piece in self._without_rows:
                 self._note_without_rows(piece)
         if not rows:  # np.save of an empty list gives float64 (0,), whatever the others hold
@@ -87,8 +92,14 @@ class Stack:
 
 
 class _GrowingColumn:
-    def __init__(self, name: str, holders: Holders, by_file: bool) -> None:
-        self._name, self._holders, self._by_file = name, holders, by_file
+    def __init__(
+        self,
+        name: str,
+        holders: Holders,
+        by_file: bool,
+        common: Callable[[Field, Field], Field | None],
+    ) -> None:
+        self._name, self._holders, self._by_file, self._common = name, holders, by_file, common
         self._empty: Form | None = None
         self._is_unequal = False
         self._field: Field | None = None
@@ -126,7 +137,7 @@ class _GrowingColumn:
     def _admit(self, shard_name: str, field: Field) -> None:
         if self._field is None:
             self._field, self._first_name = field, shard_name
-        elif common := common_field(self._field, field):
+        elif common := self._common(self._field, field):
             self._field = common
         else:
             other = "an earlier array in it" if shard_name == self._first_name else self._first_name
@@ -151,6 +162,14 @@ class _GrowingColumn:
         table = np.array(self._table, np.int64).reshape(-1, 5)
         segments, form_of = table[:, :3].copy(), table[:, 4].copy()
         return Column(self._field, starts_of(table[:, 3]), segments, tuple(self._forms), form_of)
+
+
+def _common_offsets(one: Field, other: Field) -> Field | None:
+    """Writers pick the width of offsets shard by shard, and users never see it."""
+    are_integers = {one.dtype.kind, other.dtype.kind} <= {"i", "u"} and one.shape == other.shape
+    return common_field(one, other) or (
+        Field(np.dtype(np.int64), one.shape) if are_integers else None
+    )
 
 
 def _differ_in_length(one: Field, other: Field) -> bool:

@@ -10,8 +10,12 @@ import numpy as np
 from ladle._grouping import groups
 from ladle._native import kernel, twin
 from ladle._order.blocks import BlockShuffle, BlockSizes, Draws
-from ladle._permutation import Purpose, derive_key
+from ladle._permutation import MOST_ROWS, Purpose, derive_key
 from ladle._types import Index
+
+_MANY_ROWS = 64
+# Following a source's windows takes Python time for each read, however few rows it gives to it.
+_MOST_FOLLOWED = 256
 
 
 def apportion(length: int, weights: Sequence[Fraction]) -> list[int]:
@@ -52,22 +56,37 @@ class Blend:
 
     def __call__(self, positions: Index) -> Index:
         if isinstance(self._shuffle, BlockSizes):
-            return self._by_blocks(positions)
+            return self._by_blocks(positions, self._shuffle)
         kernel.blend(positions, self._sources, self._phase_key, self._shuffle)
         return positions
 
-    def _by_blocks(self, positions: Index) -> Index:
+    def _by_blocks(self, positions: Index, sizes: BlockSizes) -> Index:
         # Sources that are exactly as long as their counts reveal each position's source and draw.
         counts = self._sources[:, 0]
         starts, zeros = np.cumsum(counts) - counts, np.zeros_like(counts)
         plain = np.column_stack([counts, starts, counts, zeros, zeros, zeros])
         kernel.blend(positions, plain, self._phase_key, False)
-        for source, slots in groups(np.searchsorted(starts, positions, "right") - 1):
+        sources = np.searchsorted(starts, positions, "right") - 1
+        # Python for each source pays only if the source has many of the positions, in one cycle.
+        in_call = np.minimum(np.bincount(sources, minlength=len(counts)), self._sources[:, 2])
+        sources_or_rest = np.where(in_call >= _MANY_ROWS, np.arange(len(counts)), -1)[sources]
+        for source, slots in groups(sources_or_rest):
+            if source < 0:
+                turns = positions[slots] - starts[sources[slots]]
+                positions[slots] = self._one_by_one(sources[slots], turns, sizes)
+                continue
             first, length, drawn = self._sources[source, 1:4].tolist()
             laps, draws = np.divmod(positions[slots] - starts[source] + drawn, length)
             for lap, some in groups(laps):
                 positions[slots[some]] = first + self._blocks(source, lap)(draws[some])
         return positions
+
+    def _one_by_one(self, sources: Index, turns: Index, sizes: BlockSizes) -> Index:
+        _, firsts, lengths, drawn, cycles, keys = self._sources.take(sources, axis=0).T.copy()
+        laps, rows = np.divmod(turns + drawn, lengths)
+        cycle_keys = twin.stream(keys.view(np.uint64), cycles + laps)
+        kernel.block_rows(rows, lengths, cycle_keys, *(min(size, MOST_ROWS) for size in sizes))
+        return np.asarray(firsts + rows)
 
     def _blocks(self, source: int, lap: int) -> BlockShuffle:
         """The shuffle of the cycle that comes `lap` after the one in which this epoch begins."""
@@ -80,9 +99,12 @@ class Blend:
         return latest[1]
 
     def draws(self, first: int, last: int) -> list[Draws]:
-        """By proportion, which the turns keep to within a few rows."""
+        """For the sources with the largest shares. By proportion, as the turns nearly are."""
         found, total = [], int(self._sources[:, 0].sum())
-        for source, (count, first_row, length, drawn) in enumerate(self._sources[:, :4].tolist()):
+        for source in np.sort(
+            np.argsort(-self._sources[:, 0], kind="stable")[:_MOST_FOLLOWED]
+        ).tolist():
+            count, first_row, length, drawn = self._sources[source, :4].tolist()
             if not count:
                 continue
             lap, end = divmod(drawn + min((last + 1) * count // total, count - 1), length)

@@ -1,5 +1,6 @@
 """The files behind a dataset: a description that pickles, and is opened in each process."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,9 +13,9 @@ from ladle._storage.leases import Lease
 from ladle._storage.ranges import Table
 from ladle._storage.remote.store import RemoteFile
 from ladle._storage.remote.table import RemoteTable
-from ladle._storage.table import FileTable, Stamp
+from ladle._storage.table import FileTable, Stamp, changed
 from ladle._storage.unpack import Packed
-from ladle._types import Array, Index
+from ladle._types import Array, Index, PathFilter
 
 
 class Plain(NamedTuple):
@@ -81,6 +82,18 @@ class FileSet:
         ):
             opened = self._opened = self._open()
         return opened.table
+
+    def check(self, also: PathFilter | None) -> None:
+        """`also` may be slow, so it is asked only about files that have changed."""
+        self.table().sweep()
+        if also is None:
+            return
+        for number, (path, stamp) in enumerate(zip(self.paths, self.stamps.tolist(), strict=True)):
+            with contextlib.suppress(OSError):
+                if number in self.special or Stamp.of(os.stat(path)) == tuple(stamp):
+                    continue
+            if also(path):
+                raise changed(path, Stamp(*stamp))
 
     def _open(self) -> _Opened:
         sources: list[str | Array] = list(self.paths)

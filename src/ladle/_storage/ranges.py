@@ -7,6 +7,7 @@ import numpy as np
 
 from ladle._errors import DataError
 from ladle._native import kernel, twin
+from ladle._storage import tuning
 from ladle._types import Array, Index
 
 # A row for each range: the file's number, the offset, the bytes, and their place in an output.
@@ -95,9 +96,9 @@ def gather_by_ranges(
 def cook(stored: Array, row_bytes: int, recipe: twin.PlainRecipe, out: Array) -> None:
     """Apply a recipe to the bytes of rows that lie in memory."""
     rows = len(stored) // row_bytes
-    files = kernel.open_files((stored.data,), np.zeros((1, 4), np.int64), True)
+    files = kernel.open_files((stored.data,), np.zeros((1, 4), np.int64), True, np.zeros(1, bool))
     column = np.array([0, rows]), np.array([[0, 0, row_bytes]]), row_bytes, out, recipe
-    fault = kernel.gather(files, np.arange(rows), [column], False)
+    fault = tuning.gather(files, np.arange(rows), [column], False)
     if fault and fault[1]:
         raise MemoryError
     if fault:

@@ -1,13 +1,12 @@
 """Puts many reads in flight for files that are not in memory."""
 
-import functools
 import resource
-from typing import Any
 
 import numpy as np
 
 from ladle._memory import available_memory, can_stay_cached
 from ladle._native import kernel
+from ladle._storage.mappings import Mappings
 from ladle._storage.ranges import Ranges, merged
 from ladle._types import Index
 
@@ -26,15 +25,18 @@ def disk_activity() -> int:
 class ReadAhead:
     """Threads share one without a lock: a lost update only changes a hint."""
 
-    def __init__(self, files: Any, sizes: Index) -> None:
+    def __init__(self, files: Mappings, sizes: Index) -> None:
         self._files, self._sizes = files, sizes
         self._total = int(sizes.sum())
         self._requests = 0
+        self._fits: bool | None = None
 
-    @functools.cached_property
+    @property
     def fits(self) -> bool:
         """Whether all the files can stay in the page cache."""
-        return self._total < 2**24 or can_stay_cached(self._total, available_memory())
+        if self._fits is None:
+            self._fits = self._total < 2**24 or can_stay_cached(self._total, available_memory())
+        return self._fits
 
     def start(self, ranges: Ranges) -> None:
         """For scattered rows."""
@@ -52,12 +54,12 @@ class ReadAhead:
             return self._advise(merged(ranges, _GAP))
         # The system spares pages that have been used, and would evict those still to be used.
         if not self.fits:
-            kernel.advise(self._files, merged(ranges, 0), False)
+            kernel.advise(self._files.for_reading(), merged(ranges, 0), False)
         return False
 
     def _advise(self, ranges: Ranges) -> bool:
         before = disk_activity()
-        kernel.advise(self._files, ranges, True)
+        kernel.advise(self._files.for_reading(), ranges, True)
         return disk_activity() != before
 
     def _fill_around(self, ranges: Ranges) -> None:
@@ -72,5 +74,5 @@ class ReadAhead:
             np.arange(len(extents)) - (counts.cumsum() - counts).repeat(counts)
         ) * _EXTENT
         extents[:, 2] = (self._sizes[extents[:, 0]] - extents[:, 1]).clip(max=_EXTENT)
-        kernel.load(self._files, extents)
-        kernel.advise(self._files, extents, True)
+        kernel.load(self._files.for_reading(), extents)
+        kernel.advise(self._files.for_reading(), extents, True)

@@ -10,6 +10,8 @@ import numpy as np
 
 from ladle._errors import DataError
 from ladle._native import kernel, twin
+from ladle._storage import tuning
+from ladle._storage.mappings import Mappings
 from ladle._storage.ranges import Ranges, column_ranges, gather_by_ranges, in_file_order
 from ladle._storage.readahead import ReadAhead, disk_activity
 from ladle._types import Array, Index
@@ -42,17 +44,14 @@ class FileTable:
 
     def __init__(self, sources: Sequence[str | Array], stamps: Index, mmap: bool = True) -> None:
         self._sources, self._stamps, self._mmap = sources, stamps, mmap
-        self._handle = self._opened(mmap)
-        self._read_ahead = ReadAhead(self._handle, stamps[:, 0])
-        self._is_cold = any(isinstance(source, str) for source in sources)
-
-    def _opened(self, mmap: bool) -> Any:
-        sources = (os.fsencode(one) if isinstance(one, str) else one.data for one in self._sources)
-        return kernel.open_files(tuple(sources), self._stamps, mmap)
-
-    @functools.cached_property
-    def _unmapped(self) -> Any:
-        return self._opened(False) if self._mmap else self._handle
+        names = tuple(os.fsencode(one) if isinstance(one, str) else one.data for one in sources)
+        paths, was_read = sum(isinstance(one, bytes) for one in names), np.zeros(len(names), bool)
+        # It maps nothing, but shares the record of which files were read, and so can check them.
+        self._unmapped = kernel.open_files(names, stamps, False, was_read)
+        opened = functools.partial(kernel.open_files, names, stamps, mmap, was_read)
+        self._mapped = Mappings(opened, paths if mmap else 0)
+        self._read_ahead = ReadAhead(self._mapped, stamps[:, 0])
+        self._is_cold = paths > 0
 
     def _reads_plainly(self, planned: bool) -> bool:
         # Under memory pressure, mapped pages push out those that were read ahead and not yet used.
@@ -63,7 +62,7 @@ class FileTable:
         planned = planned or (self._is_cold and self._mmap and _lie_together(index))
         if self._reads_plainly(planned):
             gather_by_ranges(self, index, columns, planned)
-        elif not self._read_mapped(kernel.gather, (index, columns), planned, column_ranges):
+        elif not self._read_mapped(tuning.gather, (index, columns), planned, column_ranges):
             self.gather(index, columns, planned)
 
     def copy(self, ranges: Ranges, out: Array, planned: bool = False) -> None:
@@ -83,8 +82,9 @@ class FileTable:
         ranges_in: Callable[[Any, Any], Ranges],
     ) -> bool:
         """Returns False if it gave up, on finding that the table has gone cold."""
+        handle = self._mapped.for_reading()
         if not self._is_cold:
-            fault = read(self._handle, *request, True)
+            fault = read(handle, *request, True)
             if fault and fault[0] == twin.COLD:
                 self._is_cold = True
                 return False
@@ -93,7 +93,7 @@ class FileTable:
         before = disk_activity()
         if not planned:
             self._read_ahead.start(ranges_in(*request))
-        self._raise(read(self._handle, *request, False))
+        self._raise(read(handle, *request, False))
         self._is_cold = disk_activity() != before or kernel is twin  # which never finds out
         return True
 
@@ -107,7 +107,7 @@ class FileTable:
         self._is_cold = disk_activity() != before or not self._mmap
 
     def sweep(self) -> None:
-        self._raise(kernel.sweep(self._handle))
+        self._raise(kernel.sweep(self._unmapped))
 
     def _raise(self, fault: twin.Fault | None) -> None:
         if fault:

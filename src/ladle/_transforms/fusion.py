@@ -9,13 +9,16 @@ from ladle._arguments import field_names
 from ladle._dataset.fields import Field
 from ladle._dataset.recipes import Recipe, apply_recipes
 from ladle._order.epoch import ROW_KEYS, SEED
+from ladle._transforms.draws import take_places
 from ladle._types import Allocate, Batch, Index
 
 FieldNames = str | Iterable[str] | None
+Place = int | Index  # of a use among those of its kind: one for all rows, or one for each
 
 
 class BuiltIn:
     _least_axes = 0  # of a row that it can work on
+    _random_kind = ""  # shared by transforms that would draw the same numbers at the same place
 
     def __init__(self, field: FieldNames, channels_last: bool | None = None, **shown: Any) -> None:
         if not isinstance(channels_last, bool | None):
@@ -30,10 +33,12 @@ class BuiltIn:
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
         """A new batch. The arrays of the one given are left as they are."""
-        return run_steps([Step(self, 0)], dict(batch), np.empty)
+        is_random = self._random_kind and SEED in batch
+        place = take_places(self._random_kind, batch[SEED]) if is_random else 0
+        return run_steps([Step(self, place)], dict(batch), np.empty)
 
     def _extend(
-        self, recipes: dict[str, Recipe], seeds: Index | None, place: int
+        self, recipes: dict[str, Recipe], seeds: Index | None, place: Place
     ) -> dict[str, Recipe | None]:
         """Add this transform to the recipes of its fields."""
         raise NotImplementedError
@@ -75,7 +80,7 @@ class BuiltIn:
 
 class Step(NamedTuple):
     transform: BuiltIn
-    place: int  # among the list's transforms of the same kind, which keeps their draws apart
+    place: Place
 
 
 def fuse(

@@ -9,7 +9,7 @@ from ladle._arguments import height_and_width
 from ladle._dataset.recipes import Recipe, height_axis
 from ladle._native.twin import stream
 from ladle._order.epoch import SEED
-from ladle._transforms.fusion import BuiltIn, FieldNames
+from ladle._transforms.fusion import BuiltIn, FieldNames, Place
 from ladle._types import Array, Index
 
 _TOP, _LEFT, _FLIP, _DRAWS = range(4)
@@ -18,11 +18,11 @@ _TOP, _LEFT, _FLIP, _DRAWS = range(4)
 class _Geometric(BuiltIn):
     _least_axes = 2
 
-    def _draw(self, seeds: Index | None, place: int, which: int) -> Array:
+    def _draw(self, seeds: Index | None, place: Place, which: int) -> Array:
         """A number from 0 up to 1 for each row."""
         if seeds is None:
             raise ValueError(f"{self} needs a batch from a Loader, with its {SEED!r} key.")
-        bits = stream(seeds.astype(np.uint64), np.array([place * _DRAWS + which]))
+        bits = stream(seeds.astype(np.uint64), np.atleast_1d(place * _DRAWS + which))
         return np.asarray((bits >> np.uint64(11)) * 2.0**-53)
 
 
@@ -37,6 +37,7 @@ class RandomCrop(_Geometric):
     """
 
     __module__ = "ladle.transforms"
+    _random_kind = "crop"
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class RandomCrop(_Geometric):
         super().__init__(field, channels_last, size=size, padding=padding)
 
     def _extend(
-        self, recipes: dict[str, Recipe], seeds: Index | None, place: int
+        self, recipes: dict[str, Recipe], seeds: Index | None, place: Place
     ) -> dict[str, Recipe | None]:
         last = {name: self._is_channels_last(name, one.result) for name, one in recipes.items()}
         sides = {
@@ -83,6 +84,7 @@ class RandomFlip(_Geometric):
     """
 
     __module__ = "ladle.transforms"
+    _random_kind = "flip"
 
     def __init__(
         self, p: float = 0.5, field: FieldNames = None, *, channels_last: bool | None = None
@@ -95,7 +97,7 @@ class RandomFlip(_Geometric):
         super().__init__(field, channels_last, p=p)
 
     def _extend(
-        self, recipes: dict[str, Recipe], seeds: Index | None, place: int
+        self, recipes: dict[str, Recipe], seeds: Index | None, place: Place
     ) -> dict[str, Recipe | None]:
         which = self._draw(seeds, place, _FLIP) < self._p
         return {

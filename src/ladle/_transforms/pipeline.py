@@ -1,7 +1,6 @@
 """A loader's list of transforms: what fuses into the read, and what runs on each batch after it."""
 
 import collections
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from ladle._batches import rows_of
 from ladle._dataset.fields import Field, field_bytes, usual_shape
 from ladle._dataset.recipes import Recipe
 from ladle._order.epoch import INDEX, ROW_KEYS, SEED
+from ladle._transforms.draws import Counts, Draws, transforming
 from ladle._transforms.fusion import BuiltIn, Step, fuse, run_steps
 from ladle._transforms.sequences import SequenceEdit, run_edits
 from ladle._types import Allocate, Batch, Index
@@ -32,7 +32,7 @@ _Stage = Transform | _Steps | _Edits
 
 class Pipeline:
     def __init__(self, transform: Any, fields: dict[str, Field]) -> None:
-        self._stages, self._fields = _stages(transform), fields
+        (self._stages, self._taken), self._fields = _stages(transform), fields
         self.is_empty = not self._stages
         self.is_ragged = any(field._is_ragged for field in fields.values())
         self._fused: Sequence[Step] = ()
@@ -45,6 +45,7 @@ class Pipeline:
                 self._fixed = recipes
             fields = fields | {name: recipe.result for name, recipe in recipes.items()}
         self.is_all_fused = not self._stages
+        self.is_plain = self.is_all_fused and not self._taken  # so `finish` would change nothing
         self.row_bytes = sum(map(field_bytes, fields.values()))
         self._try_on_no_rows(fields)
 
@@ -61,10 +62,17 @@ class Pipeline:
     def recipes(self, seeds: Index) -> dict[str, Recipe]:
         return self._fixed or fuse(self._fused, self._fields, seeds)[0]
 
-    def finish(self, batch: Batch, allocate: Allocate) -> Batch:
-        for stage in self._stages:
-            batch = _run(stage, batch, allocate)
-        return {name: _tidy(values) for name, values in batch.items()} if self._stages else batch
+    def finish(self, batch: Batch, allocate: Allocate) -> tuple[Batch, Counts]:
+        """The batch to deliver, and the places that random transforms have taken in it."""
+        counts = self._taken
+        if self._stages:
+            with transforming(draws := Draws(counts)):
+                for stage in self._stages:
+                    batch = _run(stage, batch, allocate)
+            batch, counts = {name: _tidy(values) for name, values in batch.items()}, draws.counts()
+        if counts and isinstance(batch[SEED], np.ndarray):
+            batch[SEED] = batch[SEED].copy()  # later calls know the batch by this memory
+        return batch, counts
 
 
 def _run(stage: _Stage, batch: Batch, allocate: Allocate) -> Batch:
@@ -75,10 +83,11 @@ def _run(stage: _Stage, batch: Batch, allocate: Allocate) -> Batch:
     return _checked_call(stage, batch)
 
 
-def _stages(transform: Any) -> list[_Stage]:
-    """Users' functions, with the runs of built-in transforms between them as lists."""
+def _stages(transform: Any) -> tuple[list[_Stage], Counts]:
+    """Users' functions, with the runs of built-in transforms between them as lists; and the
+    places that the random ones among those take."""
     given: Sequence[Any] = transform if isinstance(transform, list | tuple) else [transform]
-    places: dict[type, itertools.count[int]] = collections.defaultdict(itertools.count)
+    taken: collections.Counter[str] = collections.Counter()
     stages: list[Any] = []
     for one in () if transform is None else given:
         function("transform", one)
@@ -87,7 +96,8 @@ def _stages(transform: Any) -> list[_Stage]:
         # A subclass that has a __call__ of its own is a user's function.
         run: _Steps | _Edits
         if type(one).__call__ is BuiltIn.__call__:
-            run = _Steps([Step(one, next(places[type(one)]))])
+            run = _Steps([Step(one, taken[one._random_kind])])
+            taken[one._random_kind] += bool(one._random_kind)
         elif type(one).__call__ is SequenceEdit.__call__:
             run = _Edits([one])
         else:
@@ -97,7 +107,7 @@ def _stages(transform: Any) -> list[_Stage]:
             stages[-1] += run
         else:
             stages.append(run)
-    return stages
+    return stages, dict(+taken)
 
 
 def _checked_call(transform: Transform, batch: Batch) -> Batch:

@@ -4,12 +4,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ladle._dataset.recipes import Recipe, channel_axis
-from ladle._transforms.fusion import BuiltIn, FieldNames
+from ladle._transforms.fusion import BuiltIn, FieldNames, Place
 from ladle._types import Index
 
 
 class Normalize(BuiltIn):
-    """(value - mean) / std as float32, for each channel. uint8 is first scaled to 0..1.
+    """(value - mean) / std for each channel, computed in float64 and rounded to float32.
+
+    uint8 is first scaled to 0..1.
 
     Args:
         mean: One number, or one a channel. In a row of one axis, each value is a channel.
@@ -33,16 +35,15 @@ class Normalize(BuiltIn):
             raise ValueError(f"mean has {means.size} numbers, but std has {stds.size}.")
         if not (np.isfinite(means).all() and np.isfinite(stds).all() and (stds > 0).all()):
             raise ValueError(f"mean must be finite and std above 0, not {mean!r} and {std!r}.")
-        self._shift = (-means / stds).astype(np.float32)
-        self._scale = np.broadcast_to(1 / stds, self._shift.shape)
+        self._means, self._stds = np.array(np.broadcast_arrays(means, stds))
         super().__init__(field, channels_last, mean=mean, std=std)
 
     def _extend(
-        self, recipes: dict[str, Recipe], seeds: Index | None, place: int
+        self, recipes: dict[str, Recipe], seeds: Index | None, place: Place
     ) -> dict[str, Recipe | None]:
         extended = {}
         for name, recipe in recipes.items():
-            field, channels = recipe.result, len(self._shift)
+            field, channels = recipe.result, len(self._means)
             last = channels > 1 and self._is_channels_last(name, field)
             if channels > 1 and field.shape[channel_axis(field, last) :][:1] != (channels,):
                 raise ValueError(
@@ -52,8 +53,8 @@ class Normalize(BuiltIn):
                 )
             if field.dtype.kind == "c":
                 raise ValueError(f"Normalize gives real numbers, but {name!r} is {field.dtype}.")
-            scale = self._scale / (255 if field.dtype == np.uint8 else 1)
-            extended[name] = recipe.scaled(scale.astype(np.float32), self._shift, last)
+            unit = 255 if field.dtype == np.uint8 else 1
+            extended[name] = recipe.scaled(self._means * unit, self._stds * unit, last)
         return extended
 
 
@@ -73,6 +74,6 @@ class Cast(BuiltIn):
         super().__init__(field, dtype=str(self._dtype))
 
     def _extend(
-        self, recipes: dict[str, Recipe], seeds: Index | None, place: int
+        self, recipes: dict[str, Recipe], seeds: Index | None, place: Place
     ) -> dict[str, Recipe | None]:
         return {name: recipe.cast(self._dtype) for name, recipe in recipes.items()}

@@ -12,7 +12,7 @@ from ladle._dataset.dataset import Dataset
 from ladle._dataset.recipes import apply_recipes
 from ladle._dataset.source import Partition, Reading, Traits
 from ladle._errors import DataError
-from ladle._types import Array, Batch, Index
+from ladle._types import Array, Batch, Index, PathFilter
 from ladle._wrapping import generators, items
 
 _LIVE_ITEMS = 256  # more at once leave the processor's cache, and wake the garbage collector
@@ -41,7 +41,7 @@ def wrap(dataset: Any, fields: str | Iterable[str] | Mapping[str, str] | None = 
 class WrappedSource:
     def __init__(self, dataset: Any, wanted: dict[str, str] | None, renames: bool) -> None:
         self._dataset, self._length = dataset, len(dataset)
-        with generators.alone(), generators.restored():
+        with generators.lock, generators.restored():
             (first, drew), (second, _) = (self._probe(seed) for seed in (0, 1))
         self._keys = items.find_keys(first, wanted, renames)
         self.fields = {
@@ -68,7 +68,7 @@ class WrappedSource:
             seeds = secrets.randbits(62) + np.arange(len(index))
         batch = reading.empty_batch(self.fields, len(index))
         draws = self._draws  # read once: if another thread changed it, both loops could be skipped
-        with generators.alone(), generators.restored():
+        with generators.lock, generators.restored():
             if len(index) and not draws:
                 # Rows that draw nothing need no seeds of their own, and can be asked for together.
                 has_drawn = generators.watch(generators.seeds_for(seeds[:1])[0])
@@ -109,7 +109,7 @@ class WrappedSource:
     def partitions(self) -> list[Partition]:
         return [Partition([""], np.array([0, self._length], np.int64))]
 
-    def check(self) -> None:
+    def check(self, also: PathFilter | None = None) -> None:
         if len(self._dataset) != self._length:
             raise DataError(
                 f"The wrapped dataset had {self._length:,} rows and now has "

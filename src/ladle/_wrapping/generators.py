@@ -1,21 +1,21 @@
 """The global random generators of Python, NumPy and, once it is imported, PyTorch."""
 
-import os
 import random
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from ladle._fork import ForkSafeLock
 from ladle._native.twin import stream
 from ladle._types import Index
 
 # ruff: noqa: NPY002  (the global generator is the very thing that users' transforms draw from)
 
-_locks: dict[int, threading.RLock] = {}  # by process, since a fork may copy one that is held
+# For whoever seeds the generators, which all the threads of a process share.
+lock = ForkSafeLock()
 
 
 def seeds_for(row_seeds: Index) -> list[list[int]]:
@@ -45,11 +45,6 @@ def _draw() -> tuple[Any, ...]:
     torch = sys.modules.get("torch")
     theirs = torch and torch.empty((), dtype=torch.int64, device="cpu").random_().item()
     return random.random(), np.random.random(), theirs
-
-
-def alone() -> threading.RLock:
-    """For whoever seeds the generators, which all the threads of a process share."""
-    return _locks.setdefault(os.getpid(), threading.RLock())
 
 
 def keep_dask_off() -> None:

@@ -1,18 +1,24 @@
 """From arrays to tensors on a device."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ladle._loader.handover import Handover
-from ladle._types import Allocate, Array, Batch
+from ladle._types import Allocate, Batch
 
 _TENSOR_CHARS = frozenset("?bBhHiIlLqQefdFD")
 # A chunk of more batches waits as arrays, which the garbage collector ignores. Thousands of waiting
 # tensors would reach its oldest generation, and set off full collections of 0.1 s each.
 _GROUP = 32
+_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+
+def has_tensor_type(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype.char in _TENSOR_CHARS
 
 
 def as_tensors(batch: Batch) -> Batch:
@@ -23,18 +29,29 @@ def as_tensors(batch: Batch) -> Batch:
         pass
     # PyTorch refuses NumPy's second name for uint64, ulonglong, which the view replaces.
     return {
-        name: torch.from_numpy(values.view(values.dtype.str))
-        if isinstance(values, np.ndarray) and values.dtype.char in _TENSOR_CHARS
-        else values
+        name: torch.from_numpy(values.view(values.dtype.str)) if has_tensor_type(values) else values
         for name, values in batch.items()
     }
 
 
-def moved(batch: Batch, device: torch.device, **options: Any) -> Batch:
+def moved(batch: Batch, device: torch.device) -> Batch:
     return {
-        name: values.to(device, **options) if isinstance(values, torch.Tensor) else values
+        name: _supported(name, values, device).to(device) if torch.is_tensor(values) else values
         for name, values in batch.items()
     }
+
+
+def _supported(name: str, values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if device.type != "mps" or values.dtype not in _ON_MPS:
+        return values
+    narrow = str(_ON_MPS[values.dtype]).removeprefix("torch.")
+    warnings.warn(
+        f"MPS has no {values.dtype}, so the field {name!r} is rounded to {narrow}. To choose that "
+        f'yourself, add ladle.transforms.Cast("{narrow}", field={name!r}); for large values such '
+        "as timestamps, Normalize.",
+        stacklevel=1,
+    )
+    return values.type(_ON_MPS[values.dtype])
 
 
 class TensorHandover(Handover):
@@ -42,52 +59,17 @@ class TensorHandover(Handover):
         super().__init__(allocate)
         self._device = device
 
-    def prepare(self, batches: list[Batch]) -> list[Batch]:
+    def prepare(self, batches: Sequence[Batch]) -> Sequence[Batch]:
         return batches if len(batches) > _GROUP else list(map(as_tensors, batches))
 
-    def deliver(self, batches: list[Batch]) -> Iterator[Batch]:
+    def deliver(self, batches: Sequence[Batch]) -> Iterator[Batch]:
         tensors = _converted_in_groups(batches) if len(batches) > _GROUP else iter(batches)
         if (device := self._device) is None:
             return tensors
         return (moved(batch, device) for batch in tensors)
 
 
-def _converted_in_groups(batches: list[Batch]) -> Iterator[Batch]:
+def _converted_in_groups(batches: Sequence[Batch]) -> Iterator[Batch]:
     """One at a time would cost several times as much, since a training step cools the caches."""
     for first in range(0, len(batches), _GROUP):
         yield from list(map(as_tensors, batches[first : first + _GROUP]))
-
-
-class CudaHandover(Handover):
-    """Worker threads copy on a side stream, while the consumer's stream computes."""
-
-    def __init__(self, allocate: Allocate, device: torch.device) -> None:
-        super().__init__(allocate)
-        self._device = device
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-    def prepare(self, batches: list[Batch]) -> list[Batch]:
-        copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            try:
-                return [moved(as_tensors(one), self._device, non_blocking=True) for one in batches]
-            finally:
-                # `batches` keeps the pinned buffers out of the pool until the copies have ended.
-                copied.record(self._stream)
-                copied.synchronize()
-
-    def deliver(self, batches: list[Batch]) -> Iterator[Batch]:
-        return map(self._recorded, batches)
-
-    def _recorded(self, batch: Batch) -> Batch:
-        # Or the allocator could give this memory to the next copy while the consumer reads it.
-        consumer = torch.cuda.current_stream(self._device)
-        for values in batch.values():
-            if isinstance(values, torch.Tensor):
-                values.record_stream(consumer)
-        return batch
-
-
-def pinned_memory(device: torch.device, size: int) -> Array:
-    with torch.cuda.device(device):  # or a worker thread would open a context on GPU 0
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()

@@ -1,6 +1,5 @@
 """The Loader that yields tensors, and its counterpart of split_batch."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,10 +8,10 @@ import torch
 import ladle
 from ladle._batches import count_rows
 from ladle._dataset.mixture import Mixture
-from ladle._loader.buffers import BufferPool
 from ladle._loader.handover import Handover
 from ladle._types import Batch
-from ladle.torch._handover import CudaHandover, TensorHandover, as_tensors, moved, pinned_memory
+from ladle.torch._cuda import CudaHandover
+from ladle.torch._handover import TensorHandover, as_tensors, moved
 
 Device = torch.device | str | int
 
@@ -48,8 +47,7 @@ class Loader(ladle.Loader):
         if device.index is None:  # each thread has a current device of its own
             device = torch.device("cuda", torch.cuda.current_device())
         if device not in self._to_gpu:
-            pinned = BufferPool(self._spare_buffers, functools.partial(pinned_memory, device))
-            self._to_gpu[device] = CudaHandover(pinned, device)
+            self._to_gpu[device] = CudaHandover(self._spare_bytes(), device)
         return self._to_gpu[device]
 
 

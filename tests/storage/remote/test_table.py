@@ -9,7 +9,7 @@ import uuid
 import fsspec
 import numpy as np
 import pytest
-from making import assert_same, column, npy_bytes, numbered
+from making import assert_ctrl_c_ends, assert_same, column, npy_bytes, numbered
 
 import ladle
 from ladle._cli import main
@@ -43,6 +43,42 @@ def assert_epoch(loader, rows, each_step=lambda: None):
         seen.append(batch["_index"])
         each_step()
     assert sorted(np.concatenate(seen)) == list(range(len(rows)))
+
+
+@pytest.mark.parametrize(
+    "reading",
+    ["ladle.open(url)", "list(ladle.Loader(ds, 9, shuffle='block'))", "ds.filter(print)"],
+)
+def test_ctrl_c_does_not_wait_for_a_silent_server(bucket, proxy, tmp_path, reading):
+    bucket.put_shards(3, 2000)
+    code = f"""
+        import ladle, pathlib, signal, sys
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        ds = ladle.open(url := sys.argv[1])
+        pathlib.Path(sys.argv[2]).touch()
+        {reading}
+    """
+    is_silent = threading.Event()
+
+    def fall_silent(request):
+        if request.span and (tmp_path / "opened").exists():
+            is_silent.set()
+            proxy.closing.wait()
+
+    proxy.fault = fall_silent
+    assert_ctrl_c_ends(code, bucket.url, tmp_path / "opened", when=lambda _: is_silent.wait(60))
+
+
+def test_an_object_that_is_refused_fails_its_own_step_and_no_earlier_one(
+    bucket, proxy, monkeypatch
+):
+    monkeypatch.setattr("ladle._storage.remote.downloads.CONNECTIONS", 1)
+    bucket.put_shards(6, 100)
+    loader, seen = ladle.Loader(ladle.open(bucket.url), 10, workers=4), []
+    proxy.fault = lambda request: 403 if request.span and "/4.npy" in request.target else None
+    with pytest.raises(PermissionError, match=r"4\.npy"):
+        seen.extend(loader)
+    assert column(seen).tolist() == list(range(400))
 
 
 def test_only_what_is_read_is_downloaded_and_only_once(bucket, proxy, capsys):

@@ -103,6 +103,29 @@ static PyObject *blend(PyObject *Py_UNUSED(module), PyObject *args) {
     return none_unless_error();
 }
 
+static PyObject *block_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer positions, lengths, keys;
+    long long block, window;
+    if (!PyArg_ParseTuple(args, "w*y*y*LL", &positions, &lengths, &keys, &block, &window)) return NULL;
+    const int64_t count = words(&positions);
+    if (require(count >= 0 && words(&lengths) == count && words(&keys) == count && block > 0 &&
+                    window >= block, "bad sizes")) {
+        int64_t *values = positions.buf, done = 0;
+        PyThreadState *thread = release_for(count * 256 /* hashes for each, as a rule */);
+        for (; done < count; done++) {
+            const int64_t position = values[done], length = ((int64_t *)lengths.buf)[done];
+            if (position < 0 || position >= length || length > INT64_C(1) << 62) break;
+            values[done] = ladle_block_row(position, length, ((uint64_t *)keys.buf)[done], block, window);
+        }
+        reacquire(thread);
+        require(done == count, "a value is out of range");
+    }
+    PyBuffer_Release(&positions);
+    PyBuffer_Release(&lengths);
+    PyBuffer_Release(&keys);
+    return none_unless_error();
+}
+
 static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer starts, values, found;
     if (!PyArg_ParseTuple(args, "y*y*w*", &starts, &values, &found)) return NULL;
@@ -158,12 +181,14 @@ static PyObject *stitch(PyObject *Py_UNUSED(module), PyObject *args) {
 typedef struct {
     ladle_files table;
     PyObject *sources; /* a tuple of bytes and memoryviews: it keeps paths and buffers in place */
+    Py_buffer was_read;
 } handle;
 
 static void close_files(PyObject *capsule) {
     handle *self = PyCapsule_GetPointer(capsule, CAPSULE);
     ladle_files_unmap(&self->table);
     Py_DECREF(self->sources);
+    PyBuffer_Release(&self->was_read);
     PyMem_Free(self->table.files);
     PyMem_Free(self);
 }
@@ -191,14 +216,16 @@ static int describe(ladle_file *file, PyObject *source, const int64_t *stamp, in
 
 static PyObject *open_files(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *sources, *capsule = NULL;
-    Py_buffer stamps;
+    Py_buffer stamps, was_read;
     int may_map;
-    if (!PyArg_ParseTuple(args, "O!y*p", &PyTuple_Type, &sources, &stamps, &may_map)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!y*pw*", &PyTuple_Type, &sources, &stamps, &may_map, &was_read))
+        return NULL;
     const Py_ssize_t count = PyTuple_Size(sources);
     handle *self = PyMem_Calloc(1, sizeof *self);
     ladle_file *files = PyMem_Calloc((size_t)count, sizeof *files);
     if (!self || !files) PyErr_NoMemory();
-    int ok = self && files && require(words(&stamps) == count * 4, "one stamp a source is needed");
+    int ok = self && files &&
+             require(words(&stamps) == count * 4 && was_read.len == count, "bad buffer sizes");
     for (Py_ssize_t i = 0; ok && i < count; i++)
         ok = describe(files + i, PyTuple_GetItem(sources, i), (int64_t *)stamps.buf + 4 * i,
                       may_map);
@@ -206,13 +233,31 @@ static PyObject *open_files(PyObject *Py_UNUSED(module), PyObject *args) {
     if (capsule) {
         self->table.files = files;
         self->table.count = count;
+        self->table.most_mappings = count;
+        self->table.was_read = was_read.buf;
+        self->was_read = was_read;
         self->sources = Py_NewRef(sources);
     } else {
+        PyBuffer_Release(&was_read);
         PyMem_Free(files);
         PyMem_Free(self);
     }
     PyBuffer_Release(&stamps);
     return capsule;
+}
+
+static PyObject *limit_mappings(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule;
+    long long most;
+    if (!PyArg_ParseTuple(args, "OL", &capsule, &most)) return NULL;
+    handle *self = PyCapsule_GetPointer(capsule, CAPSULE);
+    if (!self) return NULL;
+    self->table.most_mappings = most;
+    return PyLong_FromLongLong(self->table.mappings);
+}
+
+static PyObject *copy_methods(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLong(ladle_copy_methods());
 }
 
 static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *capsule) {
@@ -226,7 +271,7 @@ static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *capsule) {
     return report(failed, fault);
 }
 
-enum { STARTS, SEGMENTS, OUT, GEOMETRY, SCALE, SHIFT, BUFFERS };
+enum { STARTS, SEGMENTS, OUT, GEOMETRY, MEAN, STD, BUFFERS };
 
 typedef struct {
     Py_buffer buffers[BUFFERS];
@@ -238,18 +283,16 @@ static int parse_recipe(PyObject *tuple, int64_t rows, column_parts *parts, ladl
     long long n[8];
     int in_type, out_type;
     if (!PyArg_ParseTuple(tuple, "LLLLLLLLiiy*y*y*", n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6,
-                          n + 7, &in_type, &out_type, held + GEOMETRY, held + SCALE, held + SHIFT))
+                          n + 7, &in_type, &out_type, held + GEOMETRY, held + MEAN, held + STD))
         return 0;
     parts->recipe = (ladle_recipe){
         n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], in_type, out_type,
         held[GEOMETRY].len || !rows ? held[GEOMETRY].buf : NULL,
-        held[SCALE].buf, held[SHIFT].buf, held[SCALE].len / 4,
+        held[MEAN].buf, held[STD].buf, held[MEAN].len / 8,
     };
     column->recipe = &parts->recipe;
     return require((!held[GEOMETRY].len || words(held + GEOMETRY) == 3 * rows) &&
-                       held[SCALE].len == held[SHIFT].len &&
-                       (!held[SCALE].len ||
-                        ((uintptr_t)held[SCALE].buf | (uintptr_t)held[SHIFT].buf) % 4 == 0) &&
+                       words(held + MEAN) >= 0 && words(held + MEAN) == words(held + STD) &&
                        ladle_recipe_is_valid(column->recipe, column->row_bytes, &column->out_bytes),
                    "a recipe does not fit its column");
 }
@@ -274,22 +317,25 @@ static int parse_column(PyObject *tuple, int64_t rows, column_parts *parts, ladl
 static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule, *list;
     Py_buffer index;
-    int wary;
-    if (!PyArg_ParseTuple(args, "Oy*O!p", &capsule, &index, &PyList_Type, &list, &wary)) return NULL;
+    int wary, method = COPY_PLAIN;
+    if (!PyArg_ParseTuple(args, "Oy*O!p|i", &capsule, &index, &PyList_Type, &list, &wary, &method))
+        return NULL;
     const Py_ssize_t count = PyList_Size(list);
     const int64_t rows = words(&index);
     ladle_column *columns = PyMem_Calloc((size_t)count, sizeof *columns);
     column_parts *held = PyMem_Calloc((size_t)count, sizeof *held);
     handle *self = columns && held ? PyCapsule_GetPointer(capsule, CAPSULE) : NULL;
     if (!columns || !held) PyErr_NoMemory();
-    int ok = self && require(rows >= 0, "the index is not int64"), failed = 0;
+    int ok = self && require(rows >= 0, "the index is not int64") &&
+             require(method >= 0 && method < COPY_METHODS, "there is no such copy method");
+    int failed = 0;
     for (Py_ssize_t i = 0; ok && i < count; i++)
         ok = parse_column(PyList_GetItem(list, i), rows, held + i, columns + i);
     ladle_fault fault = {0, 0};
     if (ok) {
         ladle_guard_install();
         Py_BEGIN_ALLOW_THREADS
-        failed = ladle_gather(&self->table, index.buf, rows, columns, count, wary, &fault);
+        failed = ladle_gather(&self->table, index.buf, rows, columns, count, wary, method, &fault);
         Py_END_ALLOW_THREADS
     }
     for (Py_ssize_t i = 0; held && i < count; i++) /* releasing an unfilled buffer does nothing */
@@ -358,10 +404,13 @@ static PyMethodDef methods[] = {
     {"permute", permute, METH_VARARGS, NULL},
     {"deal", deal, METH_VARARGS, NULL},
     {"blend", blend, METH_VARARGS, NULL},
+    {"block_rows", block_rows, METH_VARARGS, NULL},
     {"locate", locate, METH_VARARGS, NULL},
     {"used_bytes", used_bytes, METH_VARARGS, NULL},
     {"stitch", stitch, METH_VARARGS, NULL},
     {"open_files", open_files, METH_VARARGS, NULL},
+    {"limit_mappings", limit_mappings, METH_VARARGS, NULL},
+    {"copy_methods", copy_methods, METH_NOARGS, NULL},
     {"sweep", sweep, METH_O, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"copy", copy, METH_VARARGS, NULL},

@@ -41,7 +41,7 @@ static void *load_some(void *argument) {
 void ladle_load(ladle_files *table, const ladle_range *extents, int64_t count) {
     job work = {table, extents, count, 0};
     for (const ladle_range *one = extents; one < extents + count; one++)
-        if (ladle_range_is_inside(table, one)) ladle_file_map(table->files + one->file);
+        if (ladle_range_is_inside(table, one)) ladle_file_map(table, table->files + one->file);
     ladle_together(load_some, &work, count);
 }
 

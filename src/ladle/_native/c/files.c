@@ -14,7 +14,7 @@
 #endif
 
 enum {
-    MOST_MAPPINGS = 40000,   /* Linux allows a process 65,530; the rest are left to others */
+    MOST_MAPPINGS = 50000,   /* of all tables. Linux allows a process 65,530. */
     FEW_FILES = 8,           /* up to here, every read is followed by a sweep */
     REST_PER_SWEEP = 100,    /* beyond, sweeps take one part in this many of the time */
     SWEEP_SHARE = 128,       /* files that a thread takes at a time */
@@ -67,11 +67,13 @@ static int place_sentinel(ladle_file *file, int fd) {
     return 1;
 }
 
-/* Whatever goes wrong, the file stays FILE_UNMAPPED, and the plain read that follows says why. */
-void ladle_file_map(ladle_file *file) {
+/* Whatever goes wrong, the file stays FILE_UNMAPPED, and the plain read that follows says why.
+ * Over a limit it stays FILE_UNTRIED, since there may be room later. */
+void ladle_file_map(ladle_files *table, ladle_file *file) {
+    if (mappings >= MOST_MAPPINGS || table->mappings >= table->most_mappings) return;
     int untried = FILE_UNTRIED;
     if (!atomic_compare_exchange_strong(&file->state, &untried, FILE_UNMAPPED)) return;
-    if (mappings >= MOST_MAPPINGS || file->size == 0) return;
+    if (file->size == 0) return;
     const int fd = ladle_file_open(file);
     if (fd < 0) return;
     void *base = mmap(NULL, (size_t)file->size, PROT_READ, MAP_SHARED, fd, 0);
@@ -80,6 +82,8 @@ void ladle_file_map(ladle_file *file) {
         file->base = base;
         if (place_sentinel(file, fd) && !fstat(fd, &found) && is_same(file, &found)) {
             mappings++;
+            table->mappings++;
+            table->was_read[file - table->files] = 1;
             file->state = FILE_MAPPED;
         } else {
             munmap(base, (size_t)file->size);
@@ -115,6 +119,7 @@ static int close_reader(ladle_files *table, ladle_reader *reader, ladle_fault *f
     reader->fd = -1;
     if (error || !is_same(&table->files[reader->file], &found))
         return fail(fault, reader->file, error);
+    if (!table->was_read[reader->file]) table->was_read[reader->file] = 1;
     return 0;
 }
 
@@ -145,7 +150,7 @@ static void *sweep_some(void *argument) {
     for (int64_t first; (first = atomic_fetch_add(&work->next, SWEEP_SHARE)) < count;)
         for (int64_t i = first; i < count && i < first + SWEEP_SHARE && work->changed < 0; i++) {
             const ladle_file *file = &work->table->files[i];
-            if (file->state != FILE_MAPPED && file->check != CHECK_ALWAYS) continue;
+            if (!file->path || (!work->table->was_read[i] && file->check != CHECK_ALWAYS)) continue;
             struct stat found;
             const int error = stat(file->path, &found) ? errno : 0;
             int64_t none = -1;
@@ -155,7 +160,7 @@ static void *sweep_some(void *argument) {
     return NULL;
 }
 
-/* Checks the files that no read will check again: mapped ones, and those only watched. */
+/* Checks the files that have been read from, and those that are only watched. */
 int ladle_files_sweep(ladle_files *table, int force, ladle_fault *fault) {
     const int64_t start = ladle_now();
     if (!force && start < table->next_sweep_ns) return 0;

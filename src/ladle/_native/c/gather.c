@@ -34,7 +34,7 @@ typedef struct {
     int64_t count;
     const ladle_column *column;
     const uint32_t *route; /* or NULL, for the order of the index */
-    int streaming;
+    ladle_copy_method method;
     void *scratch;
     char *stored_row; /* where a row that is not mapped waits for its recipe */
     ladle_reader reader;
@@ -83,7 +83,7 @@ static int resolve(job *work, int64_t at, int count, copies *rows) {
             return out_of_bounds(work);
         ladle_file *file = work->table->files + segment->file;
         if (offset < 0 || offset > file->size - bytes) return out_of_bounds(work);
-        if (file->state == FILE_UNTRIED) ladle_file_map(file);
+        if (file->state == FILE_UNTRIED) ladle_file_map(work->table, file);
         if (file->state >= FILE_MAPPED) {
             rows->from[kept] = file->base + offset;
             rows->slot[kept] = slot[i];
@@ -95,19 +95,22 @@ static int resolve(job *work, int64_t at, int count, copies *rows) {
                             column->recipe ? work->stored_row : to, &work->reader, work->fault))
             return -1;
         if (column->recipe)
-            ladle_cook(column->recipe, slot[i], work->stored_row, to, work->scratch, work->streaming);
+            ladle_cook(column->recipe, slot[i], work->stored_row, to, work->scratch,
+                       work->method != COPY_PLAIN);
     }
     rows->count = kept;
     return 0;
 }
 
-typedef enum { PLAIN, STREAMED, COOKED } method;
+typedef enum { PLAIN, STREAMED, COOKED } row_copy;
 
 /* Each row costs a walk of the page tables, so later rows are requested while this one is copied.
  * Returns a file that has been cut, or NULL. */
-INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t bytes, method how) {
+INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t bytes,
+                                    row_copy how) {
     const ladle_column *column = work->column;
-    const int abreast = bytes >= LONG_ROW ? rows->count - rows->count % ABREAST : 0;
+    const int interleaves = bytes >= LONG_ROW && work->method >= COPY_INTERLEAVED;
+    const int abreast = interleaves ? rows->count - rows->count % ABREAST : 0;
     for (int i = -AHEAD; i < rows->count; i++) {
         if (i + AHEAD < rows->count) {
             __builtin_prefetch(rows->from[i + AHEAD]);
@@ -122,12 +125,15 @@ INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t
             for (int64_t at = LINE; at < bytes; at += LINE) __builtin_prefetch(rows->from[i + 1] + at);
         if (how == PLAIN) memcpy(to, from, (size_t)bytes);
         else if (how == COOKED)
-            ladle_cook(column->recipe, rows->slot[i], from, to, work->scratch, work->streaming);
+            ladle_cook(column->recipe, rows->slot[i], from, to, work->scratch,
+                       work->method != COPY_PLAIN);
         else if (i >= abreast) streaming_copy(to, from, bytes);
         else if (i % ABREAST == 0) {
             char *places[ABREAST];
             for (int j = 0; j < ABREAST; j++) places[j] = column->out + rows->slot[i + j] * bytes;
-            streaming_copy_abreast(places, rows->from + i, bytes, i + ABREAST < abreast ? ABREAST : 0);
+            const int next = i + ABREAST < abreast ? ABREAST : 0;
+            streaming_copy_abreast(places, rows->from + i, bytes, next,
+                                   work->method == COPY_INTERLEAVED_NON_TEMPORAL);
         }
         if (ladle_row_was_cut(rows->file[i], from, bytes)) return rows->file[i];
     }
@@ -148,7 +154,8 @@ static const ladle_file *copy(const job *work, const copies *rows) {
     case 8: return copy_ahead(work, rows, 8, PLAIN);
     }
     const int whole_lines = ((uintptr_t)work->column->out | (uintptr_t)bytes) % LINE == 0;
-    if (work->streaming && (whole_lines || bytes >= LONG_ROW)) return copy_past_cache(work, rows);
+    if (work->method != COPY_PLAIN && (whole_lines || bytes >= LONG_ROW))
+        return copy_past_cache(work, rows);
     return copy_ahead(work, rows, bytes, PLAIN);
 }
 
@@ -170,8 +177,11 @@ static void gather_column(void *argument) {
     work->failed = 0;
 }
 
+int ladle_copy_methods(void) { return can_stream() ? COPY_METHODS : 1; }
+
 int ladle_gather(ladle_files *table, const int64_t *index, int64_t count,
-                 const ladle_column *columns, int64_t column_count, int wary, ladle_fault *fault) {
+                 const ladle_column *columns, int64_t column_count, int wary,
+                 ladle_copy_method method, ladle_fault *fault) {
     job work = {.table = table, .index = index, .count = count, .reader = {-1, -1}, .fault = fault,
                 .watch = ladle_watch_start(wary)};
     uint32_t *route = NULL;
@@ -181,7 +191,7 @@ int ladle_gather(ladle_files *table, const int64_t *index, int64_t count,
         const int is_short = column->row_bytes < LONG_ROW && !column->recipe;
         if (is_short && !route) route = ladle_route(index, count, column->row_bytes);
         work.route = is_short ? route : NULL;
-        work.streaming = count * column->out_bytes >= BEYOND_CACHE && can_stream();
+        work.method = count * column->out_bytes >= BEYOND_CACHE && can_stream() ? method : COPY_PLAIN;
         work.scratch = column->recipe ? ladle_recipe_scratch(column->recipe) : NULL;
         work.stored_row = column->recipe ? malloc((size_t)column->row_bytes) : NULL;
         work.failed = 1;

@@ -36,6 +36,12 @@ void ladle_permute(int64_t *values, int64_t count, int64_t length, uint64_t key)
 void ladle_deal(int64_t first, int64_t count, float weight, uint64_t key, int64_t *positions,
                 int64_t *seeds, float *weights);
 
+/* blocks.c */
+
+/* Needs 0 <= position < length <= 2^62, and 0 < block_size <= window_size. */
+int64_t ladle_block_row(int64_t position, int64_t length, uint64_t key, int64_t block_size,
+                        int64_t window_size);
+
 /* blend.c */
 
 typedef struct {
@@ -66,7 +72,9 @@ typedef struct {
 typedef struct {
     ladle_file *files;
     int64_t count;
+    _Atomic char *was_read; /* for each file. The caller owns it, so tables can share it. */
     _Atomic int64_t next_sweep_ns;
+    _Atomic int64_t mappings, most_mappings;
 } ladle_files;
 
 /* What stopped a read. */
@@ -92,7 +100,7 @@ int ladle_files_finish(ladle_files *, ladle_reader *, int failed, ladle_fault *)
 int64_t ladle_now(void);
 int ladle_file_open(const ladle_file *);
 int64_t ladle_file_at(const ladle_files *, const void *address);
-void ladle_file_map(ladle_file *);
+void ladle_file_map(ladle_files *, ladle_file *);
 void ladle_files_unmap(ladle_files *);
 
 /* The rest of a shrunken file's last page reads as zeros, without a signal. The sentinel is the
@@ -138,8 +146,8 @@ typedef struct {
     int64_t planes, height, width, depth, out_height, out_width, in_size, out_size;
     int in_type, out_type;   /* places in ladle's list of types; unused if they are equal */
     const int64_t *geometry; /* top, left and step for each row, or NULL */
-    const float *scale, *shift;
-    int64_t channels; /* the length of scale and shift; 0 if there are none */
+    const double *mean, *std;
+    int64_t channels; /* the length of mean and std; 0 if there are none */
 } ladle_recipe;
 
 int ladle_recipe_is_valid(const ladle_recipe *, int64_t row_bytes, int64_t *out_bytes);
@@ -169,10 +177,22 @@ typedef struct {
     const ladle_recipe *recipe; /* NULL for a plain copy */
 } ladle_column;
 
+/* Ways to copy a large output. Processors differ in which is fastest, so the caller measures them.
+ * The same order as COPY_METHODS in twin.py. */
+typedef enum {
+    COPY_PLAIN,
+    COPY_STREAMING,
+    COPY_INTERLEAVED,
+    COPY_INTERLEAVED_NON_TEMPORAL,
+    COPY_METHODS,
+} ladle_copy_method;
+
+/* How many of them, from the first, this processor has. */
+int ladle_copy_methods(void);
 void ladle_locate(const int64_t *starts, int64_t start_count, const int64_t *values,
                   int64_t count, int64_t *found);
 int ladle_gather(ladle_files *, const int64_t *index, int64_t count, const ladle_column *columns,
-                 int64_t column_count, int wary, ladle_fault *);
+                 int64_t column_count, int wary, ladle_copy_method, ladle_fault *);
 
 /* ranges.c */
 

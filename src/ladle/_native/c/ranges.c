@@ -62,7 +62,7 @@ static void copy_all(void *argument) {
             if (later->state >= FILE_MAPPED) __builtin_prefetch(later->base + range[AHEAD].offset);
         }
         ladle_file *file = work->table->files + range->file;
-        if (file->state == FILE_UNTRIED) ladle_file_map(file);
+        if (file->state == FILE_UNTRIED) ladle_file_map(work->table, file);
         if (file->state < FILE_MAPPED) {
             if (!(range = read_together(work, range))) return;
             continue;
@@ -105,7 +105,7 @@ void ladle_advise(ladle_files *table, const ladle_range *ranges, int64_t count, 
     for (const ladle_range *range = ranges; range < ranges + count; range++) {
         if (!ladle_range_is_inside(table, range) || !range->bytes) continue;
         ladle_file *file = table->files + range->file;
-        if (file->state == FILE_UNTRIED) ladle_file_map(file);
+        if (file->state == FILE_UNTRIED) ladle_file_map(table, file);
         const int state = file->state, is_mapped = state == FILE_MAPPED;
         const int64_t first = range->offset & -page, end = range->offset + range->bytes;
         if (state == FILE_BUFFER) continue;

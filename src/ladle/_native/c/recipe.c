@@ -2,9 +2,10 @@
  * first-level cache, so memory sees each value read once and written once. */
 #include <stdlib.h>
 
-#include "stream.h"
+#include "normalize.h"
 
 enum { TILE = 1024, WIDEST = 8, FAR = 1 << 30 }; /* values a tile; bytes a value; pixels */
+enum { FEW_CHANNELS = 16 }; /* for more, finding each one's byte_scaling would not pay */
 
 /* The same order as TYPES in twin.py. */
 enum { U8, I8, U16, I16, U32, I32, I64, F32, F64, TYPES };
@@ -14,7 +15,12 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t clamp(int64_t x, int64_t low, int64_t high) { return x < low ? low : least(x, high); }
 
 INLINE int converts(const ladle_recipe *r) { return r->in_type != r->out_type || r->channels; }
-INLINE int64_t tile_pixels(const ladle_recipe *r) { return r->depth < TILE ? TILE / r->depth : 1; }
+
+/* A multiple of 16 if it can be, so that tiles of floats end where cache lines do. */
+INLINE int64_t tile_pixels(const ladle_recipe *r) {
+    const int64_t fitting = r->depth < TILE ? TILE / r->depth : 1;
+    return fitting < 16 ? fitting : fitting & -16;
+}
 
 static int product(const int64_t factors[5], int64_t *result) {
     *result = 1;
@@ -38,18 +44,46 @@ int ladle_recipe_is_valid(const ladle_recipe *r, int64_t row_bytes, int64_t *out
     return !r->channels || (r->out_type == F32 && (r->depth == 1 || r->depth == r->channels));
 }
 
-/* Four tiles: for arranged values, converted ones, and each one's scale and shift. */
+/* What follows it are five tiles: for arranged values, for converted ones, and then for each value's
+ * mean and std, or for the parts of its byte_scaling. */
+typedef struct {
+    _Alignas(LINE) byte_scaling channel[FEW_CHANNELS];
+    int scales_bytes;
+} scratch_head;
+
+INLINE int64_t tile_values(const ladle_recipe *r) { return tile_pixels(r) * r->depth; }
+
 INLINE char *tile(const ladle_recipe *r, void *scratch, int which) {
-    return (char *)scratch + which * WIDEST * tile_pixels(r) * r->depth;
+    return (char *)scratch + sizeof(scratch_head) + which * WIDEST * tile_values(r);
+}
+
+/* Bytes are multiplied by the inverse, since a division would take longer than their copy. */
+INLINE double std_or_inverse(const ladle_recipe *r, int64_t channel) {
+    return r->in_type == U8 ? 1 / r->std[channel] : r->std[channel];
 }
 
 void *ladle_recipe_scratch(const ladle_recipe *r) {
-    const int64_t values = tile_pixels(r) * r->depth;
+    const int64_t values = tile_values(r);
     void *scratch;
-    if (posix_memalign(&scratch, LINE, (size_t)(4 * WIDEST * values))) return NULL;
+    if (posix_memalign(&scratch, LINE, sizeof(scratch_head) + (size_t)(5 * WIDEST * values)))
+        return NULL;
+    scratch_head *head = scratch;
+    head->scales_bytes = r->in_type == U8 && r->channels && r->channels <= FEW_CHANNELS;
+    for (int64_t c = 0; head->scales_bytes && c < r->channels; c++)
+        head->scales_bytes = find_byte_scaling(r->mean[c], std_or_inverse(r, c), head->channel + c);
     for (int64_t i = 0; r->channels && r->depth > 1 && i < values; i++) {
-        ((float *)tile(r, scratch, 2))[i] = r->scale[i % r->depth];
-        ((float *)tile(r, scratch, 3))[i] = r->shift[i % r->depth];
+        const int64_t c = i % r->depth;
+        if (head->scales_bytes) {
+            float *parts = (float *)tile(r, scratch, 2) + i;
+            parts[0] = head->channel[c].centre;
+            parts[values] = head->channel[c].scale_high;
+            parts[2 * values] = head->channel[c].shift_high;
+            parts[3 * values] = head->channel[c].scale_low;
+            parts[4 * values] = head->channel[c].shift_low;
+        } else {
+            ((double *)tile(r, scratch, 2))[i] = r->mean[c];
+            ((double *)tile(r, scratch, 3))[i] = std_or_inverse(r, c);
+        }
     }
     return scratch;
 }
@@ -106,22 +140,37 @@ INLINE void arrange(const ladle_recipe *r, const int64_t *geometry, const char *
         memcpy(to + i * (int64_t)sizeof y, &y, sizeof y);      \
     }
 
+/* In float32, large values that lie close together would all become one. */
+#define NORMALIZED(code, mean, std) \
+    (code == U8 ? normalize_byte(x, mean, std) : (float)(((double)x - mean) / std))
+
 #define FROM(code, In)                                                               \
     case code:                                                                       \
-        if (scales) EACH(In, float, (float)x * scales[i] + shifts[i])                \
-        else if (r->channels) EACH(In, float, (float)x * scale + shift)              \
+        if (means) EACH(In, float, NORMALIZED(code, means[i], stds[i]))              \
+        else if (r->channels) EACH(In, float, NORMALIZED(code, mean, std))           \
         else if (r->out_type == F32) EACH(In, float, (float)x)                       \
         else if (r->out_type == F64) EACH(In, double, (double)x)                     \
         else if (code < F32 && r->out_type == I64) EACH(In, int64_t, (int64_t)x)     \
         else if (code < F32) EACH(In, int32_t, (int32_t)x)                           \
         break;
 
+INLINE void scale_bytes(const ladle_recipe *r, int64_t plane, const char *restrict from,
+                        int64_t count, char *restrict to, void *scratch, int streams) {
+    const byte_scaling by = ((scratch_head *)scratch)->channel[plane % r->channels];
+    const float *parts = r->depth > 1 ? (float *)tile(r, scratch, 2) : NULL;
+    const int64_t n = tile_values(r);
+    if (streams) stream_scaled_bytes(to, from, count, by, parts, n);
+    else if (!parts) EACH(uint8_t, float, SCALED_BY((float)x, by))
+    else EACH(uint8_t, float, SCALED((float)x, parts[i], parts[n + i], parts[2 * n + i],
+                                     parts[3 * n + i], parts[4 * n + i]))
+}
+
 INLINE void convert(const ladle_recipe *r, int64_t plane, const char *restrict from, int64_t count,
                     char *restrict to, void *scratch) {
-    const float *scales = r->channels && r->depth > 1 ? (float *)tile(r, scratch, 2) : NULL;
-    const float *shifts = (float *)tile(r, scratch, 3);
-    const float scale = r->channels ? r->scale[plane % r->channels] : 1;
-    const float shift = r->channels ? r->shift[plane % r->channels] : 0;
+    const double *means = r->channels && r->depth > 1 ? (double *)tile(r, scratch, 2) : NULL;
+    const double *stds = (double *)tile(r, scratch, 3);
+    const double mean = r->channels ? r->mean[plane % r->channels] : 0;
+    const double std = r->channels ? std_or_inverse(r, plane % r->channels) : 1;
     switch (r->in_type) {
         FROM(U8, uint8_t) FROM(I8, int8_t) FROM(U16, uint16_t) FROM(I16, int16_t)
         FROM(U32, uint32_t) FROM(I32, int32_t) FROM(I64, int64_t) FROM(F32, float) FROM(F64, double)
@@ -144,10 +193,13 @@ INLINE void cook_row(const ladle_recipe *r, int64_t row, const char *from, char 
             if (r->geometry)
                 arrange(r, r->geometry + 3 * row, from, first, count, tile(r, scratch, 0));
             const int streams = streaming && bytes >= 4 * LINE && converts(r);
-            char *converted = streams ? tile(r, scratch, 1) : to;
-            if (converts(r)) convert(r, plane, values, count * r->depth, converted, scratch);
+            const int scales = ((scratch_head *)scratch)->scales_bytes;
+            const int directly = streams && scales && ((uintptr_t)to | (uintptr_t)bytes) % 32 == 0;
+            char *converted = streams && !directly ? tile(r, scratch, 1) : to;
+            if (scales) scale_bytes(r, plane, values, count * r->depth, converted, scratch, directly);
+            else if (converts(r)) convert(r, plane, values, count * r->depth, converted, scratch);
             else memcpy(to, values, (size_t)bytes);
-            if (streams) streaming_copy(to, converted, bytes);
+            if (converted != to) streaming_copy(to, converted, bytes);
             to += bytes;
         }
     }

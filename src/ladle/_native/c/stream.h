@@ -35,7 +35,7 @@ AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes
 /* Copies several rows in turns of two lines. The processor reads ahead within a page only, so a
  * single row would wait at each page's start. The rows to be copied next begin at from[next]. */
 AVX2 static inline void streaming_copy_abreast(char *const to[], const char *const from[],
-                                               int64_t bytes, int next) {
+                                               int64_t bytes, int next, int non_temporal) {
     int64_t head[ABREAST], body = bytes;
     for (int i = 0; i < ABREAST; i++) {
         head[i] = (int64_t)(-(uintptr_t)to[i] % LINE);
@@ -45,11 +45,14 @@ AVX2 static inline void streaming_copy_abreast(char *const to[], const char *con
     for (int64_t at = 0; at < body; at += 2 * LINE)
         for (int i = 0; i < ABREAST; i++) {
             const int64_t start = head[i] + at;
-            /* Marked as read once, a row pushes less of the interpreter out of the cache. */
             const int64_t ahead = start + 8 * LINE;
             const char *later = ahead < bytes ? from[i] + ahead : from[i + next] + (ahead - bytes);
-            __builtin_prefetch(later, 0, 0);
-            __builtin_prefetch(later + LINE, 0, 0);
+            /* The non-temporal hint spares the cache on some processors, and halves the rate on
+             * others. The other hint fetches into the second-level cache. */
+            for (int part = 0; part < 2 * LINE; part += LINE) {
+                if (non_temporal) __builtin_prefetch(later + part, 0, 0);
+                else __builtin_prefetch(later + part, 0, 2);
+            }
             for (int part = 0; part < 2 * LINE; part += 32)
                 stream_vector(to[i] + start + part, from[i] + start + part);
         }
@@ -68,7 +71,7 @@ INLINE void streaming_copy(char *to, const char *from, int64_t bytes) {
     memcpy(to, from, (size_t)bytes);
 }
 INLINE void streaming_copy_abreast(char *const to[], const char *const from[], int64_t bytes,
-                                   int next) {
+                                   int next, int non_temporal) {
     for (int i = 0; i < ABREAST; i++) streaming_copy(to[i], from[i], bytes);
 }
 #endif

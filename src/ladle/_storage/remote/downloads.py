@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ladle._errors import DataError
 from ladle._storage.remote.layout import Layout, Run
 from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import CONNECTIONS
@@ -99,9 +100,14 @@ class Downloads:
                 self._download(job.run)
             except Exception as error:
                 failure = error
-                self._drop(lambda job: True, error)  # or each would take as long to fail
+                self._fail_like(job, error)
             with self._lock:
                 self._finish(job, failure)
+
+    def _fail_like(self, failed: _Job, error: Exception) -> None:
+        """In an outage each job would take as long to fail. One object's fault is no outage."""
+        is_outage = not isinstance(error, DataError | PermissionError)
+        self._drop(lambda job: is_outage or job.run.file is failed.run.file, error)
 
     def _drop(self, which: Callable[[_Job], bool], error: Exception | None) -> None:
         with self._lock:

@@ -9,8 +9,9 @@ from ladle._storage.ranges import Ranges
 from ladle._storage.remote.downloads import REQUEST_BYTES
 from ladle._storage.remote.layout import Layout, Run
 from ladle._storage.remote.pieces import PieceCache
-from ladle._storage.remote.together import together
+from ladle._storage.remote.store import CONNECTIONS
 from ladle._storage.table import FileTable
+from ladle._threads import parallel_map
 from ladle._types import Array
 
 _MOST_BYTES = 2**28
@@ -48,7 +49,8 @@ class Overflow:
             while len(self._held) + len(missing) > most:
                 self._held.popitem(last=False)
             runs = list(self._layout.runs(np.array(missing, np.int64), REQUEST_BYTES))
-            for run, pieces in zip(runs, together(self._fetch, runs), strict=True):
+            fetched = parallel_map(self._fetch, runs, CONNECTIONS)
+            for run, pieces in zip(runs, fetched, strict=True):
                 self._held.update(zip(run.numbers, pieces, strict=True))
             return [self._held[number] for number in numbers]
 

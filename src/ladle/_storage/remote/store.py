@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import os
 import secrets
-import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from ladle._errors import DataError
 from ladle._extras import needs_extra
+from ladle._fork import ForkSafeLock
 from ladle._storage.remote.retrying import BadAnswer, Changed, retried
 from ladle._storage.remote.urls import Url
 from ladle._storage.table import Stamp
@@ -87,19 +87,12 @@ class Store:
     def __init__(self, url: Url, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, dict(options)
         self.salt = secrets.token_hex(8)
-        self._reset()
+        self._by_process: dict[int, Any] = {}
+        self._lock = ForkSafeLock()
         self.address = self._address(self._file_system(url.name))
 
-    def _reset(self) -> None:
-        self._by_process: dict[int, Any] = {}
-        self._locks: dict[int, threading.RLock] = {}
-
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_by_process", "_locks")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._reset()
+        return vars(self) | {"_by_process": {}}
 
     def key(self, url: Url) -> str:
         return str(self._file_system(url.name)._strip_protocol(url.text)).rstrip("/")
@@ -151,18 +144,13 @@ class Store:
         fs = self._file_system(name)
 
         def attempt() -> T:
-            with contextlib.nullcontext() if self._bears_threads(fs) else self._alone():
+            with contextlib.nullcontext() if self._bears_threads(fs) else self._lock:
                 return request(fs, *arguments)
 
         return retried(name, attempt)
 
-    @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
-            yield
-
     def _file_system(self, name: str) -> Any:
-        with self._alone():
+        with self._lock:
             if os.getpid() not in self._by_process:
                 with needs_extra("remote", f"Reading {name}"):
                     fs = retried(name, self._connect)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 
 from ladle._storage.remote.store import RemoteFile
-from ladle._storage.remote.together import together
+from ladle._threads import parallel_map
 
 _REQUESTS = 16  # a sweep; with more to ask, sweeps take turns
 
@@ -18,7 +18,7 @@ class Watch:
         self._count = min(len(groups), _REQUESTS)
 
     def sweep(self) -> None:
-        together(_check, list(itertools.islice(self._turns, self._count)))
+        parallel_map(_check, list(itertools.islice(self._turns, self._count)), _REQUESTS)
 
 
 def _check(files: list[RemoteFile]) -> None:

@@ -1,13 +1,19 @@
-"""A pass's threads. They hand over by plain queues, which take far less Python than futures."""
+"""A pool of threads that nobody waits long for, so that Ctrl-C works while one of them is stuck.
+
+Results come by plain queues, which take far less Python than futures.
+"""
 
 import atexit
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+GRACE_SECONDS = 0.5  # for tasks under way when their pool is stopped, and again at exit
+
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
@@ -24,6 +30,14 @@ class Promise(Generic[_Result]):
         if error is not None:
             raise error
         return result
+
+    def peek(self) -> _Result | None:
+        """The result if it is ready, which can then still be asked for."""
+        if self._outcome.empty():
+            return None
+        outcome: tuple[_Result | None, Any] = self._outcome.get()
+        self._outcome.put(outcome)
+        return outcome[0]
 
 
 class Threads:
@@ -58,15 +72,32 @@ class Threads:
         for _ in range(self._count):
             self._tasks.put(None)
 
-    def join(self, seconds: float | None = None) -> bool:
-        """Returns whether all have ended."""
+    def stop(self, deadline: float | None = None) -> bool:
+        """Cancels, and waits a moment. Returns whether all have ended; the rest do so later."""
+        self.cancel()
         # The garbage collector may close a pass on one of these threads, which cannot join itself.
         if threading.current_thread() in self._threads:
             return True
-        deadline = None if seconds is None else time.monotonic() + seconds
+        deadline = deadline or time.monotonic() + GRACE_SECONDS
         for thread in self._threads:
-            thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
+            thread.join(max(deadline - time.monotonic(), 0))
         return not any(thread.is_alive() for thread in self._threads)
+
+
+def parallel_map(
+    work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int
+) -> list[_Result]:
+    """The results in order. The first failure is raised, and drops what has not begun."""
+    if min(len(items), threads) < 2:
+        return list(map(work, items))
+    pool = Threads(min(len(items), threads))
+    try:
+        results = [promise.result() for promise in [pool.submit(work, item) for item in items]]
+    except BaseException:
+        pool.cancel()
+        raise
+    pool.stop()
+    return results
 
 
 _running: weakref.WeakSet[Threads] = weakref.WeakSet()
@@ -75,6 +106,8 @@ _running: weakref.WeakSet[Threads] = weakref.WeakSet()
 @atexit.register
 def _end_all() -> None:
     """A thread that is inside a library while Python shuts down can abort the process."""
-    for threads in list(_running):
-        threads.cancel()
-        threads.join()
+    pools, deadline = list(_running), time.monotonic() + GRACE_SECONDS
+    for pool in pools:
+        pool.cancel()
+    for pool in pools:
+        pool.stop(deadline)

@@ -1,0 +1,114 @@
+"""Keeps a forked child from waiting for ever on a lock that another thread held at the fork.
+
+ladle's own locks are replaced in the child. Those of a user's transform, of NumPy's global
+generator or of an import cannot be, so a fork also waits until ladle's threads are between tasks.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+_PATIENCE_SECONDS = 2  # for a task to end, since it may be stuck
+
+T = TypeVar("T")
+
+_resets: "weakref.WeakKeyDictionary[Any, Callable[[Any], object]]" = weakref.WeakKeyDictionary()
+
+
+def reset_in_child(value: T, reset: Callable[[T], object]) -> None:
+    """Have each forked child call reset(value), for as long as the value exists."""
+    _resets[value] = reset
+
+
+class ForkSafeLock:
+    """A reentrant lock. In a forked child it is free, unless the thread that forked holds it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        reset_in_child(self, ForkSafeLock._free)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ForkSafeLock, ()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+    def _free(self) -> None:
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._lock = threading.RLock()
+
+
+class _Tasks:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.awaited: dict[int, bool] = {}  # by thread. A fork gives up on a task only once.
+        self.forks = 0  # that are waiting, or under way
+
+
+_tasks = _Tasks()
+
+
+@contextmanager
+def delaying_forks(is_urgent: bool = False) -> Iterator[None]:
+    """Runs a task. An urgent one, which others may depend on, starts even while a fork waits."""
+    tasks, thread = _tasks, threading.get_ident()
+    if thread in tasks.awaited:
+        yield
+        return
+    try:
+        with tasks.changed:
+            while tasks.forks and not is_urgent:
+                tasks.changed.wait()
+            tasks.awaited[thread] = True
+        yield
+    finally:
+        if tasks is _tasks:  # and not in a child that the task forked
+            with tasks.changed:
+                tasks.awaited.pop(thread, None)
+                if tasks.forks:
+                    tasks.changed.notify_all()
+
+
+@contextmanager
+def tasks_paused() -> Iterator[None]:
+    """For several forks in a row. Unlike the wait inside a fork, this one ends on Ctrl-C."""
+    try:
+        _pause()
+        yield
+    finally:
+        _resume()
+
+
+def _pause() -> None:
+    _tasks.changed.acquire()
+    _tasks.forks += 1
+    awaited = _tasks.awaited
+    if threading.get_ident() in awaited:  # a task that forks waits only for the others
+        awaited[threading.get_ident()] = False
+        _tasks.changed.notify_all()
+    _tasks.changed.wait_for(lambda: not any(awaited.values()), _PATIENCE_SECONDS)
+    awaited.update(dict.fromkeys(awaited, False))
+
+
+def _resume() -> None:
+    _tasks.forks -= 1
+    _tasks.changed.notify_all()
+    _tasks.changed.release()
+
+
+def _reset() -> None:
+    global _tasks
+    _tasks = _Tasks()
+    for value, reset in list(_resets.items()):
+        reset(value)
+
+
+os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_reset)

@@ -1,0 +1,49 @@
+"""Shares the memory mappings that a process may have among its datasets."""
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ladle._native import kernel
+
+_BUDGET = 40_000  # Linux allows a process 65,530
+_FEW_FILES = 64  # a table of so few is not counted, and has only the kernel's overall limit
+_REVIEW_SECONDS, _IDLE_SECONDS = 1, 10
+
+
+class Mappings:
+    """A kernel table that maps no more files than its share, and reads the others unmapped."""
+
+    def __init__(self, opened: Callable[[], Any], files: int) -> None:
+        self._opened, self._handle = opened, opened()
+        self.files, self.last_read = files, 0.0
+        self._next_review = 0.0 if files > _FEW_FILES else float("inf")
+
+    def for_reading(self) -> Any:
+        now = self.last_read = time.monotonic()
+        if now >= self._next_review:
+            _counted.add(weakref.ref(self, _counted.discard))
+            self._next_review = now + _REVIEW_SECONDS
+            _share_out([one for ref in _counted.copy() if (one := ref())], now)
+        return self._handle
+
+    def limit(self, most: int) -> None:
+        if kernel.limit_mappings(self._handle, most) > most + _FEW_FILES:
+            # The old table unmaps its files once no thread is reading from it.
+            handle = self._opened()
+            kernel.limit_mappings(handle, most)
+            self._handle = handle
+
+
+_counted: set[weakref.ref[Mappings]] = set()
+
+
+def _share_out(tables: list[Mappings], now: float) -> None:
+    """Those in use get equal shares, or all that they need. Idle ones keep what is left."""
+    left, busy = _BUDGET, {one for one in tables if now - one.last_read < _IDLE_SECONDS}
+    for group in (busy, set(tables) - busy):
+        for place, table in enumerate(sorted(group, key=lambda one: one.files)):
+            share = min(table.files, left // (len(group) - place))
+            table.limit(share)
+            left -= share

@@ -1,0 +1,82 @@
+"""Finds the fastest copy method for this machine, by timing reads that are made anyway."""
+
+import itertools
+import statistics
+import time
+from typing import Any
+
+from ladle._native import kernel, twin
+from ladle._types import Index
+
+# A method's turn is several reads long, and the first is not timed: plain stores look fast until
+# the cache is full of lines to write back.
+_TURN_READS = 3
+_ROUNDS = 3
+# Trials are repeated, since the first reads also map pages, and since the machine's load changes.
+_FIRST_PERIOD, _LONGEST_PERIOD = 128, 4096  # reads from the start of one trial to that of the next
+_CLEAR_GAIN = 1.03
+
+
+class Tuner:
+    """For one kind of row. Threads share it without a lock: a race can only lose a timing."""
+
+    def __init__(self, methods: int) -> None:
+        self._methods = methods
+        self.best = min(methods - 1, 2)  # it was close to the best wherever it was measured
+        self._reads = itertools.count()
+        self._trial_start, self._period = 0, _FIRST_PERIOD
+        self._costs: dict[int, list[float]] = {}
+
+    def next_read(self) -> tuple[int, bool]:
+        """The method to use, and whether to `record` its cost."""
+        read = next(self._reads) - self._trial_start
+        turn, within = divmod(read, _TURN_READS)
+        if read >= 0 and turn < _ROUNDS * self._methods:
+            return (self.best + turn) % self._methods, within > 0
+        if read >= 0:
+            self._choose()
+        return self.best, False
+
+    def record(self, method: int, cost: float) -> None:
+        self._costs.setdefault(method, []).append(cost)
+
+    def _choose(self) -> None:
+        self._trial_start += self._period
+        self._period = min(2 * self._period, _LONGEST_PERIOD)
+        timed, self._costs = self._costs.copy(), {}
+        costs = {method: statistics.median(each) for method, each in timed.items() if each}
+        fastest = min(costs, key=costs.__getitem__, default=self.best)
+        if self.best in costs and costs[fastest] * _CLEAR_GAIN < costs[self.best]:
+            self.best = fastest
+
+
+_tuners: dict[tuple[int, bool], Tuner] = {}  # by the row's bit length, and whether it has a recipe
+
+
+def gather(files: Any, index: Index, columns: list[twin.Column], wary: bool) -> twin.Fault | None:
+    """`kernel.gather`, by the best method for the largest column."""
+    largest = max(columns, key=lambda column: column[3].nbytes, default=None)
+    if largest is None or largest[3].nbytes < twin.LARGE_OUTPUT:
+        return kernel.gather(files, index, columns, wary)
+    tuner = tuner_for(largest[2], has_recipe=len(largest) > 4)
+    method, is_timed = tuner.next_read()
+    began = time.thread_time() if is_timed else 0  # which leaves out waits for the GIL and a disk
+    fault = kernel.gather(files, index, columns, wary, method)
+    if is_timed and not fault:
+        tuner.record(method, (time.thread_time() - began) / largest[3].nbytes)
+    return fault
+
+
+def tuner_for(row_bytes: int, has_recipe: bool) -> Tuner:
+    kind = row_bytes.bit_length(), has_recipe
+    if kind not in _tuners:
+        methods = kernel.copy_methods()
+        can_interleave = row_bytes >= twin.LONG_ROW and not has_recipe
+        _tuners[kind] = Tuner(methods if can_interleave else min(methods, 2))
+    return _tuners[kind]
+
+
+def chosen_methods() -> list[str]:
+    """The names of the methods that this process has settled on."""
+    chosen = {tuner.best for tuner in list(_tuners.values())} or {0}
+    return [twin.COPY_METHODS[method] for method in sorted(chosen)]
