@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-GRACE_SECONDS = 0.5  # for tasks under way when their pool is stopped, and again at exit
+GRACE_SECONDS = 0.5  # for tasks under way when their pool is stopped, or Python exits
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -75,6 +75,7 @@ class Threads:
     def stop(self, deadline: float | None = None) -> bool:
         """Cancels, and waits a moment. Returns whether all have ended; the rest do so later."""
         self.cancel()
+        _running.discard(self)
         # The garbage collector may close a pass on one of these threads, which cannot join itself.
         if threading.current_thread() in self._threads:
             return True

@@ -1,3 +1,4 @@
+import os
 import re
 
 import numpy as np
@@ -104,3 +105,14 @@ def test_an_archive_that_many_fields_name_is_read_once(tmp_path, monkeypatch):
     monkeypatch.setattr(assembly, "read_shard", lambda *a: reads.append(a) or read(*a))
     assert_same(ladle.open(dict.fromkeys(fields, tmp_path / "a.npz"))[:], fields)
     assert len(reads) == 1
+
+
+def test_many_globs_list_their_folder_once(tmp_path, monkeypatch):
+    for name in ("a_1", "a_2", "ab_1", "ab_2", "b_1", "b_2", ".b_3"):
+        np.save(tmp_path / f"{name}.npy", np.array([name]))
+    listed, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
+    patterns = {"a": "a_*.npy", "ab": "a?_*", "b": "[!a]*_[0-9].npy"}
+    rows = ladle.open({name: tmp_path / pattern for name, pattern in patterns.items()})[:]
+    assert {k: v.tolist() for k, v in rows.items()} == {k: [f"{k}_1", f"{k}_2"] for k in patterns}
+    assert len(listed) == 1

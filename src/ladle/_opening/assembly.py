@@ -14,7 +14,7 @@ from ladle._dataset.fields import Classes, common_classes
 from ladle._errors import DataError, list_text
 from ladle._formats.raw import Hints
 from ladle._opening.families import Families, Side, distinct, refuse_misaligned
-from ladle._opening.listing import list_files
+from ladle._opening.listing import Listings, list_files
 from ladle._opening.remote import Listed, Stores
 from ladle._opening.shards import Shard, pick, read_shard
 from ladle._opening.specs import is_item, items_of, spec_text
@@ -42,6 +42,7 @@ class Assembly:
         self.sides: list[Side] = []  # of every call to `columns`
         # Many fields may name one archive, whose directory is as long as there are fields.
         self._archives: dict[tuple[object, ...], Shard] = {}
+        self._listings: Listings = {}
 
     def columns(
         self, source: Any, wanted: Wanted | None, are_offsets: bool = False
@@ -70,7 +71,7 @@ class Assembly:
     def _local(self, item: str | Array, split_structured: bool) -> Listed:
         if isinstance(item, np.ndarray):
             return Listed(None, [], [read_shard(item, self.hints, split_structured)])
-        paths = list_files(item, self.hints.dtype is not None)
+        paths = list_files(item, self.hints.dtype is not None, self._listings)
         folder = item if os.path.isdir(os.path.expanduser(item)) else None
         return Listed(folder, paths, (self._shard(path, split_structured) for path in paths))
 
@@ -110,12 +111,13 @@ class Assembly:
     def _side_by_side(
         self, specs: Mapping[str, Any], wanted: Wanted | None, are_offsets: bool
     ) -> dict[str, Column]:
-        names = field_names(specs)
+        if wanted is None or not self.sides:  # with offsets, there is a call for each field
+            field_names(specs)
         columns: dict[str, Column] = {}
         sides: list[Side] = []
-        for new_name, name in (wanted or {name: name for name in names}).items():
+        for new_name, name in (wanted or {name: name for name in specs}).items():
             if name not in specs:
-                raise ValueError(f"fields= names {name!r}, but the dict has only {list(names)}.")
+                raise ValueError(f"fields= names {name!r}, but the dict has only {list(specs)}.")
             choose = functools.partial(only_field, field=name, new_name=new_name)
             stack = self._stacked(specs[name], choose, False, are_offsets)
             columns.update(stack.columns(spec_text(specs[name])))

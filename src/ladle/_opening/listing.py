@@ -1,6 +1,8 @@
 """From a path, a folder or a glob to data files in natural order."""
 
+import bisect
 import errno
+import fnmatch
 import glob
 import os
 import re
@@ -15,8 +17,14 @@ _NUMBER = re.compile(r"0*([0-9]+)")
 WILDCARD = re.compile(r"[*?\[]")
 
 
-def list_files(path: str, with_raw: bool) -> list[str]:
-    """Absolute paths. A saved dataset is listed as its manifest."""
+Listings = dict[str, list[str]]  # the sorted names in each folder
+
+
+def list_files(path: str, with_raw: bool, listings: Listings | None = None) -> list[str]:
+    """Absolute paths. A saved dataset is listed as its manifest.
+
+    `listings` is filled and used by globs, so that thousands of them list their folder once.
+    """
     if not path:
         raise FileNotFoundError(errno.ENOENT, "ladle.open was given an empty path", path)
     path = absolute(os.path.expanduser(path))
@@ -27,7 +35,7 @@ def list_files(path: str, with_raw: bool) -> list[str]:
         os.stat(path)
         return [path]
     else:
-        found = list(dict.fromkeys(_matches(path, suffixes)))
+        found = list(dict.fromkeys(_matches(path, suffixes, {} if listings is None else listings)))
     if not found:
         raise no_data_files(path)
     return sorted(found, key=natural_key)
@@ -150,13 +158,24 @@ def with_any_case(pattern: str) -> tuple[str, bool]:
     ), True
 
 
-def _matches(pattern: str, suffixes: tuple[str, ...]) -> Iterator[str]:
+def _glob(pattern: str, root: str, listings: Listings) -> list[str]:
+    if os.sep in pattern or "**" in pattern:
+        return glob.glob(pattern, root_dir=root, recursive=True)
+    if root not in listings:
+        listings[root] = sorted(os.listdir(root))
+    names, prefix = listings[root], WILDCARD.split(pattern, 1)[0]
+    first = bisect.bisect_left(names, prefix)
+    end = bisect.bisect_right(names, prefix, first, key=lambda name: name[: len(prefix)])
+    return [name for name in fnmatch.filter(names[first:end], pattern) if prefix or name[0] != "."]
+
+
+def _matches(pattern: str, suffixes: tuple[str, ...], listings: Listings) -> Iterator[str]:
     # The folders that exist are taken as they are spelled, brackets and all.
     root = os.path.dirname(pattern)
     while not os.path.isdir(root):
         root = os.path.dirname(root)
     below, names_a_suffix = with_any_case(pattern[len(root) :].lstrip(os.sep))
-    matches = glob.glob(below, root_dir=root, recursive=True)
+    matches = _glob(below, root, listings)
     if not matches:
         raise FileNotFoundError(errno.ENOENT, "No file matches", pattern)
     seen: dict[tuple[int, int], str] = {}
