@@ -30,11 +30,13 @@ Fault = tuple[int, int]
 COPY_METHODS = (
     "plain stores",
     "streaming stores",
-    "streaming stores, four rows interleaved",
-    "streaming stores, four rows interleaved, non-temporal prefetch",
+    "streaming stores, prefetch to L2",
+    "streaming stores, non-temporal prefetch",
 )
 LARGE_OUTPUT = 2**21
-LONG_ROW = 1024  # shorter rows are never interleaved, nor are those with a recipe
+# The last two methods copy rows this long four at a time. For shorter rows the last is the same as
+# the second, and for rows with a recipe both are.
+LONG_ROW = 1024
 
 # What a recipe converts from. It converts to the last four, but never from a float to an integer.
 TYPES = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "u4", "i4", "i8", "f4", "f8")))

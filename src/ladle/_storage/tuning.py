@@ -70,9 +70,8 @@ def gather(files: Any, index: Index, columns: list[twin.Column], wary: bool) -> 
 def tuner_for(row_bytes: int, has_recipe: bool) -> Tuner:
     kind = row_bytes.bit_length(), has_recipe
     if kind not in _tuners:
-        methods = kernel.copy_methods()
-        can_interleave = row_bytes >= twin.LONG_ROW and not has_recipe
-        _tuners[kind] = Tuner(methods if can_interleave else min(methods, 2))
+        distinct = 2 if has_recipe else 3 if row_bytes < twin.LONG_ROW else 4
+        _tuners[kind] = Tuner(min(kernel.copy_methods(), distinct))
     return _tuners[kind]
 
 

@@ -104,19 +104,30 @@ static int resolve(job *work, int64_t at, int count, copies *rows) {
 
 typedef enum { PLAIN, STREAMED, COOKED } row_copy;
 
+/* The second-level cache can wait for more lines at once than the first. */
+INLINE void prefetch(const char *line, int to_l2) {
+    if (to_l2) __builtin_prefetch(line, 0, 2);
+    else __builtin_prefetch(line);
+}
+
+INLINE void prefetch_row(const char *row, int64_t bytes, int to_l2) {
+    prefetch(row, to_l2);
+    for (int64_t at = LINE; bytes <= SHORT_ROW && at < bytes; at += LINE) prefetch(row + at, to_l2);
+    prefetch(row + bytes - 1, to_l2);
+}
+
 /* Each row costs a walk of the page tables, so later rows are requested while this one is copied.
  * Returns a file that has been cut, or NULL. */
 INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t bytes,
                                     row_copy how) {
     const ladle_column *column = work->column;
-    const int interleaves = bytes >= LONG_ROW && work->method >= COPY_INTERLEAVED;
+    const int interleaves = bytes >= LONG_ROW && work->method >= COPY_PREFETCH_L2;
     const int abreast = interleaves ? rows->count - rows->count % ABREAST : 0;
+    const int to_l2 = bytes < LONG_ROW && how != COOKED && work->method == COPY_PREFETCH_L2;
     for (int i = -AHEAD; i < rows->count; i++) {
         if (i + AHEAD < rows->count) {
-            __builtin_prefetch(rows->from[i + AHEAD]);
-            for (int64_t at = LINE; bytes <= SHORT_ROW && at < bytes; at += LINE)
-                __builtin_prefetch(rows->from[i + AHEAD] + at);
-            __builtin_prefetch(rows->from[i + AHEAD] + bytes - 1);
+            if (to_l2) prefetch_row(rows->from[i + AHEAD], bytes, 1);
+            else prefetch_row(rows->from[i + AHEAD], bytes, 0);
         }
         if (i < 0) continue;
         const char *from = rows->from[i];
@@ -127,13 +138,14 @@ INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t
         else if (how == COOKED)
             ladle_cook(column->recipe, rows->slot[i], from, to, work->scratch,
                        work->method != COPY_PLAIN);
+        else if (bytes < LONG_ROW) streaming_copy_lines(to, from, bytes);
         else if (i >= abreast) streaming_copy(to, from, bytes);
         else if (i % ABREAST == 0) {
             char *places[ABREAST];
             for (int j = 0; j < ABREAST; j++) places[j] = column->out + rows->slot[i + j] * bytes;
             const int next = i + ABREAST < abreast ? ABREAST : 0;
             streaming_copy_abreast(places, rows->from + i, bytes, next,
-                                   work->method == COPY_INTERLEAVED_NON_TEMPORAL);
+                                   work->method == COPY_PREFETCH_NON_TEMPORAL);
         }
         if (ladle_row_was_cut(rows->file[i], from, bytes)) return rows->file[i];
     }

@@ -182,8 +182,8 @@ typedef struct {
 typedef enum {
     COPY_PLAIN,
     COPY_STREAMING,
-    COPY_INTERLEAVED,
-    COPY_INTERLEAVED_NON_TEMPORAL,
+    COPY_PREFETCH_L2,
+    COPY_PREFETCH_NON_TEMPORAL,
     COPY_METHODS,
 } ladle_copy_method;
 

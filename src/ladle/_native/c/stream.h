@@ -20,6 +20,14 @@ AVX2 INLINE void stream_vector(char *to, const char *from) {
     _mm256_stream_si256((__m256i *)to, _mm256_loadu_si256((const __m256i *)from));
 }
 
+/* Needs whole, aligned lines. */
+AVX2 static inline void streaming_copy_lines(char *to, const char *from, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += LINE) {
+        stream_vector(to + at, from + at);
+        stream_vector(to + at + 32, from + at + 32);
+    }
+}
+
 /* Needs whole, aligned vectors, or else a line's length at least. */
 AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes) {
     int64_t at = 0, end = bytes;
@@ -70,6 +78,7 @@ INLINE void end_streaming(void) {}
 INLINE void streaming_copy(char *to, const char *from, int64_t bytes) {
     memcpy(to, from, (size_t)bytes);
 }
+#define streaming_copy_lines streaming_copy
 INLINE void streaming_copy_abreast(char *const to[], const char *const from[], int64_t bytes,
                                    int next, int non_temporal) {
     for (int i = 0; i < ABREAST; i++) streaming_copy(to[i], from[i], bytes);
