@@ -1,11 +1,11 @@
-# Each target sets up what it needs: in .venv or, for the benchmark's rivals, in .venv-bench.
+# Targets set up what they need: in .venv or, for the benchmark's rivals, in .venv-bench.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 KERNEL := $(wildcard src/ladle/_native/c/*)
 
-.PHONY: demo test lint bench dist-check fuzz sanitize redis clean
+.PHONY: demo test lint bench gpu-check dist-check fuzz sanitize redis clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -20,6 +20,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)-bench/.ready redis
 	$(VENV)-bench/bin/python -m benchmarks $(ARGS)
+
+# Installs nothing, so that it works offline: PYTHON must have PyTorch, pytest and its plug-ins.
+gpu-check:
+	bash scripts/gpu-check.sh $(PYTHON) $(ARGS)
 
 dist-check:
 	$(PYTHON) scripts/dist_check.py $(ARGS)

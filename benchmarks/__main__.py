@@ -14,7 +14,17 @@ from benchmarks.report import Targets, machine
 from benchmarks.workloads import WORKLOAD_NAMES
 from ladle._native import KERNEL_NAME
 
-PARTS = ("throughput", "scale", "vision", "labels", "sequences", "sorted_classes", "cold", "remote")
+PARTS = (
+    "throughput",
+    "copying",
+    "scale",
+    "vision",
+    "labels",
+    "sequences",
+    "sorted_classes",
+    "cold",
+    "remote",
+)
 
 
 def names_among(known: Collection[str], text: str) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.entrants import LIMIT
 from benchmarks.workloads import WORKLOADS
 
-NAMES_WIDTH, PANEL_WIDTH, BAR_WIDTH, TOP, LINE = 96, 150, 96, 64, 21
+NAMES_WIDTH, PANEL_WIDTH, BAR_WIDTH, TOP, LINE = 96, 150, 96, 82, 21
 # Mid-tones on no background: an SVG in an <img> cannot know the page's theme for certain.
 INK, OURS, CONVERTED, IN_PLACE = "#737c87", "#dd5f1c", "#3d85c6", "#969faa"
 
@@ -56,7 +56,7 @@ def chart(record: dict) -> str:
 
     names = sorted(set(record["entrants"]) - {LIMIT}, key=standing, reverse=True)
     title = "Rows a second in shuffled epochs, from a warm cache. Each panel has its own scale."
-    parts = [_text(4, 16, title)]
+    parts = [_text(4, 16, title), _text(4, 16 + LINE - 3, record["machine"])]
     local = [name for name in names if not record["entrants"][name]["shuffles_globally"]]
     for line, name in enumerate(names):
         style = f' text-anchor="end"{_emphasis(name)}'

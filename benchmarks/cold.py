@@ -1,6 +1,7 @@
 """Data that is not in memory: each run is a fresh process, after the files' pages were dropped."""
 
 import itertools
+import mmap
 import os
 import statistics
 import tempfile
@@ -18,10 +19,11 @@ import numpy as np
 import ladle
 from benchmarks.limits import anonymous_bytes, bytes_from_disk, drop_cache, memory_limit
 from benchmarks.report import Targets, table
+from benchmarks.rows import read_ahead
 from benchmarks.scale import in_fresh_process, median_seconds
 from benchmarks.workloads import IMAGES, TABULAR, Workload
 from ladle._loader.scouting import Scout
-from ladle._native import kernel
+from ladle._storage import tuning
 from ladle._storage.table import FileTable
 
 SMALL_ROWS = replace(TABULAR, rows=16_000_000, files=64)
@@ -57,15 +59,24 @@ def in_sequence(workload: Workload, folder: Path, threads: int) -> Iterator[tupl
             yield size / _row_bytes(workload), None
 
 
-def plain_memmaps(workload: Workload, folder: Path) -> Iterator[tuple[int, dict]]:
-    shards = [np.asarray(np.load(path, mmap_mode="r")) for path in sorted(folder.iterdir())]
-    starts = np.cumsum([0, *map(len, shards)])
-    generator = np.random.default_rng()
-    for _ in range(workload.rows // workload.batch_size):  # a permutation would cost it memory
-        index = generator.integers(0, workload.rows, workload.batch_size)
-        files = np.searchsorted(starts, index, "right") - 1
-        places = zip(files.tolist(), (index - starts[files]).tolist(), strict=True)
-        yield len(index), {"data": np.stack([shards[file][row] for file, row in places])}
+def plain_memmaps(
+    workload: Workload, folder: Path, advice: int, threads: int
+) -> Iterator[tuple[int, dict]]:
+    maps = [np.load(path, mmap_mode="r") for path in sorted(folder.iterdir())]
+    for one in maps:
+        one.base.madvise(advice)
+    shards, starts = list(map(np.asarray, maps)), np.cumsum([0, *map(len, maps)])
+
+    def read(step: int) -> tuple[int, dict]:
+        # A permutation would cost it memory.
+        index = np.sort(np.random.default_rng().integers(0, workload.rows, workload.batch_size))
+        parts = zip(
+            shards, np.split(index, np.searchsorted(index, starts[1:-1])), starts, strict=False
+        )
+        taken = [shard.take(rows - start, 0) for shard, rows, start in parts]  # without the GIL
+        return len(index), {"data": np.concatenate(taken)}
+
+    return read_ahead(read, range(workload.rows // workload.batch_size), threads)
 
 
 def with_ladle(
@@ -153,8 +164,14 @@ def _report_steadiness(shuffle: str, run: Run, targets: Targets) -> None:
 
 
 def _global_shuffle(workload: Workload, folder: Path, least: float, targets: Targets) -> None:
-    readers = {
-        "plain memmaps": plain_memmaps,
+    rivals = {
+        f"plain memmaps, {name}, {n} at once": partial(
+            plain_memmaps, advice=getattr(mmap, name), threads=n
+        )
+        for name in ("MADV_NORMAL", "MADV_RANDOM")
+        for n in (2, 16)
+    }
+    readers = rivals | {
         "ladle": partial(with_ladle, shuffle=True),
         "ladle, plain reads": partial(with_ladle, shuffle=True, mmap=False),
     }
@@ -162,7 +179,7 @@ def _global_shuffle(workload: Workload, folder: Path, least: float, targets: Tar
     runs = _compare(
         f"Global shuffle of {what}, 1 GiB limit", readers, workload, folder, SECONDS, LIMIT
     )
-    ratio = runs["ladle"].rate / runs["plain memmaps"].rate
+    ratio = runs["ladle"].rate / max(runs[name].rate for name in rivals)
     targets.at_least(f"cold global shuffle over plain memmaps, {what}", ratio, least)
 
 
@@ -179,7 +196,7 @@ def _cost_when_warm(folder: Path, shuffle: bool | str) -> float:
             pass
 
     def unwatched(self: FileTable, index: np.ndarray, columns: list, planned: bool) -> None:
-        self._raise(kernel.gather(self._handle, index, columns, False))
+        self._raise(tuning.gather(self._mapped.for_reading(), index, columns, False))
 
     def without() -> None:
         with (

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from benchmarks.rows import READERS
+
 LIMIT = "memcpy"
 WORKER_COUNTS = sorted({0, 2, min(len(os.sched_getaffinity(0)), 8)})
 
 
-def _call(function: str, *arguments: object, **setting: int) -> Any:
+def _call(function: str, *arguments: object, **setting: object) -> Any:
     return pkgutil.resolve_name(f"benchmarks.{function}")(*arguments, **setting)
 
 
@@ -24,6 +26,7 @@ class Entrant:
     options: tuple[str, ...] = ()  # each is tried at every worker count
     package: str | None = None
     shuffles_globally: bool = field(default=True, kw_only=True)
+    needs_reader: bool = field(default=False, kw_only=True)  # each is tried with every option
 
     @property
     def module(self) -> str:
@@ -38,16 +41,23 @@ class Entrant:
         if not self.options:
             return {name: build}
         inline = partial(build, **dict.fromkeys(self.options, 0))
-        return {f"{name}/inline": inline} | {
+        builds = {f"{name}/inline": inline} | {
             f"{name}/{count} {option}": partial(inline, **{option: count})
             for option in self.options
             for count in WORKER_COUNTS[1:]
         }
+        if not self.needs_reader:
+            return builds
+        return {
+            f"{setting}, {reader}": partial(one, reader=reader)
+            for setting, one in builds.items()
+            for reader in READERS
+        }
 
 
-def _library(module: str, *options: str, shuffles_globally: bool = True) -> Entrant:
+def _library(module: str, *options: str, **traits: bool) -> Entrant:
     functions = f"rivals.{module}:epochs", f"rivals.{module}:convert"
-    return Entrant(*functions, options, module, shuffles_globally=shuffles_globally)
+    return Entrant(*functions, options, module, **traits)
 
 
 _EXTRACT = "conversion:extract"
@@ -55,8 +65,8 @@ ENTRANTS = {
     "ladle": Entrant("loaders:with_ladle", package="ladle"),
     "usual recipe": Entrant("loaders:usual_recipe", _EXTRACT, ("workers",), "torch"),
     "row loop": Entrant("loaders:row_loop", _EXTRACT, package="numpy"),
-    "torchdata": _library("torchdata", "threads"),
-    "Grain": _library("grain", "threads", "processes"),
+    "torchdata": _library("torchdata", "threads", needs_reader=True),
+    "Grain": _library("grain", "threads", "processes", needs_reader=True),
     "TensorDict": _library("tensordict", "threads"),
     "mmap-ninja": _library("mmap_ninja", "threads"),
     "HF datasets": _library("datasets", "threads"),

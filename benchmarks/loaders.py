@@ -1,16 +1,13 @@
 """ladle, the hand-written loaders, and the pieces that the other rivals are driven with."""
 
-import collections
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 import ladle.torch
-from benchmarks.rows import Arrays, array_reader, mapped_shards, normalised
+from benchmarks.rows import READERS, Arrays, mapped_shards, normalised, normalised_rows, read_ahead
 from benchmarks.workloads import MEAN, STD, Workload
 
 Epoch = Callable[[], Iterable[dict]]
@@ -22,12 +19,7 @@ def tensors(arrays: Arrays) -> dict:
 
 
 def normalise_tensor(batch: dict) -> dict:
-    """A row at a time stays in the cache, and NumPy asks for huge pages where torch does not."""
-    rows = batch["data"]
-    out = np.empty((len(rows), *rows[0].shape), np.float32)
-    for row, into in zip(rows, out, strict=True):
-        normalised(np.asarray(row), into)
-    return {"data": torch.from_numpy(out)}
+    return {"data": torch.from_numpy(normalised_rows(batch["data"]))}
 
 
 def finished(workload: Workload, arrays: Arrays) -> dict:
@@ -62,21 +54,32 @@ class _Shard(torch.utils.data.Dataset):
         return {k: torch.from_numpy(np.array(values[row])) for k, values in self.fields.items()}
 
 
-def data_loader(dataset: torch.utils.data.Dataset, batch_size: int, workers: int) -> Epoch:
+def data_loader(
+    dataset: torch.utils.data.Dataset, batch_size: int, workers: int, **options: bool
+) -> Epoch:
     loader = torch.utils.data.DataLoader(
-        dataset, batch_size, shuffle=True, num_workers=workers, persistent_workers=workers > 0
+        dataset,
+        batch_size,
+        shuffle=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        **options,
     )
     return lambda: loader
 
 
-def usual_recipe(workload: Workload, folder: Path, scratch: Path, workers: int) -> Epoch:
+def usual_recipe(
+    workload: Workload, folder: Path, scratch: Path, workers: int, **options: bool
+) -> Epoch:
     """A memmap Dataset a file, ConcatDataset and DataLoader."""
     shards = [_Shard(fields, workload.normalise) for fields in mapped_shards(folder, scratch)]
-    return data_loader(torch.utils.data.ConcatDataset(shards), workload.batch_size, workers)
+    return data_loader(
+        torch.utils.data.ConcatDataset(shards), workload.batch_size, workers, **options
+    )
 
 
-def row_reader(workload: Workload, folder: Path, scratch: Path) -> Read:
-    read = array_reader(workload, folder, scratch)
+def row_reader(workload: Workload, folder: Path, scratch: Path, reader: str = "row loop") -> Read:
+    read = READERS[reader](workload, folder, scratch)
     return lambda index: tensors(read(index))
 
 
@@ -85,18 +88,6 @@ def shuffled_batches(workload: Workload) -> Iterable[np.ndarray]:
     order, size = np.empty(workload.rows, np.int32), workload.batch_size
     torch.randperm(workload.rows, out=torch.from_numpy(order))
     return (order[first : first + size] for first in range(0, workload.rows, size))
-
-
-def read_ahead(read: Callable[[Any], dict], tasks: Iterable, threads: int) -> Iterator[dict]:
-    """`map`, with two tasks a thread in the making."""
-    pending: collections.deque[Future[dict]] = collections.deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for task in tasks:
-            pending.append(pool.submit(read, task))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
 
 
 def indexed_epochs(workload: Workload, read: Read, threads: int = 0) -> Epoch:
@@ -109,9 +100,3 @@ def indexed_epochs(workload: Workload, read: Read, threads: int = 0) -> Epoch:
 def row_loop(workload: Workload, folder: Path, scratch: Path) -> Epoch:
     """Hand-written NumPy, with one copy a row."""
     return indexed_epochs(workload, row_reader(workload, folder, scratch))
-
-
-def with_tensordict(workload: Workload, folder: Path, scratch: Path) -> Epoch:
-    from benchmarks.rivals import tensordict
-
-    return tensordict.epochs(workload, folder, scratch, threads=0)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.loaders import Epoch, read_ahead
-from benchmarks.rows import Arrays, mapped_shards
+from benchmarks.loaders import Epoch
+from benchmarks.rows import Arrays, mapped_shards, read_ahead
 from benchmarks.workloads import Workload
 
 THREADS, RUN_BYTES, RUNS_A_TASK = 2, 2**21, 32

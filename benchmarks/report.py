@@ -1,13 +1,18 @@
 """Prints tables, and keeps the score of targets."""
 
+import os
 import platform
 from pathlib import Path
 
 
 def machine() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return f"{len(models)} x {models[0]}" if models else platform.machine()
+    """With the family and the model, since a virtual machine's name for it may be vague."""
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    said = {key.strip(): value.strip() for key, _, value in lines}
+    name = platform.machine()
+    if "cpu family" in said:
+        name = f"{said['model name']} (family {said['cpu family']}, model {said['model']})"
+    return f"{len(os.sched_getaffinity(0))} x {name}"
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:

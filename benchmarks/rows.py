@@ -1,8 +1,11 @@
 """Reads the workloads' files by hand. NumPy only, so that a rival's workers need not load torch."""
 
+import collections
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -57,3 +60,50 @@ def array_reader(workload: Workload, folder: Path, scratch: Path) -> Callable[[n
         return batch
 
     return read
+
+
+def taking_reader(
+    workload: Workload, folder: Path, scratch: Path
+) -> Callable[[np.ndarray], Arrays]:
+    """One `take` for each file, which also releases the GIL. Rows come grouped by file."""
+    shards = mapped_shards(folder, scratch)
+    starts = np.cumsum([0, *(len(next(iter(shard.values()))) for shard in shards)])
+
+    def read(index: np.ndarray) -> Arrays:
+        index = np.sort(index)
+        cuts = np.searchsorted(index, starts)
+        within, cuts = index - np.repeat(starts[:-1], np.diff(cuts)), cuts.tolist()
+        parts = [
+            (one, slice(a, b)) for one, a, b in zip(shards, cuts, cuts[1:], strict=False) if a < b
+        ]
+        batch = {}
+        for name, values in shards[0].items():
+            out = batch[name] = np.empty((len(index), *values.shape[1:]), values.dtype)
+            for shard, part in parts:  # with the default mode, take would fill a buffer first
+                shard[name].take(within[part], 0, out[part], "clip")
+        return {"data": normalised_rows(batch["data"])} if workload.normalise else batch
+
+    return read
+
+
+def normalised_rows(rows: Sequence) -> np.ndarray:
+    """A row at a time stays in the cache, and NumPy asks for huge pages where torch does not."""
+    out = np.empty((len(rows), *rows[0].shape), np.float32)
+    for row, into in zip(rows, out, strict=True):
+        normalised(np.asarray(row), into)
+    return out
+
+
+def read_ahead(read: Callable[[Any], Any], tasks: Iterable, threads: int) -> Iterator:
+    """`map`, with two tasks a thread in the making."""
+    pending: collections.deque[Future] = collections.deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for task in tasks:
+            pending.append(pool.submit(read, task))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+READERS = {"row loop": array_reader, "take": taking_reader}

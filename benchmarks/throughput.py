@@ -28,13 +28,13 @@ LOADERS = {
 }
 TARGETS = {
     ("tabular", "row loop"): 10,
-    ("tabular", "TensorDict"): 1.2,
+    ("tabular", "TensorDict"): 1.5,
     ("small", "row loop"): 4,
-    ("small", "TensorDict"): 1.3,
+    ("small", "TensorDict"): 1.25,
     ("images", "row loop"): 1.2,
-    ("images", "TensorDict"): 1.1,
+    ("images", "TensorDict"): 1.3,
     ("images-f32", "row loop"): 2.5,
-    ("images-f32", "TensorDict"): 6,
+    ("images-f32", "TensorDict"): 5,
     ("squad", "TensorDict"): 1.3,
     ("tabular-32", "row loop"): 3,
 }

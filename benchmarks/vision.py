@@ -13,9 +13,10 @@ from torchvision.transforms import v2
 
 import ladle
 from benchmarks import torchvision_oracle
-from benchmarks.loaders import Epoch, data_loader, ladle_epochs, mapped_shards, normalised
+from benchmarks.loaders import Epoch, data_loader, indexed_epochs, ladle_epochs
 from benchmarks.race import race
 from benchmarks.report import Targets
+from benchmarks.rows import mapped_shards, normalised
 from benchmarks.throughput import WORKER_COUNTS, best_of_each, print_rates
 from benchmarks.workloads import MEAN, SMALL, STD
 from ladle.transforms import Normalize, RandomCrop, RandomFlip
@@ -84,6 +85,23 @@ def per_sample(folder: Path, style: str, workers: int) -> Epoch:
     return data_loader(Samples(folder, style), SMALL.batch_size, workers)
 
 
+def batched(folder: Path, threads: int) -> Epoch:
+    """NumPy on whole batches. Each image is padded once beforehand, in RAM, in both directions.
+
+    One indexing of all their windows then flips and crops a batch.
+    """
+    rows = np.concatenate([shard["data"] for shard in mapped_shards(folder, folder)])
+    padded = np.pad(np.stack([rows, rows[..., ::-1]]), [(0, 0)] * 3 + [(4, 4)] * 2)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (32, 32), axis=(3, 4))
+
+    def read(index: np.ndarray) -> dict:
+        flips, tops, lefts = np.random.default_rng().integers(0, [2, 9, 9], (len(index), 3)).T
+        images = normalised(windows[flips, index, :, tops, lefts])
+        return {"image": torch.from_numpy(images), "label": torch.from_numpy(index)}
+
+    return indexed_epochs(SMALL, read, threads)
+
+
 def wrapped(folder: Path, style: str, workers: int) -> Epoch:
     dataset = ladle.wrap(Samples(folder, style), ["image", "label"])
     return ladle_epochs(dataset, SMALL.batch_size, workers=workers)
@@ -147,10 +165,16 @@ def run(root: Path, targets: Targets) -> None:
         for style in ("PIL", "tensors")
         for workers in WORKER_COUNTS
     }
-    title = "flip, crop and normalise"
-    targets.at_least(
-        f"{title} over DataLoader", _ratio(title, builds, check_augmented, SMALL.rows), 30
+    builds |= {f"batched NumPy/{n}": partial(batched, small, n) for n in WORKER_COUNTS}
+    title, results = (
+        "flip, crop and normalise",
+        best_of_each(race(builds, check_augmented, SMALL.rows)),
     )
+    print_rates(title, results)
+    for rival, least in {"DataLoader": 30, "batched NumPy": 1}.items():
+        targets.at_least(
+            f"{title} over {rival}", results["ladle"].rate / results[rival].rate, least
+        )
 
     for number in range(PHOTOS):
         (folder := root / "photos" / str(number % 10)).mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Grain maps the row loop over the steps of NumPy's permutations, with the files in place.
+"""Grain maps the row loop or a batched `take` over NumPy's permutations, with the files in place.
 
 Its own `shuffle` and `batch` run Python for each row, which is ten times slower on small rows.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from absl import flags
 
 from benchmarks.conversion import extract as convert
-from benchmarks.rows import Arrays, array_reader
+from benchmarks.rows import READERS, Arrays
 from benchmarks.workloads import Workload
 
 _EPOCHS = 10**6
@@ -26,14 +26,14 @@ def _order(rows: int, epoch: int) -> np.ndarray:
 
 
 class _Batches:
-    def __init__(self, workload: Workload, folder: Path, scratch: Path) -> None:
-        self._workload, self._places = workload, (folder, scratch)
-        self._read = array_reader(workload, folder, scratch)
+    def __init__(self, workload: Workload, folder: Path, scratch: Path, reader: str) -> None:
+        self._workload, self._arguments = workload, (folder, scratch, reader)
+        self._read = READERS[reader](workload, folder, scratch)
         self.steps = math.ceil(workload.rows / workload.batch_size)
 
     def __reduce__(self) -> tuple:
         """Each process maps the files itself, since pickling a map would copy its contents."""
-        return _Batches, (self._workload, *self._places)
+        return _Batches, (self._workload, *self._arguments)
 
     def __call__(self, number: int) -> Arrays:
         (epoch, step), size = divmod(number, self.steps), self._workload.batch_size
@@ -41,13 +41,18 @@ class _Batches:
 
 
 def epochs(
-    workload: Workload, folder: Path, scratch: Path, threads: int = 0, processes: int = 0
+    workload: Workload,
+    folder: Path,
+    scratch: Path,
+    reader: str,
+    threads: int = 0,
+    processes: int = 0,
 ) -> Callable[[], Iterator[dict]]:
     from benchmarks.loaders import tensors  # here, so that the workers do not import torch
 
     flags.FLAGS.mark_as_parsed()
     convert(workload, folder, scratch)
-    batches = _Batches(workload, folder, scratch)
+    batches = _Batches(workload, folder, scratch, reader)
     endless = grain.MapDataset.range(_EPOCHS * batches.steps).map(batches)
     dataset = endless.to_iter_dataset(grain.ReadOptions(threads, 2 * threads))
     if processes:

@@ -1,0 +1,143 @@
+"""Rows a second onto a GPU, against DataLoader and against the bare copy from pinned memory.
+
+It needs only NumPy and PyTorch, and exits with 1 if a target is missed.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import ladle
+from benchmarks.loaders import ladle_epochs, usual_recipe
+from benchmarks.report import Targets, figure, machine, table
+from benchmarks.rows import mapped_shards
+from benchmarks.workloads import MEAN, STD, WORKLOAD_NAMES, WORKLOADS, Workload
+from ladle._native import KERNEL_NAME
+from ladle._storage.tuning import chosen_methods
+
+WORKERS = (1, 2, 4, 8, 16)
+TURNS, TARGET_PERCENT = 3, 90
+_LEAD_SECONDS = 0.2  # uncounted: it uses up what was prefetched while the others ran
+
+Batches = Iterator[dict]
+
+
+def _with_ladle(
+    workload: Workload, dataset: ladle.Dataset, device: str, workers: int | None
+) -> Batches:
+    transform = ladle.transforms.Normalize(MEAN, STD) if workload.normalise else None
+    options = {"transform": transform, "device": device, "workers": workers}
+    epoch = ladle_epochs(dataset, workload.batch_size, **options)
+    while True:
+        yield from epoch()
+
+
+def _with_data_loader(
+    workload: Workload, folder: Path, scratch: Path, device: str, workers: int
+) -> Batches:
+    epoch = usual_recipe(workload, folder, scratch, workers, pin_memory=device != "cpu")
+    while True:
+        for batch in epoch():
+            yield {name: values.to(device, non_blocking=True) for name, values in batch.items()}
+
+
+def _rate(batches: Batches, workload: Workload, device: str, seconds: float) -> float:
+    """Leaves out the lead, counts until the last copy has ended, and checks the last batch."""
+    for limit in (_LEAD_SECONDS, seconds):
+        rows, began = 0, time.perf_counter()
+        while time.perf_counter() - began < limit:
+            batch = next(batches)
+            rows += len(next(iter(batch.values())))
+        _synchronize(device)
+        rate = rows / (time.perf_counter() - began)
+    workload.check({name: values.cpu() for name, values in batch.items()})
+    return rate
+
+
+def _synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+
+
+def _bare_bytes_a_second(device: str, seconds: float) -> float:
+    """The limit: one 64 MiB buffer of pinned memory, copied over and over."""
+    host = torch.ones(2**26, dtype=torch.uint8, pin_memory=device != "cpu")
+    target, rates = torch.empty_like(host, device=device), []
+    for _ in range(TURNS):
+        copies, began = 0, time.perf_counter()
+        while time.perf_counter() - began < seconds:
+            for _ in range(4):
+                target.copy_(host, non_blocking=True)
+            _synchronize(device)
+            copies += 4
+        rates.append(copies * host.nbytes / (time.perf_counter() - began))
+    return statistics.median(rates)
+
+
+def _median_rate(
+    make: Callable[[], Batches], workload: Workload, device: str, seconds: float
+) -> float:
+    """One loader at a time, since each holds workers and pinned memory."""
+    batches = make()
+    rates = [_rate(batches, workload, device, seconds) for _ in range(1 + TURNS)]
+    batches.close()
+    return statistics.median(rates[1:])
+
+
+def measure(workload: Workload, root: Path, device: str, seconds: float) -> dict[str, float]:
+    folder = workload.write(root)
+    mapped_shards(folder, root)  # extracts an archive, for the DataLoader
+    dataset, processors = ladle.open(folder), len(os.sched_getaffinity(0))
+    for _ in ladle.Loader(dataset, workload.batch_size):
+        pass  # maps every page
+    rate = partial(_median_rate, workload=workload, device=device, seconds=seconds)
+    ours = partial(_with_ladle, workload, dataset, device)
+    theirs = partial(_with_data_loader, workload, folder, root, device)
+    rates = {"ladle": rate(partial(ours, None))}
+    rates |= {f"ladle, workers={n}": rate(partial(ours, n)) for n in WORKERS}
+    counts = {min(n, processors) for n in (8, 16)}
+    rates["DataLoader, pinned"] = max(rate(partial(theirs, n)) for n in counts)
+    row_bytes = workload.row_bytes * (4 if workload.normalise else 1)
+    rates["bare pinned copy"] = _bare_bytes_a_second(device, seconds / 2) / row_bytes
+    shutil.rmtree(folder)
+    return rates
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOAD_NAMES)}")
+    parser.add_argument("--device", default="cuda", help="cpu only tries the script (%(default)s)")
+    parser.add_argument("--dir", type=Path, default=Path("/dev/shm"), help="for 3 GB (%(default)s)")
+    parser.add_argument("--seconds", type=float, default=0.6, help="of each turn (%(default)s)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOAD_NAMES):
+        parser.error(f"there is no workload {unknown.pop()!r}")
+    device, targets = arguments.device, Targets()
+    name = "no GPU" if device == "cpu" else torch.cuda.get_device_name(device)
+    print(f"{machine()}, {name}, PyTorch {torch.__version__}, {KERNEL_NAME} kernel")
+    for workload in [WORKLOAD_NAMES[one] for one in arguments.workloads] or WORKLOADS:
+        with tempfile.TemporaryDirectory(prefix="ladle-bench-", dir=arguments.dir) as root:
+            rates = measure(workload, Path(root), device, arguments.seconds)
+        bare = rates["bare pinned copy"]
+        rows = [[one, figure(rate / 1e3), f"{rate / bare:.0%}"] for one, rate in rates.items()]
+        table(workload.name, ["", "k rows/s", "of the bare copy"], rows)
+        what = f"{workload.name} over the bare pinned copy"
+        targets.at_least(what, 100 * rates["ladle"] / bare, TARGET_PERCENT, "%")
+        targets.at_least(
+            f"{workload.name} over DataLoader", rates["ladle"] / rates["DataLoader, pinned"], 1
+        )
+    print(f"\nCopy methods: {'; '.join(chosen_methods())}")
+    return 0 if targets.print() else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
