@@ -52,7 +52,7 @@ def test_locate_matches_its_twin(lengths):
 @pytest.mark.parametrize("row_bytes", [1, 2, 3, 4, 8, 33, 64, 96, 1023, 1024, 1025, 5000])
 @pytest.mark.parametrize(
     ("output_bytes", "method"),
-    [(6000, 3), *((twin.LARGE_OUTPUT + 6000, n) for n in range(len(twin.COPY_METHODS)))],
+    [(6000, 0), *((2**18, n) for n in range(len(twin.COPY_METHODS)))],
 )
 @pytest.mark.parametrize("misalignment", [0, 5])
 def test_gather_copies_any_width_at_any_alignment_and_no_further(

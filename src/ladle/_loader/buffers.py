@@ -1,5 +1,6 @@
 """Recycles batch memory, since fresh pages cost more than the copy that fills them."""
 
+import contextlib
 import math
 import time
 import weakref
@@ -30,6 +31,7 @@ class BufferPool:
     def __init__(self, spare_bytes: int, obtain: Callable[[int], Array] = _ordinary_memory) -> None:
         self._spare_bytes, self._obtain = spare_bytes, obtain
         self._free: dict[int, list[Array]] = {}  # by capacity
+        self._free_bytes = 0
         self._last_used: dict[int, float] = {}
         self._lent: dict[int, tuple[weakref.ref[Array], Array]] = {}
         self._take_back = _returner(weakref.ref(self))
@@ -53,25 +55,34 @@ class BufferPool:
         capacity = _capacity(size)
         while capacity < 2 * size:  # padded batches seldom have the same size twice
             try:
-                return self._free[capacity].pop()
+                block = self._free[capacity].pop()
             except LookupError:
                 capacity = _capacity(capacity + 1)
+            else:
+                self._free_bytes -= capacity
+                return block
         self._spare_bytes = max(self._spare_bytes, 2 * _capacity(size))
         return self._obtain(_capacity(size))
 
     def _keep(self, block: Array) -> None:
-        self._last_used[len(block)] = time.monotonic()
-        self._free.setdefault(len(block), []).append(block)
-        free = self._free.copy()
-        excess = sum(size * len(blocks) for size, blocks in free.items()) - self._spare_bytes
-        for capacity in sorted(free, key=self._last_used.__getitem__) if excess > 0 else ():
-            blocks = free[capacity]
-            dropped = min(max(-(-excess // capacity), 0), len(blocks))
-            del blocks[:dropped]
-            excess -= dropped * capacity
+        capacity = len(block)
+        self._last_used[capacity] = time.monotonic()
+        self._free.setdefault(capacity, []).append(block)
+        self._free_bytes += capacity
+        if self._free_bytes > self._spare_bytes:
+            self._trim()
+
+    def _trim(self) -> None:
+        """Drops the sizes that were used longest ago."""
+        for capacity in sorted(self._free.copy(), key=self._last_used.__getitem__):
+            with contextlib.suppress(IndexError):
+                while self._free_bytes > self._spare_bytes:
+                    self._free[capacity].pop()
+                    self._free_bytes -= capacity
 
     def _forget(self) -> None:
         self._free.clear()
+        self._free_bytes = 0
         self._lent.clear()
 
 

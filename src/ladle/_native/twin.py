@@ -26,16 +26,16 @@ _LOW_32 = np.uint64(0xFFFFFFFF)
 OUT_OF_BOUNDS, COLD = -1, -2
 Fault = tuple[int, int]
 
-# How `gather` writes a column of LARGE_OUTPUT bytes or more. The values never depend on it.
+# How `gather` may write its outputs. The values never depend on it.
 COPY_METHODS = (
     "plain stores",
     "streaming stores",
     "streaming stores, prefetch to L2",
-    "streaming stores, non-temporal prefetch",
+    "streaming stores, prefetch to L2, eight rows at a time",
+    "streaming stores, non-temporal prefetch, eight rows at a time",
 )
-LARGE_OUTPUT = 2**21
-# The last two methods copy rows this long four at a time. For shorter rows the last is the same as
-# the second, and for rows with a recipe both are.
+# The third method interleaves four rows of this length or more. For shorter rows the later methods
+# are the same as the third, and for rows with a recipe the same as the second.
 LONG_ROW = 1024
 
 # What a recipe converts from. It converts to the last four, but never from a float to an integer.

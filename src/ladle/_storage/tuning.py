@@ -8,6 +8,7 @@ from typing import Any
 from ladle._native import kernel, twin
 from ladle._types import Index
 
+LARGE_OUTPUT = 2**21  # less is written by plain stores, since it can stay in the cache until used
 # A method's turn is several reads long, and the first is not timed: plain stores look fast until
 # the cache is full of lines to write back.
 _TURN_READS = 3
@@ -56,7 +57,7 @@ _tuners: dict[tuple[int, bool], Tuner] = {}  # by the row's bit length, and whet
 def gather(files: Any, index: Index, columns: list[twin.Column], wary: bool) -> twin.Fault | None:
     """`kernel.gather`, by the best method for the largest column."""
     largest = max(columns, key=lambda column: column[3].nbytes, default=None)
-    if largest is None or largest[3].nbytes < twin.LARGE_OUTPUT:
+    if largest is None or largest[3].nbytes < LARGE_OUTPUT:
         return kernel.gather(files, index, columns, wary)
     tuner = tuner_for(largest[2], has_recipe=len(largest) > 4)
     method, is_timed = tuner.next_read()
@@ -70,7 +71,7 @@ def gather(files: Any, index: Index, columns: list[twin.Column], wary: bool) -> 
 def tuner_for(row_bytes: int, has_recipe: bool) -> Tuner:
     kind = row_bytes.bit_length(), has_recipe
     if kind not in _tuners:
-        distinct = 2 if has_recipe else 3 if row_bytes < twin.LONG_ROW else 4
+        distinct = 2 if has_recipe else 3 if row_bytes < twin.LONG_ROW else len(twin.COPY_METHODS)
         _tuners[kind] = Tuner(min(kernel.copy_methods(), distinct))
     return _tuners[kind]
 

@@ -151,7 +151,8 @@ class CudaHandover(Handover):
         self.start(batches)
         stream, storages = None, [(one, one.untyped_storage()) for one in batches.copies]
         for slots in batches:
-            if (current := torch.cuda.current_stream(self._device)) != stream:
+            current = torch.cuda.current_stream(self._device)
+            if stream is None or current != stream:  # `current != None` can be False
                 stream = current
                 stream.wait_event(batches.copied)
                 # Or the allocator could give this memory to a later copy while the stream reads it.

@@ -10,7 +10,6 @@ enum {
     SHORT_ROW = 8 * LINE,
     LONG_ROW = 16 * LINE,
     NEAR_BYTES = 4096,      /* the processor finds a longer row's later lines by itself */
-    BEYOND_CACHE = 2 << 20, /* an output that will have left the cache before it is used */
 };
 
 /* The last start at or below each value. The searches advance together, without branches, so
@@ -122,8 +121,10 @@ INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t
                                     row_copy how) {
     const ladle_column *column = work->column;
     const int interleaves = bytes >= LONG_ROW && work->method >= COPY_PREFETCH_L2;
-    const int abreast = interleaves ? rows->count - rows->count % ABREAST : 0;
-    const int to_l2 = bytes < LONG_ROW && how != COOKED && work->method == COPY_PREFETCH_L2;
+    const int non_temporal = work->method == COPY_PREFETCH_NON_TEMPORAL;
+    const int group = work->method == COPY_PREFETCH_L2 ? MOST_ABREAST / 2 : MOST_ABREAST;
+    const int abreast = interleaves ? rows->count & -group : 0;
+    const int to_l2 = bytes < LONG_ROW && how != COOKED && work->method >= COPY_PREFETCH_L2;
     for (int i = -AHEAD; i < rows->count; i++) {
         if (i + AHEAD < rows->count) {
             if (to_l2) prefetch_row(rows->from[i + AHEAD], bytes, 1);
@@ -140,12 +141,11 @@ INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t
                        work->method != COPY_PLAIN);
         else if (bytes < LONG_ROW) streaming_copy_lines(to, from, bytes);
         else if (i >= abreast) streaming_copy(to, from, bytes);
-        else if (i % ABREAST == 0) {
-            char *places[ABREAST];
-            for (int j = 0; j < ABREAST; j++) places[j] = column->out + rows->slot[i + j] * bytes;
-            const int next = i + ABREAST < abreast ? ABREAST : 0;
-            streaming_copy_abreast(places, rows->from + i, bytes, next,
-                                   work->method == COPY_PREFETCH_NON_TEMPORAL);
+        else if (!(i & (group - 1))) {
+            char *places[MOST_ABREAST];
+            for (int j = 0; j < group; j++) places[j] = column->out + rows->slot[i + j] * bytes;
+            const int next = i + group < abreast ? group : 0;
+            streaming_copy_abreast(places, rows->from + i, bytes, group, next, non_temporal);
         }
         if (ladle_row_was_cut(rows->file[i], from, bytes)) return rows->file[i];
     }
@@ -174,7 +174,7 @@ static const ladle_file *copy(const job *work, const copies *rows) {
 static void gather_column(void *argument) {
     job *work = argument;
     copies rows;
-    const int64_t fitting = (WATCHED_BYTES / work->column->row_bytes / ABREAST + 1) * ABREAST;
+    const int64_t fitting = (WATCHED_BYTES / work->column->row_bytes / MOST_ABREAST + 1) * MOST_ABREAST;
     const int step = fitting < BLOCK ? (int)fitting : BLOCK;
     for (int64_t at = 0; at < work->count; at += step) {
         const int count = work->count - at < step ? (int)(work->count - at) : step;
@@ -195,7 +195,7 @@ int ladle_gather(ladle_files *table, const int64_t *index, int64_t count,
                  const ladle_column *columns, int64_t column_count, int wary,
                  ladle_copy_method method, ladle_fault *fault) {
     job work = {.table = table, .index = index, .count = count, .reader = {-1, -1}, .fault = fault,
-                .watch = ladle_watch_start(wary)};
+                .watch = ladle_watch_start(wary), .method = can_stream() ? method : COPY_PLAIN};
     uint32_t *route = NULL;
     for (int64_t c = 0; c < column_count && !work.failed; c++) {
         const ladle_column *column = work.column = columns + c;
@@ -203,7 +203,6 @@ int ladle_gather(ladle_files *table, const int64_t *index, int64_t count,
         const int is_short = column->row_bytes < LONG_ROW && !column->recipe;
         if (is_short && !route) route = ladle_route(index, count, column->row_bytes);
         work.route = is_short ? route : NULL;
-        work.method = count * column->out_bytes >= BEYOND_CACHE && can_stream() ? method : COPY_PLAIN;
         work.scratch = column->recipe ? ladle_recipe_scratch(column->recipe) : NULL;
         work.stored_row = column->recipe ? malloc((size_t)column->row_bytes) : NULL;
         work.failed = 1;

@@ -177,12 +177,13 @@ typedef struct {
     const ladle_recipe *recipe; /* NULL for a plain copy */
 } ladle_column;
 
-/* Ways to copy a large output. Processors differ in which is fastest, so the caller measures them.
+/* Ways to copy rows. Processors differ in which is fastest, so the caller measures them.
  * The same order as COPY_METHODS in twin.py. */
 typedef enum {
     COPY_PLAIN,
     COPY_STREAMING,
     COPY_PREFETCH_L2,
+    COPY_PREFETCH_L2_EIGHT_ROWS,
     COPY_PREFETCH_NON_TEMPORAL,
     COPY_METHODS,
 } ladle_copy_method;

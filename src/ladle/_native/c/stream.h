@@ -6,7 +6,7 @@
 
 #include "kernel.h"
 
-enum { LINE = 64, ABREAST = 4 };
+enum { LINE = 64, MOST_ABREAST = 8 };
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -40,18 +40,19 @@ AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes
     for (; at < end; at += 32) stream_vector(to + at, from + at);
 }
 
-/* Copies several rows in turns of two lines. The processor reads ahead within a page only, so a
+/* Copies `count` rows in turns of two lines. The processor reads ahead within a page only, so a
  * single row would wait at each page's start. The rows to be copied next begin at from[next]. */
 AVX2 static inline void streaming_copy_abreast(char *const to[], const char *const from[],
-                                               int64_t bytes, int next, int non_temporal) {
-    int64_t head[ABREAST], body = bytes;
-    for (int i = 0; i < ABREAST; i++) {
+                                               int64_t bytes, int count, int next,
+                                               int non_temporal) {
+    int64_t head[MOST_ABREAST], body = bytes;
+    for (int i = 0; i < count; i++) {
         head[i] = (int64_t)(-(uintptr_t)to[i] % LINE);
         if (bytes - head[i] < body) body = bytes - head[i];
     }
     body -= body % (2 * LINE);
     for (int64_t at = 0; at < body; at += 2 * LINE)
-        for (int i = 0; i < ABREAST; i++) {
+        for (int i = 0; i < count; i++) {
             const int64_t start = head[i] + at;
             const int64_t ahead = start + 8 * LINE;
             const char *later = ahead < bytes ? from[i] + ahead : from[i + next] + (ahead - bytes);
@@ -64,7 +65,7 @@ AVX2 static inline void streaming_copy_abreast(char *const to[], const char *con
             for (int part = 0; part < 2 * LINE; part += 32)
                 stream_vector(to[i] + start + part, from[i] + start + part);
         }
-    for (int i = 0; i < ABREAST; i++) {
+    for (int i = 0; i < count; i++) {
         const int64_t end = head[i] + body;
         memcpy(to[i], from[i], (size_t)head[i]);
         memcpy(to[i] + end, from[i] + end, (size_t)(bytes - end));
@@ -80,8 +81,8 @@ INLINE void streaming_copy(char *to, const char *from, int64_t bytes) {
 }
 #define streaming_copy_lines streaming_copy
 INLINE void streaming_copy_abreast(char *const to[], const char *const from[], int64_t bytes,
-                                   int next, int non_temporal) {
-    for (int i = 0; i < ABREAST; i++) streaming_copy(to[i], from[i], bytes);
+                                   int count, int next, int non_temporal) {
+    for (int i = 0; i < count; i++) streaming_copy(to[i], from[i], bytes);
 }
 #endif
 
