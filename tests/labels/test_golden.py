@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import pickle
 import uuid
 from pathlib import Path
 
@@ -76,3 +77,36 @@ def test_a_version_1_checkpoint_opens_and_resumes():
     head(saved["features"][:2], [112_378_570, 112_378_575]).backward()
     head.step()
     torch.testing.assert_close(head.state_dict(), saved["after"])
+
+
+def unpickled(name, url=""):
+    """The pickles hold the relative path "v1.db", or a URL whose port is left to fill in."""
+    data = (GOLDEN / name).read_bytes()
+    return pickle.loads(data.replace(b"redis://127.0.0.1:PORT_/0", url.encode()))
+
+
+def test_a_version_1_pickle_of_a_file_vocab_opens_and_detects_a_swap(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = unzipped("v1.db", tmp_path)
+    assert_holds_the_keys_and_grows(unpickled("v1-file.pickle"))
+    path.unlink()
+    ladle.Vocab(path).add(KEYS)
+    with pytest.raises(ladle.DataError, match="not the vocabulary that was opened"):
+        len(unpickled("v1-file.pickle"))
+
+
+def test_a_version_1_pickle_of_a_redis_vocab_opens_and_detects_a_swap(url, client):
+    client.hset(REDIS_KEY, mapping=redis_fields())
+    assert_holds_the_keys_and_grows(unpickled("v1-redis.pickle", url))
+    client.flushall()
+    ladle.Vocab(url).add(KEYS)
+    with pytest.raises(ladle.DataError, match="not the vocabulary that was opened"):
+        len(unpickled("v1-redis.pickle", url))
+
+
+def test_a_version_1_pickle_of_an_existing_hash_opens_and_detects_a_change(url, client):
+    client.hset("names", mapping={"owl": 112_378_570, "fox": 4})
+    assert unpickled("v1-redis-hash.pickle", url).encode(["owl"]).tolist() == [112_378_570]
+    client.hset("names", "fox", 5)
+    with pytest.raises(ladle.DataError, match="lost or changed entries"):
+        len(unpickled("v1-redis-hash.pickle", url))
