@@ -22,9 +22,9 @@ from benchmarks.report import Targets, table
 from benchmarks.rows import read_ahead
 from benchmarks.scale import in_fresh_process, median_seconds
 from benchmarks.workloads import IMAGES, TABULAR, Workload
-from ladle._loader.scouting import Scout
+from ladle._loader.block_prefetch import BlockPrefetcher
 from ladle._storage import tuning
-from ladle._storage.table import FileTable
+from ladle._storage.local import LocalReader
 
 SMALL_ROWS = replace(TABULAR, rows=16_000_000, files=64)
 LARGE_ROWS = replace(IMAGES, rows=27_000, files=32)
@@ -195,13 +195,13 @@ def _cost_when_warm(folder: Path, shuffle: bool | str) -> float:
         for _ in itertools.islice(loader, 2500):
             pass
 
-    def unwatched(self: FileTable, index: np.ndarray, columns: list, planned: bool) -> None:
+    def unwatched(self: LocalReader, index: np.ndarray, columns: list, planned: bool) -> None:
         self._raise(tuning.gather(self._mapped.for_reading(), index, columns, False))
 
     def without() -> None:
         with (
-            mock.patch.object(FileTable, "gather", unwatched),
-            mock.patch.object(Scout, "worth_sending", return_value=None),
+            mock.patch.object(LocalReader, "gather", unwatched),
+            mock.patch.object(BlockPrefetcher, "create", return_value=None),
         ):
             stretch()
 

@@ -27,9 +27,9 @@ def cache_dir(tmp_path_factory, monkeypatch):
     return folder
 
 
-@pytest.fixture(params=["_kernel", "twin"])
+@pytest.fixture(params=["_kernel", "fallback"])
 def either_kernel(request, monkeypatch):
-    """Runs a test on the C kernel and on its twin. A kernel that was not built fails it."""
+    """Runs a test on the C kernel and on its fallback. A kernel that was not built fails it."""
     from ladle._native import kernel
 
     chosen = importlib.import_module(f"ladle._native.{request.param}")

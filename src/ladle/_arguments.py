@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from ladle._types import Array, DType
+from ladle._arrays import Array, DType
 
-_MOST_SIDE = 2**24
+_MAX_SIDE = 2**24
 
 
-def whole_number(name: str, value: Any, least: int | None = None) -> int:
+def checked_int(name: str, value: Any, minimum: int | None = None) -> int:
     if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     number = operator.index(value)
-    if least is not None and number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}.")
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}.")
     return number
 
 
-def seed_number(value: Any) -> int:
-    seed = whole_number("seed", value)
+def checked_seed(value: Any) -> int:
+    seed = checked_int("seed", value)
     if not -(2**63) <= seed < 2**64:
         raise ValueError(f"seed must fit in 64 bits, and {seed} does not.")
     return seed
@@ -32,7 +32,7 @@ def unknown_id(value: Any) -> int | None:
     """From an `unknown=` argument: the id for keys that a vocabulary lacks."""
     if value is None:
         return None
-    number = whole_number("unknown", value)
+    number = checked_int("unknown", value)
     if not -(2**63) <= number < 2**63:
         raise ValueError(f"unknown must fit in int64, and {number} does not.")
     return number
@@ -55,7 +55,7 @@ def constant_for(name: str, value: Any, field: str, dtype: DType) -> Array:
     raise ValueError(f"{name} must be one {dtype} for the field {field!r}, and {value!r} is not.")
 
 
-def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+def checked_choice(name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
@@ -75,13 +75,13 @@ def field_names(value: Any) -> tuple[str, ...]:
     return names
 
 
-def height_and_width(name: str, value: Any, least: int) -> tuple[int, int]:
+def height_and_width(name: str, value: Any, minimum: int) -> tuple[int, int]:
     sides = list(value) if np.iterable(value) and not isinstance(value, str) else [value, value]
     if len(sides) != 2:
         raise ValueError(f"{name} must be one number or (height, width), not {value!r}.")
-    height, width = (whole_number(name, side, least) for side in sides)
-    if max(height, width) > _MOST_SIDE:
-        raise ValueError(f"{name} must be at most {_MOST_SIDE:,}, not {value!r}.")
+    height, width = (checked_int(name, side, minimum) for side in sides)
+    if max(height, width) > _MAX_SIDE:
+        raise ValueError(f"{name} must be at most {_MAX_SIDE:,}, not {value!r}.")
     return height, width
 
 

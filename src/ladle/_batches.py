@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ladle._arguments import whole_number
+from ladle._arguments import checked_int
+from ladle._arrays import Batch
 from ladle._order.epoch import SEED
 from ladle._order.schedule import share
-from ladle._types import Batch
 
 
 def rng(batch: Mapping[str, Any], stream: int = 0) -> "np.random.Generator":
@@ -23,7 +23,7 @@ def rng(batch: Mapping[str, Any], stream: int = 0) -> "np.random.Generator":
     seeds = np.asarray(seeds if isinstance(seeds, np.ndarray) else seeds.tolist(), "<i8")
     digest = hashlib.blake2b(seeds.tobytes(), digest_size=16).digest()
     entropy = int.from_bytes(digest, "little")
-    sequence = np.random.SeedSequence(entropy, spawn_key=[whole_number("stream", stream, 0)])
+    sequence = np.random.SeedSequence(entropy, spawn_key=[checked_int("stream", stream, 0)])
     return np.random.Generator(np.random.PCG64(sequence))
 
 
@@ -32,7 +32,7 @@ def split_batch(batch: Mapping[str, Any], n: int) -> list[Batch]:
 
     The weights stay as they are, so the pieces' weighted losses add up to the batch's.
     """
-    n, rows = whole_number("n", n, 1), count_rows(batch)
+    n, rows = checked_int("n", n, 1), count_rows(batch)
     return [
         {name: values[first : first + count] for name, values in batch.items()}
         for first, count in (share(rows, n, part) for part in range(n))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-_PATIENCE_SECONDS = 2  # for a task to end, since it may be stuck
+_WAIT_SECONDS = 2  # for a task to end, since it may be stuck
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ def _pause() -> None:
     if threading.get_ident() in awaited:  # a task that forks waits only for the others
         awaited[threading.get_ident()] = False
         _tasks.changed.notify_all()
-    _tasks.changed.wait_for(lambda: not any(awaited.values()), _PATIENCE_SECONDS)
+    _tasks.changed.wait_for(lambda: not any(awaited.values()), _WAIT_SECONDS)
     awaited.update(dict.fromkeys(awaited, False))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ladle._types import Index
+from ladle._arrays import Index
 
 
 def groups(labels: Index) -> Iterator[tuple[int, Index]]:

@@ -5,10 +5,10 @@ import functools
 
 import numpy as np
 
-from ladle._native import kernel, twin
-from ladle._types import Index
+from ladle._arrays import Index
+from ladle._native import fallback, kernel
 
-MOST_ROWS = 2**62
+MAX_ROWS = 2**62
 
 # A Feistel network's halves are too small here to be uniform, and a table costs next to nothing.
 _SHORT = 1024
@@ -29,7 +29,7 @@ class Purpose(enum.IntEnum):
 def derive_key(purpose: Purpose, *numbers: int) -> int:
     key = int(purpose)
     for number in numbers:
-        key = _mix(_mix(key + twin.GAMMA) + number)
+        key = _mix(_mix(key + fallback.GAMMA) + number)
     return key
 
 
@@ -51,4 +51,4 @@ def permute(positions: Index, length: int, key: int) -> Index:
 
 @functools.lru_cache(maxsize=16)
 def _table(length: int, key: int) -> Index:
-    return np.argsort(twin.stream(key, np.arange(length)))
+    return np.argsort(fallback.splitmix64(key, np.arange(length)))

@@ -17,7 +17,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-class Promise(Generic[_Result]):
+class Future(Generic[_Result]):
     __slots__ = ("_outcome",)
 
     def __init__(self) -> None:
@@ -40,22 +40,22 @@ class Promise(Generic[_Result]):
         return outcome[0]
 
 
-class Threads:
+class ThreadPool:
     def __init__(self, count: int) -> None:
         self._count = count
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._is_stopped = False
 
-    def submit(self, work: Callable[..., _Result], *arguments: Any) -> Promise[_Result]:
-        promise: Promise[_Result] = Promise()
-        self._tasks.put((promise._outcome.put, work, arguments))
+    def submit(self, work: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
+        future: Future[_Result] = Future()
+        self._tasks.put((future._outcome.put, work, arguments))
         if len(self._threads) < self._count:
             thread = threading.Thread(target=self._serve, name="ladle", daemon=True)
             thread.start()
             self._threads.append(thread)
             _running.add(self)
-        return promise
+        return future
 
     def _serve(self) -> None:
         while (task := self._tasks.get()) is not None and not self._is_stopped:
@@ -91,9 +91,9 @@ def parallel_map(
     """The results in order. The first failure is raised, and drops what has not begun."""
     if min(len(items), threads) < 2:
         return list(map(work, items))
-    pool = Threads(min(len(items), threads))
+    pool = ThreadPool(min(len(items), threads))
     try:
-        results = [promise.result() for promise in [pool.submit(work, item) for item in items]]
+        results = [future.result() for future in [pool.submit(work, item) for item in items]]
     except BaseException:
         pool.cancel()
         raise
@@ -101,7 +101,7 @@ def parallel_map(
     return results
 
 
-_running: weakref.WeakSet[Threads] = weakref.WeakSet()
+_running: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
 
 @atexit.register

@@ -83,7 +83,7 @@ def test_split_by_date_and_rows_per_file_is_two_lines(tmp_path):
 
 @given(st.data(), st.sampled_from([0, 2**16]))
 def test_any_chain_of_views_matches_a_list(ds, monkeypatch, data, cheap_rows):
-    monkeypatch.setattr("ladle._dataset.rowmaps._CHEAP_ROWS", cheap_rows)
+    monkeypatch.setattr("ladle._rowmaps._CHEAP_ROWS", cheap_rows)
     views = [(ds, values(ds))]
     for step in data.draw(st.lists(st.integers(0, 7), max_size=12)):
         view, rows = data.draw(st.sampled_from(views[-2:]))
@@ -122,7 +122,7 @@ def test_any_chain_of_views_matches_a_list(ds, monkeypatch, data, cheap_rows):
 
 
 def test_views_nest_without_depth(monkeypatch):
-    monkeypatch.setattr("ladle._dataset.rowmaps._CHEAP_ROWS", 0)
+    monkeypatch.setattr("ladle._rowmaps._CHEAP_ROWS", 0)
     ds = counting(5)
     for number in range(1200):
         ds = ladle.concat([ds, counting(1)]).select(slice(0, 5)).split([1.0], seed=number)[0]

@@ -89,7 +89,7 @@ def test_a_later_format_asks_for_an_upgrade(path):
 
 
 def test_a_full_vocabulary_refuses_and_keeps_what_it_has(path, monkeypatch):
-    monkeypatch.setattr("ladle._labels.ledger.MOST_LABELS", 2)
+    monkeypatch.setattr("ladle._labels.ledger.MAX_LABELS", 2)
     (vocab := ladle.Vocab(path)).add(["a"])
     with pytest.raises(ValueError, match="more than 2 labels"):
         vocab.add(["b", "c"])

@@ -67,7 +67,7 @@ def test_a_child_is_free_of_the_locks_that_another_thread_holds(tmp_path, stuck_
 def test_a_fork_gives_up_on_a_stuck_transform_and_a_transform_may_fork():
     code = """
         import ladle, numpy as np, os, time
-        ladle._fork._PATIENCE_SECONDS = 0.1
+        ladle._fork._WAIT_SECONDS = 0.1
 
         def forking(batch):
             if not (child := os.fork()):

@@ -162,7 +162,7 @@ def test_a_forked_child_can_start_a_pass_or_finish_its_parents(tmp_path):
 
 @pytest.mark.parametrize("hold", [lambda x: x, lambda x: x[1:].T, memoryview, np.from_dlpack])
 def test_recycling_never_changes_what_the_caller_still_holds(monkeypatch, hold):
-    monkeypatch.setattr("ladle._loader.prefetch._CHUNK_STEPS", 2)
+    monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", 2)
     loader = ladle.Loader(ladle.open(numbered(4000, 256)), 40, shuffle=True)
     held, addresses = [], set()
     for _ in range(3):
@@ -226,7 +226,7 @@ def test_memory_follows_the_bytes_of_batches_and_not_those_stored(kind):
 
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_chunks_that_end_early_leave_no_step_out(monkeypatch, executor):
-    monkeypatch.setattr("ladle._loader.crews._AHEAD_BYTES", 2**15)
+    monkeypatch.setattr("ladle._loader.workers.backends._AHEAD_BYTES", 2**15)
     lengths = np.random.default_rng(0).zipf(1.7, 3000).clip(max=3000)
     ds = ladle.open(np.arange(lengths.sum()), offsets=np.cumsum([0, *lengths]), pad_value=-1)
     batches = list(ladle.Loader(ds, 2, executor=executor, workers=2))

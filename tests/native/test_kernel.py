@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from making import run_python
 
-from ladle._native import _kernel, twin
+from ladle._native import _kernel, fallback
 
 KEYS = st.integers(0, 2**64 - 1)
 
@@ -25,7 +25,7 @@ def test_permute_matches_its_twin(bits, off, key, count):
     ours = np.random.default_rng(count).integers(0, length, count)
     theirs = ours.copy()
     _kernel.permute(ours, length, key)
-    twin.permute(theirs, length, key)
+    fallback.permute(theirs, length, key)
     np.testing.assert_array_equal(ours, theirs)
 
 
@@ -33,9 +33,9 @@ def test_permute_matches_its_twin(bits, off, key, count):
 def test_deal_matches_its_twin(spans, key):
     rows = sum(count for _, count, _ in spans)
     results = []
-    for kernel in (_kernel, twin):
+    for kernel in (_kernel, fallback):
         outputs = np.empty(rows, np.int64), np.empty(rows, np.int64), np.empty(rows, np.float32)
-        kernel.deal(spans, key, *outputs)
+        kernel.expand_spans(spans, key, *outputs)
         results.append(outputs)
     np.testing.assert_equal(*results)
 
@@ -45,14 +45,14 @@ def test_locate_matches_its_twin(lengths):
     starts, values = np.cumsum([0, *lengths[1:]]), np.arange(-1, sum(lengths) + 2)
     ours, theirs = np.empty_like(values), np.empty_like(values)
     _kernel.locate(starts, values, ours)
-    twin.locate(starts, values, theirs)
+    fallback.locate(starts, values, theirs)
     np.testing.assert_array_equal(ours, theirs)
 
 
 @pytest.mark.parametrize("row_bytes", [1, 2, 3, 4, 8, 33, 64, 96, 1023, 1024, 1025, 5000])
 @pytest.mark.parametrize(
     ("output_bytes", "method"),
-    [(6000, 0), *((2**18, n) for n in range(len(twin.COPY_METHODS)))],
+    [(6000, 0), *((2**18, n) for n in range(len(fallback.COPY_METHODS)))],
 )
 @pytest.mark.parametrize("misalignment", [0, 5])
 def test_gather_copies_any_width_at_any_alignment_and_no_further(
@@ -133,13 +133,13 @@ def test_gather_refuses_what_lies_outside_a_file(either_kernel, row, segment):
 
 @given(
     st.lists(st.integers(1, 40), min_size=6, max_size=6),
-    st.sampled_from(range(len(twin.TYPES))),
+    st.sampled_from(range(len(fallback.TYPES))),
     st.sampled_from(["move", "i4", "i8", "f4", "f8", "scale"]),
     st.booleans(),
 )
 @settings(max_examples=300)
 def test_a_recipe_matches_its_twin_wherever_its_window_lies(sides, in_type, change, moves):
-    generator, stored = np.random.default_rng(sides), twin.TYPES[in_type]
+    generator, stored = np.random.default_rng(sides), fallback.TYPES[in_type]
     planes, height, width, depth, *out_sides = sides
     planes, depth = planes % 4 + 1, depth % 4 + 1
     result = {"move": stored, "scale": np.dtype("f4")}.get(change) or np.dtype(change)
@@ -148,13 +148,13 @@ def test_a_recipe_matches_its_twin_wherever_its_window_lies(sides, in_type, chan
     geometry = np.c_[generator.integers(-45, 45, (5, 2)), generator.choice([-1, 1], 5)] * moves
     scaling = generator.normal(size=(2, (depth if depth > 1 else planes) * (change == "scale")))
     out_sides = out_sides if moves else [height, width]
-    recipe = twin.PlainRecipe(
+    recipe = fallback.KernelOps(
         *(planes, height, width, depth, *out_sides, stored.itemsize, result.itemsize),
-        *(in_type, twin.TYPES.index(result), geometry[: 5 * moves], *scaling),
+        *(in_type, fallback.TYPES.index(result), geometry[: 5 * moves], *scaling),
     )
     misaligned = np.frombuffer(b"." + values.tobytes(), np.uint8)
     outputs = []
-    for kernel in (_kernel, twin):
+    for kernel in (_kernel, fallback):
         outputs.append(np.full((5, planes, *out_sides, depth), 7, result))
         column = np.array([0, 5]), np.array([[0, 1, values[0].nbytes]]), values[0].nbytes
         files = in_memory(kernel, misaligned)
@@ -176,7 +176,7 @@ def test_the_binding_refuses_buffers_that_do_not_fit():
     with pytest.raises(ValueError, match="out of range"):
         _kernel.permute(np.array([5]), 5, 0)
     with pytest.raises(ValueError, match="overflow"):
-        _kernel.deal([(0, 4, 1.0)], 0, three, three.copy(), np.zeros(3, np.float32))
+        _kernel.expand_spans([(0, 4, 1.0)], 0, three, three.copy(), np.zeros(3, np.float32))
     with pytest.raises(ValueError, match="sizes"):
         _kernel.locate(three, three, np.zeros(2, np.int64))
 

@@ -147,7 +147,7 @@ def test_a_view_whose_rows_are_scattered_gets_a_warning():
 
 
 def test_windows_that_do_not_fit_in_memory_get_a_warning(monkeypatch):
-    monkeypatch.setattr("ladle._loader.scouting.available_memory", lambda: 1000)
+    monkeypatch.setattr("ladle._loader.block_prefetch.available_memory", lambda: 1000)
     with pytest.warns(UserWarning, match="window_size below 128"):
         next(iter(blocked(3000)))
 

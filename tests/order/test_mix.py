@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from making import assert_same, column
 
 import ladle
-from ladle._native import _kernel, twin
+from ladle._native import _kernel, fallback
 
 
 def sources(*lengths):
@@ -68,14 +68,14 @@ def test_the_kernel_matches_its_twin(parts, key, shuffle, shift):
     first = key % (table[:, 0].sum() - 600)
     ours = np.r_[first : first + 600, 5, 6, 0]
     theirs = ours.copy()
-    _kernel.blend(ours, table, key, shuffle)
-    twin.blend(theirs, table, key, shuffle)
+    _kernel.mixture_rows(ours, table, key, shuffle)
+    fallback.mixture_rows(theirs, table, key, shuffle)
     np.testing.assert_array_equal(ours, theirs)
 
 
 def test_a_position_beyond_the_epoch_is_refused(either_kernel):
     with pytest.raises(ValueError, match="out of range"):
-        either_kernel.blend(np.array([4, 5]), np.array([[5, 0, 9, 0, 0, 0]]), 0, True)
+        either_kernel.mixture_rows(np.array([4, 5]), np.array([[5, 0, 9, 0, 0, 0]]), 0, True)
 
 
 def test_any_batch_by_number_on_any_ranks_and_an_exact_resume():

@@ -98,7 +98,7 @@ def test_a_change_to_a_file_outside_the_view_fails_no_pass_on_an_executor(tmp_pa
 
 
 def test_a_file_read_unmapped_for_lack_of_memory_is_checked_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("ladle._storage.table.FileTable._reads_plainly", lambda *_: True)
+    monkeypatch.setattr("ladle._storage.local.LocalReader._reads_plainly", lambda *_: True)
     monkeypatch.setattr("ladle._storage.readahead.ReadAhead.start", lambda *_: None)
     write_shards(tmp_path, [100] * 40, 50)
     next(batches := iter(ladle.Loader(ladle.open(tmp_path), 100, workers=0)))

@@ -87,7 +87,7 @@ def test_data_that_fits_is_read_whole_once_small_reads_have_cost_as_much(shards)
 def test_under_the_block_shuffle_a_machine_reads_about_its_own_share(
     shards, monkeypatch, mmap, memory
 ):
-    for user in ("_storage.readahead", "_loader.scouting"):
+    for user in ("_storage.readahead", "_loader.block_prefetch"):
         monkeypatch.setattr(f"ladle.{user}.available_memory", lambda: memory)
     options = {
         "shuffle": "block",
@@ -139,8 +139,8 @@ def test_a_mixtures_blocks_are_announced_before_their_rows_are_read(shards, monk
 
     monkeypatch.setattr(whole._source, "expect", expect)
     monkeypatch.setattr(whole._source, "read", checked_read)
-    monkeypatch.setattr("ladle._loader.prefetch._CHUNK_STEPS", 1)
-    monkeypatch.setattr("ladle._loader.scouting.available_memory", lambda: 2**23)
+    monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", 1)
+    monkeypatch.setattr("ladle._loader.block_prefetch.available_memory", lambda: 2**23)
     mixture = ladle.mix(parts, [4, 3, 1], length=2**16)
     loader = ladle.Loader(
         mixture, 256, shuffle="block", block_size=16, window_size=2**12, workers=0
@@ -167,9 +167,9 @@ def test_blocks_in_memory_are_looked_at_once_and_then_read_warily(shards, monkey
 def test_finished_windows_leave_the_page_cache_only_if_the_data_does_not_fit(
     shards, either_kernel, monkeypatch, mmap, memory, kept
 ):
-    for user in ("_storage.readahead", "_loader.scouting"):
+    for user in ("_storage.readahead", "_loader.block_prefetch"):
         monkeypatch.setattr(f"ladle.{user}.available_memory", lambda: memory)
-    monkeypatch.setattr("ladle._loader.prefetch._CHUNK_STEPS", 1)
+    monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", 1)
     options = {"shuffle": "block", "block_size": 1024, "window_size": 2**13, "workers": 0}
     cost_of(shards, lambda ds: list(ladle.Loader(ds, 1024, **options)), mmap=mmap)
     before = from_disk()
@@ -193,9 +193,9 @@ def test_plain_reads_map_nothing(tmp_path):
 def test_a_pass_that_evicts_its_windows_gives_the_batches_that_indexing_does(
     shards, monkeypatch, executor, mixed
 ):
-    for user in ("_storage.readahead", "_loader.scouting"):
+    for user in ("_storage.readahead", "_loader.block_prefetch"):
         monkeypatch.setattr(f"ladle.{user}.available_memory", lambda: 2**23)
-    monkeypatch.setattr("ladle._loader.prefetch._CHUNK_STEPS", 2)
+    monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", 2)
     ds, rows = ladle.open(shards[0]), shards[1]
     if mixed:
         rows = np.concatenate([rows, rows[:3], rows[:5000]])

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ladle._native import twin
+from ladle._native import fallback
+from ladle._storage.local import FileVersion
 from ladle._storage.ranges import merged
-from ladle._storage.table import Stamp
 
 SIZE = 700_000
 RANGES = st.lists(
@@ -24,7 +24,7 @@ def files(tmp_path_factory):
     paths = [tmp_path_factory.mktemp("ranges") / "a.bin" for _ in range(2)]
     for path, values in zip(paths, data, strict=False):
         values.tofile(path)
-    stamps = [(*Stamp.of(path.stat()), twin.CHECK_ALL) for path in paths] + [(0, 0, 0, 0)]
+    stamps = [(*FileVersion.of(path.stat()), fallback.CHECK_ALL) for path in paths] + [(0, 0, 0, 0)]
     return data, (*map(os.fsencode, paths), data[2].data), np.array(stamps)
 
 
@@ -40,7 +40,7 @@ def test_copy_fills_its_places_from_any_ranges(files, either_kernel, wanted, may
     table = either_kernel.open_files(sources, stamps, may_map, np.zeros(3, bool))
     for hint in (True, False):  # neither may change a byte, not even of the buffer
         either_kernel.advise(table, ranges, hint)
-    either_kernel.load(table, ranges)
+    either_kernel.load_huge_pages(table, ranges)
     assert either_kernel.copy(table, ranges, out, False) is None
     assert np.array_equal(out, expected)
 
@@ -61,7 +61,7 @@ def test_copy_fills_its_places_from_any_ranges(files, either_kernel, wanted, may
 def test_copy_refuses_a_range_out_of_bounds_and_hints_pass_it_over(files, either_kernel, wrong):
     table = either_kernel.open_files(*files[1:], True, np.zeros(3, bool))
     either_kernel.advise(table, np.array([wrong]), True)
-    either_kernel.load(table, np.array([wrong]))
+    either_kernel.load_huge_pages(table, np.array([wrong]))
     assert either_kernel.copy(table, np.array([wrong]), np.empty(9, np.uint8), False) == (-1, 0)
 
 

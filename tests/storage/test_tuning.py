@@ -43,10 +43,10 @@ def test_a_tie_or_one_lucky_read_changes_nothing():
 def test_a_loader_tries_every_method_with_the_same_rows_and_ends_with_the_fastest(monkeypatch):
     clock, used, gather = [0.0], [], kernel.gather
 
-    def slow_but_for_plain_stores(files, index, columns, wary, method=None):
+    def slow_but_for_plain_stores(files, index, columns, detect_cold, method=None):
         used.append(method)
         clock[0] += len(index) * (2 if method else 1)
-        return gather(files, index, columns, wary, method or 0)
+        return gather(files, index, columns, detect_cold, method or 0)
 
     monkeypatch.setattr(tuning, "_tuners", {})
     monkeypatch.setattr(tuning.time, "thread_time", lambda: clock[0])

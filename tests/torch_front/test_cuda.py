@@ -16,7 +16,7 @@ ROWS = numbered(8000, 512)
 
 @pytest.fixture(params=[1, 128], ids=["a batch a chunk", "many"])
 def chunk_steps(request, monkeypatch):
-    monkeypatch.setattr("ladle._loader.prefetch._CHUNK_STEPS", request.param)
+    monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", request.param)
 
 
 def on_cpu(batch):

@@ -17,7 +17,7 @@ from making import assert_same, column, numbered
 
 import ladle
 import ladle.torch
-from ladle._threads import Promise
+from ladle._threads import Future
 
 ROWS = numbered(8000, 512)
 
@@ -154,7 +154,7 @@ def on_gpu(dataset, size, **options):
 def test_no_memory_is_read_early_or_reused_early_and_only_the_consumer_calls_cuda(
     gpu, monkeypatch, options, lag
 ):
-    monkeypatch.setattr("ladle._loader.prefetch._CHUNK_STEPS", 1)
+    monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", 1)
     batches = gpu.read_all(on_gpu(ladle.open(ROWS), 40, shuffle=True, **options), lag)
     assert sorted(column(batches)) == list(range(len(ROWS)))
     np.testing.assert_array_equal(column(batches, "data"), ROWS[column(batches)])
@@ -218,13 +218,13 @@ def test_labels_do_not_keep_images_alive_and_tensors_are_independent(gpu):
 
 
 def test_the_next_chunks_copy_starts_before_the_step_on_this_one(gpu, monkeypatch):
-    monkeypatch.setattr("ladle._loader.prefetch._CHUNK_STEPS", 1)
-    monkeypatch.setattr("ladle._threads.Promise.peek", peek_when_ready)
+    monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", 1)
+    monkeypatch.setattr("ladle._threads.Future.peek", peek_when_ready)
     next(iter(on_gpu(ladle.open(ROWS), 40, workers=1)))
     assert gpu.copies == 2 * 3
 
 
-def peek_when_ready(promise, peek=Promise.peek):
+def peek_when_ready(promise, peek=Future.peek):
     while (chunk := peek(promise)) is None:
         time.sleep(0.001)
     return chunk

@@ -31,7 +31,7 @@ def test_a_transform_may_return_flipped_or_read_only_views():
 
 
 def test_a_view_of_a_tensor_keeps_its_buffer_from_being_recycled(monkeypatch):
-    monkeypatch.setattr("ladle._loader.prefetch._CHUNK_STEPS", 1)
+    monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", 1)
     rows = numbered(4000, 256)
     loader = ladle.torch.Loader(ladle.open(rows), 40)
     held = [batch["data"][:1].detach() for step, batch in enumerate(loader) if step % 10 == 0]

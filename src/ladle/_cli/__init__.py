@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from ladle._cli import bench, cache, check, inspect, preview
-from ladle._cli.terminal import say
+from ladle._cli.terminal import echo
 from ladle._errors import DataError
 
 _COMMANDS = {"inspect": inspect, "check": check, "bench": bench, "preview": preview, "cache": cache}
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (DataError, OSError, ModuleNotFoundError, ValueError) as error:
-        say(f"ladle: {error}", sys.stderr)
+        echo(f"ladle: {error}", sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:
         return 130

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import time
 
-from ladle._cli.terminal import say, say_table
+from ladle._cli.terminal import echo, echo_table
 from ladle._errors import size_text
 from ladle._storage import cache
 
@@ -26,8 +26,8 @@ def run(arguments: argparse.Namespace) -> int:
         cache.clear()
         entries = cache.entries()
         in_use = " What is listed below is in use." if entries else ""
-        say(f"Freed {size_text(max(before - _total(entries), 0))}.{in_use}")
-    say(f"{cache.location()} holds {size_text(_total(entries))} of {size_text(cache.cap())}")
+        echo(f"Freed {size_text(max(before - _total(entries), 0))}.{in_use}")
+    echo(f"{cache.location()} holds {size_text(_total(entries))} of {size_text(cache.cap())}")
     rows = [["size", "last opened", "from"]]
     by_key: dict[str, list[cache.Entry]] = {}  # a remote file's pieces share a line
     for entry in reversed(entries):
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
             opened = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
             rows.append([size_text(_total(some)), opened, entry.origin()])
     if entries:
-        say_table(rows)
+        echo_table(rows)
     return 0
 
 

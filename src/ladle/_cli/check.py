@@ -9,15 +9,15 @@ from typing import IO
 
 import numpy as np
 
-from ladle._cli.survey import survey
-from ladle._cli.target import Target, add_target, target_of
-from ladle._cli.terminal import say
+from ladle._arrays import Array
+from ladle._cli.data_arguments import DataArguments, add_data_arguments, data_arguments
+from ladle._cli.diagnosis import diagnose
+from ladle._cli.terminal import echo
 from ladle._errors import DataError, count_text, size_text
 from ladle._formats import manifest, npz, read_contents
-from ladle._formats.stored import BARE, StoredArray
+from ladle._formats.layout import DEFAULT_FIELD, StoredArray
 from ladle._opening.listing import is_manifest
 from ladle._progress import Advance, progress
-from ladle._types import Array
 
 _PIECE = 2**23
 
@@ -25,17 +25,17 @@ Counts = collections.Counter[tuple[str, str]]  # by field and "NaN" or "infinite
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser)
+    add_data_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    target = target_of(arguments)
+    target = data_arguments(arguments)
     if target.has_urls:
         raise ValueError(
             "check reads local files only. Download the data, or check the headers behind a URL "
             "with ladle inspect."
         )
-    paths, _, faults = survey(target)
+    paths, _, faults = diagnose(target)
     fields = {file: field for path in paths for file, field in _data_files(path).items()}
     sizes = {path: os.path.getsize(path) for path in fields if os.path.isfile(path)}
     counts: dict[str, Counts] = {}
@@ -52,26 +52,26 @@ def run(arguments: argparse.Namespace) -> int:
         if str(error) not in problems:
             problems.append(f"ladle.open says: {error}")
     for problem in problems:
-        say(f"BAD  {problem}")
+        echo(f"BAD  {problem}")
     _print_counts(counts)
     verdict = f"{len(faults):,} bad" if faults else "they do not go together" if problems else "OK"
-    say(f"Read {count_text(len(fields), 'file')}, {size_text(sum(sizes.values()))}: {verdict}")
+    echo(f"Read {count_text(len(fields), 'file')}, {size_text(sum(sizes.values()))}: {verdict}")
     return int(bool(problems))
 
 
 def _data_files(path: str) -> dict[str, str]:
     """The files that a listed path stands for, each with the name of a bare array in it."""
     if not is_manifest(path):
-        return {path: BARE}
+        return {path: DEFAULT_FIELD}
     with contextlib.suppress(DataError):  # the survey has reported it
         saved = manifest.read(path).files
         return {os.path.join(os.path.dirname(path), file): name for name, file in saved.items()}
     return {}
 
 
-def _read_file(path: str, bare_name: str, target: Target, advance: Advance) -> Counts:
+def _read_file(path: str, bare_name: str, target: DataArguments, advance: Advance) -> Counts:
     """Streams the values as they are stored: counting needs neither rows nor the cache."""
-    status, members, is_archive = read_contents(path, target.hints)
+    status, members, is_archive = read_contents(path, target.open_options)
     counts: Counts = collections.Counter()
     reported = 0
 
@@ -91,7 +91,7 @@ def _read_file(path: str, bare_name: str, target: Target, advance: Advance) -> C
     with open(path, "rb") as stream:
         if is_archive:
             npz.visit_members(stream, path, visit)
-        elif isinstance(arrays := members[BARE], list):
+        elif isinstance(arrays := members[DEFAULT_FIELD], list):
             for array in arrays:
                 stream.seek(array.offset)
                 read(bare_name, array, stream)
@@ -110,7 +110,7 @@ def _pieces(stream: IO[bytes], array: StoredArray, path: str) -> Iterator[Array]
 
 def _count(name: str, values: Array, counts: Counts) -> None:
     for part in values.dtype.names or ():
-        _count(part if name == BARE else f"{name}.{part}", values[part], counts)
+        _count(part if name == DEFAULT_FIELD else f"{name}.{part}", values[part], counts)
     if values.dtype.kind in "fc":
         counts[name, "NaN"] += int(np.count_nonzero(np.isnan(values)))
         counts[name, "infinite"] += int(np.count_nonzero(np.isinf(values)))
@@ -121,7 +121,7 @@ def _print_counts(counts: dict[str, Counts]) -> None:
     for path, found in counts.items():
         for name in dict.fromkeys(name for name, _ in +found):
             nan, infinite = found[name, "NaN"], found[name, "infinite"]
-            say(f"NOTE {path}: {nan:,} NaN, {infinite:,} infinite in {name!r}")
+            echo(f"NOTE {path}: {nan:,} NaN, {infinite:,} infinite in {name!r}")
         for (_, kind), count in found.items():
             totals[kind] += count
-    say(f"In all, {totals['NaN']:,} NaN and {totals['infinite']:,} infinite values")
+    echo(f"In all, {totals['NaN']:,} NaN and {totals['infinite']:,} infinite values")

@@ -3,9 +3,9 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ladle._dataset.fields import Field
+from ladle._arrays import Array, Index
+from ladle._columns.fields import Field
 from ladle._errors import count_text
-from ladle._types import Array, Index
 
 _CELL, _COLUMNS, _MARGIN, _LINE = 112, 8, 12, 20
 _WIDTH = _COLUMNS * (_CELL + _MARGIN) + _MARGIN

@@ -6,27 +6,27 @@ import json
 import sys
 from typing import Any
 
-from ladle._cli.survey import Survey, survey
-from ladle._cli.target import Target, add_target, target_of
-from ladle._cli.terminal import say, say_table
+from ladle._cli.data_arguments import DataArguments, add_data_arguments, data_arguments
+from ladle._cli.diagnosis import Diagnosis, diagnose
+from ladle._cli.terminal import echo, echo_table
+from ladle._columns.fields import Field, field_bytes
 from ladle._dataset.arrays import ArraySource
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.fields import Field, field_bytes
 from ladle._dataset.ragged import RaggedSource
 from ladle._errors import DataError, count_text, size_text
 from ladle._storage.remote.urls import path_of
-from ladle._storage.unpack import Packed
+from ladle._storage.unpack import CachedArray
 
-_MOST_LINES = 20
+_MAX_LINES = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser)
+    add_data_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    target = target_of(arguments)
+    target = data_arguments(arguments)
     try:
         report = _report(target.describe())
     except (DataError, OSError) as error:
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         _print_report(report)
     if "error" in report:
-        say(f"ladle: {report['error']}", sys.stderr)
+        echo(f"ladle: {report['error']}", sys.stderr)
     return int("error" in report)
 
 
@@ -47,7 +47,7 @@ def _fields(fields: dict[str, Field]) -> dict[str, Any]:
 
 
 def _report(source: ArraySource | RaggedSource) -> dict[str, Any]:
-    packed = {n: one for n, one in source.files.special.items() if isinstance(one, Packed)}
+    packed = {n: one for n, one in source.files.special.items() if isinstance(one, CachedArray)}
     fields = _fields(source.fields)
     for field in fields.values():  # as it stays for a padded field's lengths, which no file holds
         field |= {"bytes": 0, "in_place": True, "unpacked_because": []}
@@ -72,11 +72,11 @@ def _report(source: ArraySource | RaggedSource) -> dict[str, Any]:
     }
 
 
-def _refusal(target: Target, error: Exception) -> dict[str, Any]:
-    _, kinds, faults = Survey([], [], {})
+def _refusal(target: DataArguments, error: Exception) -> dict[str, Any]:
+    _, kinds, faults = Diagnosis([], [], {})
     if not target.has_urls:
         with contextlib.suppress(DataError, OSError):  # there is nothing to list
-            _, kinds, faults = survey(target)
+            _, kinds, faults = diagnose(target)
     return {
         "error": str(error),
         "kinds": [
@@ -89,34 +89,36 @@ def _refusal(target: Target, error: Exception) -> dict[str, Any]:
 
 def _print_report(report: dict[str, Any]) -> None:
     files = report["files"]
-    say(
+    echo(
         f"{count_text(report['rows'], 'row')} in {count_text(len(files), 'file')}, "
         f"{size_text(report['bytes'])}"
     )
     if report["cache_bytes"]:
-        say(f"{size_text(report['cache_bytes'])} of it is unpacked, once, into the cache")
-    say()
+        echo(f"{size_text(report['cache_bytes'])} of it is unpacked, once, into the cache")
+    echo()
     fields = [["field", "dtype", "row shape", "size", "read"]]
     for name, field in report["fields"].items():
         why = ", ".join(field["unpacked_because"])
         read = f"from the cache ({why})" if why else "in place"
         fields.append([name, field["dtype"], str(field["shape"]), size_text(field["bytes"]), read])
     _print_some(fields)
-    say()
+    echo()
     _print_some([["rows", "file"], *([f"{file['rows']:,}", file["path"]] for file in files)])
 
 
 def _print_refusal(report: dict[str, Any]) -> None:
-    for kind in report["kinds"][:_MOST_LINES]:
+    for kind in report["kinds"][:_MAX_LINES]:
         files = kind["files"]
-        say(f"{count_text(kind['rows'], 'row')} in {count_text(len(files), 'file')}, as {files[0]}")
+        echo(
+            f"{count_text(kind['rows'], 'row')} in {count_text(len(files), 'file')}, as {files[0]}"
+        )
         _print_some([[name, f["dtype"], str(f["shape"])] for name, f in kind["fields"].items()])
     if faults := report["faults"]:
-        say(f"{count_text(len(faults), 'file')} cannot be opened like this:")
+        echo(f"{count_text(len(faults), 'file')} cannot be opened like this:")
         _print_some([[fault["error"]] for fault in faults])
 
 
 def _print_some(rows: list[list[str]]) -> None:
-    say_table(rows[:_MOST_LINES])
-    if len(rows) > _MOST_LINES:
-        say(f"  and {len(rows) - _MOST_LINES:,} more: --json lists them all")
+    echo_table(rows[:_MAX_LINES])
+    if len(rows) > _MAX_LINES:
+        echo(f"  and {len(rows) - _MAX_LINES:,} more: --json lists them all")

@@ -4,22 +4,22 @@ import argparse
 
 import numpy as np
 
-from ladle._cli.target import add_target, target_of
-from ladle._cli.terminal import say
+from ladle._arrays import Array, Index
+from ladle._cli.data_arguments import add_data_arguments, data_arguments
+from ladle._cli.terminal import echo
+from ladle._columns.column import ReadContext
+from ladle._columns.fields import length_name
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.fields import length_name
-from ladle._dataset.source import Reading
 from ladle._extras import needs_extra
 from ladle._permutation import Purpose, derive_key, permute
-from ladle._types import Array, Index
 
-_MOST_FIELDS = 12
+_MAX_FIELDS = 12
 _SAMPLE_BYTES = 2**25
 _SHEET_ROWS, _HISTOGRAM_ROWS = 32, 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser)
+    add_data_arguments(parser)
     parser.add_argument("-o", "--output", default="preview.png", help="a .png file (%(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="picks the sample (%(default)s)")
 
@@ -30,9 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
     with needs_extra("images", "ladle preview"):
         from ladle._cli import drawing
 
-    dataset = target_of(arguments).open()
+    dataset = data_arguments(arguments).open()
     sheets, histograms = [], []
-    for name, field in list(dataset.fields.items())[:_MOST_FIELDS]:
+    for name, field in list(dataset.fields.items())[:_MAX_FIELDS]:
         title = f"{name}: {field}"
         if not field._is_ragged and drawing.is_image(field):
             index, values = _sample(dataset, name, _SHEET_ROWS, arguments.seed)
@@ -41,9 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
             index, values = _sample(dataset, name, _HISTOGRAM_ROWS, arguments.seed)
             histograms.append(drawing.histogram(title, len(index), values))
     drawing.page([*sheets, *histograms]).save(arguments.output, "PNG")
-    if len(dataset.fields) > _MOST_FIELDS:
-        say(f"Drew {_MOST_FIELDS} of {len(dataset.fields):,} fields: --fields picks others")
-    say(f"Wrote {arguments.output}")
+    if len(dataset.fields) > _MAX_FIELDS:
+        echo(f"Drew {_MAX_FIELDS} of {len(dataset.fields):,} fields: --fields picks others")
+    echo(f"Wrote {arguments.output}")
     return 0
 
 
@@ -52,7 +52,7 @@ def _sample(dataset: Dataset, name: str, most: int, seed: int) -> tuple[Index, A
     key = derive_key(Purpose.SAMPLE, seed)
     index = np.sort(permute(np.arange(count, dtype=np.int64), len(dataset), key))
     if not dataset.fields[name]._is_ragged:
-        return index, dataset._read(index, Reading([name]))[name]
+        return index, dataset._read(index, ReadContext([name]))[name]
     values = []  # end to end, since the padding is no part of the data
     for _, batch in dataset.select(index)._scan([name, length_name(name)]):
         is_real = np.arange(batch[name].shape[1]) < batch[length_name(name)][:, None]

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import TextIO
 
 
-def say(text: str = "", file: TextIO | None = None) -> None:
+def echo(text: str = "", file: TextIO | None = None) -> None:
     """Control characters in a name are shown, not obeyed."""
     print("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), file=file)
 
 
-def say_table(rows: Sequence[Sequence[str]]) -> None:
+def echo_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        say("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+        echo("  " + "  ".join(map(str.ljust, row, widths)).rstrip())

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ladle._arrays import Array, Batch, Index, PathFilter
+from ladle._columns.column import Boundaries, ReadContext, Traits
+from ladle._columns.fields import Classes, Field, field_bytes
+from ladle._columns.fused_ops import apply_all_ops
 from ladle._dataset.columns import Column, join_columns
-from ladle._dataset.fields import Classes, Field, field_bytes
-from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.rowmaps import Runs, locate
-from ladle._dataset.source import Partition, Reading, Traits
 from ladle._grouping import groups
-from ladle._native import twin
+from ladle._native import fallback
+from ladle._rowmaps import Runs, locate
 from ladle._storage.files import FileSet
-from ladle._storage.ranges import Table
-from ladle._types import Array, Batch, Index, PathFilter
+from ladle._storage.ranges import Reader
 
 
 class ArraySource:
@@ -41,16 +41,16 @@ class ArraySource:
     def __len__(self) -> int:
         return next(iter(self.columns.values())).length
 
-    def read(self, index: Index, reading: Reading) -> Batch:
+    def read(self, index: Index, reading: ReadContext) -> Batch:
         table, allocate = self.files.table(), reading.allocate
-        batch, unfused = {}, dict(reading.recipes)
-        requests: list[twin.Column] = []
+        batch, unfused = {}, dict(reading.field_ops)
+        requests: list[fallback.GatherRequest] = []
         for name in reading.names:
-            column, recipe = self.columns[name], unfused.get(name)
+            column, ops = self.columns[name], unfused.get(name)
             row_bytes = self._plain_bytes.get(name)
-            if recipe is not None and recipe.is_native and row_bytes is not None:
-                out = allocate((len(index), *recipe.result.shape), recipe.result.dtype)
-                requests.append((column.starts, column.segments, row_bytes, out, recipe.plain()))
+            if ops is not None and ops.is_native and row_bytes is not None:
+                out = allocate((len(index), *ops.result.shape), ops.result.dtype)
+                requests.append((column.starts, column.segments, row_bytes, out, ops.plain()))
                 del unfused[name]
             else:
                 out = allocate((len(index), *column.field.shape), column.field.dtype)
@@ -60,16 +60,16 @@ class ArraySource:
                     requests.append((column.starts, column.segments, row_bytes, out))
             batch[name] = out
         table.gather(index, requests, reading.planned)
-        return apply_recipes(batch, unfused, allocate)
+        return apply_all_ops(batch, unfused, allocate)
 
     def expect(self, rows: Runs, wanted: bool) -> bool:
         ranges = np.concatenate([column.ranges(rows) for column in self.columns.values()])
         return self.files.table().expect(ranges, wanted)
 
-    def partitions(self) -> list[Partition]:
+    def boundaries(self) -> list[Boundaries]:
         paths = self.files.paths
         return [
-            Partition([paths[file] for file in column.segments[:, 0].tolist()], column.starts)
+            Boundaries([paths[file] for file in column.segments[:, 0].tolist()], column.starts)
             for column in self.columns.values()
         ]
 
@@ -77,7 +77,7 @@ class ArraySource:
         self.files.check(also)
 
 
-def read_column(table: Table, column: Column, index: Index, out: Array, planned: bool) -> None:
+def read_column(table: Reader, column: Column, index: Index, out: Array, planned: bool) -> None:
     if column.is_plain:
         request = (column.starts, column.segments, column.forms[0].nbytes, out)
         return table.gather(index, [request], planned)

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ladle._dataset.rowmaps import Listed, RowMap, Runs, locate, pieces, starts_of
-from ladle._dataset.source import File, Partition, Source, file_count
+from ladle._arrays import Array, Index
+from ladle._columns.column import Boundaries, File, Source, file_count
 from ladle._permutation import Purpose, derive_key, permute
+from ladle._rowmaps import Listed, RowMap, Runs, locate, pieces, starts_of
 from ladle._storage.remote.urls import path_of
-from ladle._types import Array, Index
 
 
-class Stretches(NamedTuple):
+class FileRuns(NamedTuple):
     """The view's rows in order, as stretches: lengths[i] of them are in paths[files[i]]."""
 
     paths: list[str]
@@ -20,7 +20,7 @@ class Stretches(NamedTuple):
     lengths: Index
 
     @classmethod
-    def of(cls, rows: RowMap, partition: Partition) -> "Stretches":
+    def of(cls, rows: RowMap, partition: Boundaries) -> "FileRuns":
         numbers = {path: number for number, path in enumerate(dict.fromkeys(partition.paths))}
         file_of = np.array([numbers[path] for path in partition.paths], np.int64)
         if isinstance(rows, Runs):
@@ -47,34 +47,34 @@ class Stretches(NamedTuple):
         return self.take(np.isin(self.files, list(files)))
 
 
-def leading_stretches(rows: RowMap, source: Source, purpose: str) -> Stretches:
+def leading_file_runs(rows: RowMap, source: Source, purpose: str) -> FileRuns:
     """Of fields that lie side by side, the one with the most files says which file a row is in."""
-    partition = max(source.partitions(), key=file_count)
-    stretches = Stretches.of(rows, partition)
-    if "" in stretches.paths and stretches.rows_per_file()[stretches.paths.index("")]:
+    partition = max(source.boundaries(), key=file_count)
+    file_runs = FileRuns.of(rows, partition)
+    if "" in file_runs.paths and file_runs.rows_per_file()[file_runs.paths.index("")]:
         raise ValueError(f"{purpose} needs rows that lie in files, and some of these are in none.")
-    return stretches
+    return file_runs
 
 
 def list_files(rows: RowMap, source: Source) -> list[File]:
     whole = isinstance(rows, Runs) and len(rows.firsts) == 1 and len(rows) == len(source)
     counts: dict[str, int] = {}
     previous = None
-    for partition in source.partitions():
+    for partition in source.boundaries():
         # The fields of an archive share their files, which saves going over the rows again.
         if previous and partition.paths == previous.paths:
             continue
         previous = partition
-        stretches = Stretches.of(rows, partition)
-        for path, count in zip(stretches.paths, stretches.rows_per_file().tolist(), strict=True):
+        file_runs = FileRuns.of(rows, partition)
+        for path, count in zip(file_runs.paths, file_runs.rows_per_file().tolist(), strict=True):
             if path and (count or whole):
                 counts[path] = max(counts.get(path, 0), count)
     return [File(path_of(path), count) for path, count in counts.items()]
 
 
-def sample(stretches: Stretches, most: int, seed: int) -> Listed:
-    counts = stretches.rows_per_file()
-    grouped = stretches.take(np.argsort(stretches.files, kind="stable"))
+def sample(file_runs: FileRuns, most: int, seed: int) -> Listed:
+    counts = file_runs.rows_per_file()
+    grouped = file_runs.take(np.argsort(file_runs.files, kind="stable"))
     chosen = [np.empty(0, np.int64)]
     for file, (first, count) in enumerate(zip(starts_of(counts), counts.tolist(), strict=False)):
         picks = np.arange(min(most, count), dtype=np.int64)

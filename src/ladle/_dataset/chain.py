@@ -6,15 +6,15 @@ from typing import cast
 
 import numpy as np
 
+from ladle._arrays import Batch, Index, PathFilter
+from ladle._columns.column import Boundaries, ReadContext, Source, Traits, expect, file_count
+from ladle._columns.fields import Classes, Field, RaggedField, padding
+from ladle._columns.fused_ops import apply_all_ops
 from ladle._dataset.arrays import ArraySource
 from ladle._dataset.encoded import EncodedSource
-from ladle._dataset.fields import Classes, Field, RaggedField, padding
 from ladle._dataset.ragged import RaggedSource
-from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.rowmaps import Runs, locate, starts_of
-from ladle._dataset.source import Partition, Reading, Source, Traits, expect, file_count
 from ladle._grouping import groups
-from ladle._types import Batch, Index, PathFilter
+from ladle._rowmaps import Runs, locate, starts_of
 
 
 class ChainSource:
@@ -41,7 +41,7 @@ class ChainSource:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def read(self, index: Index, reading: Reading) -> Batch:
+    def read(self, index: Index, reading: ReadContext) -> Batch:
         if len(self._parts) == 1:
             return self._parts[0].read(index, reading)
         ragged = {n: f for n in reading.names if isinstance(f := self.fields[n], RaggedField)}
@@ -49,7 +49,7 @@ class ChainSource:
         batch, unpadded = even.empty_batch(self.fields, len(index)), []
         for part, slots in groups(locate(self._starts, index)):
             seeds = None if reading.seeds is None else reading.seeds[slots]
-            theirs = reading._replace(seeds=seeds, recipes={})
+            theirs = reading._replace(seeds=seeds, field_ops={})
             found = self._parts[part].read(index[slots] - self._starts[part], theirs)
             for name in even.names:
                 batch[name][slots] = found.pop(name)
@@ -60,7 +60,7 @@ class ChainSource:
             for slots, found in unpadded:
                 batch[name][slots, : found[name].shape[1]] = found[name]
         batch = {name: batch[name] for name in reading.names}
-        return apply_recipes(batch, reading.recipes, reading.allocate)
+        return apply_all_ops(batch, reading.field_ops, reading.allocate)
 
     def expect(self, rows: Runs, wanted: bool) -> bool:
         firsts, lengths = rows.cut(self._starts)
@@ -72,15 +72,15 @@ class ChainSource:
         ]
         return any(missing)
 
-    def partitions(self) -> list[Partition]:
+    def boundaries(self) -> list[Boundaries]:
         # Each part's partition with the most files comes first, so that those end up together.
-        each = [sorted(part.partitions(), key=file_count, reverse=True) for part in self._given]
+        each = [sorted(part.boundaries(), key=file_count, reverse=True) for part in self._given]
         joined = []
         for place in range(max(map(len, each))):
             picked = [theirs[min(place, len(theirs) - 1)] for theirs in each]
             paths = list(itertools.chain.from_iterable(one.paths for one in picked))
             lengths = np.concatenate([np.diff(one.starts) for one in picked])
-            joined.append(Partition(paths, starts_of(lengths)))
+            joined.append(Boundaries(paths, starts_of(lengths)))
         return joined
 
     def check(self, also: PathFilter | None = None) -> None:

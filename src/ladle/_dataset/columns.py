@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ladle._dataset.fields import Field
-from ladle._dataset.rowmaps import Runs, locate, starts_of
+from ladle._arrays import Array, DType, Index, Shape
+from ladle._columns.fields import Field
+from ladle._rowmaps import Runs, locate, starts_of
 from ladle._storage.ranges import Ranges, ranges_of
-from ladle._types import Array, DType, Index, Shape
 
 
-class Form(NamedTuple):
+class RowFormat(NamedTuple):
     """How a row is stored."""
 
     dtype: DType
@@ -42,7 +42,7 @@ class Column(NamedTuple):
     field: Field
     starts: Index
     segments: Index  # file, offset, stride
-    forms: tuple[Form, ...]
+    forms: tuple[RowFormat, ...]
     form_of: Index
 
     @property
@@ -52,7 +52,7 @@ class Column(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether a copy of the stored bytes is all that a read takes."""
-        return self.forms == (Form(self.field.dtype, self.field.shape),)
+        return self.forms == (RowFormat(self.field.dtype, self.field.shape),)
 
     @property
     def is_contiguous(self) -> bool:

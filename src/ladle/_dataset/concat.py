@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
+from ladle._columns.fields import Field, common_classes
 from ladle._dataset.arrays import ArraySource
 from ladle._dataset.chain import ChainSource
 from ladle._dataset.columns import common_field
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.fields import Field, common_classes
-from ladle._dataset.rowmaps import join, starts_of
 from ladle._errors import DataError
-from ladle._permutation import MOST_ROWS
+from ladle._permutation import MAX_ROWS
+from ladle._rowmaps import join, starts_of
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
@@ -17,7 +17,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     parts = listed_datasets("concat", datasets)
     fields = _common_fields(parts)
     sources = list({id(part._source): part._source for part in parts}.values())
-    if max(sum(map(len, parts)), sum(map(len, sources))) > MOST_ROWS:
+    if max(sum(map(len, parts)), sum(map(len, sources))) > MAX_ROWS:
         raise ValueError("These datasets together have more than 2**62 rows.")
     first_rows = dict(zip(map(id, sources), starts_of([len(one) for one in sources]), strict=False))
     rows = join([part._rows for part in parts], [first_rows[id(part._source)] for part in parts])
@@ -66,5 +66,5 @@ def _common_fields(parts: list[Dataset]) -> dict[str, Field]:
 
 
 def _name(parts: list[Dataset], number: int) -> str:
-    path = parts[number]._source.partitions()[0].paths[0]
+    path = parts[number]._source.boundaries()[0].paths[0]
     return f"dataset {number} ({path})" if path else f"dataset {number}"

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from ladle._arguments import field_names, function, one_of, seed_number, whole_number
+from ladle._arguments import checked_choice, checked_int, checked_seed, field_names, function
+from ladle._arrays import Array, Batch, Index
+from ladle._columns.column import File, ReadContext, Source, expect, file_count
+from ladle._columns.fields import Classes, Field, field_bytes, length_name, value_bytes
 from ladle._dataset import by_file, splitting
 from ladle._dataset.encoded import encoded_source
-from ladle._dataset.fields import Classes, Field, field_bytes, length_name, value_bytes
-from ladle._dataset.rowmaps import Listed, RowMap, Runs, compose, is_scattered, pieces, runs_of
 from ladle._dataset.saving import save
-from ladle._dataset.source import File, Reading, Source, expect, file_count
 from ladle._dataset.windows import windows_source
 from ladle._errors import count_text, list_text, size_text
 from ladle._processors import default_workers
+from ladle._rowmaps import Listed, RowMap, Runs, compose, is_scattered, pieces, runs_of
 from ladle._storage.remote.urls import path_of
 from ladle._threads import parallel_map
-from ladle._types import Array, Batch, Index
 
 _SCAN_BYTES = 2**23
 _PADDED_BYTES = 2**25
@@ -70,7 +70,7 @@ class Dataset:
 
     def __repr__(self) -> str:
         fields = list_text(f"{name}: {field}" for name, field in self._source.fields.items())
-        files = file_count(*self._source.partitions())
+        files = file_count(*self._source.boundaries())
         rows = count_text(len(self), "row")
         if len(self) < len(self._source):
             rows += f" of {len(self._source):,}"
@@ -83,7 +83,7 @@ class Dataset:
 
     def __getitem__(self, key: int | slice | Sequence[int] | Array) -> Batch:
         if isinstance(key, int | np.integer) or getattr(key, "ndim", None) == 0:
-            return self.__getitems__([whole_number("A row number", key)])[0]
+            return self.__getitems__([checked_int("A row number", key)])[0]
         return self._read(self._index(key))
 
     def __getitems__(self, keys: Sequence[Any]) -> list[Batch]:
@@ -128,27 +128,27 @@ class Dataset:
     def select_files(self, fn: Callable[[Path], object]) -> "Dataset":
         """A view of the rows in the files whose path `fn` accepts."""
         function("fn", fn)
-        stretches = by_file.leading_stretches(self._rows, self._source, "select_files")
-        present, paths = np.unique(stretches.files).tolist(), stretches.paths
-        return self._view(stretches.in_files(n for n in present if fn(path_of(paths[n]))))
+        file_runs = by_file.leading_file_runs(self._rows, self._source, "select_files")
+        present, paths = np.unique(file_runs.files).tolist(), file_runs.paths
+        return self._view(file_runs.in_files(n for n in present if fn(path_of(paths[n]))))
 
     def sample_per_file(self, n: int, seed: int = 0) -> "Dataset":
         """A view of at most `n` rows from each file, drawn without replacement, kept in order."""
-        n, seed = whole_number("n", n, 0), seed_number(seed)
-        stretches = by_file.leading_stretches(self._rows, self._source, "sample_per_file")
-        return self._view(by_file.sample(stretches, n, seed))
+        n, seed = checked_int("n", n, 0), checked_seed(seed)
+        file_runs = by_file.leading_file_runs(self._rows, self._source, "sample_per_file")
+        return self._view(by_file.sample(file_runs, n, seed))
 
     def split(self, fractions: Iterable[float], seed: int = 0, by: str = "row") -> list["Dataset"]:
         """Disjoint random views with these fractions of the rows, which add up to 1.
 
         With `by="file"` no file is divided, so the fractions are met only roughly.
         """
-        shares, seed = splitting.checked_fractions(fractions), seed_number(seed)
-        if one_of("by", by, ("row", "file")) == "row":
+        shares, seed = splitting.checked_fractions(fractions), checked_seed(seed)
+        if checked_choice("by", by, ("row", "file")) == "row":
             parts = splitting.by_row(len(self), shares, seed)
         else:
-            stretches = by_file.leading_stretches(self._rows, self._source, 'by="file"')
-            parts = splitting.by_file(stretches, shares, seed)
+            file_runs = by_file.leading_file_runs(self._rows, self._source, 'by="file"')
+            parts = splitting.by_file(file_runs, shares, seed)
         return [self._view(part) for part in parts]
 
     def windows(self, length: int, stride: int | None = None) -> "Dataset":
@@ -156,8 +156,8 @@ class Dataset:
 
         They start every `stride` rows, by default `length`. What is left of a file is dropped.
         """
-        length = whole_number("length", length, 1)
-        stride = length if stride is None else whole_number("stride", stride, 1)
+        length = checked_int("length", length, 1)
+        stride = length if stride is None else checked_int("stride", stride, 1)
         return Dataset(windows_source(self._source, self._rows, length, stride))
 
     def encode(self, field: str, vocab: Any, unknown: int | None = None) -> "Dataset":
@@ -180,8 +180,8 @@ class Dataset:
     def _row_bytes(self, names: Iterable[str] | None = None) -> int:
         return sum(field_bytes(self._source.fields[name]) for name in names or self._names)
 
-    def _read(self, index: Index, reading: Reading | None = None) -> Batch:
-        return self._source.read(self._rows(index), reading or Reading(self._names))
+    def _read(self, index: Index, reading: ReadContext | None = None) -> Batch:
+        return self._source.read(self._rows(index), reading or ReadContext(self._names))
 
     def _expect(self, firsts: Index, lengths: Index, wanted: bool) -> bool:
         return expect(self._source, runs_of(self._rows, Runs(firsts, lengths)), wanted)
@@ -198,7 +198,7 @@ class Dataset:
 
     def _scan(self, names: Sequence[str]) -> Iterator[tuple[Index, Batch]]:
         """All rows in order, in pieces of bounded size."""
-        traits, reading = self._source.traits, Reading(names)
+        traits, reading = self._source.traits, ReadContext(names)
         indices = pieces(len(self), max(_SCAN_BYTES // (self._row_bytes(names) + 16), 1))
         indices = (part for index in indices for part in self._cut_for_padding(index, names))
         threads = default_workers() if traits.is_slow and not traits.is_wrapped else 1
@@ -215,7 +215,7 @@ class Dataset:
         if not ragged:
             yield index
             return
-        lengths = self._read(index, Reading(list(ragged)))
+        lengths = self._read(index, ReadContext(list(ragged)))
         sizes = np.column_stack([lengths[n] * value_bytes(field) for n, field in ragged.items()])
         waiting = [(0, len(index))]
         while waiting:

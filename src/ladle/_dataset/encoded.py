@@ -5,11 +5,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from ladle._arguments import unknown_id
-from ladle._dataset.fields import Field
-from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.rowmaps import Runs
-from ladle._dataset.source import Partition, Reading, Source, expect
-from ladle._types import Batch, Index, PathFilter
+from ladle._arrays import Batch, Index, PathFilter
+from ladle._columns.column import Boundaries, ReadContext, Source, expect
+from ladle._columns.fields import Field
+from ladle._columns.fused_ops import apply_all_ops
+from ladle._rowmaps import Runs
 
 _ID = np.dtype(np.int64)
 
@@ -45,21 +45,21 @@ class EncodedSource:
     def __len__(self) -> int:
         return len(self.inner)
 
-    def read(self, index: Index, reading: Reading) -> Batch:
-        theirs = {name: one for name, one in reading.recipes.items() if name != self._name}
-        ours = {name: one for name, one in reading.recipes.items() if name == self._name}
-        batch = self.inner.read(index, reading._replace(recipes=theirs))
+    def read(self, index: Index, reading: ReadContext) -> Batch:
+        theirs = {name: one for name, one in reading.field_ops.items() if name != self._name}
+        ours = {name: one for name, one in reading.field_ops.items() if name == self._name}
+        batch = self.inner.read(index, reading._replace(field_ops=theirs))
         if self._name in reading.names:
             keys = batch[self._name]
             ids = batch[self._name] = reading.allocate(keys.shape, _ID)
             ids[...] = self._vocab.encode(keys, self._unknown)
-        return apply_recipes(batch, ours, reading.allocate)
+        return apply_all_ops(batch, ours, reading.allocate)
 
     def expect(self, rows: Runs, wanted: bool) -> bool:
         return expect(self.inner, rows, wanted)
 
-    def partitions(self) -> list[Partition]:
-        return self.inner.partitions()
+    def boundaries(self) -> list[Boundaries]:
+        return self.inner.boundaries()
 
     def check(self, also: PathFilter | None = None) -> None:
         self.inner.check(also)

@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ladle._arguments import whole_number
+from ladle._arguments import checked_int
+from ladle._columns.fields import Classes, Field
 from ladle._dataset.concat import concat, listed_datasets
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.fields import Classes, Field
 from ladle._errors import count_text, list_text
-from ladle._order.blend import apportion
 from ladle._order.epoch import Shares
-from ladle._permutation import MOST_ROWS
+from ladle._order.mixture import apportion
+from ladle._permutation import MAX_ROWS
 
 
 class Mixture:
@@ -30,7 +30,7 @@ class Mixture:
 
     @property
     def fields(self) -> dict[str, Field]:
-        return self._dataset.fields
+        return self._columns.fields
 
     @property
     def classes(self) -> Classes | None:
@@ -66,8 +66,8 @@ def mix(
     for number, (part, weight) in enumerate(zip(parts, exact, strict=True)):
         if weight and not len(part):
             raise ValueError(f"Dataset {number} has no rows. Leave it out, or give it weight 0.")
-    length = sum(map(len, parts)) if length is None else whole_number("length", length, 1)
-    if length > MOST_ROWS:
+    length = sum(map(len, parts)) if length is None else checked_int("length", length, 1)
+    if length > MAX_ROWS:
         raise ValueError(f"length must be at most 2**62, not {length}.")
     together, counts = concat(parts), apportion(length, exact)
     if starved := [number for number, count in enumerate(counts) if exact[number] and not count]:

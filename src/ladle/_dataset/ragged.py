@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ladle._arrays import Array, Batch, Index, PathFilter
+from ladle._columns.column import Boundaries, ReadContext, Traits
+from ladle._columns.fields import Field, RaggedField, field_bytes, length_name, padding
 from ladle._dataset.arrays import ArraySource, read_column
 from ladle._dataset.columns import Column, join_columns
-from ladle._dataset.fields import Field, RaggedField, field_bytes, length_name, padding
-from ladle._dataset.rowmaps import Runs, locate, starts_of
-from ladle._dataset.source import Partition, Reading, Traits
 from ladle._errors import DataError
+from ladle._rowmaps import Runs, locate, starts_of
 from ladle._storage.files import FileSet
 from ladle._storage.ranges import ranges_of
-from ladle._types import Array, Batch, Index, PathFilter
 
 BOUNDS = Field(np.dtype(np.int64), (2,))
 
@@ -83,7 +83,7 @@ class RaggedSource:
     def __len__(self) -> int:
         return next(iter(self._ragged.values())).bounds.length
 
-    def read(self, index: Index, reading: Reading) -> Batch:
+    def read(self, index: Index, reading: ReadContext) -> Batch:
         even = [name for name in reading.names if name in self._even.columns]
         batch = self._even.read(index, reading._replace(names=even)) if even else {}
         wanted = set(reading.names)
@@ -114,7 +114,7 @@ class RaggedSource:
             )
         return firsts, ends - begins
 
-    def _padded(self, ragged: Ragged, firsts: Index, lengths: Index, reading: Reading) -> Array:
+    def _padded(self, ragged: Ragged, firsts: Index, lengths: Index, reading: ReadContext) -> Array:
         values, table = ragged.values, self.files.table()
         out = padding(ragged.field, len(firsts), int(lengths.max(initial=0)), reading.allocate)
         slots = np.flatnonzero(lengths)
@@ -141,13 +141,13 @@ class RaggedSource:
             ranges += [ragged.bounds.ranges(rows), ragged.values.ranges(values)]
         return table.expect(np.concatenate(ranges), wanted)
 
-    def partitions(self) -> list[Partition]:
-        found, paths = self._even.partitions(), self.files.paths
+    def boundaries(self) -> list[Boundaries]:
+        found, paths = self._even.boundaries(), self.files.paths
         for ragged in self._ragged.values():
             for column, starts in ((ragged.values, ragged.starts), (ragged.bounds, None)):
                 names = [paths[file] for file in column.segments[:, 0].tolist()]
                 if any(names) or not found:
-                    found.append(Partition(names, column.starts if starts is None else starts))
+                    found.append(Boundaries(names, column.starts if starts is None else starts))
         return found
 
     def check(self, also: PathFilter | None = None) -> None:

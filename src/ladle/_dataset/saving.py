@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ladle._dataset.fields import Field, field_bytes
-from ladle._dataset.source import Source
+from ladle._arrays import Batch, Index
+from ladle._columns.column import Source
+from ladle._columns.fields import Field, field_bytes
 from ladle._formats import manifest, npy
 from ladle._progress import Advance, progress
 from ladle._storage.locks import locked
-from ladle._types import Batch, Index
 
 Scan = Callable[[list[str]], Iterator[tuple[Index, Batch]]]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ladle._dataset.by_file import Stretches
-from ladle._dataset.rowmaps import RowMap, Runs, Shuffled, compose, starts_of
+from ladle._dataset.by_file import FileRuns
 from ladle._permutation import Purpose, derive_key, permute
+from ladle._rowmaps import RowMap, Runs, Shuffled, compose, starts_of
 
 
 def checked_fractions(fractions: Any) -> list[Fraction]:
@@ -36,9 +36,9 @@ def by_row(length: int, fractions: list[Fraction], seed: int) -> list[RowMap]:
     return [compose(Runs([first], [end - first]), shuffled) for first, end in bounds]
 
 
-def by_file(stretches: Stretches, fractions: list[Fraction], seed: int) -> list[RowMap]:
+def by_file(file_runs: FileRuns, fractions: list[Fraction], seed: int) -> list[RowMap]:
     """Shuffles the files, then cuts between the two that come closest to each share of the rows."""
-    rows = stretches.rows_per_file()
+    rows = file_runs.rows_per_file()
     files = np.flatnonzero(rows)
     waiting = sum(one > 0 for one in fractions)
     if len(files) < waiting:
@@ -56,6 +56,6 @@ def by_file(stretches: Stretches, fractions: list[Fraction], seed: int) -> list[
         if fraction:  # it gets a file at least, and leaves one for each that is waiting
             waiting -= 1
             end = min(max(int(np.abs(reached - cut).argmin()), first + 1), len(files) - waiting)
-        parts.append(stretches.in_files(files[first:end]))
+        parts.append(file_runs.in_files(files[first:end]))
         first = end
     return parts

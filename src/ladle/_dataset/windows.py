@@ -2,11 +2,14 @@
 
 import numpy as np
 
+from ladle._arrays import Batch, Index, PathFilter
+from ladle._columns.column import Boundaries, ReadContext, Source, expect
+from ladle._columns.fields import Field
+from ladle._columns.fused_ops import apply_all_ops
 from ladle._dataset.arrays import ArraySource
 from ladle._dataset.columns import Column
-from ladle._dataset.fields import Field
-from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.rowmaps import (
+from ladle._errors import count_text
+from ladle._rowmaps import (
     RowMap,
     Runs,
     is_scattered,
@@ -15,10 +18,7 @@ from ladle._dataset.rowmaps import (
     share_in_runs,
     starts_of,
 )
-from ladle._dataset.source import Partition, Reading, Source, expect
-from ladle._errors import count_text
 from ladle._storage.ranges import ranges_of
-from ladle._types import Batch, Index, PathFilter
 
 _SCANNED_ROWS = 2**18
 
@@ -33,7 +33,7 @@ def windows_source(source: Source, rows: RowMap, length: int, stride: int) -> So
     is_large = len(rows) > _SCANNED_ROWS and not isinstance(rows, Runs)
     if is_large and is_scattered(rows) and share_in_runs(rows, length) < 0.005:
         raise _scattered("hardly any", len(rows))
-    ends = np.unique(np.concatenate([partition.starts for partition in source.partitions()]))
+    ends = np.unique(np.concatenate([partition.starts for partition in source.boundaries()]))
     firsts, sizes = runs_of(rows, Runs([0], [len(rows)])).cut(ends)
     longest, covered = int(sizes.max(initial=0)), int(sizes[sizes >= length].sum())
     # A shuffle leaves a few neighbours together by chance, and those are no dataset.
@@ -93,23 +93,23 @@ class _RowByRow:
         stretch = locate(self._starts, index)
         return self._firsts[stretch] + (index - self._starts[stretch]) * self._stride
 
-    def read(self, index: Index, reading: Reading) -> Batch:
+    def read(self, index: Index, reading: ReadContext) -> Batch:
         steps = np.arange(self._length)
         rows = (self._first_rows(index)[:, None] + steps).reshape(-1)
         seeds = None if reading.seeds is None else (reading.seeds[:, None] ^ steps).reshape(-1)
-        flat = self._inner.read(rows, reading._replace(seeds=seeds, recipes={}))
+        flat = self._inner.read(rows, reading._replace(seeds=seeds, field_ops={}))
         batch = {n: one.reshape(len(index), *self.fields[n].shape) for n, one in flat.items()}
-        return apply_recipes(batch, reading.recipes, reading.allocate)
+        return apply_all_ops(batch, reading.field_ops, reading.allocate)
 
     def expect(self, rows: Runs, wanted: bool) -> bool:
         firsts, counts = rows.cut(self._starts)
         theirs = Runs(self._first_rows(firsts), (counts - 1) * self._stride + self._length)
         return expect(self._inner, theirs, wanted)
 
-    def partitions(self) -> list[Partition]:
+    def boundaries(self) -> list[Boundaries]:
         return [
-            Partition([paths[n] for n in locate(starts, self._firsts).tolist()], self._starts)
-            for paths, starts, _ in self._inner.partitions()
+            Boundaries([paths[n] for n in locate(starts, self._firsts).tolist()], self._starts)
+            for paths, starts, _ in self._inner.boundaries()
         ]
 
     def check(self, also: PathFilter | None = None) -> None:

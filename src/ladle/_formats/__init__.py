@@ -7,7 +7,7 @@ from typing import IO, NamedTuple
 
 from ladle._errors import DataError
 from ladle._formats import npy, npz, raw
-from ladle._formats.stored import BARE, Members, StoredArray
+from ladle._formats.layout import DEFAULT_FIELD, Members, StoredArray
 
 
 class Contents(NamedTuple):
@@ -16,7 +16,7 @@ class Contents(NamedTuple):
     is_archive: bool
 
 
-def read_contents(path: str, hints: raw.Hints) -> Contents:
+def read_contents(path: str, options: raw.OpenOptions) -> Contents:
     """What a file holds, going by its first bytes rather than its name."""
     try:
         with open(path, "rb", opener=_without_blocking) as stream:
@@ -24,7 +24,7 @@ def read_contents(path: str, hints: raw.Hints) -> Contents:
             if not stat.S_ISREG(status.st_mode):
                 raise DataError(f"{path} is a pipe or a device. Write its contents to a file.")
             sidecar = raw.read_sidecar(path)
-            return Contents(status, *read_members(stream, status.st_size, path, sidecar, hints))
+            return Contents(status, *read_members(stream, status.st_size, path, sidecar, options))
     except PermissionError as error:
         raise DataError(
             f"{error.filename} cannot be read: permission denied. Give this user read access."
@@ -36,10 +36,14 @@ def _without_blocking(path: str, flags: int) -> int:
 
 
 def read_members(
-    stream: IO[bytes], size: int, path: str, sidecar: StoredArray | None, hints: raw.Hints
+    stream: IO[bytes],
+    size: int,
+    path: str,
+    sidecar: StoredArray | None,
+    options: raw.OpenOptions,
 ) -> tuple[Members, bool]:
     """The arrays in a stream, and whether it is an archive."""
-    described = sidecar is not None or hints.dtype is not None
+    described = sidecar is not None or options.dtype is not None
     suffix = os.path.splitext(path)[1].lower()
     if size == 0 and (not described or suffix in (".npy", ".npz")):
         raise DataError(f"{path} is empty (0 bytes). Copy or write it again, or remove it.")
@@ -52,7 +56,7 @@ def read_members(
     ):
         return npz.read_members(stream, size, path), True
     else:
-        arrays = [raw.describe(size, path, sidecar, hints)]
+        arrays = [raw.describe(size, path, sidecar, options)]
     for array in arrays:
-        raw.refuse_disagreement(array, path, sidecar, hints)
-    return {BARE: arrays}, False
+        raw.refuse_disagreement(array, path, sidecar, options)
+    return {DEFAULT_FIELD: arrays}, False

@@ -14,7 +14,7 @@ _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _WORDS = {"True": True, "False": False, "np.True_": True, "np.False_": False}
 # open_memmap writes the repr of whatever it is given. Each of these stands for its one argument.
 _WRAPPER = re.compile(r"np\.(u?int(8|16|32|64|c|p)|u?long(long)?|str_)|torch\.Size|array|tensor")
-_MOST_DEPTH = 64
+_MAX_DEPTH = 64
 
 
 def parse(text: str) -> Any:
@@ -40,7 +40,7 @@ def _value(token: str, tokens: Iterator[str], depth: int) -> Any:
 
 
 def _container(opener: str, tokens: Iterator[str], depth: int) -> Any:
-    if depth > _MOST_DEPTH:
+    if depth > _MAX_DEPTH:
         raise ValueError("it is nested too deeply")
     items, separator = [], ","
     while separator == "," and (token := next(tokens, "")) != _CLOSERS[opener]:

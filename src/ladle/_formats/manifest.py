@@ -10,7 +10,7 @@ from ladle._errors import DataError
 NAME = "ladle.json"
 _FORMAT = "ladle dataset"
 _VERSION = 1
-_MOST_BYTES = 2**29
+_MAX_BYTES = 2**29
 
 
 class Manifest(NamedTuple):
@@ -39,7 +39,7 @@ def read(path: str) -> Manifest:
 
 def parse(stream: IO[bytes], size: int, path: str) -> Manifest:
     try:
-        keys = json.loads(stream.read(min(size, _MOST_BYTES)))
+        keys = json.loads(stream.read(min(size, _MAX_BYTES)))
         if keys["format"] != _FORMAT:
             raise ValueError("its format is another")
         if keys["version"] != _VERSION:

@@ -7,16 +7,16 @@ from typing import IO
 
 import numpy as np
 
+from ladle._arrays import DType, Shape
 from ladle._errors import DataError, count_text, size_text
 from ladle._fork import ForkSafeLock
 from ladle._formats import literal
-from ladle._formats.stored import StoredArray
-from ladle._types import DType, Shape
+from ladle._formats.layout import StoredArray
 
 MAGIC = b"\x93NUMPY"
-MOST_HEADER_BYTES = 2**20
-_MOST_AXES = 31  # NumPy 1 allows 32, and row_per_file adds one
-_MOST_BYTES = 2**62
+MAX_HEADER_BYTES = 2**20
+_MAX_AXES = 31  # NumPy 1 allows 32, and row_per_file adds one
+_MAX_BYTES = 2**62
 _FILTERS = ForkSafeLock()  # two threads in catch_warnings can leave every warning ignored
 # What a damaged description can raise on its way to a dtype and a shape.
 PARSE_ERRORS = (ValueError, TypeError, SyntaxError, LookupError, OverflowError, RecursionError)
@@ -48,7 +48,7 @@ def read_header(stream: IO[bytes], start: int, size: int, name: str) -> StoredAr
         raise _damaged(name, "format version {}.{} is unknown".format(*version))
     length_bytes = 2 if version == (1, 0) else 4
     length = int.from_bytes(_read(stream, length_bytes, name), "little")
-    if length > MOST_HEADER_BYTES:
+    if length > MAX_HEADER_BYTES:
         raise DataError(
             f"{name} claims a header of {size_text(length)}, over the limit of 1 MiB. If it is "
             "not damaged, save it with fewer fields."
@@ -98,9 +98,9 @@ def checked_shape(shape: object, dtype: DType) -> Shape:
     if not isinstance(shape, tuple | list) or any(type(n) is not int or n < 0 for n in shape):
         raise ValueError("the shape is not a list of sizes")
     whole = (*shape, *dtype.shape)
-    if len(whole) > _MOST_AXES:
-        raise ValueError(f"the shape has more than {_MOST_AXES} axes")
-    if math.prod(max(n, 1) for n in whole) * max(dtype.base.itemsize, 1) > _MOST_BYTES:
+    if len(whole) > _MAX_AXES:
+        raise ValueError(f"the shape has more than {_MAX_AXES} axes")
+    if math.prod(max(n, 1) for n in whole) * max(dtype.base.itemsize, 1) > _MAX_BYTES:
         raise ValueError("the shape is impossibly large")
     return whole
 

@@ -11,12 +11,12 @@ from typing import IO
 
 from ladle._errors import DataError, size_text
 from ladle._formats import npy
-from ladle._formats.stored import Deflated, Members, StoredArray
+from ladle._formats.layout import Deflated, Members, StoredArray
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")  # a first member, or the end of an empty archive
-MOST_MEMBERS = 50_000
-_MOST_DIRECTORY_BYTES = 2**24
-_MOST_INFLATION = 1032  # deflate cannot do better
+MAX_MEMBERS = 50_000
+_MAX_DIRECTORY_BYTES = 2**24
+_MAX_INFLATION = 1032  # deflate cannot do better
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _ENCRYPTED = 1
 
@@ -95,7 +95,7 @@ def _read_member(
         if start + info.compress_size > size:
             raise zipfile.BadZipFile("it runs past the end of the archive")
         deflated = info.compress_type == zipfile.ZIP_DEFLATED
-        if info.file_size > info.compress_size * (_MOST_INFLATION if deflated else 1):
+        if info.file_size > info.compress_size * (_MAX_INFLATION if deflated else 1):
             raise zipfile.BadZipFile(
                 f"{size_text(info.compress_size)} cannot unpack to {size_text(info.file_size)}"
             )
@@ -151,12 +151,12 @@ class _DirectoryLimit(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         if not self.active:
             return self._stream.read(size)
-        if size <= _MOST_DIRECTORY_BYTES:
+        if size <= _MAX_DIRECTORY_BYTES:
             data = self._stream.read(size)
-            if data.count(b"PK\x01\x02") <= MOST_MEMBERS:
+            if data.count(b"PK\x01\x02") <= MAX_MEMBERS:
                 return data
         raise DataError(
-            f"{self._name} is over the limit of {MOST_MEMBERS:,} members, or 16 MiB of member "
+            f"{self._name} is over the limit of {MAX_MEMBERS:,} members, or 16 MiB of member "
             "names. Each member is a field: if yours are samples, unzip the archive and open the "
             "folder with row_per_file=True."
         )

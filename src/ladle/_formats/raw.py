@@ -7,17 +7,17 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from ladle._arrays import DType, Shape
 from ladle._errors import DataError, count_text, size_text
 from ladle._formats import npy
-from ladle._formats.stored import StoredArray
-from ladle._types import DType, Shape
+from ladle._formats.layout import StoredArray
 
 SUFFIXES = (".bin", ".dat", ".raw")
 SIDECAR = ".conf"
-_MOST_SIDECAR_BYTES = 2**20
+_MAX_SIDECAR_BYTES = 2**20
 
 
-class Hints(NamedTuple):
+class OpenOptions(NamedTuple):
     """What the user said about the files."""
 
     dtype: DType | None = None
@@ -40,9 +40,9 @@ def read_sidecar(path: str) -> StoredArray | None:
 
 
 def parse_sidecar(stream: IO[bytes], name: str) -> StoredArray:
-    text = stream.read(_MOST_SIDECAR_BYTES + 1)
+    text = stream.read(_MAX_SIDECAR_BYTES + 1)
     try:
-        if len(text) > _MOST_SIDECAR_BYTES:
+        if len(text) > _MAX_SIDECAR_BYTES:
             raise ValueError("it is over the limit of 1 MiB")
         return _described(json.loads(text))
     except npy.PARSE_ERRORS as error:
@@ -66,7 +66,9 @@ def _described(keys: Any) -> StoredArray:
     return StoredArray(dtype.base, npy.checked_shape(shape, dtype), offset, order == "F")
 
 
-def describe(size: int, name: str, sidecar: StoredArray | None, hints: Hints) -> StoredArray:
+def describe(
+    size: int, name: str, sidecar: StoredArray | None, options: OpenOptions
+) -> StoredArray:
     if sidecar is not None:
         npy.refuse_short(sidecar, max(size, sidecar.offset), name, "its sidecar")
         if size != sidecar.offset + sidecar.nbytes:
@@ -75,35 +77,39 @@ def describe(size: int, name: str, sidecar: StoredArray | None, hints: Hints) ->
                 f"{sidecar.offset + sidecar.nbytes:,}. Correct {name}{SIDECAR}."
             )
         return sidecar
-    if hints.dtype is None:
+    if options.dtype is None:
         raise DataError(
             f"{name} is not a .npy or .npz file: it has no such header. If it holds raw values, "
             f"pass dtype= and shape= (of one row), or describe it in {name}{SIDECAR}."
         )
-    row_shape = hints.row_shape or ()
-    row_bytes = math.prod(row_shape) * hints.dtype.itemsize
+    row_shape = options.row_shape or ()
+    row_bytes = math.prod(row_shape) * options.dtype.itemsize
     rows, left_over = divmod(size, row_bytes)
-    one_row = hints.shape_is_whole and hints.row_shape is not None
+    one_row = options.shape_is_whole and options.row_shape is not None
     if left_over or (one_row and rows != 1):
         raise DataError(
-            f"{name} holds {size:,} bytes: {count_text(rows, 'row')} of {hints.dtype} {row_shape} "
+            f"{name} holds {size:,} bytes: {count_text(rows, 'row')} of {options.dtype} {row_shape} "
             f"and {size_text(left_over)} over. Either it is cut short, or dtype= or shape= (of "
             f"one row{', which is the whole file' if one_row else ''}) is wrong."
         )
-    return StoredArray(hints.dtype, row_shape if one_row else (rows, *row_shape), 0)
+    return StoredArray(options.dtype, row_shape if one_row else (rows, *row_shape), 0)
 
 
 def refuse_disagreement(
-    array: StoredArray, name: str, sidecar: StoredArray | None, hints: Hints
+    array: StoredArray, name: str, sidecar: StoredArray | None, options: OpenOptions
 ) -> None:
     """A header is the truth. What the user says about the same file must match it."""
-    row_shape = array.shape if hints.shape_is_whole else array.shape[1:]
+    row_shape = array.shape if options.shape_is_whole else array.shape[1:]
     if sidecar is not None and (sidecar.dtype, sidecar.shape) != (array.dtype, array.shape):
         said = f"its sidecar says {sidecar.dtype} {sidecar.shape}. Correct or remove the sidecar"
-    elif hints.dtype is not None and hints.dtype.newbyteorder("=") != array.dtype.newbyteorder("="):
-        said = f"dtype= says {hints.dtype}. dtype= describes headerless files and converts nothing"
-    elif hints.row_shape not in (None, row_shape):
-        said = f"shape= says that one row is {hints.row_shape}. Correct it or leave it out"
+    elif options.dtype is not None and options.dtype.newbyteorder("=") != array.dtype.newbyteorder(
+        "="
+    ):
+        said = (
+            f"dtype= says {options.dtype}. dtype= describes headerless files and converts nothing"
+        )
+    elif options.row_shape not in (None, row_shape):
+        said = f"shape= says that one row is {options.row_shape}. Correct it or leave it out"
     else:
         return
     raise DataError(f"{name} holds {array.dtype} {array.shape}, but {said}.")

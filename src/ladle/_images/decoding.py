@@ -4,9 +4,9 @@ import errno
 
 import numpy as np
 
+from ladle._arrays import Array
 from ladle._errors import DataError
 from ladle._extras import needs_extra
-from ladle._types import Array
 
 with needs_extra("images", "ladle.open_images"):
     import cykooz_resizer as resizing
@@ -14,7 +14,7 @@ with needs_extra("images", "ladle.open_images"):
 
 # Left to itself Pillow tries every format it knows, and runs Ghostscript for one of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
-MOST_PIXELS = 178_956_970  # where Pillow itself refuses, unless a program has lifted its limit
+MAX_PIXELS = 178_956_970  # where Pillow itself refuses, unless a program has lifted its limit
 _ORIENTATION, _TURNED = 0x0112, (5, 6, 7, 8)
 
 Size = tuple[int, int]  # height, width
@@ -38,7 +38,7 @@ def decode(path: str, size: Size | None) -> Array:
 def _load(path: str, size: Size | None) -> Image.Image:
     Image.init()
     with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
-        if image.width * image.height > MOST_PIXELS:
+        if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if size and image.format in ("JPEG", "MPO"):
             # A JPEG at least twice the size that is wanted can be decoded at a fraction of it.
@@ -76,6 +76,6 @@ def _fault(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         return "has vanished, or is a broken link. Put it back, or open the folder again."
     if isinstance(error, Image.DecompressionBombError):
-        return f"is too large: it claims over {MOST_PIXELS:,} pixels. Shrink it, or remove it."
+        return f"is too large: it claims over {MAX_PIXELS:,} pixels. Shrink it, or remove it."
     cause = "it is in no known format" if isinstance(error, UnidentifiedImageError) else error
     return f"cannot be read as an image: {cause!s:.200}. Copy or convert it again, or remove it."

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ladle._arguments import height_and_width, whole_number
+from ladle._arguments import checked_int, height_and_width
+from ladle._columns.fields import Classes, by_label
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.encoded import is_vocabulary
-from ladle._dataset.fields import Classes, by_label
-from ladle._dataset.rowmaps import starts_of
 from ladle._errors import DataError, count_text, list_text
 from ladle._images.paths import Paths
 from ladle._opening.listing import absolute, natural_key, visible_entries, walk
+from ladle._rowmaps import starts_of
 
 _SUFFIXES = tuple(
     f".{suffix}"
@@ -83,7 +83,7 @@ def open_images(
 def _checked_classes(classes: Any) -> Classes:
     checked: Classes
     if isinstance(classes, Mapping):
-        checked = {whole_number("A label in classes", k, 0): v for k, v in classes.items()}
+        checked = {checked_int("A label in classes", k, 0): v for k, v in classes.items()}
     elif isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str):
         checked = classes.tolist() if isinstance(classes, np.ndarray) else list(classes)
     else:

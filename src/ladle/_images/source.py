@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ladle._dataset.fields import Classes, Field
-from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.rowmaps import locate
-from ladle._dataset.source import Partition, Reading, Traits
+from ladle._arrays import Array, Batch, Index, PathFilter
+from ladle._columns.column import Boundaries, ReadContext, Traits
+from ladle._columns.fields import Classes, Field
+from ladle._columns.fused_ops import apply_all_ops
 from ladle._errors import DataError
 from ladle._images.decoding import Size, decode
 from ladle._images.paths import Paths
-from ladle._types import Array, Batch, Index, PathFilter
+from ladle._rowmaps import locate
 
 
 class ImageSource:
@@ -26,7 +26,7 @@ class ImageSource:
     def __len__(self) -> int:
         return len(self._paths)
 
-    def read(self, index: Index, reading: Reading) -> Batch:
+    def read(self, index: Index, reading: ReadContext) -> Batch:
         batch = {}
         for name in reading.names:
             if name == "label":
@@ -36,7 +36,7 @@ class ImageSource:
             images = batch[name] = reading.allocate((len(index), *field.shape), field.dtype)
             for image, row in zip(images, index.tolist(), strict=True):
                 image[:] = self._pixels(self._paths[row])
-        return apply_recipes(batch, reading.recipes, reading.allocate)
+        return apply_all_ops(batch, reading.field_ops, reading.allocate)
 
     def _pixels(self, path: str) -> Array:
         pixels, shape = decode(path, self._size), self.fields["image"].shape
@@ -47,8 +47,8 @@ class ImageSource:
             )
         return pixels
 
-    def partitions(self) -> list[Partition]:
-        return [Partition(self._paths, np.arange(len(self) + 1, dtype=np.int64), is_distinct=True)]
+    def boundaries(self) -> list[Boundaries]:
+        return [Boundaries(self._paths, np.arange(len(self) + 1, dtype=np.int64), is_distinct=True)]
 
     def check(self, also: PathFilter | None = None) -> None:
         """Each read opens its files afresh, so there is nothing to go stale."""

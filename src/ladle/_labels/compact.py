@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ladle._arguments import seed_number, whole_number
+from ladle._arguments import checked_int, checked_seed
+from ladle._arrays import Index
 from ladle._labels.ids import id_array, refuse_negative
-from ladle._permutation import MOST_ROWS, Purpose, derive_key, permute
-from ladle._types import Index
+from ladle._permutation import MAX_ROWS, Purpose, derive_key, permute
 
-_MOST_NEGATIVES = 10**8
+_MAX_NEGATIVES = 10**8
 
 
 def compact(
@@ -27,20 +27,20 @@ def compact(
     """
     given = id_array(ids)
     refuse_negative(given)
-    negatives = whole_number("negatives", negatives, 0)
-    seed = zlib.crc32(given.astype("<i8").tobytes()) if seed is None else seed_number(seed)
+    negatives = checked_int("negatives", negatives, 0)
+    seed = zlib.crc32(given.astype("<i8").tobytes()) if seed is None else checked_seed(seed)
     classes = np.unique(given)
     if num_classes is not None:
-        num_classes = whole_number("num_classes", num_classes, 0)
-        if num_classes > MOST_ROWS:
+        num_classes = checked_int("num_classes", num_classes, 0)
+        if num_classes > MAX_ROWS:
             raise ValueError(f"num_classes must be at most 2**62, not {num_classes:,}.")
         if classes.size and int(classes[-1]) >= num_classes:
             raise ValueError(
                 f"The class id {classes[-1]:,} is not below num_classes={num_classes:,}. Pass "
                 "one more than the largest id, such as vocab.id_limit."
             )
-        if min(negatives, num_classes) > _MOST_NEGATIVES:
-            raise ValueError(f"negatives must be at most {_MOST_NEGATIVES:,}, not {negatives:,}.")
+        if min(negatives, num_classes) > _MAX_NEGATIVES:
+            raise ValueError(f"negatives must be at most {_MAX_NEGATIVES:,}, not {negatives:,}.")
         drawn = draw_negatives(classes, negatives, num_classes, seed)
         classes = np.sort(np.concatenate([classes, drawn]))
     elif negatives:

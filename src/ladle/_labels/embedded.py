@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ladle._arrays import Array, Index
 from ladle._labels import keys, ledger, shortcut
 from ladle._labels.ledger import CHUNK_KEYS, Mark
 from ladle._labels.lmdb_file import LmdbFile
 from ladle._labels.shortcut import Shortcut
-from ladle._types import Array, Index
 
 if TYPE_CHECKING:
     from lmdb import Transaction
@@ -88,7 +88,7 @@ class EmbeddedStore:
             before = self._continued(transaction)
             ids = self._ids(transaction, packed)  # another writer may have come in between
             slots = np.flatnonzero(ids < 0)
-            if before.labels + len(slots) > ledger.MOST_LABELS:
+            if before.labels + len(slots) > ledger.MAX_LABELS:
                 raise ledger.full(self.where)
             ids[slots] = before.labels + np.arange(len(slots))
             new = [packed[slot] for slot in slots.tolist()]

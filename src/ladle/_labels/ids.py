@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ladle._types import Index
+from ladle._arrays import Index
 
 
 def id_array(ids: Any) -> Index:

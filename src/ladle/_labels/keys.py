@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ladle._types import Shape
+from ladle._arrays import Shape
 
 Key = str | bytes | int | uuid.UUID
 
-MOST_KEY_BYTES = 500  # LMDB's keys end at 511
+MAX_KEY_BYTES = 500  # LMDB's keys end at 511
 
 _STR, _BYTES, _INT, _UUID = 1, 2, 3, 4
 # A UUID that is spelt out takes 16 bytes too. Its kind is _SPELT plus the flags that apply.
@@ -65,7 +65,7 @@ def pack(keys: list[Any]) -> list[bytes]:
         lengths = set(map(len, keys))
         if lengths == {36} and (packed := _pack_usual_uuids(keys, as_bytes)):
             return packed
-        if not lengths & {32, 36} and max(lengths, default=0) <= MOST_KEY_BYTES // 4:
+        if not lengths & {32, 36} and max(lengths, default=0) <= MAX_KEY_BYTES // 4:
             kind = bytes([_BYTES if as_bytes else _STR])
             if as_bytes:
                 return [b"%b%b" % (kind, key) for key in keys]
@@ -106,10 +106,10 @@ def _pack_one(given: Any) -> bytes:
             flags = _UPPER * (value != value.lower()) + _NO_DASHES * (len(value) == 32)
             kind = _SPELT + flags + _AS_BYTES * (kind == _BYTES)
             value = binascii.unhexlify(value.replace(b"-", b""))
-    if len(value) > MOST_KEY_BYTES:
+    if len(value) > MAX_KEY_BYTES:
         what = "An integer key" if kind == _INT else f"The key {key_text(key)}"
         raise ValueError(
-            f"{what} takes {len(value):,} bytes, and the limit is {MOST_KEY_BYTES}. Use a digest "
+            f"{what} takes {len(value):,} bytes, and the limit is {MAX_KEY_BYTES}. Use a digest "
             "of it as the key."
         )
     return b"%c%b" % (kind, value)

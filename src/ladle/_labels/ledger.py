@@ -14,7 +14,7 @@ from ladle._errors import DataError
 VERSION = 1
 CHUNK_KEYS = 32
 LINK_BYTES = 16
-MOST_LABELS = 2**31 - 1
+MAX_LABELS = 2**31 - 1
 UNKNOWN = b"\xff" * 4  # -1 as an int32
 
 _HEAD = re.compile(rb"ladle-vocab (\d+) (.*)", re.DOTALL)
@@ -108,4 +108,4 @@ def damaged(where: str, how: str) -> DataError:
 
 
 def full(where: str) -> ValueError:
-    return ValueError(f"{where} cannot hold more than {MOST_LABELS:,} labels. Begin another.")
+    return ValueError(f"{where} cannot hold more than {MAX_LABELS:,} labels. Begin another.")

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ladle._arrays import Index
 from ladle._errors import DataError
 from ladle._labels.keys import Key, checked, key_text
 from ladle._labels.redis_server import Server
-from ladle._types import Index
 
 _CALL_KEYS = 4096
 _WITNESSES = 8

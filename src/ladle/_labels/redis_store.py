@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ladle._arrays import Index
 from ladle._labels import keys, ledger
 from ladle._labels.ledger import CHUNK_KEYS, Mark
 from ladle._labels.redis_server import Server
-from ladle._types import Index
 
 _SCRIPT = resources.files("ladle._labels").joinpath("redis_store.lua").read_bytes()
 
@@ -41,7 +41,7 @@ class RedisStore:
     def keys_of(self, ids: Index) -> dict[int, keys.Key]:
         found: dict[int, keys.Key] = {}
         for start in range(0, len(ids), _CALL_KEYS):
-            part = np.minimum(ids[start : start + _CALL_KEYS], ledger.MOST_LABELS)
+            part = np.minimum(ids[start : start + _CALL_KEYS], ledger.MAX_LABELS)
             packed = ledger.records(self._run("keys", part.astype("<u4").tobytes()))
             # The script stops at the first id that is too large.
             found.update(zip(part.tolist(), map(keys.unpack, packed), strict=False))

@@ -16,8 +16,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ladle._arrays import Array, Index
 from ladle._labels.ledger import Mark
-from ladle._types import Array, Index
 
 _MAGIC = b"ladle-vocab-index "
 _HEADER = struct.Struct("<18sH16sQQQQ")  # magic, version, identity, labels, tail, slots, spilt

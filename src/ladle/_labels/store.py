@@ -2,8 +2,8 @@
 
 from typing import Any, Protocol
 
+from ladle._arrays import Index
 from ladle._labels.keys import Key
-from ladle._types import Index
 
 
 class Store(Protocol):

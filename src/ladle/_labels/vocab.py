@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import unknown_id
+from ladle._arrays import Index
 from ladle._errors import count_text
 from ladle._labels.ids import id_array
 from ladle._labels.keys import Key, checked, flattened, key_text
 from ladle._labels.store import Store
-from ladle._types import Index
 
 
 class Vocab:

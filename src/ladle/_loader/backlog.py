@@ -14,7 +14,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._hints: collections.deque[Callable[[], object]] = collections.deque()
+        self._open_options: collections.deque[Callable[[], object]] = collections.deque()
         self._added = self._done = 0
         self._thread: threading.Thread | None = None
 
@@ -25,7 +25,7 @@ class Backlog:
                 thread = threading.Thread(target=self._work, name="ladle-scout", daemon=True)
                 thread.start()
                 self._thread = thread
-            self._hints.append(hint)
+            self._open_options.append(hint)
             self._added += 1
             return self._added
 
@@ -36,8 +36,8 @@ class Backlog:
     def cancel(self) -> None:
         """Drops the hints that have not begun, and waits a moment for the one that has."""
         with self._changed:
-            self._done += len(self._hints)
-            self._hints.clear()
+            self._done += len(self._open_options)
+            self._open_options.clear()
             self._changed.notify_all()
             thread = self._thread
         if thread and thread is not threading.current_thread():
@@ -54,7 +54,7 @@ class Backlog:
 
     def _next(self) -> Callable[[], object] | None:
         with self._changed:
-            if self._hints:
-                return self._hints.popleft()
+            if self._open_options:
+                return self._open_options.popleft()
             self._thread = None
             return None

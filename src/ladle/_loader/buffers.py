@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ladle._arrays import Array, DType, Shape
 from ladle._fork import reset_in_child
-from ladle._types import Array, DType, Shape
 
-LEAST_BYTES = 2**15  # malloc recycles smaller blocks well by itself
+MIN_BYTES = 2**15  # malloc recycles smaller blocks well by itself
 _ALIGNMENT = 64
 
 
@@ -42,7 +42,7 @@ class BufferPool:
 
     def __call__(self, shape: Shape, dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        if size < LEAST_BYTES or dtype.hasobject:
+        if size < MIN_BYTES or dtype.hasobject:
             return np.empty(shape, dtype)
         block = self._block(size)
         # The buffer protocol keeps `loan` alive for as long as any array, view or tensor uses it.

@@ -7,7 +7,7 @@ from typing import Any
 from ladle._loader.stats import Stats
 from ladle._order.schedule import START, Position, Schedule
 
-_MOST_PEEKS = 2  # in a row, before they are taken for a training loop
+_MAX_PEEKS = 2  # in a row, before they are taken for a training loop
 
 
 class Pass:
@@ -113,7 +113,7 @@ class Cursor:
 
     def _note_peek(self) -> None:
         self._peeks += 1
-        if self._peeks > _MOST_PEEKS and not self._has_warned_of_peeks:
+        if self._peeks > _MAX_PEEKS and not self._has_warned_of_peeks:
             self._has_warned_of_peeks = True
             warnings.warn(
                 "Each next(iter(loader)) starts a new pass, and so replays the same first batch. "

@@ -6,22 +6,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ladle._arrays import Allocate, Array, Batch, Index
+from ladle._columns.column import ReadContext
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.source import Reading
 from ladle._fork import delaying_forks
-from ladle._loader.scouting import Scout
+from ladle._loader.block_prefetch import BlockPrefetcher
 from ladle._order.epoch import INDEX, SEED, EpochOrder
 from ladle._order.schedule import Schedule
 from ladle._transforms.draws import Counts
 from ladle._transforms.pipeline import Pipeline
-from ladle._types import Allocate, Array, Batch, Index
 
 _ROW_KEY_BYTES = 20
-_CHUNK_BYTES = 2**23
+_GROUP_BYTES = 2**23
 _SOURCE_ROWS = "_index_in_source"
 
 
-class Chunk(NamedTuple):
+class BatchGroup(NamedTuple):
     """The batches of consecutive steps. It ends early at a step that fails, or once it is large."""
 
     batches: Sequence[Batch]
@@ -39,27 +39,27 @@ class Fetcher(NamedTuple):
     order: EpochOrder
     schedule: Schedule
     allocate: Allocate
-    scout: Scout | None = None
+    prefetcher: BlockPrefetcher | None = None
     name: str = ""  # unique to the pass, which tells a worker, and Dask, that a new one has begun
-    most_bytes: int = _CHUNK_BYTES  # a chunk ends with the batch that takes it over this
+    max_bytes: int = _GROUP_BYTES  # a chunk ends with the batch that takes it over this
 
     @property
     def batch_bytes(self) -> int:
         return batch_bytes(self.pipeline, self.schedule.usual_rows)
 
-    def fetch(self, steps: range) -> Chunk:
+    def fetch(self, steps: range) -> BatchGroup:
         with delaying_forks():
             began = time.perf_counter()
             batches = self._read_steps(steps)
             is_slow = self.dataset._source.traits.is_slow
             if isinstance(batches, list) and self.pipeline.is_plain and not is_slow:
-                return Chunk(batches)
+                return BatchGroup(batches)
             chunk = self._finished(batches)
             return (
                 chunk._replace(computing_seconds=time.perf_counter() - began) if is_slow else chunk
             )
 
-    def _finished(self, batches: Iterable[Batch]) -> Chunk:
+    def _finished(self, batches: Iterable[Batch]) -> BatchGroup:
         done, draws, nbytes, seconds, error = [], [], 0, 0.0, None
         try:
             for batch in batches:
@@ -69,23 +69,23 @@ class Fetcher(NamedTuple):
                 done.append(batch)
                 draws.append(counts)
                 nbytes += sum(getattr(values, "nbytes", 0) for values in batch.values())
-                if nbytes > self.most_bytes:
+                if nbytes > self.max_bytes:
                     break
         except Exception as raised:
             if not done:
                 raise
             error = raised
-        return Chunk(done, error, seconds, nbytes, draws if any(draws) else ())
+        return BatchGroup(done, error, seconds, nbytes, draws if any(draws) else ())
 
     def _read_steps(self, steps: range) -> Iterable[Batch]:
         """One read serves all the steps, so small batches share the cost of getting to the C."""
         size = self.schedule.size
         try:
-            planned = self.scout is not None and self.scout.announce(
+            planned = self.prefetcher is not None and self.prefetcher.announce(
                 steps.start * size, steps.stop * size - 1, self.dataset._expect
             )
             spans, ends = self.schedule.spans_of(steps)
-            keys = self.order.deal(spans, ends[-1], self._lengths_of)
+            keys = self.order.expand_spans(spans, ends[-1], self._lengths_of)
             rows = self.dataset._rows(keys[INDEX])
             if not self.pipeline.is_ragged:
                 return _cut(self._read(rows, keys, planned), ends)
@@ -99,14 +99,14 @@ class Fetcher(NamedTuple):
         return (self._read(part.pop(_SOURCE_ROWS), part, planned) for part in parts)
 
     def _read(self, rows: Index, keys: Batch, planned: bool) -> Batch:
-        recipes = self.pipeline.recipes(keys[SEED])
-        reading = Reading(self.dataset._names, self.allocate, keys[SEED], recipes, planned)
+        field_ops = self.pipeline.field_ops(keys[SEED])
+        reading = ReadContext(self.dataset._names, self.allocate, keys[SEED], field_ops, planned)
         return self.dataset._source.read(rows, reading) | keys
 
     def _lengths_of(self, index: Index) -> Array:
         name = self.order.inputs.bucket_by or ""
         # Seeds that are the same everywhere, so that all ranks sort a wrapped dataset alike.
-        return np.asarray(self.dataset._read(index, Reading([name], seeds=index))[name])
+        return np.asarray(self.dataset._read(index, ReadContext([name], seeds=index))[name])
 
 
 def batch_bytes(pipeline: Pipeline, rows: int) -> int:
@@ -114,9 +114,9 @@ def batch_bytes(pipeline: Pipeline, rows: int) -> int:
     return rows * (pipeline.row_bytes + _ROW_KEY_BYTES)
 
 
-def chunk_bytes(pipeline: Pipeline, rows: int) -> int:
+def group_bytes(pipeline: Pipeline, rows: int) -> int:
     """The size to expect of the largest chunk."""
-    return max(batch_bytes(pipeline, rows), _CHUNK_BYTES)
+    return max(batch_bytes(pipeline, rows), _GROUP_BYTES)
 
 
 def _cut(rows: Batch, ends: Sequence[int]) -> list[Batch]:

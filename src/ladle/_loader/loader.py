@@ -8,25 +8,25 @@ from contextlib import closing
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
-from ladle._arguments import one_of, whole_number
+from ladle._arguments import checked_choice, checked_int
+from ladle._arrays import Batch
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.mixture import Mixture
 from ladle._errors import count_text
+from ladle._loader.block_prefetch import BlockPrefetcher
 from ladle._loader.buffers import BufferPool
 from ladle._loader.cursor import Cursor
-from ladle._loader.fetching import Chunk, Fetcher, chunk_bytes
-from ladle._loader.handover import Handover
+from ladle._loader.fetching import BatchGroup, Fetcher, group_bytes
 from ladle._loader.ordering import Ordering
+from ladle._loader.output import OutputConverter
 from ladle._loader.prefetch import prefetch
 from ladle._loader.ranks import find_ranks
-from ladle._loader.scouting import Scout
-from ladle._loader.staffing import Staffing
 from ladle._loader.stats import Stats
+from ladle._loader.workers.config import WorkerConfig
 from ladle._order.epoch import ROW_KEYS, SEED, EpochOrder
 from ladle._order.schedule import LAST_BATCH_MODES, START, Position, Schedule
 from ladle._transforms import draws
 from ladle._transforms.pipeline import Pipeline, Transform
-from ladle._types import Batch
 
 
 class Sampler(NamedTuple):
@@ -92,20 +92,20 @@ class Loader:
         if self._is_global == (batch_size is not None):
             raise ValueError("Give either batch_size (rows a rank) or global_batch_size.")
         self._size_name = "global_batch_size" if self._is_global else "batch_size"
-        self._size = whole_number(
+        self._size = checked_int(
             self._size_name, global_batch_size if self._is_global else batch_size, 1
         )
         sizes = block_size, window_size
         self._ordering = Ordering(dataset, shares, shuffle, seed, sizes, bucket_by)
-        self._last_batch = one_of("last_batch", last_batch, LAST_BATCH_MODES)
-        self._rank = None if rank is None else whole_number("rank", rank, 0)
-        self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
+        self._last_batch = checked_choice("last_batch", last_batch, LAST_BATCH_MODES)
+        self._rank = None if rank is None else checked_int("rank", rank, 0)
+        self._world_size = None if world_size is None else checked_int("world_size", world_size, 1)
         if rank is not None or world_size is not None:
             find_ranks(self._rank, self._world_size)
-        self._accumulate = whole_number("accumulate", accumulate, 1)
+        self._accumulate = checked_int("accumulate", accumulate, 1)
         self._pipeline = Pipeline(transform, dataset.fields)
         traits = dataset._source.traits
-        self._staffing = Staffing(workers, executor, traits.is_wrapped)
+        self._worker_config = WorkerConfig(workers, executor, traits.is_wrapped)
         self._buffers = BufferPool(self._spare_bytes())
         is_random = bool(shuffle) or traits.is_random or not self._pipeline.is_empty
         self._cursor = Cursor(len(self._given), is_random)
@@ -115,7 +115,7 @@ class Loader:
         """Shares the dataset and the transforms, but has its own position and workers."""
         other = object.__new__(type(self))
         own = {"_cursor": copy.deepcopy(self._cursor)}
-        own |= {name: copy.copy(vars(self)[name]) for name in ("_ordering", "_staffing")}
+        own |= {name: copy.copy(vars(self)[name]) for name in ("_ordering", "_worker_config")}
         vars(other).update(vars(self) | own)
         return other
 
@@ -153,26 +153,28 @@ class Loader:
             f"<{type(self).__module__}.{type(self).__name__}: {count_text(schedule.steps, 'step')} "
             f"over {count_text(length, 'row')}, {self._size_name}={self._size}, "
             f"shuffle={shuffle!r}, seed={seed}, last_batch={self._last_batch!r}, "
-            f"workers={self._staffing.workers}; rank {rank} of {world_size}, epoch {self.epoch}, "
+            f"workers={self._worker_config.workers}; rank {rank} of {world_size}, epoch {self.epoch}, "
             f"step {self.step}>"
         )
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch: from its start, unless a state of it was just loaded."""
-        self._cursor.set_epoch(whole_number("epoch", epoch, 0))
+        self._cursor.set_epoch(checked_int("epoch", epoch, 0))
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so that the epoch and the ranks are settled at the first next().
         asked = perf_counter()
         self._dataset._check()
-        cursor, handover = self._cursor, self._handover()
+        cursor, converter = self._cursor, self._converter()
         run = cursor.begin(self._begin)
         stats = run.stats
         try:
-            fetcher = self._with_scout(self._fetcher(run.epoch, run.schedule, handover))
-            with closing(prefetch(lambda: self._staffing.crew(fetcher, handover))) as chunks:
+            fetcher = self._with_prefetcher(self._fetcher(run.epoch, run.schedule, converter))
+            with closing(
+                prefetch(lambda: self._worker_config.backend(fetcher, converter))
+            ) as chunks:
                 for chunk in chunks:
-                    for batch in _delivered(chunk, handover):
+                    for batch in _delivered(chunk, converter):
                         cursor.note_delivery(run)
                         stats.batches += 1
                         given = perf_counter()
@@ -194,16 +196,16 @@ class Loader:
         return self._batch(step, epoch)
 
     def _batch(self, step: int, epoch: int | None) -> Batch:
-        step, schedule = whole_number("step", step), self._schedule()
+        step, schedule = checked_int("step", step), self._schedule()
         if not -schedule.steps <= step < schedule.steps:
             raise IndexError(f"Step {step:,} is out of range: an epoch has {schedule.steps:,}.")
         step %= schedule.steps
         if epoch is None:
             self._cursor.note_indexed(step, schedule.steps)
-        epoch = self.epoch if epoch is None else whole_number("epoch", epoch, 0)
-        handover = self._handover()
-        chunk = self._fetcher(epoch, schedule, handover).fetch(range(step, step + 1))
-        return next(_delivered(chunk._replace(batches=handover.prepare(chunk.batches)), handover))
+        epoch = self.epoch if epoch is None else checked_int("epoch", epoch, 0)
+        converter = self._converter()
+        chunk = self._fetcher(epoch, schedule, converter).fetch(range(step, step + 1))
+        return next(_delivered(chunk._replace(batches=converter.prepare(chunk.batches)), converter))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, after the batches delivered so far. The same on every rank."""
@@ -227,29 +229,29 @@ class Loader:
         self._ordering.begin(start, schedule.size)
         return schedule
 
-    def _with_scout(self, fetcher: Fetcher) -> Fetcher:
-        scout, chunks = None, self._staffing.most_chunks
+    def _with_prefetcher(self, fetcher: Fetcher) -> Fetcher:
+        prefetcher, chunks = None, self._worker_config.max_groups
         if self._ordering.is_sequential:
-            scout = Scout.worth_sending(
+            prefetcher = BlockPrefetcher.create(
                 fetcher.order, fetcher.schedule, self._dataset, chunks, not self._has_begun
             )
         self._has_begun = True
-        return fetcher._replace(scout=scout, name=uuid.uuid4().hex)
+        return fetcher._replace(prefetcher=prefetcher, name=uuid.uuid4().hex)
 
     def _spare_bytes(self) -> int:
         """What a pass has in use at once, and an eighth for the rounding of its sizes."""
-        return self._staffing.most_chunks * chunk_bytes(self._pipeline, self._size) * 9 // 8
+        return self._worker_config.max_groups * group_bytes(self._pipeline, self._size) * 9 // 8
 
-    def _fetcher(self, epoch: int, schedule: Schedule, handover: Handover) -> Fetcher:
+    def _fetcher(self, epoch: int, schedule: Schedule, converter: OutputConverter) -> Fetcher:
         order = EpochOrder(self._ordering.inputs, epoch, schedule.size)
-        return Fetcher(self._dataset, self._pipeline, order, schedule, handover.allocate)
+        return Fetcher(self._dataset, self._pipeline, order, schedule, converter.allocate)
 
-    def _handover(self) -> Handover:
-        return Handover(self._buffers)
+    def _converter(self) -> OutputConverter:
+        return OutputConverter(self._buffers)
 
 
-def _delivered(chunk: Chunk, handover: Handover) -> Iterator[Batch]:
-    batches = handover.deliver(chunk.batches)
+def _delivered(chunk: BatchGroup, converter: OutputConverter) -> Iterator[Batch]:
+    batches = converter.deliver(chunk.batches)
     return map(_with_draws, batches, chunk.draws) if chunk.draws else batches
 
 

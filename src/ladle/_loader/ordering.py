@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ladle._arguments import seed_number, whole_number
+from ladle._arguments import checked_int, checked_seed
+from ladle._columns.fields import length_name
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.fields import length_name
 from ladle._loader import state as state_format
 from ladle._order.blocks import BlockSizes
 from ladle._order.epoch import OrderInputs, Shares
@@ -26,7 +26,7 @@ class Ordering:
         bucket_by: Any,
     ) -> None:
         self._given = {
-            name: whole_number(name, size, 1)
+            name: checked_int(name, size, 1)
             for name, size in zip(BlockSizes._fields, sizes, strict=True)
             if size is not None
         }
@@ -41,7 +41,7 @@ class Ordering:
             shuffle = bool(shuffle)
         length = sum(shares.counts) if shares else len(dataset)
         field = None if bucket_by is None else _length_field(dataset, bucket_by)
-        self.inputs = OrderInputs(length, seed_number(seed), shuffle, shares, field)
+        self.inputs = OrderInputs(length, checked_seed(seed), shuffle, shares, field)
         self._bucket_rows: int | None = None  # of the pass that the position belongs to
 
     def _block_sizes(self, dataset: Dataset, length: int) -> BlockSizes:

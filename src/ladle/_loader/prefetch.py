@@ -5,44 +5,44 @@ import os
 import sys
 from collections.abc import Callable, Generator
 
-from ladle._loader.crews import Crew
-from ladle._loader.fetching import Chunk
-from ladle._threads import Promise
+from ladle._loader.fetching import BatchGroup
+from ladle._loader.workers.backends import ThreadWorkers
+from ladle._threads import Future
 
-_CHUNK_STEPS = 128
-_CHUNK_SECONDS = 0.01  # of computing: enough to make a chunk's own cost small
+_MAX_GROUP_STEPS = 128
+_GROUP_SECONDS = 0.01  # of computing: enough to make a chunk's own cost small
 
 
-class _ChunkSize:
+class _GroupSize:
     """How many steps to fetch at once, going by the chunks so far."""
 
-    def __init__(self, crew: Crew) -> None:
-        self._fetcher, self._is_inline = crew.fetcher, not crew.ahead
+    def __init__(self, backend: ThreadWorkers) -> None:
+        self._fetcher, self._is_inline = backend.fetcher, not backend.ahead
         self._batches = self._nbytes = 0
         self.steps = 1  # the first batch should not wait for others
 
-    def learn_from(self, chunk: Chunk) -> None:
+    def learn_from(self, chunk: BatchGroup) -> None:
         self._batches += len(chunk.batches)
         self._nbytes += chunk.nbytes
         pipeline = self._fetcher.pipeline
         batch_bytes = max(self._fetcher.batch_bytes, self._nbytes // self._batches)
         # Padded batches vary in size, and a chunk that ends early costs a second fetch.
-        fitting = self._fetcher.most_bytes // (batch_bytes * (2 if pipeline.is_ragged else 1))
-        most = min(max(fitting, 1), _CHUNK_STEPS)
+        fitting = self._fetcher.max_bytes // (batch_bytes * (2 if pipeline.is_ragged else 1))
+        most = min(max(fitting, 1), _MAX_GROUP_STEPS)
         if not chunk.computing_seconds:
             self.steps = most
         elif not self._is_inline or pipeline.is_all_fused:  # inline, transforms stay lazy
             # Cheap work shares a chunk. Slow work is spread over the workers.
-            affordable = _CHUNK_SECONDS * len(chunk.batches) / chunk.computing_seconds
+            affordable = _GROUP_SECONDS * len(chunk.batches) / chunk.computing_seconds
             self.steps = min(1 << (max(int(affordable), 1).bit_length() - 1), 4 * self.steps, most)
 
 
-def prefetch(hire: Callable[[], Crew]) -> Generator[Chunk, None, None]:
+def prefetch(start_workers: Callable[[], ThreadWorkers]) -> Generator[BatchGroup, None, None]:
     """The rest of the crew's schedule. Closing the generator ends its threads."""
-    crew = hire()
+    backend = start_workers()
     is_finalizing = sys.is_finalizing  # by then the threads have ended, and globals may be gone
-    schedule, size, is_dismissed = crew.fetcher.schedule, _ChunkSize(crew), False
-    pending: collections.deque[tuple[range, Promise[Chunk]]] = collections.deque()
+    schedule, size, is_shut_down = backend.fetcher.schedule, _GroupSize(backend), False
+    pending: collections.deque[tuple[range, Future[BatchGroup]]] = collections.deque()
     delivered = submitted = schedule.first_step
 
     def steps_from(first: int) -> range:
@@ -51,39 +51,43 @@ def prefetch(hire: Callable[[], Crew]) -> Generator[Chunk, None, None]:
 
     def top_up() -> None:
         nonlocal submitted
-        while submitted < schedule.steps and len(pending) < crew.ahead:
+        while submitted < schedule.steps and len(pending) < backend.ahead:
             steps = steps_from(submitted)
-            pending.append((steps, crew.submit(steps)))
+            pending.append((steps, backend.submit(steps)))
             submitted = steps.stop
 
     try:
         while delivered < schedule.steps:
-            if crew.process != os.getpid():  # a fork copies the promises, but not their threads
-                crew, submitted = hire(), delivered
+            if backend.process != os.getpid():  # a fork copies the promises, but not their threads
+                backend, submitted = start_workers(), delivered
                 pending.clear()
-            if crew.ahead:
+            if backend.ahead:
                 top_up()
-                steps, promise = pending.popleft()
-                chunk = promise.result()
+                steps, future = pending.popleft()
+                chunk = future.result()
                 if (rest := steps[len(chunk.batches) :]) and chunk.error is None:
-                    pending.appendleft((rest, crew.submit(rest)))
+                    pending.appendleft((rest, backend.submit(rest)))
             else:
-                chunk = crew.make(steps_from(delivered))
+                chunk = backend.make(steps_from(delivered))
             delivered += len(chunk.batches)
             size.learn_from(chunk)
             if delivered == schedule.steps:
                 # Lightning, for one, takes the last batch and never asks for another.
-                is_dismissed = True
-                crew.dismiss()
-                crew.check()
+                is_shut_down = True
+                backend.shutdown()
+                backend.check()
             elif chunk.error is None:
                 top_up()
-                if crew.handover.starts_early and pending and (following := pending[0][1].peek()):
-                    crew.handover.start(chunk.batches, following.batches)
+                if (
+                    backend.converter.starts_early
+                    and pending
+                    and (following := pending[0][1].peek())
+                ):
+                    backend.converter.start(chunk.batches, following.batches)
             yield chunk
     finally:
-        if not is_finalizing() and crew.process == os.getpid():
-            if not is_dismissed:
-                crew.dismiss()
-            if crew.fetcher.scout is not None:
-                crew.fetcher.scout.stop()
+        if not is_finalizing() and backend.process == os.getpid():
+            if not is_shut_down:
+                backend.shutdown()
+            if backend.fetcher.prefetcher is not None:
+                backend.fetcher.prefetcher.stop()

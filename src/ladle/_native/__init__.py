@@ -4,12 +4,12 @@ import os
 import warnings
 from typing import TYPE_CHECKING
 
-from ladle._native import twin
+from ladle._native import fallback
 
 if TYPE_CHECKING:
     from ladle._native import _kernel as kernel
 elif os.environ.get("LADLE_KERNEL") == "numpy":
-    kernel = twin
+    kernel = fallback
 else:
     try:
         import ladle._native._kernel as kernel
@@ -20,8 +20,8 @@ else:
             RuntimeWarning,
             stacklevel=2,
         )
-        kernel = twin
+        kernel = fallback
 
-KERNEL_NAME = "numpy" if kernel is twin else "native"
+KERNEL_NAME = "numpy" if kernel is fallback else "native"
 
 __all__ = ["KERNEL_NAME", "kernel"]

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ladle._arguments import wanted_fields, whole_number
+from ladle._arguments import checked_int, wanted_fields
 from ladle._dataset.arrays import ArraySource
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.ragged import RaggedSource
-from ladle._formats.raw import Hints
-from ladle._opening import unequal
-from ladle._opening.assembly import Assembly, Wanted
+from ladle._formats.raw import OpenOptions
+from ladle._opening import ragged
+from ladle._opening.builder import ColumnBuilder, Wanted
 from ladle._opening.specs import Spec
 from ladle._storage.files import FileSet
 
@@ -54,8 +54,8 @@ def open(
     """
     if not isinstance(mmap, bool):
         raise TypeError(f"mmap must be True or False, not {mmap!r}.")
-    wanted, hints = wanted_fields(fields), checked_hints(dtype, shape, row_per_file)
-    described = describe(source, wanted, hints, pad_value, offsets, mmap, storage_options)
+    wanted, open_options = wanted_fields(fields), checked_options(dtype, shape, row_per_file)
+    described = describe(source, wanted, open_options, pad_value, offsets, mmap, storage_options)
     described.files.table()  # what must be unpacked is unpacked now, not in the first batch
     return Dataset(described)
 
@@ -63,7 +63,7 @@ def open(
 def describe(
     source: Any,
     wanted: Wanted | None,
-    hints: Hints,
+    open_options: OpenOptions,
     pad_value: Any = None,
     offsets: Any = None,
     mmap: bool = True,
@@ -71,28 +71,30 @@ def describe(
 ) -> ArraySource | RaggedSource:
     """Reads headers and, but for the two ends of any offsets, nothing else."""
     if pad_value is None and offsets is None:
-        assembly = Assembly(hints, storage_options)
-        columns = assembly.columns(source, wanted)
-        return ArraySource(FileSet.of(assembly.holders, mmap), columns, assembly.classes)
-    if hints.row_per_file == (offsets is not None):
+        builder = ColumnBuilder(open_options, storage_options)
+        columns = builder.columns(source, wanted)
+        return ArraySource(FileSet.of(builder.holders, mmap), columns, builder.classes)
+    if open_options.row_per_file == (offsets is not None):
         raise ValueError("Rows of unequal length need either row_per_file=True or offsets=.")
-    padding = unequal.Padding(pad_value)
-    assembly = Assembly(hints._replace(padded=hints.row_per_file), storage_options, padding.covers)
+    padding = ragged.Padding(pad_value)
+    builder = ColumnBuilder(
+        open_options._replace(padded=open_options.row_per_file), storage_options, padding.covers
+    )
     if offsets is None:
-        return unequal.from_files(assembly, source, wanted, padding, mmap)
-    return unequal.from_offsets(assembly, source, wanted, offsets, padding, mmap)
+        return ragged.from_files(builder, source, wanted, padding, mmap)
+    return ragged.from_offsets(builder, source, wanted, offsets, padding, mmap)
 
 
-def checked_hints(dtype: Any, shape: Any, row_per_file: Any) -> Hints:
+def checked_options(dtype: Any, shape: Any, row_per_file: Any) -> OpenOptions:
     if not isinstance(row_per_file, bool):
         raise TypeError(f"row_per_file must be True or False, not {row_per_file!r}.")
     if shape is not None:
         sizes = shape if np.iterable(shape) else [shape]
-        shape = tuple(whole_number("Each size in shape (of one row)", size, 1) for size in sizes)
+        shape = tuple(checked_int("Each size in shape (of one row)", size, 1) for size in sizes)
     if dtype is not None:
         dtype = np.dtype(dtype)
         if dtype.hasobject or not dtype.itemsize or not math.prod(dtype.shape):
             raise ValueError(f"dtype must have a fixed size and no objects, and {dtype} does not.")
         if dtype.shape:
             dtype, shape = dtype.base, (*(shape or ()), *dtype.shape)
-    return Hints(dtype, shape, row_per_file)
+    return OpenOptions(dtype, shape, row_per_file)

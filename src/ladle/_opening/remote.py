@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ladle._formats import manifest, raw, read_members
-from ladle._formats.raw import Hints
+from ladle._formats.raw import OpenOptions
 from ladle._opening.listing import is_manifest, not_saved
 from ladle._opening.objects import Found, list_objects
 from ladle._opening.shards import Shard, file_shard, saved_shard, split
@@ -36,14 +36,16 @@ class Stores:
         self._options = options or {}
         self._stores: dict[tuple[object, ...], Store] = {}
 
-    def read(self, urls: list[Url], hints: Hints, split_structured: bool) -> dict[Url, Listed]:
+    def read(
+        self, urls: list[Url], open_options: OpenOptions, split_structured: bool
+    ) -> dict[Url, Listed]:
         stores = {url: self._store(url) for url in urls}
-        with_raw = hints.dtype is not None
+        with_raw = open_options.dtype is not None
         listings = parallel_map(
             lambda url: list_objects(stores[url], url, with_raw), urls, CONNECTIONS
         )
         everything = [one for found, _ in listings for one in found]
-        shards = iter(parallel_map(lambda one: _shard(one, hints), everything, CONNECTIONS))
+        shards = iter(parallel_map(lambda one: _shard(one, open_options), everything, CONNECTIONS))
         shards = map(split, shards) if split_structured else shards
         return {
             url: Listed(
@@ -69,10 +71,10 @@ class Stores:
         return self._stores[place]
 
 
-def _shard(found: Found, hints: Hints) -> Shard:
+def _shard(found: Found, open_options: OpenOptions) -> Shard:
     file = found.file
     if not is_manifest(file.path):
-        return _file_shard(file, found.sidecar, hints)
+        return _file_shard(file, found.sidecar, open_options)
     with opened(file) as stream:
         saved = manifest.parse(stream, file.size, file.path)
     for stray in found.strays:
@@ -81,16 +83,16 @@ def _shard(found: Found, hints: Hints) -> Shard:
 
     def read(path: str) -> Shard | None:
         field = found.beside(path.rpartition("/")[2])
-        return field and _file_shard(field, None, Hints())
+        return field and _file_shard(field, None, OpenOptions())
 
-    return saved_shard(file.path, saved, hints, read)
+    return saved_shard(file.path, saved, open_options, read)
 
 
-def _file_shard(file: RemoteFile, sidecar: RemoteFile | None, hints: Hints) -> Shard:
+def _file_shard(file: RemoteFile, sidecar: RemoteFile | None, open_options: OpenOptions) -> Shard:
     described = None
     if sidecar:
         with opened(sidecar) as stream:
             described = raw.parse_sidecar(stream, sidecar.path)
     with opened(file) as stream:
-        members, is_archive = read_members(stream, file.size, file.path, described, hints)
-    return file_shard(file, members, is_archive, hints)
+        members, is_archive = read_members(stream, file.size, file.path, described, open_options)
+    return file_shard(file, members, is_archive, open_options)

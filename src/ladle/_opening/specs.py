@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ladle._arrays import Array
 from ladle._dataset.dataset import Dataset
 from ladle._opening.listing import natural_key
 from ladle._opening.shards import IN_MEMORY
 from ladle._storage.remote.urls import Url, is_url
-from ladle._types import Array
 
 Item = str | os.PathLike[str] | Array
 Spec = Item | Iterable[Item]

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ladle._dataset.columns import Column, Form, common_field
-from ladle._dataset.fields import Classes, Field, RaggedField
-from ladle._dataset.rowmaps import starts_of
+from ladle._columns.fields import Classes, Field, RaggedField
+from ladle._dataset.columns import Column, RowFormat, common_field
 from ladle._errors import DataError
-from ladle._formats.raw import Hints
-from ladle._opening.shards import IN_MEMORY, Piece, Shard, rows_in
-from ladle._permutation import MOST_ROWS
+from ladle._formats.raw import OpenOptions
+from ladle._opening.shards import IN_MEMORY, Segment, Shard, rows_in
+from ladle._permutation import MAX_ROWS
+from ladle._rowmaps import starts_of
 from ladle._storage.files import Holder
 
 
@@ -30,33 +30,37 @@ class Holders(list[Holder]):
 
 class Stack:
     def __init__(
-        self, holders: Holders, hints: Hints, pads: Callable[[str], bool], are_offsets: bool
+        self,
+        holders: Holders,
+        open_options: OpenOptions,
+        pads: Callable[[str], bool],
+        are_offsets: bool,
     ) -> None:
-        self._holders, self._hints, self._pads = holders, hints, pads
+        self._holders, self._open_options, self._pads = holders, open_options, pads
         self._common = _common_offsets if are_offsets else common_field
         self.unequal: set[str] = set()  # fields whose column has a segment for each row
         self._columns: dict[str, _GrowingColumn] = {}
         self._first_name = ""
-        self._without_rows: list[Piece] = []
+        self._without_rows: list[Segment] = []
         self._length = 0
         self.shard_rows: list[tuple[str, int]] = []
         self.classes: list[tuple[str, Classes]] = []
 
-    def add(self, shard: Shard, fields: dict[str, list[Piece]]) -> None:
+    def add(self, shard: Shard, fields: dict[str, list[Segment]]) -> None:
         shard_name, pieces = shard.name, next(iter(fields.values()))
         if shard.classes is not None:
             self.classes.append((shard_name, shard.classes))
         rows = rows_in(pieces)
         self.shard_rows.append((shard_name, rows))
         self._length += rows
-        if self._length > MOST_ROWS:
+        if self._length > MAX_ROWS:
             raise DataError(f"{shard_name} brings the rows over the limit of 2**62. Leave it out.")
         if not self._columns and not rows:
             self._without_rows.append(pieces[0])
             return
         if not self._columns:
             self._first_name = shard_name
-            by_file = self._hints.row_per_file and shard_name != IN_MEMORY
+            by_file = self._open_options.row_per_file and shard_name != IN_MEMORY
             self.unequal = {
                 name
                 for name in fields
@@ -80,7 +84,7 @@ class Stack:
             for piece in fields[name]:
                 (column.add_row if name in self.unequal else column.add)(shard_name, piece)
 
-    def _note_without_rows(self, piece: Piece) -> None:
+    def _note_without_rows(self, piece: Segment) -> None:
         for column in self._columns.values():
             column.append(piece, 0)
 
@@ -100,14 +104,14 @@ class _GrowingColumn:
         common: Callable[[Field, Field], Field | None],
     ) -> None:
         self._name, self._holders, self._by_file, self._common = name, holders, by_file, common
-        self._empty: Form | None = None
+        self._empty: RowFormat | None = None
         self._is_unequal = False
         self._field: Field | None = None
         self._first_name = ""
-        self._forms: dict[Form, int] = {}
+        self._forms: dict[RowFormat, int] = {}
         self._table = array("q")  # file, offset, stride, rows, form
 
-    def add(self, shard_name: str, piece: Piece) -> None:
+    def add(self, shard_name: str, piece: Segment) -> None:
         if not piece.rows:
             return
         form = self._forms.get(piece.form)
@@ -116,7 +120,7 @@ class _GrowingColumn:
             form = self._forms[piece.form] = len(self._forms)
         self.append(piece, form)
 
-    def add_row(self, shard_name: str, piece: Piece) -> None:
+    def add_row(self, shard_name: str, piece: Segment) -> None:
         """The one row's first axis becomes the row axis."""
         if piece.rows != 1 or not piece.form.shape or shard_name == IN_MEMORY:
             raise DataError(
@@ -130,7 +134,7 @@ class _GrowingColumn:
         else:
             self.append(piece._replace(rows=0), 0)
 
-    def append(self, piece: Piece, form: int) -> None:
+    def append(self, piece: Segment, form: int) -> None:
         file = self._holders.number(piece.holder)
         self._table.extend((file, piece.offset, piece.stride, piece.rows, form))
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ladle._arrays import Index
 from ladle._grouping import groups
-from ladle._native import twin
+from ladle._native import fallback
 from ladle._permutation import permute
-from ladle._types import Index
 
-_LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 2**16, 2**20
-_LEAST_LANES, _USUAL_LANES, _MOST_LANES = 2**8, 2**10, 2**12
+_MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2**16, 2**20
+_MIN_LANES, _USUAL_LANES, _MAX_LANES = 2**8, 2**10, 2**12
 
 
 class BlockSizes(NamedTuple):
@@ -34,13 +34,13 @@ class BlockSizes(NamedTuple):
             total = length * row_bytes
             # A window is a sixteenth of the data, or more while that would make reads short.
             size = max(total // (16 * _USUAL_LANES), min(total // (4 * _USUAL_LANES), 2**17))
-            block = max(min(max(size, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES) // row_bytes, 1)
+            block = max(min(max(size, _MIN_BLOCK_BYTES), _MAX_BLOCK_BYTES) // row_bytes, 1)
             if window is not None:
                 block = min(block, max(window // _USUAL_LANES, 1))
         if window is None:
             blocks = length // block
             lanes = _power_of_two_below(max(min(blocks // 4, _USUAL_LANES), blocks // 32))
-            window = block * min(max(lanes, _LEAST_LANES), _MOST_LANES)
+            window = block * min(max(lanes, _MIN_LANES), _MAX_LANES)
         return cls(block, window)
 
 
@@ -56,7 +56,7 @@ class BlockShuffle:
         # Rows that fill no round come last. The last window's blocks take all other leftovers.
         self._rounds, self._spare = divmod(length, self.lanes)
         self.windows = self._rounds // self.block
-        keys = twin.stream(key, np.arange(6)).tolist()
+        keys = fallback.splitmix64(key, np.arange(6)).tolist()
         self._lane_key, self._block_key, self._round_key, self._shift_key = keys[:4]
         self._spare_key, self._turn = keys[4], keys[5] % length
         self._latest: tuple[int, tuple[Index, Index]] | None = None
@@ -130,12 +130,14 @@ class BlockShuffle:
 
     def _blocks(self, window: int, lanes: Index) -> tuple[Index, Index]:
         """Each lane's stratum, by its first row, and where in that its block begins."""
-        key = twin.stream(self._lane_key, np.array([window])).item()
+        key = fallback.splitmix64(self._lane_key, np.array([window])).item()
         strata, early = permute(lanes.copy(), self.lanes, key), self.windows - 1
         blocks = np.full(len(strata), early)
         if window < early:
             blocks = permute((strata + window) % early, early, self._block_key)
-        shifts = (twin.stream(self._shift_key, strata) % np.uint64(self._rounds)).astype(np.int64)
+        shifts = (fallback.splitmix64(self._shift_key, strata) % np.uint64(self._rounds)).astype(
+            np.int64
+        )
         return self._first_rows(strata), (shifts + blocks * self.block) % self._rounds
 
     def runs(self, window: int, lanes: Index) -> tuple[Index, Index]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ladle._arrays import Array, Index
 from ladle._permutation import Purpose, derive_key, permute
-from ladle._types import Array, Index
 
 _POOL_BATCHES = 128
 _KEPT_POOLS = 3  # the chunks that are in the making lie in neighbouring ones

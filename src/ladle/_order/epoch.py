@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ladle._arrays import Batch, Index
 from ladle._native import kernel
-from ladle._order.blend import Blend
 from ladle._order.blocks import BlockShuffle, BlockSizes, Draws
 from ladle._order.buckets import Buckets, LengthsOf
+from ladle._order.mixture import MixtureOrder
 from ladle._order.schedule import Span
 from ladle._permutation import Purpose, derive_key, permute
-from ladle._types import Batch, Index
 
 INDEX, WEIGHT, SEED = "_index", "_weight", "_seed"
 ROW_KEYS = (INDEX, WEIGHT, SEED)
@@ -38,7 +38,7 @@ class EpochOrder:
         length, seed, shuffle, shares, bucket_by = self.inputs = inputs
         self._shuffle_key = derive_key(Purpose.SHUFFLE, seed, epoch)
         self._seed_key = derive_key(Purpose.ROW_SEEDS, seed, epoch)
-        self._blend = None if shares is None else Blend(*shares, shuffle, seed, epoch)
+        self._blend = None if shares is None else MixtureOrder(*shares, shuffle, seed, epoch)
         self._blocks = None
         if shares is None and isinstance(shuffle, BlockSizes):
             self._blocks = BlockShuffle(length, shuffle, self._shuffle_key)
@@ -58,11 +58,11 @@ class EpochOrder:
             return self._blend.draws(first, last)
         return [Draws(0, 0, 0, self._blocks, first, last)] if self._blocks else []
 
-    def deal(self, spans: list[Span], rows: int, lengths_of: LengthsOf) -> Batch:
+    def expand_spans(self, spans: list[Span], rows: int, lengths_of: LengthsOf) -> Batch:
         """The three keys for the positions in these spans, of which there are `rows`."""
         positions, seeds = np.empty(rows, np.int64), np.empty(rows, np.int64)
         weights = np.empty(rows, np.float32)
-        kernel.deal(spans, self._seed_key, positions, seeds, weights)
+        kernel.expand_spans(spans, self._seed_key, positions, seeds, weights)
         if self._buckets is None:
             index = self._rows_at(positions)
         else:

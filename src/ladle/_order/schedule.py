@@ -51,7 +51,7 @@ class Schedule:
             self.first_step = min(start.rows // global_batch_size, self.steps - 1)
         self.own_first, self._own_rows = share(global_batch_size, world_size, rank)
         self.usual_rows = max(self._own_rows, 1)
-        self._least_rows = self.usual_rows if last_batch == "pad" else 1
+        self._min_rows = self.usual_rows if last_batch == "pad" else 1
 
     def _boundary(self, step: int) -> int:
         """The position at which a step's global batch begins."""
@@ -72,8 +72,8 @@ class Schedule:
         weight = self._world_size * self._accumulate / (window_end - self._window_start(step))
         offset, count = share(rows, self._world_size, self._rank)
         spans = [(first + offset, count, weight)]
-        while count < self._least_rows:
-            filler = min(self._least_rows - count, rows)
+        while count < self._min_rows:
+            filler = min(self._min_rows - count, rows)
             spans.append((first, filler, 0.0))
             count += filler
         return spans

@@ -12,7 +12,7 @@ from ladle._errors import DataError, size_text
 from ladle._progress import Advance, progress
 from ladle._storage.leases import Lease, leased_keys
 from ladle._storage.locks import locked
-from ladle._storage.unpack import Packed, unpack
+from ladle._storage.unpack import CachedArray, unpack
 
 HEADER_BYTES = 4096  # an entry begins with where it came from, for `ladle cache list`
 TRAILER_BYTES = 256  # and a piece ends with it
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
             return os.fsdecode(stream.read(HEADER_BYTES).rstrip(b"\0"))
 
 
-class Ledger:
+class Usage:
     """The cache's size, which spares each new piece a scan. `used` is None if it is unknown."""
 
     def __init__(self, descriptor: int) -> None:
@@ -63,10 +63,10 @@ class Ledger:
 
 
 @contextlib.contextmanager
-def ledger(folder: str) -> Iterator[Ledger]:
+def ledger(folder: str) -> Iterator[Usage]:
     """No other thread or process stores a piece while the caller is inside."""
     with locked(os.path.join(folder, "ledger.lock")) as descriptor:
-        yield Ledger(descriptor)
+        yield Usage(descriptor)
 
 
 def on_disk(size: int) -> int:
@@ -98,7 +98,7 @@ def private_folder() -> str:
     return folder
 
 
-def provide(arrays: Sequence[Packed]) -> tuple[list[str], Lease]:
+def provide(arrays: Sequence[CachedArray]) -> tuple[list[str], Lease]:
     """The path of each array's entry, unpacking those that have none, and a lease on them."""
     keys = [array.key() for array in arrays]
     try:
@@ -152,7 +152,7 @@ def clear() -> None:
                 _remove(entry.path)
 
 
-def _missing(wanted: dict[str, Packed]) -> dict[str, Packed]:
+def _missing(wanted: dict[str, CachedArray]) -> dict[str, CachedArray]:
     missing = {}
     for path, array in wanted.items():
         with contextlib.suppress(FileNotFoundError):
@@ -190,7 +190,7 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-def _fill(folder: str, missing: dict[str, Packed]) -> None:
+def _fill(folder: str, missing: dict[str, CachedArray]) -> None:
     if not missing:
         return
     _make_room(folder, list(missing.values()))
@@ -200,7 +200,7 @@ def _fill(folder: str, missing: dict[str, Packed]) -> None:
             _write_entry(folder, path, array, advance)
 
 
-def _write_entry(folder: str, path: str, array: Packed, advance: Advance) -> None:
+def _write_entry(folder: str, path: str, array: CachedArray, advance: Advance) -> None:
     partial, scratch = _partial_files(folder)
     with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as out:
         out.write(os.fsencode(array.label.rstrip(","))[:HEADER_BYTES].ljust(HEADER_BYTES, b"\0"))
@@ -210,7 +210,7 @@ def _write_entry(folder: str, path: str, array: Packed, advance: Advance) -> Non
     os.replace(partial, path)
 
 
-def _make_room(folder: str, arrays: list[Packed]) -> None:
+def _make_room(folder: str, arrays: list[CachedArray]) -> None:
     needed = sum(HEADER_BYTES + array.nbytes for array in arrays)
     scratch = max(array.scratch_bytes for array in arrays)
     with leased_keys(folder) as leased:

@@ -5,19 +5,21 @@ from typing import Protocol
 
 import numpy as np
 
+from ladle._arrays import Array, Index
 from ladle._errors import DataError
-from ladle._native import kernel, twin
+from ladle._native import fallback, kernel
 from ladle._storage import tuning
-from ladle._types import Array, Index
 
 # A row for each range: the file's number, the offset, the bytes, and their place in an output.
 Ranges = Index
 
 
-class Table(Protocol):
+class Reader(Protocol):
     """`planned` says that `expect` was told of the bytes, so nothing need be read ahead now."""
 
-    def gather(self, index: Index, columns: list[twin.Column], planned: bool = False) -> None:
+    def gather(
+        self, index: Index, columns: list[fallback.GatherRequest], planned: bool = False
+    ) -> None:
         """Fill each column's output with the rows `index`."""
 
     def copy(self, ranges: Ranges, out: Array, planned: bool = False) -> None:
@@ -29,7 +31,7 @@ class Table(Protocol):
         Bytes that are not `wanted` have been read, and will not be again in this epoch.
         """
 
-    def sweep(self) -> None:
+    def check_unchanged(self) -> None:
         """Raise DataError if a file has changed."""
 
 
@@ -48,7 +50,7 @@ def ranges_of(index: Index, starts: Index, segments: Index, row_bytes: int) -> R
     return ranges
 
 
-def column_ranges(index: Index, columns: Sequence[twin.Column]) -> Ranges:
+def column_ranges(index: Index, columns: Sequence[fallback.GatherRequest]) -> Ranges:
     each = [ranges_of(index, column[0], column[1], column[2]) for column in columns]
     return np.concatenate([np.empty((0, 4), np.int64), *each])
 
@@ -81,23 +83,23 @@ def merged(ranges: Ranges, gap: int) -> Ranges:
 
 
 def gather_by_ranges(
-    table: Table, index: Index, columns: list[twin.Column], planned: bool = False
+    table: Reader, index: Index, columns: list[fallback.GatherRequest], planned: bool = False
 ) -> None:
     """`gather`, for a table that does better when it sees all the ranges at once."""
-    for starts, segments, row_bytes, out, *recipes in columns:
+    for starts, segments, row_bytes, out, *field_ops in columns:
         if not row_bytes or not len(index):
             continue
-        stored = np.empty(len(index) * row_bytes, np.uint8) if recipes else out
+        stored = np.empty(len(index) * row_bytes, np.uint8) if field_ops else out
         table.copy(ranges_of(index, starts, segments, row_bytes), stored, planned)
-        for recipe in recipes:
-            cook(stored, row_bytes, recipe, out)
+        for ops in field_ops:
+            apply_ops(stored, row_bytes, ops, out)
 
 
-def cook(stored: Array, row_bytes: int, recipe: twin.PlainRecipe, out: Array) -> None:
+def apply_ops(stored: Array, row_bytes: int, ops: fallback.KernelOps, out: Array) -> None:
     """Apply a recipe to the bytes of rows that lie in memory."""
     rows = len(stored) // row_bytes
     files = kernel.open_files((stored.data,), np.zeros((1, 4), np.int64), True, np.zeros(1, bool))
-    column = np.array([0, rows]), np.array([[0, 0, row_bytes]]), row_bytes, out, recipe
+    column = np.array([0, rows]), np.array([[0, 0, row_bytes]]), row_bytes, out, ops
     fault = tuning.gather(files, np.arange(rows), [column], False)
     if fault and fault[1]:
         raise MemoryError

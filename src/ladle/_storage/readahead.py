@@ -4,11 +4,11 @@ import resource
 
 import numpy as np
 
+from ladle._arrays import Index
 from ladle._memory import available_memory, can_stay_cached
 from ladle._native import kernel
 from ladle._storage.mappings import Mappings
 from ladle._storage.ranges import Ranges, merged
-from ladle._types import Index
 
 _GAP = 2**14  # reading this much more costs a disk less than another request
 _REQUEST_BYTES = 2**15  # what it could read in sequence in the time of one small request
@@ -74,5 +74,5 @@ class ReadAhead:
             np.arange(len(extents)) - (counts.cumsum() - counts).repeat(counts)
         ) * _EXTENT
         extents[:, 2] = (self._sizes[extents[:, 0]] - extents[:, 1]).clip(max=_EXTENT)
-        kernel.load(self._files.for_reading(), extents)
+        kernel.load_huge_pages(self._files.for_reading(), extents)
         kernel.advise(self._files.for_reading(), extents, True)

@@ -5,8 +5,8 @@ import statistics
 import time
 from typing import Any
 
-from ladle._native import kernel, twin
-from ladle._types import Index
+from ladle._arrays import Index
+from ladle._native import fallback, kernel
 
 LARGE_OUTPUT = 2**21  # less is written by plain stores, since it can stay in the cache until used
 # A method's turn is several reads long, and the first is not timed: plain stores look fast until
@@ -54,24 +54,28 @@ class Tuner:
 _tuners: dict[tuple[int, bool], Tuner] = {}  # by the row's bit length, and whether it has a recipe
 
 
-def gather(files: Any, index: Index, columns: list[twin.Column], wary: bool) -> twin.Fault | None:
+def gather(
+    files: Any, index: Index, columns: list[fallback.GatherRequest], detect_cold: bool
+) -> fallback.ReadFailure | None:
     """`kernel.gather`, by the best method for the largest column."""
     largest = max(columns, key=lambda column: column[3].nbytes, default=None)
     if largest is None or largest[3].nbytes < LARGE_OUTPUT:
-        return kernel.gather(files, index, columns, wary)
-    tuner = tuner_for(largest[2], has_recipe=len(largest) > 4)
+        return kernel.gather(files, index, columns, detect_cold)
+    tuner = tuner_for(largest[2], has_ops=len(largest) > 4)
     method, is_timed = tuner.next_read()
     began = time.thread_time() if is_timed else 0  # which leaves out waits for the GIL and a disk
-    fault = kernel.gather(files, index, columns, wary, method)
+    fault = kernel.gather(files, index, columns, detect_cold, method)
     if is_timed and not fault:
         tuner.record(method, (time.thread_time() - began) / largest[3].nbytes)
     return fault
 
 
-def tuner_for(row_bytes: int, has_recipe: bool) -> Tuner:
-    kind = row_bytes.bit_length(), has_recipe
+def tuner_for(row_bytes: int, has_ops: bool) -> Tuner:
+    kind = row_bytes.bit_length(), has_ops
     if kind not in _tuners:
-        distinct = 2 if has_recipe else 3 if row_bytes < twin.LONG_ROW else len(twin.COPY_METHODS)
+        distinct = (
+            2 if has_ops else 3 if row_bytes < fallback.LONG_ROW else len(fallback.COPY_METHODS)
+        )
         _tuners[kind] = Tuner(min(kernel.copy_methods(), distinct))
     return _tuners[kind]
 
@@ -79,4 +83,4 @@ def tuner_for(row_bytes: int, has_recipe: bool) -> Tuner:
 def chosen_methods() -> list[str]:
     """The names of the methods that this process has settled on."""
     chosen = {tuner.best for tuner in list(_tuners.values())} or {0}
-    return [twin.COPY_METHODS[method] for method in sorted(chosen)]
+    return [fallback.COPY_METHODS[method] for method in sorted(chosen)]

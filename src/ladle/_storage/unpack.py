@@ -10,23 +10,23 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from ladle._arrays import Shape
 from ladle._errors import DataError
 from ladle._progress import Advance
+from ladle._storage.local import FileVersion, LocalReader, changed, single_file
 from ladle._storage.remote.store import RemoteFile
 from ladle._storage.remote.stream import opened
-from ladle._storage.table import FileTable, Stamp, changed, single_file
-from ladle._types import Shape
 
 _PIECE = 2**20
 _TILE = 2**24
 _REQUEST = 2**24
 
 
-class Packed(NamedTuple):
+class CachedArray(NamedTuple):
     """An array that cannot be read by row where it lies."""
 
     path: str
-    stamp: Stamp
+    file_version: FileVersion
     member: str | None
     offset: int  # of the values: in the file or, if deflated, in the inflated bytes
     nbytes: int
@@ -47,25 +47,27 @@ class Packed(NamedTuple):
         # A rewrite can put the mtime back. A CRC shows that; failing one, the ctime does.
         content = tuple(self.deflated or [self.ctime_ns])
         file = self.remote.identity() if self.remote else os.path.realpath(self.path)
-        place = (file, *self.stamp, self.offset, self.nbytes)
+        place = (file, *self.file_version, self.offset, self.nbytes)
         identity = ascii((place, self.fortran_shape, content))
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
-def unpack(packed: Packed, out: IO[bytes], scratch_path: str, advance: Advance) -> None:
+def unpack(packed: CachedArray, out: IO[bytes], scratch_path: str, advance: Advance) -> None:
     """Write the values to `out` in C order. Progress adds up to nbytes + scratch_bytes."""
     if packed.fortran_shape is None:
         _inflate(packed, out, advance)
     elif not packed.scratch_bytes:
-        _transpose(packed, single_file(packed.path, packed.stamp), packed.offset, out, advance)
+        _transpose(
+            packed, single_file(packed.path, packed.file_version), packed.offset, out, advance
+        )
     else:
         with open(scratch_path, "wb") as scratch:
             (_inflate if packed.deflated else _download)(packed, scratch, advance)
-        inflated = single_file(scratch_path, Stamp.of(os.stat(scratch_path)))
+        inflated = single_file(scratch_path, FileVersion.of(os.stat(scratch_path)))
         _transpose(packed, inflated, 0, out, advance)
 
 
-def _download(packed: Packed, out: IO[bytes], advance: Advance) -> None:
+def _download(packed: CachedArray, out: IO[bytes], advance: Advance) -> None:
     assert packed.remote is not None
     end = packed.offset + packed.nbytes
     for at in range(packed.offset, end, _REQUEST):
@@ -73,7 +75,7 @@ def _download(packed: Packed, out: IO[bytes], advance: Advance) -> None:
 
 
 @contextlib.contextmanager
-def _unchanged(packed: Packed, size: int) -> Iterator[IO[bytes]]:
+def _unchanged(packed: CachedArray, size: int) -> Iterator[IO[bytes]]:
     """The array's file, for reading `size` bytes in sequence."""
     if packed.remote:
         with opened(packed.remote, min(size, _REQUEST)) as stream:
@@ -82,14 +84,14 @@ def _unchanged(packed: Packed, size: int) -> Iterator[IO[bytes]]:
     try:
         stream = open(packed.path, "rb")  # noqa: SIM115
     except OSError as error:
-        raise changed(packed.path, packed.stamp, error.errno or 0) from None
+        raise changed(packed.path, packed.file_version, error.errno or 0) from None
     with stream:
         yield stream
-        if Stamp.of(os.fstat(stream.fileno())) != packed.stamp:
-            raise changed(packed.path, packed.stamp)
+        if FileVersion.of(os.fstat(stream.fileno())) != packed.file_version:
+            raise changed(packed.path, packed.file_version)
 
 
-def _inflate(packed: Packed, out: IO[bytes], advance: Advance) -> None:
+def _inflate(packed: CachedArray, out: IO[bytes], advance: Advance) -> None:
     assert packed.deflated is not None
     offset, size, promised_crc = packed.deflated
     total = packed.offset + packed.nbytes
@@ -128,7 +130,7 @@ def _inflated_pieces(archive: IO[bytes], size: int) -> Iterator[bytes]:
 
 
 def _transpose(
-    packed: Packed, table: FileTable, offset: int, out: IO[bytes], advance: Advance
+    packed: CachedArray, table: LocalReader, offset: int, out: IO[bytes], advance: Advance
 ) -> None:
     # In Fortran order each place in a row has a run of its own, with that value for all rows.
     assert packed.fortran_shape is not None

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ladle._types import Index
+from ladle._arrays import Index
 
 Counts = Mapping[str, int]  # places that are taken, by the kind of transform
 

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle._arguments import field_names
-from ladle._dataset.fields import Field
-from ladle._dataset.recipes import Recipe, apply_recipes
+from ladle._arrays import Allocate, Batch, Index
+from ladle._columns.fields import Field
+from ladle._columns.fused_ops import FusedOps, apply_all_ops
 from ladle._order.epoch import ROW_KEYS, SEED
 from ladle._transforms.draws import take_places
-from ladle._types import Allocate, Batch, Index
 
 FieldNames = str | Iterable[str] | None
 Place = int | Index  # of a use among those of its kind: one for all rows, or one for each
 
 
 class BuiltIn:
-    _least_axes = 0  # of a row that it can work on
+    _min_axes = 0  # of a row that it can work on
     _random_kind = ""  # shared by transforms that would draw the same numbers at the same place
 
     def __init__(self, field: FieldNames, channels_last: bool | None = None, **shown: Any) -> None:
@@ -38,21 +38,21 @@ class BuiltIn:
         return run_steps([Step(self, place)], dict(batch), np.empty)
 
     def _extend(
-        self, recipes: dict[str, Recipe], seeds: Index | None, place: Place
-    ) -> dict[str, Recipe | None]:
+        self, field_ops: dict[str, FusedOps], seeds: Index | None, place: Place
+    ) -> dict[str, FusedOps | None]:
         """Add this transform to the recipes of its fields."""
         raise NotImplementedError
 
     def _targets(self, fields: Mapping[str, Field]) -> Sequence[str]:
         axes = {name: len(one.shape) for name, one in fields.items() if one.dtype.kind in "buifc"}
-        usable = [name for name, count in axes.items() if count >= self._least_axes]
+        usable = [name for name, count in axes.items() if count >= self._min_axes]
         listed = ", ".join(
             f"{name!r} ({one})" for name, one in fields.items() if name not in ROW_KEYS
         )
         if self._names is not None:
             for name in self._names:
                 if name not in usable:
-                    rows = f" with {self._least_axes} axes or more a row" * bool(self._least_axes)
+                    rows = f" with {self._min_axes} axes or more a row" * bool(self._min_axes)
                     raise ValueError(
                         f"{self} needs a field {name!r} of numbers{rows}, among {listed}."
                     )
@@ -85,17 +85,17 @@ class Step(NamedTuple):
 
 def fuse(
     steps: Sequence[Step], fields: Mapping[str, Field], seeds: Index | None
-) -> tuple[dict[str, Recipe], Sequence[Step]]:
+) -> tuple[dict[str, FusedOps], Sequence[Step]]:
     """Recipes for as many of the first steps as one copy can do, and the steps that remain."""
-    recipes: dict[str, Recipe] = {}
+    field_ops: dict[str, FusedOps] = {}
     for done, (transform, place) in enumerate(steps):
-        names = transform._targets({**fields, **{n: one.result for n, one in recipes.items()}})
-        before = {name: recipes.get(name) or Recipe.empty(fields[name]) for name in names}
+        names = transform._targets({**fields, **{n: one.result for n, one in field_ops.items()}})
+        before = {name: field_ops.get(name) or FusedOps.empty(fields[name]) for name in names}
         after = {n: one for n, one in transform._extend(before, seeds, place).items() if one}
         if len(after) < len(before):
-            return recipes, steps[done:]
-        recipes |= after
-    return recipes, ()
+            return field_ops, steps[done:]
+        field_ops |= after
+    return field_ops, ()
 
 
 def run_steps(steps: Sequence[Step], batch: Batch, allocate: Allocate) -> Batch:
@@ -106,6 +106,6 @@ def run_steps(steps: Sequence[Step], batch: Batch, allocate: Allocate) -> Batch:
             for name, values in batch.items()
             if isinstance(values, np.ndarray)
         }
-        recipes, steps = fuse(steps, fields, seeds)
-        batch = apply_recipes(batch, recipes, allocate)
+        field_ops, steps = fuse(steps, fields, seeds)
+        batch = apply_all_ops(batch, field_ops, allocate)
     return batch

@@ -6,23 +6,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from ladle._arguments import height_and_width
-from ladle._dataset.recipes import Recipe, height_axis
-from ladle._native.twin import stream
+from ladle._arrays import Array, Index
+from ladle._columns.fused_ops import FusedOps, height_axis
+from ladle._native.fallback import splitmix64
 from ladle._order.epoch import SEED
 from ladle._transforms.fusion import BuiltIn, FieldNames, Place
-from ladle._types import Array, Index
 
 _TOP, _LEFT, _FLIP, _DRAWS = range(4)
 
 
 class _Geometric(BuiltIn):
-    _least_axes = 2
+    _min_axes = 2
 
     def _draw(self, seeds: Index | None, place: Place, which: int) -> Array:
         """A number from 0 up to 1 for each row."""
         if seeds is None:
             raise ValueError(f"{self} needs a batch from a Loader, with its {SEED!r} key.")
-        bits = stream(seeds.astype(np.uint64), np.atleast_1d(place * _DRAWS + which))
+        bits = splitmix64(seeds.astype(np.uint64), np.atleast_1d(place * _DRAWS + which))
         return np.asarray((bits >> np.uint64(11)) * 2.0**-53)
 
 
@@ -52,12 +52,12 @@ class RandomCrop(_Geometric):
         super().__init__(field, channels_last, size=size, padding=padding)
 
     def _extend(
-        self, recipes: dict[str, Recipe], seeds: Index | None, place: Place
-    ) -> dict[str, Recipe | None]:
-        last = {name: self._is_channels_last(name, one.result) for name, one in recipes.items()}
+        self, field_ops: dict[str, FusedOps], seeds: Index | None, place: Place
+    ) -> dict[str, FusedOps | None]:
+        last = {name: self._is_channels_last(name, one.result) for name, one in field_ops.items()}
         sides = {
             name: one.result.shape[height_axis(one.result, last[name]) :][:2]
-            for name, one in recipes.items()
+            for name, one in field_ops.items()
         }
         if len(set(sides.values())) > 1:
             raise ValueError(f"{self} needs fields of one height and width, not {sides}.")
@@ -71,7 +71,7 @@ class RandomCrop(_Geometric):
         top, left = offsets
         return {
             name: one.cropped(top, left, self._size, any(self._padding), last[name])
-            for name, one in recipes.items()
+            for name, one in field_ops.items()
         }
 
 
@@ -97,10 +97,10 @@ class RandomFlip(_Geometric):
         super().__init__(field, channels_last, p=p)
 
     def _extend(
-        self, recipes: dict[str, Recipe], seeds: Index | None, place: Place
-    ) -> dict[str, Recipe | None]:
+        self, field_ops: dict[str, FusedOps], seeds: Index | None, place: Place
+    ) -> dict[str, FusedOps | None]:
         which = self._draw(seeds, place, _FLIP) < self._p
         return {
             name: one.flipped(which, self._is_channels_last(name, one.result))
-            for name, one in recipes.items()
+            for name, one in field_ops.items()
         }

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import function
+from ladle._arrays import Allocate, Batch, Index
 from ladle._batches import rows_of
-from ladle._dataset.fields import Field, field_bytes, usual_shape
-from ladle._dataset.recipes import Recipe
+from ladle._columns.fields import Field, field_bytes, usual_shape
+from ladle._columns.fused_ops import FusedOps
 from ladle._order.epoch import INDEX, ROW_KEYS, SEED
 from ladle._transforms.draws import Counts, Draws, transforming
 from ladle._transforms.fusion import BuiltIn, Step, fuse, run_steps
 from ladle._transforms.sequences import SequenceEdit, run_edits
-from ladle._types import Allocate, Batch, Index
 
 Transform = Callable[[Batch], Mapping[str, Any]]
 
@@ -36,14 +36,14 @@ class Pipeline:
         self.is_empty = not self._stages
         self.is_ragged = any(field._is_ragged for field in fields.values())
         self._fused: Sequence[Step] = ()
-        self._fixed: dict[str, Recipe] = {}  # the recipes, if they draw nothing
+        self._fixed: dict[str, FusedOps] = {}  # the recipes, if they draw nothing
         if self._stages and isinstance(leading := self._stages[0], _Steps) and not self.is_ragged:
-            recipes, unfused = fuse(leading, fields, np.empty(0, np.int64))
+            field_ops, unfused = fuse(leading, fields, np.empty(0, np.int64))
             self._fused = leading[: len(leading) - len(unfused)]
             self._stages[:1] = [_Steps(unfused)] if unfused else []
-            if all(recipe.geometry is None for recipe in recipes.values()):
-                self._fixed = recipes
-            fields = fields | {name: recipe.result for name, recipe in recipes.items()}
+            if all(ops.geometry is None for ops in field_ops.values()):
+                self._fixed = field_ops
+            fields = fields | {name: ops.result for name, ops in field_ops.items()}
         self.is_all_fused = not self._stages
         self.is_plain = self.is_all_fused and not self._taken  # so `finish` would change nothing
         self.row_bytes = sum(map(field_bytes, fields.values()))
@@ -59,7 +59,7 @@ class Pipeline:
                 break
             batch = _run(stage, batch, np.empty)
 
-    def recipes(self, seeds: Index) -> dict[str, Recipe]:
+    def field_ops(self, seeds: Index) -> dict[str, FusedOps]:
         return self._fixed or fuse(self._fused, self._fields, seeds)[0]
 
     def finish(self, batch: Batch, allocate: Allocate) -> tuple[Batch, Counts]:

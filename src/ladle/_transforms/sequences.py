@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import constant_for, field_names
-from ladle._dataset.fields import length_name
+from ladle._arrays import Allocate, Array, Batch, DType
+from ladle._columns.fields import length_name
 from ladle._native import kernel
 from ladle._order.epoch import ROW_KEYS
 from ladle._transforms.fusion import FieldNames
-from ladle._types import Allocate, Array, Batch, DType
 
 
-class _Draft:
+class _Sequences:
     """Sequences that are yet to be put together: `front` columns of constants, then the values."""
 
     __slots__ = ("column_items", "constants", "front", "values", "width")
@@ -25,9 +25,9 @@ class _Draft:
         self.constants, self.front = b"", 0
         self.width = values.shape[1]  # with the front, and without what has been trimmed
 
-    def used_width(self, pad: Array, least: int) -> int:
+    def used_width(self, pad: Array, minimum: int) -> int:
         """The front counts as used."""
-        values, skipped = self.values, max(least - self.front, 0)
+        values, skipped = self.values, max(minimum - self.front, 0)
         if values.dtype.kind in "fc":  # which have two zeros, and many NaNs
             rest = values[:, skipped:]
             real = (rest != pad if pad == pad else rest == rest).any(axis=(0, *range(2, rest.ndim)))
@@ -41,7 +41,7 @@ class _Draft:
         if not self.front and self.width == values.shape[1]:
             return values
         out = allocate((len(values), self.width, *values.shape[2:]), values.dtype)
-        kernel.stitch(values, len(values), self.constants, out)
+        kernel.prepend_rows(values, len(values), self.constants, out)
         return out
 
 
@@ -65,11 +65,11 @@ class SequenceEdit:
         """A new batch. The arrays of the one given are left as they are."""
         return run_edits([self], batch, np.empty)
 
-    def _edit(self, drafts: dict[str, _Draft], batch: Batch) -> None:
+    def _edit(self, drafts: dict[str, _Sequences], batch: Batch) -> None:
         """Changes the drafts, and may replace the batch's lengths."""
         raise NotImplementedError
 
-    def _constant(self, name: str, draft: _Draft) -> Array:
+    def _constant(self, name: str, draft: _Sequences) -> Array:
         if (key := (name, draft.values.dtype)) not in self._constants:
             value = self._value[name] if isinstance(self._value, dict) else self._value
             self._constants[key] = constant_for(f"In {self}, the value", value, *key)
@@ -103,7 +103,7 @@ class Prepend(SequenceEdit):
     def __init__(self, value: Any, field: FieldNames = None) -> None:
         super().__init__(value, field)
 
-    def _edit(self, drafts: dict[str, _Draft], batch: Batch) -> None:
+    def _edit(self, drafts: dict[str, _Sequences], batch: Batch) -> None:
         for name in map(length_name, drafts):
             if name in batch:
                 lengths = np.asarray(batch[name])
@@ -131,7 +131,7 @@ class TrimPadding(SequenceEdit):
     def __init__(self, pad_value: Any = 0, field: FieldNames = None) -> None:
         super().__init__(pad_value, field)
 
-    def _edit(self, drafts: dict[str, _Draft], batch: Batch) -> None:
+    def _edit(self, drafts: dict[str, _Sequences], batch: Batch) -> None:
         width = 1
         # The smallest first: the others are then searched only beyond its end.
         for name in sorted(drafts, key=lambda name: drafts[name].column_items):
@@ -144,14 +144,14 @@ class TrimPadding(SequenceEdit):
 
 
 def run_edits(edits: Sequence[SequenceEdit], given: Mapping[str, Any], allocate: Allocate) -> Batch:
-    batch, drafts = dict(given), dict[str, _Draft]()
+    batch, drafts = dict(given), dict[str, _Sequences]()
     for edit in edits:
         theirs = {}
         for name in edit._targets(batch):
             draft = drafts.get(name)
             if draft and draft.width < draft.front + draft.values.shape[1]:  # trimmed already
                 batch[name], draft = draft.finished(allocate), None
-            theirs[name] = drafts[name] = draft or _Draft(batch[name])
+            theirs[name] = drafts[name] = draft or _Sequences(batch[name])
         edit._edit(theirs, batch)
     for name, draft in drafts.items():
         batch[name] = draft.finished(allocate)

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ladle._dataset.recipes import Recipe, channel_axis
+from ladle._arrays import Index
+from ladle._columns.fused_ops import FusedOps, channel_axis
 from ladle._transforms.fusion import BuiltIn, FieldNames, Place
-from ladle._types import Index
 
 
 class Normalize(BuiltIn):
@@ -39,11 +39,11 @@ class Normalize(BuiltIn):
         super().__init__(field, channels_last, mean=mean, std=std)
 
     def _extend(
-        self, recipes: dict[str, Recipe], seeds: Index | None, place: Place
-    ) -> dict[str, Recipe | None]:
+        self, field_ops: dict[str, FusedOps], seeds: Index | None, place: Place
+    ) -> dict[str, FusedOps | None]:
         extended = {}
-        for name, recipe in recipes.items():
-            field, channels = recipe.result, len(self._means)
+        for name, ops in field_ops.items():
+            field, channels = ops.result, len(self._means)
             last = channels > 1 and self._is_channels_last(name, field)
             if channels > 1 and field.shape[channel_axis(field, last) :][:1] != (channels,):
                 raise ValueError(
@@ -54,7 +54,7 @@ class Normalize(BuiltIn):
             if field.dtype.kind == "c":
                 raise ValueError(f"Normalize gives real numbers, but {name!r} is {field.dtype}.")
             unit = 255 if field.dtype == np.uint8 else 1
-            extended[name] = recipe.scaled(self._means * unit, self._stds * unit, last)
+            extended[name] = ops.scaled(self._means * unit, self._stds * unit, last)
         return extended
 
 
@@ -74,6 +74,6 @@ class Cast(BuiltIn):
         super().__init__(field, dtype=str(self._dtype))
 
     def _extend(
-        self, recipes: dict[str, Recipe], seeds: Index | None, place: Place
-    ) -> dict[str, Recipe | None]:
-        return {name: recipe.cast(self._dtype) for name, recipe in recipes.items()}
+        self, field_ops: dict[str, FusedOps], seeds: Index | None, place: Place
+    ) -> dict[str, FusedOps | None]:
+        return {name: ops.cast(self._dtype) for name, ops in field_ops.items()}

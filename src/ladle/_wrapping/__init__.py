@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import wanted_fields
+from ladle._arrays import Array, Batch, Index, PathFilter
+from ladle._columns.column import Boundaries, ReadContext, Traits
+from ladle._columns.fused_ops import apply_all_ops
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.recipes import apply_recipes
-from ladle._dataset.source import Partition, Reading, Traits
 from ladle._errors import DataError
-from ladle._types import Array, Batch, Index, PathFilter
 from ladle._wrapping import generators, items
 
 _LIVE_ITEMS = 256  # more at once leave the processor's cache, and wake the garbage collector
@@ -48,7 +48,7 @@ class WrappedSource:
             n: items.field_of(first if k is None else first[k]) for n, k in self._keys.items()
         }
         # Code that puts a generator's state back after drawing shows only in what it returns.
-        both = Reading(list(self.fields)).empty_batch(self.fields, 2)
+        both = ReadContext(list(self.fields)).empty_batch(self.fields, 2)
         self._store([first, second], np.zeros(2, np.int64), slice(2), both)
         self._draws = drew or any(map(_rows_differ, both.values()))
         classes = getattr(dataset, "classes", None)
@@ -62,7 +62,7 @@ class WrappedSource:
     def __len__(self) -> int:
         return self._length
 
-    def read(self, index: Index, reading: Reading) -> Batch:
+    def read(self, index: Index, reading: ReadContext) -> Batch:
         seeds = reading.seeds
         if seeds is None:  # with no loader to vary them, fixed seeds would freeze the augmentation
             seeds = secrets.randbits(62) + np.arange(len(index))
@@ -77,7 +77,7 @@ class WrappedSource:
                 draws = self._draws = has_drawn()
             for part in _parts(len(index)) if draws else ():
                 self._store(self._seeded(index[part].tolist(), seeds[part]), index, part, batch)
-        return apply_recipes(batch, reading.recipes, reading.allocate)
+        return apply_all_ops(batch, reading.field_ops, reading.allocate)
 
     def _unseeded(self, rows: list[int]) -> list[Any]:
         if get_many := getattr(type(self._dataset), "__getitems__", None):
@@ -106,8 +106,8 @@ class WrappedSource:
                 ) from None
             items.stack(name, self.fields[name], values, index[part], out[part])
 
-    def partitions(self) -> list[Partition]:
-        return [Partition([""], np.array([0, self._length], np.int64))]
+    def boundaries(self) -> list[Boundaries]:
+        return [Boundaries([""], np.array([0, self._length], np.int64))]
 
     def check(self, also: PathFilter | None = None) -> None:
         if len(self._dataset) != self._length:

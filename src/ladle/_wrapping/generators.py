@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ladle._arrays import Index
 from ladle._fork import ForkSafeLock
-from ladle._native.twin import stream
-from ladle._types import Index
+from ladle._native.fallback import splitmix64
 
 # ruff: noqa: NPY002  (the global generator is the very thing that users' transforms draw from)
 
@@ -20,7 +20,7 @@ lock = ForkSafeLock()
 
 def seeds_for(row_seeds: Index) -> list[list[int]]:
     """Three for each row: given one seed, the three generators would draw the same numbers."""
-    drawn = stream(row_seeds.astype(np.uint64)[:, None], np.arange(3))
+    drawn = splitmix64(row_seeds.astype(np.uint64)[:, None], np.arange(3))
     drawn[:, 1] >>= np.uint64(32)  # NumPy's takes 32 bits
     seeds: list[list[int]] = drawn.tolist()
     return seeds

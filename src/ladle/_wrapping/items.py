@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ladle._dataset.fields import Field
+from ladle._arrays import Array, Index
+from ladle._columns.fields import Field
 from ladle._errors import DataError
-from ladle._formats.stored import BARE
-from ladle._types import Array, Index
+from ladle._formats.layout import DEFAULT_FIELD
 
 _OBJECT = np.dtype(object)
 _DTYPE = operator.attrgetter("dtype")
@@ -34,7 +34,11 @@ def find_keys(item: Any, wanted: dict[str, str] | None, renames: bool) -> dict[s
             isinstance(item, list)
             and (len(wanted) > 1 if wanted else not all(np.isscalar(one) for one in item))
         )
-        parts = {f"item{place}": place for place in range(len(item))} if is_parts else {BARE: None}
+        parts = (
+            {f"item{place}": place for place in range(len(item))}
+            if is_parts
+            else {DEFAULT_FIELD: None}
+        )
         if wanted and not renames and not set(wanted) <= set(parts):
             if len(wanted) != len(parts):
                 raise ValueError(f"fields= has {len(wanted)} names, but an item has {len(parts)}.")

@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ladle._loader.buffers import LEAST_BYTES, BufferPool
-from ladle._loader.handover import Handover
-from ladle._types import Array, Batch, DType, Shape
-from ladle.torch._handover import has_tensor_type, moved
+from ladle._arrays import Array, Batch, DType, Shape
+from ladle._loader.buffers import MIN_BYTES, BufferPool
+from ladle._loader.output import OutputConverter
 from ladle.torch._pinned import Block, PinnedMemory
+from ladle.torch._tensors import has_tensor_type, moved
 
 # A tensor keeps its whole range alive on the GPU. So a field of this many bytes in a chunk shares
 # with no other, or labels that are kept for a metric would keep the images too.
 _OWN_RANGE_BYTES = 2**16
-_MOST_IN_FLIGHT = 3  # chunks whose copies have not been seen to end
+_MAX_IN_FLIGHT = 3  # chunks whose copies have not been seen to end
 
 
 class _Value(NamedTuple):
@@ -57,7 +57,7 @@ class _Slot(NamedTuple):
 _InFlight = collections.deque[tuple[Any, list[_Range]]]
 
 
-class CudaHandover(Handover):
+class CudaConverter(OutputConverter):
     starts_early = True
 
     def __init__(self, spare_bytes: int, device: torch.device) -> None:
@@ -111,7 +111,7 @@ class CudaHandover(Handover):
 
     def _packed(self, values: list[_Value], dtype: DType) -> _Range:
         size = _size(values)
-        memory = self.allocate((max(size, LEAST_BYTES // dtype.itemsize),), np.dtype(dtype.str))
+        memory = self.allocate((max(size, MIN_BYTES // dtype.itemsize),), np.dtype(dtype.str))
         block = self._memory.holding(memory.ctypes.data)
         assert block is not None
         host = np.concatenate([one.array for one in values], axis=None, out=memory[:size])
@@ -127,7 +127,7 @@ class CudaHandover(Handover):
 
     def _reclaim(self) -> None:
         in_flight = self._in_flight
-        while in_flight and (len(in_flight) >= _MOST_IN_FLIGHT or in_flight[0][0].query()):
+        while in_flight and (len(in_flight) >= _MAX_IN_FLIGHT or in_flight[0][0].query()):
             copied, _buffers = in_flight.popleft()
             copied.synchronize()
         self._memory.release()

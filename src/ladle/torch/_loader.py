@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 import ladle
+from ladle._arrays import Batch
 from ladle._batches import count_rows
 from ladle._dataset.mixture import Mixture
-from ladle._loader.handover import Handover
-from ladle._types import Batch
-from ladle.torch._cuda import CudaHandover
-from ladle.torch._handover import TensorHandover, as_tensors, moved
+from ladle._loader.output import OutputConverter
+from ladle.torch._cuda import CudaConverter
+from ladle.torch._tensors import TensorConverter, as_tensors, moved
 
 Device = torch.device | str | int
 
@@ -35,19 +35,19 @@ class Loader(ladle.Loader):
     ) -> None:
         super().__init__(dataset, batch_size, **options)
         self._device = None if device is None else _checked_device(device)
-        self._to_gpu: dict[torch.device, CudaHandover] = {}
+        self._to_gpu: dict[torch.device, CudaConverter] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_to_gpu": {}}
 
-    def _handover(self) -> Handover:
+    def _converter(self) -> OutputConverter:
         device = self._device
         if device is None or device.type != "cuda":
-            return TensorHandover(self._buffers, device)
+            return TensorConverter(self._buffers, device)
         if device.index is None:  # each thread has a current device of its own
             device = torch.device("cuda", torch.cuda.current_device())
         if device not in self._to_gpu:
-            self._to_gpu[device] = CudaHandover(self._spare_bytes(), device)
+            self._to_gpu[device] = CudaConverter(self._spare_bytes(), device)
         return self._to_gpu[device]
 
 

@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 import torch
 
-from ladle._types import Array
+from ladle._arrays import Array
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 

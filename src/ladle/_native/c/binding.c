@@ -402,20 +402,20 @@ static PyObject *load(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"permute", permute, METH_VARARGS, NULL},
-    {"deal", deal, METH_VARARGS, NULL},
-    {"blend", blend, METH_VARARGS, NULL},
+    {"expand_spans", deal, METH_VARARGS, NULL},
+    {"mixture_rows", blend, METH_VARARGS, NULL},
     {"block_rows", block_rows, METH_VARARGS, NULL},
     {"locate", locate, METH_VARARGS, NULL},
     {"used_bytes", used_bytes, METH_VARARGS, NULL},
-    {"stitch", stitch, METH_VARARGS, NULL},
+    {"prepend_rows", stitch, METH_VARARGS, NULL},
     {"open_files", open_files, METH_VARARGS, NULL},
     {"limit_mappings", limit_mappings, METH_VARARGS, NULL},
     {"copy_methods", copy_methods, METH_NOARGS, NULL},
-    {"sweep", sweep, METH_O, NULL},
+    {"check_unchanged", sweep, METH_O, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"copy", copy, METH_VARARGS, NULL},
     {"advise", advise, METH_VARARGS, NULL},
-    {"load", load, METH_VARARGS, NULL},
+    {"load_huge_pages", load, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

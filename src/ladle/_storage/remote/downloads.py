@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ladle._arrays import Index
 from ladle._errors import DataError
 from ladle._storage.remote.layout import Layout, Run
 from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import CONNECTIONS
-from ladle._types import Index
 
 REQUEST_BYTES = 2**25
-_LEAST_REQUEST_BYTES = 2**21
+_MIN_REQUEST_BYTES = 2**21
 
 
 class _Job:
@@ -76,10 +76,10 @@ class Downloads:
     def _share(self, numbers: Index) -> int:
         """Bytes a request, so that a read is spread over the connections."""
         share = len(numbers) * self._layout.piece_bytes // CONNECTIONS
-        return min(max(share, _LEAST_REQUEST_BYTES), REQUEST_BYTES)
+        return min(max(share, _MIN_REQUEST_BYTES), REQUEST_BYTES)
 
-    def _new_jobs(self, numbers: Index, most_bytes: int) -> list[_Job]:
-        jobs = list(map(_Job, self._layout.runs(self.unrequested(numbers), most_bytes)))
+    def _new_jobs(self, numbers: Index, max_bytes: int) -> list[_Job]:
+        jobs = list(map(_Job, self._layout.runs(self.unrequested(numbers), max_bytes)))
         self._pending.update((number, job) for job in jobs for number in job.run.numbers)
         return jobs
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ladle._arrays import Index
 from ladle._storage import cache
 from ladle._storage.ranges import Ranges
 from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import RemoteFile
-from ladle._types import Index
 
 _KEPT_BITS = 20
 _STREAMED_BITS = (15, 18)
@@ -84,13 +84,13 @@ class Layout:
         spans = sorted(set(zip(lows.tolist(), highs.tolist(), strict=True)))
         return np.concatenate([numbers[:0], *(np.arange(*span) for span in spans)])
 
-    def runs(self, numbers: Index, most_bytes: int) -> Iterator[Run]:
+    def runs(self, numbers: Index, max_bytes: int) -> Iterator[Run]:
         """The pieces `numbers`, which ascend, in runs of about this size at most."""
         files = np.searchsorted(self._firsts, numbers, side="right") - 1
         apart = (np.diff(numbers, prepend=-2) > 1) | (np.diff(files, prepend=-1) > 0)
         begins = np.flatnonzero(apart)
         lengths = np.diff(begins, append=len(numbers))
-        most = max(most_bytes >> self._bits, 1)
+        most = max(max_bytes >> self._bits, 1)
         for file, low, length in np.column_stack(
             [files[begins], numbers[begins], lengths]
         ).tolist():

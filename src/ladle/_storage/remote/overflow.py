@@ -5,16 +5,16 @@ import threading
 
 import numpy as np
 
+from ladle._arrays import Array
+from ladle._storage.local import LocalReader
 from ladle._storage.ranges import Ranges
 from ladle._storage.remote.downloads import REQUEST_BYTES
 from ladle._storage.remote.layout import Layout, Run
 from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import CONNECTIONS
-from ladle._storage.table import FileTable
 from ladle._threads import parallel_map
-from ladle._types import Array
 
-_MOST_BYTES = 2**28
+_MAX_BYTES = 2**28
 
 
 class Overflow:
@@ -33,13 +33,13 @@ class Overflow:
 
     def copy(self, parts: Ranges, out: Array) -> None:
         numbers, slots = np.unique(parts[:, 0], return_inverse=True)
-        most = _MOST_BYTES // self._layout.piece_bytes
+        most = _MAX_BYTES // self._layout.piece_bytes
         for first in range(0, len(numbers), most):
             inside = (slots >= first) & (slots < first + most)
             some = parts[inside]
             some[:, 0] = slots[inside] - first
             pieces = self._hold(numbers[first : first + most].tolist(), most)
-            FileTable(pieces, np.zeros((len(pieces), 4), np.int64)).copy(some, out, True)
+            LocalReader(pieces, np.zeros((len(pieces), 4), np.int64)).copy(some, out, True)
 
     def _hold(self, numbers: list[int], most: int) -> list[Array]:
         with self._lock:

@@ -22,7 +22,7 @@ from ladle._storage.remote.store import RemoteFile
 _SPARE_DISK = 2**30  # left free, or a twentieth of a small disk
 _TURN_BYTES = 2**20
 _POLL_SECONDS = 0.01
-_PATIENCE_SECONDS = 120  # for another process's download, since that process may be stopped
+_WAIT_SECONDS = 120  # for another process's download, since that process may be stopped
 
 
 @functools.cache
@@ -77,7 +77,7 @@ class PieceCache:
     def claimed(self, stem: str, first: int, count: int) -> Iterator[None]:
         """Waits while another process downloads any of these pieces. It only saves work."""
         descriptor, start = _claims(self._folder), int(stem[-16:-1], 16) + first
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _WAIT_SECONDS
         while time.monotonic() < deadline:
             try:  # a blocking call would take two processes' many threads for a deadlock
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, count, start)
@@ -119,7 +119,7 @@ class PieceCache:
                 if written == len(data) + len(trailer):
                     os.replace(partial, path)
 
-    def _make_room(self, ledger: cache.Ledger, needed: int) -> bool:
+    def _make_room(self, ledger: cache.Usage, needed: int) -> bool:
         if needed > self._cap:
             return False
         short = needed + self._spare - shutil.disk_usage(self._folder).free

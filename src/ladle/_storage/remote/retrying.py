@@ -20,7 +20,7 @@ _jitter = random.SystemRandom()  # the global generator is the user's
 T = TypeVar("T")
 
 
-class BadAnswer(Exception):
+class BadResponse(Exception):
     """The store's answer does not fit the request. The message is ladle's own."""
 
 
@@ -49,7 +49,7 @@ def _diagnose(name: str, error: Exception) -> tuple[str, Exception | None]:
     status, code = _http_status(error)
     kind = type(error).__name__
     cause = f"HTTP {status} {code}".strip() if status else kind
-    if isinstance(error, BadAnswer):
+    if isinstance(error, BadResponse):
         return str(error), None
     if isinstance(error, Changed) or status in (412, 416):
         return cause, Changed()

@@ -79,7 +79,7 @@ class S3Store(Store):
             settings |= {"key": unquote(key), "secret": unquote(secret)}
         return _Client(settings)
 
-    def _bears_threads(self, fs: Any) -> bool:
+    def _is_thread_safe(self, fs: Any) -> bool:
         return True
 
     def _address(self, fs: Any) -> str:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 from ladle._errors import DataError
 from ladle._extras import needs_extra
 from ladle._fork import ForkSafeLock
-from ladle._storage.remote.retrying import BadAnswer, Changed, retried
+from ladle._storage.local import FileVersion
+from ladle._storage.remote.retrying import BadResponse, Changed, retried
 from ladle._storage.remote.urls import Url
-from ladle._storage.table import Stamp
 
 CONNECTIONS = 32
 # What the file systems call the things that change whenever an object's contents do.
@@ -57,8 +57,8 @@ class RemoteFile(NamedTuple):
         return self.version.size
 
     @property
-    def stamp(self) -> Stamp:
-        return Stamp(self.size, 0, 0)
+    def file_version(self) -> FileVersion:
+        return FileVersion(self.size, 0, 0)
 
     def identity(self) -> str:
         # A time is too coarse to show every rewrite, so without a tag no other open is trusted.
@@ -126,7 +126,7 @@ class Store:
             data = next(source, b"")
             if len(data) != min(size, stop - start):
                 source.close()
-                raise BadAnswer("it sent too few or too many bytes")
+                raise BadResponse("it sent too few or too many bytes")
             parts = source
             return data
 
@@ -144,7 +144,7 @@ class Store:
         fs = self._file_system(name)
 
         def attempt() -> T:
-            with contextlib.nullcontext() if self._bears_threads(fs) else self._lock:
+            with contextlib.nullcontext() if self._is_thread_safe(fs) else self._lock:
                 return request(fs, *arguments)
 
         return retried(name, attempt)
@@ -166,7 +166,7 @@ class Store:
 
         return fsspec.core.url_to_fs(self._url.text, **self._settings())[0]
 
-    def _bears_threads(self, fs: Any) -> bool:
+    def _is_thread_safe(self, fs: Any) -> bool:
         return bool(fs.async_impl)  # the others are not known to
 
     def _address(self, fs: Any) -> str:

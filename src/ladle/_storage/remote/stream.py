@@ -12,9 +12,9 @@ _HEADER_BYTES = 2**13
 
 
 @contextmanager
-def opened(file: RemoteFile, least: int = _HEADER_BYTES) -> Iterator[IO[bytes]]:
+def opened(file: RemoteFile, minimum: int = _HEADER_BYTES) -> Iterator[IO[bytes]]:
     """Each request takes `least` bytes or more."""
-    stream = _Stream(file, least)
+    stream = _Stream(file, minimum)
     try:
         yield cast(IO[bytes], stream)
     finally:
@@ -23,8 +23,8 @@ def opened(file: RemoteFile, least: int = _HEADER_BYTES) -> Iterator[IO[bytes]]:
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, file: RemoteFile, least: int) -> None:
-        self._file, self._least, self._at = file, least, 0
+    def __init__(self, file: RemoteFile, minimum: int) -> None:
+        self._file, self._min_bytes, self._at = file, minimum, 0
         self._held: collections.deque[tuple[int, bytes]] = collections.deque(maxlen=3)
         self.failure: Exception | None = None
 
@@ -50,8 +50,10 @@ class _Stream(io.RawIOBase):
         for first, data in self._held:
             if first <= start and stop <= first + len(data):
                 return data[start - first : stop - first]
-        first = max(min(start, end - self._least), 0)  # an archive is read backwards from its end
-        data = self._fetch(first, min(max(stop, first + self._least), end))
+        first = max(
+            min(start, end - self._min_bytes), 0
+        )  # an archive is read backwards from its end
+        data = self._fetch(first, min(max(stop, first + self._min_bytes), end))
         self._held.append((first, data))
         return data[start - first : stop - first]
 

@@ -17,7 +17,7 @@ class Watch:
         self._turns = itertools.cycle(groups.values())
         self._count = min(len(groups), _REQUESTS)
 
-    def sweep(self) -> None:
+    def check_unchanged(self) -> None:
         parallel_map(_check, list(itertools.islice(self._turns, self._count)), _REQUESTS)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from ladle._errors import DataError
 from ladle._storage.remote.answers import check_range
-from ladle._storage.remote.retrying import BadAnswer, Changed
+from ladle._storage.remote.retrying import BadResponse, Changed
 from ladle._storage.remote.store import Parts, RemoteFile, Store, Version
 from ladle._storage.remote.urls import Url
 
@@ -65,7 +65,7 @@ def _version_in(answer: Any) -> Version:
     headers = answer.headers
     size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
     if not size.isdigit():
-        raise BadAnswer("it does not say how long the file is")
+        raise BadResponse("it does not say how long the file is")
     return Version.of({key: headers.get(key) for key in ("ETag", "Last-Modified")} | {"size": size})
 
 

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as distributed
 from torch.nn import functional
 
-from ladle._arguments import one_of, seed_number, whole_number
+from ladle._arguments import checked_choice, checked_int, checked_seed
+from ladle._arrays import Index
 from ladle._labels.compact import draw_negatives
 from ladle._labels.ids import id_array, refuse_negative
-from ladle._types import Index
 from ladle.torch._sampled_softmax import checkpoint, ranks
 from ladle.torch._sampled_softmax.rows import ClassRows
 
@@ -54,8 +54,8 @@ class SampledSoftmax(torch.nn.Module):
         group: "distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
-        self._dim = whole_number("dim", dim, 1)
-        self._negatives = whole_number("negatives", negatives, 0)
+        self._dim = checked_int("dim", dim, 1)
+        self._negatives = checked_int("negatives", negatives, 0)
         self.lr = _not_negative("lr", lr)
         self._margin = 0.0 if margin is None else _not_negative("margin", margin)
         if scale is None and margin is not None:
@@ -63,7 +63,7 @@ class SampledSoftmax(torch.nn.Module):
         self._scale = None if scale is None else _not_negative("scale", scale)
         if self._scale == 0:
             raise ValueError("scale must be above 0. For dot-product logits, leave it out.")
-        self._seed, self._group = seed_number(seed) % 2**64, group
+        self._seed, self._group = checked_seed(seed) % 2**64, group
         self._rows, self._draws = ClassRows.empty(self._dim), 0
         # For each call since the last step: its rows, and the copy of them that gets the gradient.
         self._used: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -77,7 +77,7 @@ class SampledSoftmax(torch.nn.Module):
 
         After `eval()` it is exact over all classes seen, without the margin, and changes nothing.
         """
-        one_of("reduction", reduction, ("mean", "sum", "none"))
+        checked_choice("reduction", reduction, ("mean", "sum", "none"))
         features = self._prepared(features)
         classes = id_array(_on_host(ids))
         if classes.shape != features.shape[:1]:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
-from ladle._types import Index
+from ladle._arrays import Index
 
 
 def world_size(group: "distributed.ProcessGroup | None") -> int:

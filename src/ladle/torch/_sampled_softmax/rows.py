@@ -6,8 +6,8 @@ import math
 import numpy as np
 import torch
 
+from ladle._arrays import Index
 from ladle._permutation import Purpose, derive_key
-from ladle._types import Index
 
 _EPSILON = 1e-30  # only keeps 0 / 0 away: a mean over a large batch has tiny gradients
 

@@ -13,18 +13,18 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
+from ladle._arrays import Allocate
 from ladle._fork import reset_in_child, tasks_paused
-from ladle._loader import parcels, worker
-from ladle._loader.fetching import Chunk, Fetcher
-from ladle._types import Allocate
+from ladle._loader.fetching import BatchGroup, Fetcher
+from ladle._loader.workers import messages, process_main
 
-LANES = 2  # tasks in flight to a worker, so that it has the next while its last is collected
-_WINDOW_BYTES = 2**28  # only what a chunk touches takes memory; what does not fit goes by pipe
+CHANNELS = 2  # tasks in flight to a worker, so that it has the next while its last is collected
+_SHARED_BYTES = 2**28  # only what a chunk touches takes memory; what does not fit goes by pipe
 _POLL_SECONDS = 0.2
 _OF_A_PASS = ("name", "order", "schedule", "scout", "most_bytes")  # the rest of a Fetcher is forked
 
 
-class _Lane(NamedTuple):
+class _Channel(NamedTuple):
     process: BaseProcess
     pipe: Connection
     window: mmap.mmap  # shared but nameless, so no crash can leave it behind
@@ -37,7 +37,7 @@ class ProcessPool:
         self._owner = os.getpid()
         self._processes: list[BaseProcess] = []
         self.close = weakref.finalize(self, _kill, self._owner, self._processes)
-        self._free: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
+        self._free: queue.SimpleQueue[_Channel] = queue.SimpleQueue()
         self._checking, self._reaping = threading.Lock(), threading.Lock()
         self._cause = "The loader's worker processes were stopped in the middle of this pass."
         self.passes: set[str] = set()  # the names of those under way
@@ -47,45 +47,49 @@ class ProcessPool:
             for lane in turn:
                 self._free.put(lane)
 
-    def _start(self, fetcher: Fetcher) -> list[_Lane]:
+    def _start(self, fetcher: Fetcher) -> list[_Channel]:
         context = multiprocessing.get_context("fork")
-        ours, theirs = zip(*(context.Pipe() for _ in range(LANES)), strict=True)
-        windows = [mmap.mmap(-1, _WINDOW_BYTES) for _ in range(LANES)]
+        ours, theirs = zip(*(context.Pipe() for _ in range(CHANNELS)), strict=True)
+        windows = [mmap.mmap(-1, _SHARED_BYTES) for _ in range(CHANNELS)]
         arguments = (fetcher, dict(zip(theirs, windows, strict=True)), self._owner)
-        process = context.Process(target=worker.serve, args=arguments, name="ladle", daemon=True)
+        process = context.Process(
+            target=process_main.serve, args=arguments, name="ladle", daemon=True
+        )
         process.start()
         self._processes.append(process)
         reset_in_child(process, _disown)
         for pipe in theirs:
             pipe.close()
-        return [_Lane(process, pipe, window) for pipe, window in zip(ours, windows, strict=True)]
+        return [_Channel(process, pipe, window) for pipe, window in zip(ours, windows, strict=True)]
 
     @property
     def is_usable(self) -> bool:
         return self._owner == os.getpid() and self.close.alive
 
-    def fetch(self, fetcher: Fetcher, steps: range) -> Chunk:
+    def fetch(self, fetcher: Fetcher, steps: range) -> BatchGroup:
         with self._lane() as lane:
-            task = worker.Task(steps, {name: getattr(fetcher, name) for name in _OF_A_PASS})
-            chunk: Chunk = self._ask(lane, task, fetcher.allocate)
+            task = process_main.Task(steps, {name: getattr(fetcher, name) for name in _OF_A_PASS})
+            chunk: BatchGroup = self._ask(lane, task, fetcher.allocate)
         return chunk
 
     def check(self, allocate: Allocate) -> None:
         """Have each worker check the files that it has mapped."""
         with self._checking, contextlib.ExitStack() as held:
-            lanes = [held.enter_context(self._lane()) for _ in range(LANES * len(self._processes))]
+            lanes = [
+                held.enter_context(self._lane()) for _ in range(CHANNELS * len(self._processes))
+            ]
             for lane in {lane.process: lane for lane in lanes}.values():
                 self._ask(lane, None, allocate)
 
     @contextlib.contextmanager
-    def _lane(self) -> Iterator[_Lane]:
+    def _lane(self) -> Iterator[_Channel]:
         lane = self._free.get()
         try:
             yield lane
         finally:
             self._free.put(lane)
 
-    def _ask(self, lane: _Lane, task: worker.Task | None, allocate: Allocate) -> Any:
+    def _ask(self, lane: _Channel, task: process_main.Task | None, allocate: Allocate) -> Any:
         try:
             if not self.close.alive:
                 raise EOFError
@@ -94,13 +98,13 @@ class ProcessPool:
             while not lane.pipe.poll(_POLL_SECONDS):
                 if not lane.process.is_alive():
                     raise EOFError
-            parcel = lane.pipe.recv()
+            message = lane.pipe.recv()
         except (EOFError, OSError):
             raise self._death(lane.process) from None
         except BaseException:  # such as Ctrl-C: the answer would be taken for the next task's
             self.close()
             raise
-        return parcels.unwrap(parcel, lane.window, allocate)
+        return messages.unwrap(message, lane.window, allocate)
 
     def _death(self, process: BaseProcess) -> RuntimeError:
         with self._reaping:

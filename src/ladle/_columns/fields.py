@@ -7,8 +7,8 @@ from typing import cast
 
 import numpy as np
 
+from ladle._arrays import Allocate, Array, DType, Shape
 from ladle._errors import DataError
-from ladle._types import Allocate, Array, DType, Shape
 
 # A class's name by its label: a list where the labels are 0, 1, 2..., else a dict.
 Classes = list[str] | dict[int, str]

@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from ladle._dataset.fields import Classes, Field
-from ladle._dataset.recipes import Recipe
-from ladle._dataset.rowmaps import Runs
-from ladle._types import Allocate, Batch, Index, PathFilter
+from ladle._arrays import Allocate, Batch, Index, PathFilter
+from ladle._columns.fields import Classes, Field
+from ladle._columns.fused_ops import FusedOps
+from ladle._rowmaps import Runs
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class File:
     rows: int
 
 
-class Partition(NamedTuple):
+class Boundaries(NamedTuple):
     """A field's rows by file: paths[i] has those from starts[i] up to starts[i + 1]."""
 
     paths: Sequence[str]  # "" for rows that are in no file
@@ -30,13 +30,13 @@ class Partition(NamedTuple):
     is_distinct: bool = False  # known to be files that all differ, so they count without a look
 
 
-class Reading(NamedTuple):
+class ReadContext(NamedTuple):
     """What to read of the rows that are asked for."""
 
     names: Sequence[str]
     allocate: Allocate = np.empty
     seeds: Index | None = None  # one a row, under a loader
-    recipes: Mapping[str, Recipe] = MappingProxyType({})  # for the source to apply
+    field_ops: Mapping[str, FusedOps] = MappingProxyType({})  # for the source to apply
     planned: bool = False  # `expect` has been told of these rows
 
     def empty_batch(self, fields: Mapping[str, Field], rows: int) -> Batch:
@@ -65,10 +65,10 @@ class Source(Protocol):
 
     def __len__(self) -> int: ...
 
-    def read(self, index: Index, reading: Reading) -> Batch:
+    def read(self, index: Index, reading: ReadContext) -> Batch:
         """The rows `index`, which are in range."""
 
-    def partitions(self) -> list[Partition]:
+    def boundaries(self) -> list[Boundaries]:
         """One for each field, or one for all."""
 
     def check(self, also: PathFilter | None = None) -> None:
@@ -85,7 +85,7 @@ def expect(source: Source, rows: Runs, wanted: bool) -> bool:
     return isinstance(source, ReadsAhead) and source.expect(rows, wanted)
 
 
-def file_count(*partitions: Partition) -> int:
-    if len(partitions) == 1 and partitions[0].is_distinct:
-        return len(partitions[0].paths)
-    return len(set().union(*(partition.paths for partition in partitions)) - {""})
+def file_count(*boundaries: Boundaries) -> int:
+    if len(boundaries) == 1 and boundaries[0].is_distinct:
+        return len(boundaries[0].paths)
+    return len(set().union(*(partition.paths for partition in boundaries)) - {""})

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ladle._types import Allocate
+from ladle._arrays import Allocate
 
 _ALIGNMENT = 64
 _BYTE = np.dtype(np.uint8)
 
 
-class Parcel(NamedTuple):
+class Message(NamedTuple):
     pickled: bytes
     places: list[tuple[int, int]]  # where in the window each array's bytes start and end
     is_error: bool = False
 
 
-def wrap(answer: Any, window: mmap.mmap) -> Parcel:
+def wrap(answer: Any, window: mmap.mmap) -> Message:
     places = [(0, 0)]
 
     def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -31,21 +31,21 @@ def wrap(answer: Any, window: mmap.mmap) -> Parcel:
         places.append((start, start + len(data)))
         return False
 
-    return Parcel(pickle.dumps(answer, 5, buffer_callback=stays_in_pickle), places[1:])
+    return Message(pickle.dumps(answer, 5, buffer_callback=stays_in_pickle), places[1:])
 
 
-def wrap_error(error: Exception, window: mmap.mmap) -> Parcel:
+def wrap_error(error: Exception, window: mmap.mmap) -> Message:
     return wrap(portable(error), window)._replace(is_error=True)
 
 
-def unwrap(parcel: Parcel, window: mmap.mmap, allocate: Allocate) -> Any:
+def unwrap(message: Message, window: mmap.mmap, allocate: Allocate) -> Any:
     """Copies the arrays out, so they are the caller's to keep and the window is free at once."""
     buffers = []
-    for start, end in parcel.places:
+    for start, end in message.places:
         buffers.append(allocate((end - start,), _BYTE))
         buffers[-1][:] = np.frombuffer(window, _BYTE, end - start, start)
-    answer = pickle.loads(parcel.pickled, buffers=buffers)
-    if parcel.is_error:
+    answer = pickle.loads(message.pickled, buffers=buffers)
+    if message.is_error:
         raise answer
     return answer
 

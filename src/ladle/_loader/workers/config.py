@@ -3,21 +3,26 @@
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
-from ladle._arguments import one_of, whole_number
-from ladle._loader.crews import Crew, ExecutorCrew, ProcessCrew, chunks_ahead
+from ladle._arguments import checked_choice, checked_int
 from ladle._loader.fetching import Fetcher
-from ladle._loader.handover import Handover
-from ladle._loader.processes import LANES, ProcessPool
+from ladle._loader.output import OutputConverter
+from ladle._loader.workers.backends import (
+    ExecutorWorkers,
+    ProcessWorkers,
+    ThreadWorkers,
+    groups_in_flight,
+)
+from ladle._loader.workers.processes import CHANNELS, ProcessPool
 from ladle._processors import default_workers
 
 
-class Staffing:
+class WorkerConfig:
     def __init__(self, workers: int | None, executor: Any, is_wrapped: bool) -> None:
-        self.workers = default_workers() if workers is None else whole_number("workers", workers, 0)
+        self.workers = default_workers() if workers is None else checked_int("workers", workers, 0)
         if executor is None:
             executor = "process" if is_wrapped else "thread"
         if not isinstance(executor, Executor):
-            one_of("executor, if it is not an Executor,", executor, ["thread", "process"])
+            checked_choice("executor, if it is not an Executor,", executor, ["thread", "process"])
         on_threads = executor == "thread" or isinstance(executor, ThreadPoolExecutor)
         if is_wrapped and self.workers and on_threads:
             raise ValueError(
@@ -31,15 +36,15 @@ class Staffing:
         return self.__dict__ | {"_pool": None}
 
     @property
-    def most_chunks(self) -> int:
+    def max_groups(self) -> int:
         """In the making, with the consumer, and just let go of."""
-        return chunks_ahead(self.workers * (LANES if self._executor == "process" else 1)) + 2
+        return groups_in_flight(self.workers * (CHANNELS if self._executor == "process" else 1)) + 2
 
-    def crew(self, fetcher: Fetcher, handover: Handover) -> Crew:
+    def backend(self, fetcher: Fetcher, converter: OutputConverter) -> ThreadWorkers:
         if isinstance(self._executor, Executor):
-            return ExecutorCrew(fetcher, handover, self.workers, self._executor)
+            return ExecutorWorkers(fetcher, converter, self.workers, self._executor)
         if self._executor == "thread":
-            return Crew(fetcher, handover, self.workers)
+            return ThreadWorkers(fetcher, converter, self.workers)
         if self._pool is None or not self._pool.is_usable:
             self._pool = ProcessPool(fetcher, self.workers)
-        return ProcessCrew(fetcher, handover, self.workers, self._pool)
+        return ProcessWorkers(fetcher, converter, self.workers, self._pool)

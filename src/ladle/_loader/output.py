@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from ladle._types import Allocate, Batch
+from ladle._arrays import Allocate, Batch
 
 
-class Handover:
+class OutputConverter:
     """Leaves batches as NumPy arrays."""
 
     starts_early = False  # whether it has a use for `start`

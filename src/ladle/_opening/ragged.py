@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import constant_for, wanted_fields
+from ladle._arrays import Index
+from ladle._columns.fields import RaggedField, length_name
 from ladle._dataset.arrays import read_column
-from ladle._dataset.columns import Column, Form
-from ladle._dataset.fields import RaggedField, length_name
+from ladle._dataset.columns import Column, RowFormat
 from ladle._dataset.ragged import BOUNDS, Ragged, RaggedSource
-from ladle._dataset.rowmaps import starts_of
 from ladle._dataset.windows import windowed
 from ladle._errors import DataError, count_text
-from ladle._formats.raw import Hints
-from ladle._opening.assembly import Assembly, Wanted
-from ladle._opening.families import distinct, refuse_misnamed
+from ladle._formats.raw import OpenOptions
+from ladle._opening.builder import ColumnBuilder, Wanted
+from ladle._opening.pairing import distinct, refuse_misnamed
 from ladle._opening.shards import IN_MEMORY
 from ladle._opening.specs import repeatable
 from ladle._opening.stacking import Holders
+from ladle._rowmaps import starts_of
 from ladle._storage.files import FileSet
-from ladle._types import Index
 
 
 class Padding:
@@ -57,19 +57,19 @@ class Padding:
 
 
 def from_files(
-    assembly: Assembly, source: Any, wanted: Wanted | None, padding: Padding, mmap: bool
+    builder: ColumnBuilder, source: Any, wanted: Wanted | None, padding: Padding, mmap: bool
 ) -> RaggedSource:
     columns: dict[str, Column | Ragged] = {
-        name: _by_file(name, column, padding, assembly.holders)
-        if name in assembly.unequal
+        name: _by_file(name, column, padding, builder.holders)
+        if name in builder.unequal
         else column
-        for name, column in assembly.columns(source, wanted).items()
+        for name, column in builder.columns(source, wanted).items()
     }
-    return padding.source(FileSet.of(assembly.holders, mmap), columns)
+    return padding.source(FileSet.of(builder.holders, mmap), columns)
 
 
 def from_offsets(
-    assembly: Assembly,
+    builder: ColumnBuilder,
     source: Any,
     wanted: Wanted | None,
     offsets: Any,
@@ -81,25 +81,25 @@ def from_offsets(
     if isinstance(offsets, Mapping):
         source, pairs = repeatable(source), wanted_fields(offsets) or {}
         of_offsets = set(pairs.values())
-        names = [name for name in assembly.field_names(source) if name not in of_offsets]
+        names = [name for name in builder.field_names(source) if name not in of_offsets]
         wanted = wanted or {name: name for name in names}
         if unknown := pairs.keys() - wanted.keys():
             raise ValueError(
                 f"offsets= names {unknown.pop()!r}, but the fields are {list(wanted)}."
             )
         for name, theirs in pairs.items():
-            values = assembly.columns(source, {name: wanted[name]})[name]
-            flat[name] = values, assembly.columns(source, {name: theirs}, are_offsets=True)[name]
+            values = builder.columns(source, {name: wanted[name]})[name]
+            flat[name] = values, builder.columns(source, {name: theirs}, are_offsets=True)[name]
         if others := {new: name for new, name in wanted.items() if new not in pairs}:
-            columns.update(assembly.columns(source, others))
+            columns.update(builder.columns(source, others))
     else:
-        every = assembly.columns(source, wanted)
-        assembly.hints = Hints()  # dtype= and shape= speak of the values
-        starts = assembly.columns({"offsets": offsets}, None, are_offsets=True)["offsets"]
+        every = builder.columns(source, wanted)
+        builder.open_options = OpenOptions()  # dtype= and shape= speak of the values
+        starts = builder.columns({"offsets": offsets}, None, are_offsets=True)["offsets"]
         flat = {name: (values, starts) for name, values in every.items()}
-    for one, other in itertools.combinations(distinct(assembly.sides), 2):
+    for one, other in itertools.combinations(distinct(builder.sides), 2):
         refuse_misnamed(one, other)
-    files = FileSet.of(assembly.holders, mmap)
+    files = FileSet.of(builder.holders, mmap)
     columns.update({name: _by_offsets(name, *pair, padding, files) for name, pair in flat.items()})
     _refuse_other_rows(columns, files)
     return padding.source(files, {name: columns[name] for name in wanted or columns})
@@ -124,7 +124,7 @@ def _by_file(name: str, values: Column, padding: Padding, holders: Holders) -> R
     """Each segment of the values is a row."""
     rows = len(values.segments)
     segment = np.array([[holders.number(values.starts.view(np.uint8)), 0, 8]], np.int64)
-    form = Form(BOUNDS.dtype, BOUNDS.shape)
+    form = RowFormat(BOUNDS.dtype, BOUNDS.shape)
     bounds = Column(BOUNDS, starts_of([rows]), segment, (form,), np.zeros(1, np.int64))
     field = padding.field(name, values, rows)
     return _ragged(field, values, bounds, starts_of([values.length]), np.arange(rows + 1))

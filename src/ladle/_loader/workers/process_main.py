@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ladle._loader import parcels
 from ladle._loader.buffers import BufferPool
-from ladle._loader.fetching import Fetcher, chunk_bytes
+from ladle._loader.fetching import Fetcher, group_bytes
+from ladle._loader.workers import messages
 
 
 class Task(NamedTuple):
@@ -33,7 +33,7 @@ def serve(fetcher: Fetcher, windows: dict[Connection, mmap.mmap], parent: int) -
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
         torch.set_num_threads(1)  # its threads did not survive the fork, and it would wait for them
-    spare_bytes = 2 * chunk_bytes(fetcher.pipeline, fetcher.schedule.usual_rows)
+    spare_bytes = 2 * group_bytes(fetcher.pipeline, fetcher.schedule.usual_rows)
     fetcher = fetcher._replace(allocate=BufferPool(spare_bytes), name="")
     try:
         while True:
@@ -48,17 +48,17 @@ def serve(fetcher: Fetcher, windows: dict[Connection, mmap.mmap], parent: int) -
         os._exit(0)
 
 
-def _answer(fetcher: Fetcher, task: Task | None, window: mmap.mmap) -> parcels.Parcel:
+def _answer(fetcher: Fetcher, task: Task | None, window: mmap.mmap) -> messages.Message:
     try:
         if task is None:
             fetcher.dataset._check()
-            return parcels.wrap(None, window)
+            return messages.wrap(None, window)
         chunk = fetcher.fetch(task.steps)
         if chunk.error is not None:
-            chunk = chunk._replace(error=parcels.portable(chunk.error))
-        return parcels.wrap(chunk, window)
+            chunk = chunk._replace(error=messages.portable(chunk.error))
+        return messages.wrap(chunk, window)
     except Exception as error:
-        return parcels.wrap_error(error, window)
+        return messages.wrap_error(error, window)
     finally:
         for stream in (sys.stdout, sys.stderr):  # workers end by being killed
             if stream is not None:

@@ -7,15 +7,15 @@ from fractions import Fraction
 
 import numpy as np
 
+from ladle._arrays import Index
 from ladle._grouping import groups
-from ladle._native import kernel, twin
+from ladle._native import fallback, kernel
 from ladle._order.blocks import BlockShuffle, BlockSizes, Draws
-from ladle._permutation import MOST_ROWS, Purpose, derive_key
-from ladle._types import Index
+from ladle._permutation import MAX_ROWS, Purpose, derive_key
 
 _MANY_ROWS = 64
 # Following a source's windows takes Python time for each read, however few rows it gives to it.
-_MOST_FOLLOWED = 256
+_MAX_FOLLOWED = 256
 
 
 def apportion(length: int, weights: Sequence[Fraction]) -> list[int]:
@@ -29,7 +29,7 @@ def apportion(length: int, weights: Sequence[Fraction]) -> list[int]:
     return counts
 
 
-class Blend:
+class MixtureOrder:
     """Source s has lengths[s] rows, and counts[s] of each epoch's positions.
 
     Gives row numbers in the sources' concatenation.
@@ -45,7 +45,7 @@ class Blend:
     ) -> None:
         self._shuffle = shuffle
         self._phase_key = derive_key(Purpose.TURNS, seed, epoch) if shuffle else 0
-        keys = twin.stream(derive_key(Purpose.CYCLES, seed), np.arange(len(lengths)))
+        keys = fallback.splitmix64(derive_key(Purpose.CYCLES, seed), np.arange(len(lengths)))
         firsts = itertools.accumulate(lengths, initial=0)
         table = []
         for first, length, count, key in zip(firsts, lengths, counts, keys, strict=False):
@@ -57,7 +57,7 @@ class Blend:
     def __call__(self, positions: Index) -> Index:
         if isinstance(self._shuffle, BlockSizes):
             return self._by_blocks(positions, self._shuffle)
-        kernel.blend(positions, self._sources, self._phase_key, self._shuffle)
+        kernel.mixture_rows(positions, self._sources, self._phase_key, self._shuffle)
         return positions
 
     def _by_blocks(self, positions: Index, sizes: BlockSizes) -> Index:
@@ -65,7 +65,7 @@ class Blend:
         counts = self._sources[:, 0]
         starts, zeros = np.cumsum(counts) - counts, np.zeros_like(counts)
         plain = np.column_stack([counts, starts, counts, zeros, zeros, zeros])
-        kernel.blend(positions, plain, self._phase_key, False)
+        kernel.mixture_rows(positions, plain, self._phase_key, False)
         sources = np.searchsorted(starts, positions, "right") - 1
         # Python for each source pays only if the source has many of the positions, in one cycle.
         in_call = np.minimum(np.bincount(sources, minlength=len(counts)), self._sources[:, 2])
@@ -84,8 +84,8 @@ class Blend:
     def _one_by_one(self, sources: Index, turns: Index, sizes: BlockSizes) -> Index:
         _, firsts, lengths, drawn, cycles, keys = self._sources.take(sources, axis=0).T.copy()
         laps, rows = np.divmod(turns + drawn, lengths)
-        cycle_keys = twin.stream(keys.view(np.uint64), cycles + laps)
-        kernel.block_rows(rows, lengths, cycle_keys, *(min(size, MOST_ROWS) for size in sizes))
+        cycle_keys = fallback.splitmix64(keys.view(np.uint64), cycles + laps)
+        kernel.block_rows(rows, lengths, cycle_keys, *(min(size, MAX_ROWS) for size in sizes))
         return np.asarray(firsts + rows)
 
     def _blocks(self, source: int, lap: int) -> BlockShuffle:
@@ -94,7 +94,9 @@ class Blend:
         if latest is None or latest[0] != lap:
             assert isinstance(self._shuffle, BlockSizes)
             _, _, length, _, cycle, key = self._sources[source].view(np.uint64).tolist()
-            cycle_key = twin.stream(key, np.array([(cycle + lap) % 2**64], np.uint64)).item()
+            cycle_key = fallback.splitmix64(
+                key, np.array([(cycle + lap) % 2**64], np.uint64)
+            ).item()
             latest = self._latest[source] = lap, BlockShuffle(length, self._shuffle, cycle_key)
         return latest[1]
 
@@ -102,7 +104,7 @@ class Blend:
         """For the sources with the largest shares. By proportion, as the turns nearly are."""
         found, total = [], int(self._sources[:, 0].sum())
         for source in np.sort(
-            np.argsort(-self._sources[:, 0], kind="stable")[:_MOST_FOLLOWED]
+            np.argsort(-self._sources[:, 0], kind="stable")[:_MAX_FOLLOWED]
         ).tolist():
             count, first_row, length, drawn = self._sources[source, :4].tolist()
             if not count:

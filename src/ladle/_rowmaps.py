@@ -5,16 +5,16 @@ from typing import Protocol
 
 import numpy as np
 
+from ladle._arrays import Array, Index
 from ladle._grouping import groups
 from ladle._native import kernel
 from ladle._permutation import permute
-from ladle._types import Array, Index
 
 # A computed map is spelled out instead when that is cheap; when it is slow, and the list takes
 # little memory; or when its calls would nest too deeply for Python.
 _CHEAP_ROWS = 2**16
 _SLOW_STEPS, _SMALL_ROWS = 8, 2**20
-_MOST_DEPTH = 100
+_MAX_DEPTH = 100
 _PIECE_ROWS = 2**18
 _SAMPLES, _NEAR_ROWS = 255, 16
 _PROBES = 2**14
@@ -205,7 +205,7 @@ def join(maps: Sequence[RowMap], shifts: Sequence[int]) -> RowMap:
 
 def _settled(rows: RowMap, spell_out: bool) -> RowMap:
     most_listed = _SMALL_ROWS if rows.steps > _SLOW_STEPS else _CHEAP_ROWS
-    if not spell_out and len(rows) > most_listed and rows.depth <= _MOST_DEPTH:
+    if not spell_out and len(rows) > most_listed and rows.depth <= _MAX_DEPTH:
         return rows
     listed = np.empty(len(rows), np.int64)
     for index in pieces(len(rows)):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ladle._loader.handover import Handover
-from ladle._types import Allocate, Batch
+from ladle._arrays import Allocate, Batch
+from ladle._loader.output import OutputConverter
 
 _TENSOR_CHARS = frozenset("?bBhHiIlLqQefdFD")
 # A chunk of more batches waits as arrays, which the garbage collector ignores. Thousands of waiting
@@ -54,7 +54,7 @@ def _supported(name: str, values: torch.Tensor, device: torch.device) -> torch.T
     return values.type(_ON_MPS[values.dtype])
 
 
-class TensorHandover(Handover):
+class TensorConverter(OutputConverter):
     def __init__(self, allocate: Allocate, device: torch.device | None) -> None:
         super().__init__(allocate)
         self._device = device

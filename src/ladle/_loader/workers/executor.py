@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from ladle._dataset.dataset import Dataset
 from ladle._fork import ForkSafeLock
-from ladle._loader import parcels
-from ladle._loader.fetching import Chunk, Fetcher
+from ladle._loader.fetching import BatchGroup, Fetcher
+from ladle._loader.workers import messages
 from ladle._wrapping import generators
 
 _KEPT_PASSES = 4  # a worker may serve training and validation, for more than one program
@@ -23,7 +23,7 @@ _KEPT_PASSES = 4  # a worker may serve training and validation, for more than on
 Dumps = Callable[[Any], bytes]
 
 
-class Briefing:
+class SerializedFetcher:
     """What a worker needs for one pass. It is pickled once, if ever."""
 
     def __init__(self, fetcher: Fetcher, dumps: Dumps) -> None:
@@ -39,19 +39,19 @@ class Briefing:
         return self._pickled
 
 
-class Errand:
+class FetchTask:
     """Runs as it is in this process, and pickles as little more than its steps."""
 
-    def __init__(self, briefing: Briefing, steps: range, in_full: bool) -> None:
-        self._briefing, self._steps, self._in_full = briefing, steps, in_full
+    def __init__(self, serialized: SerializedFetcher, steps: range, in_full: bool) -> None:
+        self._serialized, self._steps, self._in_full = serialized, steps, in_full
         self.__name__ = "ladle"  # by which Dask groups tasks
 
-    def __call__(self) -> Chunk | None:
-        return _fetch(self._briefing.fetcher, self._steps)
+    def __call__(self) -> BatchGroup | None:
+        return _fetch(self._serialized.fetcher, self._steps)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        pickled = self._briefing.pickled if self._in_full else None
-        return functools.partial, (_run, self._briefing.fetcher.name, pickled, self._steps)
+        pickled = self._serialized.pickled if self._in_full else None
+        return functools.partial, (_run, self._serialized.fetcher.name, pickled, self._steps)
 
 
 class _Pass(NamedTuple):
@@ -63,7 +63,7 @@ _passes: collections.OrderedDict[str, _Pass] = collections.OrderedDict()
 _lock = ForkSafeLock()
 
 
-def _run(name: str, pickled: tuple[bytes, bytes] | None, steps: range) -> Chunk | None:
+def _run(name: str, pickled: tuple[bytes, bytes] | None, steps: range) -> BatchGroup | None:
     with _lock:
         if name not in _passes:
             if pickled is None:
@@ -78,7 +78,7 @@ def _run(name: str, pickled: tuple[bytes, bytes] | None, steps: range) -> Chunk 
         try:
             pickle.loads(pickle.dumps(chunk.error))
         except Exception:
-            chunk = chunk._replace(error=parcels.portable(chunk.error))
+            chunk = chunk._replace(error=messages.portable(chunk.error))
     return chunk
 
 
@@ -93,7 +93,7 @@ def _joined(dataset_bytes: bytes, rest: bytes) -> _Pass:
     return _Pass(digest, Fetcher(dataset=dataset, **pickle.loads(rest)))
 
 
-def _fetch(fetcher: Fetcher, steps: range) -> Chunk:
+def _fetch(fetcher: Fetcher, steps: range) -> BatchGroup:
     # Transforms included: one on another thread might draw from a generator seeded for a row.
     is_wrapped = fetcher.dataset._source.traits.is_wrapped
     with generators.lock if is_wrapped else contextlib.nullcontext():

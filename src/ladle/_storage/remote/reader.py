@@ -5,33 +5,33 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ladle._arrays import Array, Index
 from ladle._errors import DataError
-from ladle._native import kernel, twin
+from ladle._native import fallback, kernel
 from ladle._storage import cache
-from ladle._storage.ranges import Ranges, Table, column_ranges, gather_by_ranges, merged
+from ladle._storage.local import LocalReader
+from ladle._storage.ranges import Ranges, Reader, column_ranges, gather_by_ranges, merged
 from ladle._storage.remote.downloads import REQUEST_BYTES, Downloads
 from ladle._storage.remote.layout import Layout
 from ladle._storage.remote.overflow import Overflow
 from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import CONNECTIONS, RemoteFile
 from ladle._storage.remote.watch import Watch
-from ladle._storage.table import FileTable
-from ladle._types import Array, Index
 
-_MOST_PIECES = 2**18  # in one table of them all
-_MOST_ANNOUNCED = 2**16
+_MAX_PIECES = 2**18  # in one table of them all
+_MAX_ANNOUNCED = 2**16
 _FIRST_ALLOWANCE = 2**30
 
 
-class _Shelf:
+class _OpenPieces:
     """A table of some pieces. One is only read once it is `ready`: seen to be in the cache."""
 
     def __init__(self, layout: Layout, numbers: Index, mmap: bool) -> None:
         self._numbers, self._has_all = numbers, len(numbers) == layout.count
         places = layout.places(numbers)
-        stamps = np.full((len(places), 4), twin.CHECK_SIZE, np.int64)
-        stamps[:, 0] = [size + cache.TRAILER_BYTES for _, size in places]
-        self.table = FileTable([path for path, _ in places], stamps, mmap=mmap)
+        file_versions = np.full((len(places), 4), fallback.CHECK_SIZE, np.int64)
+        file_versions[:, 0] = [size + cache.TRAILER_BYTES for _, size in places]
+        self.table = LocalReader([path for path, _ in places], file_versions, mmap=mmap)
         self.ready = np.zeros(len(places), bool)
 
     def renumbered(self, parts: Ranges) -> Ranges | None:
@@ -58,12 +58,12 @@ class _Shelf:
         self.ready[np.searchsorted(self._numbers, numbers)] = True
 
 
-class RemoteTable:
+class RemoteReader:
     """`local` has all `count` files but those in `remote`. `unpacked` are only watched."""
 
     def __init__(
         self,
-        local: Table,
+        local: Reader,
         count: int,
         remote: Mapping[int, RemoteFile],
         unpacked: Sequence[RemoteFile],
@@ -77,13 +77,15 @@ class RemoteTable:
         self._room = kept.room
         self._layout = layout = Layout(remote, count, kept)
         self._downloads, self._overflow = Downloads(layout, kept), Overflow(layout, kept)
-        self._fits = layout.total * 1.01 <= kept.room and layout.count <= _MOST_PIECES
-        self._shelf: _Shelf | None = None
+        self._fits = layout.total * 1.01 <= kept.room and layout.count <= _MAX_PIECES
+        self._open_pieces: _OpenPieces | None = None
         self._announced = np.empty(0, np.int64)  # the latest last
         self._allowance = _FIRST_ALLOWANCE  # bytes that may be downloaded before they are announced
         weakref.finalize(self, self._downloads.abandon)
 
-    def gather(self, index: Index, columns: list[twin.Column], planned: bool = False) -> None:
+    def gather(
+        self, index: Index, columns: list[fallback.GatherRequest], planned: bool = False
+    ) -> None:
         if not self._layout.count:
             return self._local.gather(index, columns, planned)
         if len(columns) > 1 and not planned and not self._is_all_ready():
@@ -108,26 +110,26 @@ class RemoteTable:
         if not len(parts):
             return is_cold
         if self._fits:
-            shelf = self._shelf_of_all()
+            open_pieces = self._shelf_of_all()
             if wanted:
                 self._announce(parts, widens=True)
-            ready = shelf.ready[parts[:, 0]]
-            is_cold |= bool(ready.any()) and shelf.table.expect(parts[ready], wanted)
-            return is_cold or not shelf.ready.all()
+            ready = open_pieces.ready[parts[:, 0]]
+            is_cold |= bool(ready.any()) and open_pieces.table.expect(parts[ready], wanted)
+            return is_cold or not open_pieces.ready.all()
         if not wanted:
             return is_cold
         self._remember(np.unique(parts[:, 0]))
         if len(present := self._announce(parts)):  # they may be on the disk, but not in memory
-            shelf = _Shelf(self._layout, present, mmap=False)
-            if (there := shelf.renumbered(parts[np.isin(parts[:, 0], present)])) is not None:
-                shelf.table.expect(there)
+            open_pieces = _OpenPieces(self._layout, present, mmap=False)
+            if (there := open_pieces.renumbered(parts[np.isin(parts[:, 0], present)])) is not None:
+                open_pieces.table.expect(there)
         return True
 
-    def sweep(self) -> None:
+    def check_unchanged(self) -> None:
         self._downloads.drop_unawaited()  # an abandoned pass announced them
         self._overflow.release()
-        self._local.sweep()
-        self._watch.sweep()
+        self._local.check_unchanged()
+        self._watch.check_unchanged()
 
     def _parts(self, ranges: Ranges) -> tuple[Ranges, Ranges]:
         """The ranges of local files, and those of pieces."""
@@ -168,40 +170,42 @@ class RemoteTable:
             downloads.start(wide, size)
 
     def _remember(self, numbers: Index) -> None:
-        most = min(self._room // self._layout.piece_bytes, _MOST_ANNOUNCED)
+        most = min(self._room // self._layout.piece_bytes, _MAX_ANNOUNCED)
         self._announced = np.append(self._announced, numbers)[-max(most, 1) :]
 
-    def _shelf_of_all(self) -> _Shelf:
-        shelf = self._shelf
-        if shelf is None:
-            shelf = self._shelf = _Shelf(self._layout, np.arange(self._layout.count), self._mmap)
-        return shelf
+    def _shelf_of_all(self) -> _OpenPieces:
+        open_pieces = self._open_pieces
+        if open_pieces is None:
+            open_pieces = self._open_pieces = _OpenPieces(
+                self._layout, np.arange(self._layout.count), self._mmap
+            )
+        return open_pieces
 
-    def _shelved(self, parts: Ranges, planned: bool) -> tuple[_Shelf, Ranges] | None:
+    def _shelved(self, parts: Ranges, planned: bool) -> tuple[_OpenPieces, Ranges] | None:
         """None if the pieces cannot all be in the cache at once."""
-        shelf = self._shelf_of_all() if self._fits else self._shelf
-        if shelf is None or (renumbered := shelf.renumbered(parts)) is None:
+        open_pieces = self._shelf_of_all() if self._fits else self._open_pieces
+        if open_pieces is None or (renumbered := open_pieces.renumbered(parts)) is None:
             numbers = np.unique(parts[:, 0])
             if len(numbers) * self._layout.piece_bytes > self._room * 0.9:
                 return None
             if planned:  # one shelf then serves a whole window of the shuffle
                 self._remember(np.setdiff1d(numbers, self._announced))
                 numbers = np.union1d(numbers, self._announced)
-            shelf = self._shelf = _Shelf(self._layout, numbers, self._mmap)
-            renumbered = shelf.renumbered(parts)
+            open_pieces = self._open_pieces = _OpenPieces(self._layout, numbers, self._mmap)
+            renumbered = open_pieces.renumbered(parts)
         assert renumbered is not None
-        return shelf, renumbered
+        return open_pieces, renumbered
 
     def _copy(self, parts: Ranges, out: Array, planned: bool) -> bool:
         if (shelved := self._shelved(parts, planned)) is None:
             return False
-        shelf, parts = shelved
-        if len(unready := shelf.unready(parts)):
+        open_pieces, parts = shelved
+        if len(unready := open_pieces.unready(parts)):
             self._downloads.obtain(self._downloads.missing(unready))
-            shelf.mark_ready(unready)
+            open_pieces.mark_ready(unready)
         try:
-            shelf.table.copy(parts, out, planned)
+            open_pieces.table.copy(parts, out, planned)
         except DataError:
-            self._shelf = None  # which also lets go of the disk space of evicted pieces
+            self._open_pieces = None  # which also lets go of the disk space of evicted pieces
             return False
         return True

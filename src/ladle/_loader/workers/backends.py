@@ -3,78 +3,79 @@
 import os
 import pickle
 import sys
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent import futures
+from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from ladle._loader.errands import Briefing, Errand
-from ladle._loader.fetching import Chunk, Fetcher
-from ladle._loader.handover import Handover
-from ladle._loader.processes import LANES, ProcessPool
-from ladle._threads import Promise, Threads
+from ladle._loader.fetching import BatchGroup, Fetcher
+from ladle._loader.output import OutputConverter
+from ladle._loader.workers.executor import FetchTask, SerializedFetcher
+from ladle._loader.workers.processes import CHANNELS, ProcessPool
+from ladle._threads import Future, ThreadPool
 
 _AHEAD_BYTES = 2**25  # of all chunks in flight, unless single batches are larger
 
 
-def chunks_ahead(workers: int) -> int:
+def groups_in_flight(workers: int) -> int:
     return workers + 2
 
 
-class Crew:
+class ThreadWorkers:
     """Fetches on threads or, with no workers, inline."""
 
-    def __init__(self, fetcher: Fetcher, handover: Handover, workers: int) -> None:
-        self.ahead = chunks_ahead(workers) if workers else 0
-        self.fetcher = fetcher._replace(most_bytes=_AHEAD_BYTES // max(self.ahead, 4))
-        self.handover = handover
+    def __init__(self, fetcher: Fetcher, converter: OutputConverter, workers: int) -> None:
+        self.ahead = groups_in_flight(workers) if workers else 0
+        self.fetcher = fetcher._replace(max_bytes=_AHEAD_BYTES // max(self.ahead, 4))
+        self.converter = converter
         self.process = os.getpid()
-        self._threads = Threads(workers)
+        self._threads = ThreadPool(workers)
 
-    def submit(self, steps: range) -> Promise[Chunk]:
+    def submit(self, steps: range) -> Future[BatchGroup]:
         return self._threads.submit(self.make, steps)
 
-    def make(self, steps: range) -> Chunk:
+    def make(self, steps: range) -> BatchGroup:
         return self._prepared(self.fetcher.fetch(steps))
 
-    def _prepared(self, chunk: Chunk) -> Chunk:
-        return chunk._replace(batches=self.handover.prepare(chunk.batches))
+    def _prepared(self, chunk: BatchGroup) -> BatchGroup:
+        return chunk._replace(batches=self.converter.prepare(chunk.batches))
 
     def check(self) -> None:
         self.fetcher.dataset._check()
 
-    def dismiss(self) -> None:
+    def shutdown(self) -> None:
         self._threads.stop()
 
 
-class ExecutorCrew(Crew):
+class ExecutorWorkers(ThreadWorkers):
     def __init__(
-        self, fetcher: Fetcher, handover: Handover, workers: int, executor: Executor
+        self, fetcher: Fetcher, converter: OutputConverter, workers: int, executor: Executor
     ) -> None:
         # A cluster's size has nothing to do with this machine's, and a second task for each of its
         # threads hides the round trip.
-        super().__init__(fetcher, handover, max(workers, 2 * _dask_threads(executor)))
+        super().__init__(fetcher, converter, max(workers, 2 * _dask_threads(executor)))
         self._executor = executor
         # Dask has imported cloudpickle, and its users expect lambdas to travel.
         pickler = pickle if isinstance(executor, ProcessPoolExecutor) else None
-        self._briefing = Briefing(
+        self._serialized = SerializedFetcher(
             self.fetcher, (pickler or sys.modules.get("cloudpickle", pickle)).dumps
         )
-        self._theirs: set[Future[Chunk | None]] = set()
-        self._is_first, self._is_dismissed = True, False
+        self._theirs: set[futures.Future[BatchGroup | None]] = set()
+        self._is_first, self._is_shut_down = True, False
 
-    def submit(self, steps: range) -> Promise[Chunk]:
+    def submit(self, steps: range) -> Future[BatchGroup]:
         future, self._is_first = self._send(steps, in_full=self._is_first), False
         return self._threads.submit(self._collect, future, steps)
 
-    def _send(self, steps: range, in_full: bool) -> "Future[Chunk | None]":
-        future = self._executor.submit(Errand(self._briefing, steps, in_full))
+    def _send(self, steps: range, in_full: bool) -> "futures.Future[BatchGroup | None]":
+        future = self._executor.submit(FetchTask(self._serialized, steps, in_full))
         self._theirs.add(future)
-        if self._is_dismissed:
+        if self._is_shut_down:
             future.cancel()
         return future
 
-    def _collect(self, future: "Future[Chunk | None]", steps: range) -> Chunk:
+    def _collect(self, future: "futures.Future[BatchGroup | None]", steps: range) -> BatchGroup:
         while (chunk := future.result()) is None:
             self._theirs.discard(future)
             future = self._send(steps, in_full=True)
@@ -85,11 +86,11 @@ class ExecutorCrew(Crew):
     def check(self) -> None:
         self.fetcher.dataset._check(read_elsewhere=True)  # no task can be sent to every worker
 
-    def dismiss(self) -> None:
-        self._is_dismissed = True
+    def shutdown(self) -> None:
+        self._is_shut_down = True
         for future in self._theirs.copy():
             future.cancel()
-        super().dismiss()
+        super().shutdown()
 
 
 def _dask_threads(executor: Executor) -> int:
@@ -104,22 +105,22 @@ def _owned(values: Any) -> Any:
     return values
 
 
-class ProcessCrew(Crew):
+class ProcessWorkers(ThreadWorkers):
     def __init__(
-        self, fetcher: Fetcher, handover: Handover, workers: int, pool: ProcessPool
+        self, fetcher: Fetcher, converter: OutputConverter, workers: int, pool: ProcessPool
     ) -> None:
-        super().__init__(fetcher, handover, LANES * workers)
+        super().__init__(fetcher, converter, CHANNELS * workers)
         self._pool = pool
         pool.check(fetcher.allocate)
         pool.passes.add(fetcher.name)
 
-    def make(self, steps: range) -> Chunk:
+    def make(self, steps: range) -> BatchGroup:
         return self._prepared(self._pool.fetch(self.fetcher, steps))
 
     def check(self) -> None:
         self._pool.check(self.fetcher.allocate)
 
-    def dismiss(self) -> None:
+    def shutdown(self) -> None:
         self._pool.passes.discard(self.fetcher.name)
         # Workers that are still busy would hold up the next pass, perhaps for ever.
         if not self._threads.stop() and not self._pool.passes:

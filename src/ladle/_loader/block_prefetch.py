@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ladle._arrays import Index
 from ladle._dataset.dataset import Dataset
 from ladle._errors import size_text
 from ladle._loader.backlog import Backlog
@@ -19,7 +20,6 @@ from ladle._order.blocks import Draws
 from ladle._order.epoch import EpochOrder
 from ladle._order.schedule import Schedule
 from ladle._processors import local_ranks
-from ladle._types import Index
 
 _SLICES = 8  # of a window, each announced at once
 _PACE = 2  # slices of the next window for each of this one, so that the last is let go in time
@@ -52,20 +52,20 @@ class _Plan(NamedTuple):
     is_whole: bool  # whether it covers every source of a mixture
 
 
-class Scout:
+class BlockPrefetcher:
     """The workers of a process share one."""
 
     def __init__(self, plan: _Plan) -> None:
         self._plan = plan
-        self._tours: dict[int, _Tour] = {}  # by process, since a fork copies no thread
+        self._tours: dict[int, _PrefetchState] = {}  # by process, since a fork copies no thread
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scout, (self._plan,)
+        return BlockPrefetcher, (self._plan,)
 
     @classmethod
-    def worth_sending(
+    def create(
         cls, order: EpochOrder, schedule: Schedule, dataset: Dataset, chunks: int, may_warn: bool
-    ) -> "Scout | None":
+    ) -> "BlockPrefetcher | None":
         """None if this machine wants too little of each block, or has no room for the windows."""
         count, period, row_bytes = schedule.usual_rows, schedule.size, dataset._row_bytes()
         lanes = _Lanes(schedule.own_first, count, math.gcd(period, order.lanes))
@@ -98,7 +98,7 @@ class Scout:
         Returns False if one of them was passed over, so that the read must look after itself.
         """
         if (tour := self._tours.get(os.getpid())) is None:
-            tour = self._tours.setdefault(os.getpid(), _Tour(self._plan, expect))
+            tour = self._tours.setdefault(os.getpid(), _PrefetchState(self._plan, expect))
         return tour.advance(first, last)
 
     def stop(self) -> None:
@@ -125,7 +125,7 @@ class _Progress:
     rest: int = 0  # bytes still to be passed over
 
 
-class _Tour:
+class _PrefetchState:
     """What one process has announced so far."""
 
     def __init__(self, plan: _Plan, expect: Expect) -> None:

@@ -9,37 +9,37 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import field_names
+from ladle._arrays import Array
+from ladle._columns.fields import Classes, common_classes
 from ladle._dataset.columns import Column
-from ladle._dataset.fields import Classes, common_classes
 from ladle._errors import DataError, list_text
-from ladle._formats.raw import Hints
-from ladle._opening.families import Families, Side, distinct, refuse_misaligned
+from ladle._formats.raw import OpenOptions
 from ladle._opening.listing import Listings, list_files
+from ladle._opening.pairing import FieldFiles, FileGroups, distinct, refuse_misaligned
 from ladle._opening.remote import Listed, Stores
 from ladle._opening.shards import Shard, pick, read_shard
 from ladle._opening.specs import is_item, items_of, spec_text
 from ladle._opening.stacking import Holders, Stack
 from ladle._storage.remote.urls import Url
-from ladle._types import Array
 
 Wanted = dict[str, str]  # each new name, with the name in the data
 _MANY_FIELDS, _KEPT_FIELDS = 16, 2**18
 
 
-class Assembly:
+class ColumnBuilder:
     """One call to open. `pads` says which fields, by their new names, may be of unequal rows."""
 
     def __init__(
         self,
-        hints: Hints,
+        open_options: OpenOptions,
         storage_options: Mapping[str, Any] | None = None,
         pads: Callable[[str], bool] = lambda name: False,
     ) -> None:
-        self.hints, self._pads, self._stores = hints, pads, Stores(storage_options)
+        self.open_options, self._pads, self._stores = open_options, pads, Stores(storage_options)
         self.holders = Holders()
         self.classes: Classes | None = None
         self.unequal: set[str] = set()  # fields whose column has a segment for each row
-        self.sides: list[Side] = []  # of every call to `columns`
+        self.sides: list[FieldFiles] = []  # of every call to `columns`
         # Many fields may name one archive, whose directory is as long as there are fields.
         self._archives: dict[tuple[object, ...], Shard] = {}
         self._listings: Listings = {}
@@ -52,7 +52,7 @@ class Assembly:
         stack = self._stacked(source, lambda shard: wanted, True, are_offsets)
         self.classes = common_classes(stack.classes)
         columns = stack.columns(spec_text(source))
-        self.sides.append(Side(next(iter(columns)), stack.shard_rows, not is_item(source)))
+        self.sides.append(FieldFiles(next(iter(columns)), stack.shard_rows, not is_item(source)))
         return columns
 
     def field_names(self, source: Any) -> list[str]:
@@ -64,20 +64,20 @@ class Assembly:
 
     def _listed(self, items: list[str | Url | Array], split_structured: bool) -> Iterator[Listed]:
         urls = [item for item in items if isinstance(item, Url)]
-        remote = self._stores.read(urls, self.hints, split_structured)
+        remote = self._stores.read(urls, self.open_options, split_structured)
         for item in items:
             yield remote[item] if isinstance(item, Url) else self._local(item, split_structured)
 
     def _local(self, item: str | Array, split_structured: bool) -> Listed:
         if isinstance(item, np.ndarray):
-            return Listed(None, [], [read_shard(item, self.hints, split_structured)])
-        paths = list_files(item, self.hints.dtype is not None, self._listings)
+            return Listed(None, [], [read_shard(item, self.open_options, split_structured)])
+        paths = list_files(item, self.open_options.dtype is not None, self._listings)
         folder = item if os.path.isdir(os.path.expanduser(item)) else None
         return Listed(folder, paths, (self._shard(path, split_structured) for path in paths))
 
     def _shard(self, path: str, split_structured: bool) -> Shard:
-        key = path, self.hints, split_structured
-        shard = self._archives.get(key) or read_shard(path, self.hints, split_structured)
+        key = path, self.open_options, split_structured
+        shard = self._archives.get(key) or read_shard(path, self.open_options, split_structured)
         if (
             len(shard.fields) > _MANY_FIELDS
             and len(self._archives) * len(shard.fields) < _KEPT_FIELDS
@@ -92,7 +92,7 @@ class Assembly:
         split_structured: bool,
         are_offsets: bool,
     ) -> Stack:
-        stack = Stack(self.holders, self.hints, self._pads, are_offsets)
+        stack = Stack(self.holders, self.open_options, self._pads, are_offsets)
         for folder, paths, shards in self._listed(items_of(spec), split_structured):
             all_bare = True
             for shard in shards:
@@ -101,10 +101,10 @@ class Assembly:
                 try:
                     stack.add(shard, picked)
                 except DataError as error:
-                    advice = Families(folder or "", paths).advice() if paths and all_bare else ""
+                    advice = FileGroups(folder or "", paths).advice() if paths and all_bare else ""
                     raise DataError(f"{error}{advice}") from None
             if folder and all_bare:
-                Families(folder, paths).refuse_mixture(dict(stack.shard_rows[-len(paths) :]))
+                FileGroups(folder, paths).refuse_mixture(dict(stack.shard_rows[-len(paths) :]))
         self.unequal.update(stack.unequal)
         return stack
 
@@ -114,14 +114,14 @@ class Assembly:
         if wanted is None or not self.sides:  # with offsets, there is a call for each field
             field_names(specs)
         columns: dict[str, Column] = {}
-        sides: list[Side] = []
+        sides: list[FieldFiles] = []
         for new_name, name in (wanted or {name: name for name in specs}).items():
             if name not in specs:
                 raise ValueError(f"fields= names {name!r}, but the dict has only {list(specs)}.")
             choose = functools.partial(only_field, field=name, new_name=new_name)
             stack = self._stacked(specs[name], choose, False, are_offsets)
             columns.update(stack.columns(spec_text(specs[name])))
-            sides.append(Side(name, stack.shard_rows, is_listed=not is_item(specs[name])))
+            sides.append(FieldFiles(name, stack.shard_rows, is_listed=not is_item(specs[name])))
         for one, other in itertools.combinations(distinct(sides), 2):
             refuse_misaligned(one, other)
         self.sides += sides

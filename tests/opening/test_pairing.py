@@ -6,7 +6,7 @@ import pytest
 from making import assert_same, numbered, write_shards
 
 import ladle
-from ladle._opening import assembly
+from ladle._opening import builder
 
 
 def write(folder, **rows):
@@ -89,8 +89,8 @@ def test_an_unclear_member_or_an_array_of_objects_is_refused(tmp_path):
 
 @pytest.mark.parametrize("place", [1, 150, 299])
 def test_many_fields_are_compared_in_few_pairs_and_any_odd_one_is_found(monkeypatch, place):
-    pairs, refuse = [], assembly.refuse_misaligned
-    monkeypatch.setattr(assembly, "refuse_misaligned", lambda *a: pairs.append(a) or refuse(*a))
+    pairs, refuse = [], builder.refuse_misaligned
+    monkeypatch.setattr(builder, "refuse_misaligned", lambda *a: pairs.append(a) or refuse(*a))
     fields = {f"f{n}": [numbered(2), numbered(3)] for n in range(300)}
     assert len(ladle.open(fields).fields) == 300
     with pytest.raises(ladle.DataError, match=f"'f{place}'"):
@@ -101,8 +101,8 @@ def test_many_fields_are_compared_in_few_pairs_and_any_odd_one_is_found(monkeypa
 def test_an_archive_that_many_fields_name_is_read_once(tmp_path, monkeypatch):
     fields = {f"f{n}": numbered(3) + n for n in range(100)}
     np.savez(tmp_path / "a.npz", **fields)
-    reads, read = [], assembly.read_shard
-    monkeypatch.setattr(assembly, "read_shard", lambda *a: reads.append(a) or read(*a))
+    reads, read = [], builder.read_shard
+    monkeypatch.setattr(builder, "read_shard", lambda *a: reads.append(a) or read(*a))
     assert_same(ladle.open(dict.fromkeys(fields, tmp_path / "a.npz"))[:], fields)
     assert len(reads) == 1
 

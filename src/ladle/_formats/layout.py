@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ladle._arrays import DType, Shape
 from ladle._errors import DataError
-from ladle._types import DType, Shape
 
-BARE = "data"  # the name of an array that has none of its own
+DEFAULT_FIELD = "data"  # the name of an array that has none of its own
 
 
 class Deflated(NamedTuple):

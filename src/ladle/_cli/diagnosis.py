@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ladle._cli.target import Target
+from ladle._cli.data_arguments import DataArguments
+from ladle._columns.fields import Field, RaggedField
 from ladle._dataset.columns import common_field
-from ladle._dataset.fields import Field, RaggedField
 from ladle._errors import DataError, list_text
-from ladle._opening.assembly import only_field
+from ladle._opening.builder import only_field
 from ladle._opening.listing import list_files
-from ladle._opening.shards import Piece, pick, read_shard, rows_in
-from ladle._opening.unequal import Padding
+from ladle._opening.ragged import Padding
+from ladle._opening.shards import Segment, pick, read_shard, rows_in
 
 
-class Kind(NamedTuple):
+class FileKind(NamedTuple):
     """Files whose rows agree."""
 
     fields: dict[str, Field]
@@ -28,21 +28,23 @@ class Kind(NamedTuple):
         )
 
 
-class Survey(NamedTuple):
+class Diagnosis(NamedTuple):
     paths: list[str]
-    kinds: list[Kind]
+    kinds: list[FileKind]
     faults: dict[str, str]  # by path
 
 
-def survey(target: Target) -> Survey:
-    found = Survey([], [], {})
+def diagnose(target: DataArguments) -> Diagnosis:
+    found = Diagnosis([], [], {})
     for field, specs in _entries(target):
-        paths = [p for spec in specs for p in list_files(spec, target.hints.dtype is not None)]
+        paths = [
+            p for spec in specs for p in list_files(spec, target.open_options.dtype is not None)
+        ]
         found.paths.extend(paths)
-        kinds: list[Kind] = []
+        kinds: list[FileKind] = []
         for path in paths:
             try:
-                shard = read_shard(path, target.hints, split_structured=field is None)
+                shard = read_shard(path, target.open_options, split_structured=field is None)
                 picked = pick(shard, target.wanted if field is None else only_field(shard, field))
                 _sort_into(kinds, path, picked, Padding(target.pad_value))
             except (DataError, OSError) as error:
@@ -55,7 +57,7 @@ def survey(target: Target) -> Survey:
     return found
 
 
-def _entries(target: Target) -> Iterator[tuple[str | None, list[str]]]:
+def _entries(target: DataArguments) -> Iterator[tuple[str | None, list[str]]]:
     if isinstance(target.source, list):
         yield None, target.source
     else:
@@ -64,7 +66,7 @@ def _entries(target: Target) -> Iterator[tuple[str | None, list[str]]]:
 
 
 def _sort_into(
-    kinds: list[Kind], path: str, picked: dict[str, list[Piece]], padding: Padding
+    kinds: list[FileKind], path: str, picked: dict[str, list[Segment]], padding: Padding
 ) -> None:
     if not (rows := rows_in(next(iter(picked.values())))):
         return
@@ -80,5 +82,5 @@ def _sort_into(
             fields[name] = RaggedField.shape_of(Field(first.dtype, first.shape[1:]))
     kind = next((kind for kind in kinds if kind.admits(fields)), None)
     if kind is None:
-        kinds.append(kind := Kind(fields, {}))
+        kinds.append(kind := FileKind(fields, {}))
     kind.rows[path] = rows

@@ -17,7 +17,7 @@ _PART = re.compile(
     "[xy]s?|(input|output|target|label|image|img|mask|feature|feat|source)s?"
     "|src|tgt|gt|noisy|clean|lr|hr"
 )
-_MOST_FAMILIES = 50
+_MAX_FAMILIES = 50
 
 
 def _words(path: str) -> list[str]:
@@ -43,7 +43,7 @@ def _numbers(key: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(int(word) for word in key if _DIGITS.fullmatch(word))
 
 
-class Side:
+class FieldFiles:
     """The files of one field, such as an entry of the dict given to open."""
 
     def __init__(self, field: str, shards: ShardRows, is_listed: bool) -> None:
@@ -58,21 +58,21 @@ class Side:
         return self._keys
 
 
-def distinct(sides: list[Side]) -> Iterable[Side]:
+def distinct(sides: list[FieldFiles]) -> Iterable[FieldFiles]:
     """The first of each set of sides that line up with each other, and with just the same others.
 
     Thousands of fields are then compared in a few pairs, and not in millions.
     """
     if len(sides) < 3:
         return sides
-    found: dict[object, Side] = {}
+    found: dict[object, FieldFiles] = {}
     for side in sides:
         rows = tuple(rows for _, rows in side.shards)
         found.setdefault((tuple(side.keys), rows, side.is_listed), side)
     return found.values()
 
 
-def refuse_misaligned(one: Side, other: Side) -> None:
+def refuse_misaligned(one: FieldFiles, other: FieldFiles) -> None:
     """Raises unless row i of one field plainly belongs with row i of the other."""
     refuse_misnamed(one, other)
     if len(one.shards) == len(other.shards) > 1:
@@ -90,7 +90,7 @@ def refuse_misaligned(one: Side, other: Side) -> None:
         )
 
 
-def refuse_misnamed(one: Side, other: Side) -> None:
+def refuse_misnamed(one: FieldFiles, other: FieldFiles) -> None:
     """Raises if the files' names show that one is missing or extra."""
     if len(one.shards) > 1 and len(other.shards) > 1:
         if len(one.shards) == len(other.shards):
@@ -100,7 +100,10 @@ def refuse_misnamed(one: Side, other: Side) -> None:
 
 
 def _refuse_unpaired(
-    one: Side, other: Side, keys: list[tuple[str, ...]], other_keys: list[tuple[str, ...]]
+    one: FieldFiles,
+    other: FieldFiles,
+    keys: list[tuple[str, ...]],
+    other_keys: list[tuple[str, ...]],
 ) -> None:
     # Lists may pair any names, but the same names in another order are a slip.
     by_name = not (one.is_listed and other.is_listed) or set(keys) == set(other_keys)
@@ -119,7 +122,7 @@ def _refuse_unpaired(
             )
 
 
-def _refuse_unequal_pairs(one: Side, other: Side) -> None:
+def _refuse_unequal_pairs(one: FieldFiles, other: FieldFiles) -> None:
     for shard, partner in zip(one.shards, other.shards, strict=True):
         if shard[1] != partner[1]:
             raise DataError(
@@ -130,7 +133,10 @@ def _refuse_unequal_pairs(one: Side, other: Side) -> None:
 
 
 def _refuse_gaps(
-    one: Side, other: Side, keys: list[tuple[str, ...]], other_keys: list[tuple[str, ...]]
+    one: FieldFiles,
+    other: FieldFiles,
+    keys: list[tuple[str, ...]],
+    other_keys: list[tuple[str, ...]],
 ) -> None:
     """Fields may be sharded differently, but a gap in the numbering looks like a lost file."""
     for side, side_keys in ((one, keys), (other, other_keys)):
@@ -144,7 +150,7 @@ def _refuse_gaps(
                 )
 
 
-class Families:
+class FileGroups:
     """A folder's files, grouped by their names with the numbers left out: X_*.npy, y_*.npy."""
 
     def __init__(self, folder: str, paths: list[str]) -> None:
@@ -155,7 +161,7 @@ class Families:
         for path in paths:
             pattern = _DIGITS.sub("*", glob.escape(path[len(self._root) :]))
             self._members.setdefault(pattern, []).append(path)
-        if len(self._members) > _MOST_FAMILIES:  # files with names of their own
+        if len(self._members) > _MAX_FAMILIES:  # files with names of their own
             self._members = {}
 
     def advice(self) -> str:
@@ -174,7 +180,7 @@ class Families:
         )
 
     def refuse_mixture(self, rows: dict[str, int]) -> None:
-        """Families whose rows agree would be served end to end, and nobody would notice."""
+        """FileGroups whose rows agree would be served end to end, and nobody would notice."""
         for one, other in itertools.combinations(self._members, 2):
             if self._look_like_fields(one, other, rows):
                 everything = os.path.join(glob.escape(self._root), "**", "*")

@@ -132,7 +132,7 @@ def test_a_block_shuffle_of_more_than_the_cache_holds_downloads_little_twice(sto
         return real(store, file, start, stop, size)
 
     monkeypatch.setattr(Store, "read", read)
-    monkeypatch.setattr(prefetch, "_CHUNK_STEPS", 2)
+    monkeypatch.setattr(prefetch, "_MAX_GROUP_STEPS", 2)
     sizes = {"block_size": 250, "window_size": 1000}
     assert_epoch(ladle.Loader(dataset, 100, shuffle="block", **sizes), rows)
     assert sum(asked) < 1.5 * rows.nbytes
@@ -142,7 +142,7 @@ def test_a_block_shuffle_of_more_than_the_cache_holds_downloads_little_twice(sto
 @pytest.mark.parametrize(("cap", "shuffle"), [(0, True), (1e6, "block"), (3e6, False), (9e6, True)])
 def test_data_streams_through_a_smaller_cache(stored, monkeypatch, cap, shuffle):
     monkeypatch.setenv("LADLE_CACHE_MAX_GB", str(cap / 1e9))
-    monkeypatch.setattr(overflow, "_MOST_BYTES", 8 * MIB)
+    monkeypatch.setattr(overflow, "_MAX_BYTES", 8 * MIB)
     url, rows = stored
 
     def stays_under_the_cap():

@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ladle._arrays import DType, Shape
 from ladle._dataset.arrays import ArraySource
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.ragged import RaggedSource
-from ladle._formats.raw import Hints
-from ladle._opening import checked_hints, describe
+from ladle._formats.raw import OpenOptions
+from ladle._opening import checked_options, describe
 from ladle._storage.remote.urls import is_url
-from ladle._types import DType, Shape
 
 
-class Target(NamedTuple):
+class DataArguments(NamedTuple):
     source: list[str] | dict[str, str]
     wanted: dict[str, str] | None
-    hints: Hints
+    open_options: OpenOptions
     pad_value: float | dict[str, float] | None
 
     @property
@@ -36,7 +36,7 @@ class Target(NamedTuple):
         return dataset
 
 
-def add_target(parser: argparse.ArgumentParser) -> None:
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths",
         nargs="+",
@@ -55,7 +55,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def target_of(arguments: argparse.Namespace) -> Target:
+def data_arguments(arguments: argparse.Namespace) -> DataArguments:
     paths = arguments.paths
     source: list[str] | dict[str, str] = paths
     if all(re.match(r"\w+=", path) and not os.path.exists(path.split(os.sep)[0]) for path in paths):
@@ -63,10 +63,10 @@ def target_of(arguments: argparse.Namespace) -> Target:
         if len(source) < len(paths):
             raise ValueError("Give each NAME=PATH once. Quote a glob, so that the shell leaves it.")
     wanted = {name: name for name in arguments.fields.split(",")} if arguments.fields else None
-    hints = checked_hints(arguments.dtype, arguments.shape, arguments.row_per_file)
-    if (padded := arguments.pad_value is not None) and not hints.row_per_file:
+    open_options = checked_options(arguments.dtype, arguments.shape, arguments.row_per_file)
+    if (padded := arguments.pad_value is not None) and not open_options.row_per_file:
         raise ValueError("--pad-value is for files that are one row each. Add --row-per-file.")
-    return Target(source, wanted, hints._replace(padded=padded), arguments.pad_value)
+    return DataArguments(source, wanted, open_options._replace(padded=padded), arguments.pad_value)
 
 
 # argparse names these functions in its messages.

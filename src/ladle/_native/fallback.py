@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ladle._arrays import Array, Index
 from ladle._grouping import groups
-from ladle._types import Array, Index
 
 # How a file is checked for changes: the last number of its stamp.
 CHECK_ALL, CHECK_SIZE, CHECK_ALWAYS = range(3)
@@ -24,7 +24,7 @@ _LOW_32 = np.uint64(0xFFFFFFFF)
 
 # A file's number or one of these two, and errno (0: the file changed).
 OUT_OF_BOUNDS, COLD = -1, -2
-Fault = tuple[int, int]
+ReadFailure = tuple[int, int]
 
 # How `gather` may write its outputs. The values never depend on it.
 COPY_METHODS = (
@@ -42,7 +42,7 @@ LONG_ROW = 1024
 TYPES = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "u4", "i4", "i8", "f4", "f8")))
 
 
-class PlainRecipe(NamedTuple):
+class KernelOps(NamedTuple):
     """What becomes of a row of planes x height x width pixels, each of `depth` values.
 
     Output pixel (y, x) is the row's (top + y, left + step * x), or zero if that lies outside. Then
@@ -66,10 +66,10 @@ class PlainRecipe(NamedTuple):
 
 
 # Starts, segments, row bytes, output, and perhaps a recipe.
-Column = tuple[Index, Index, int, Array] | tuple[Index, Index, int, Array, PlainRecipe]
+GatherRequest = tuple[Index, Index, int, Array] | tuple[Index, Index, int, Array, KernelOps]
 
 
-def stream(key: int | Array, positions: Array) -> Array:
+def splitmix64(key: int | Array, positions: Array) -> Array:
     """The outputs of SplitMix64, started from `key`, at these positions."""
     x: Array = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA) + np.asarray(
         key, np.uint64
@@ -89,7 +89,7 @@ def permute(values: Index, length: int, key: int, /) -> None:
     """Replace each value by its image under the permutation of range(length) that `key` picks."""
     if values.size and not 0 <= values.min() <= values.max() < length:
         raise ValueError("a value is out of range")
-    keys = stream(key, np.arange(_ROUNDS))
+    keys = splitmix64(key, np.arange(_ROUNDS))
     low_bits = (length - 1).bit_length() // 2
     bits, limit = np.uint64(low_bits), np.uint64(((length - 1) >> low_bits) + 1)
     walking = np.arange(len(values))
@@ -102,7 +102,7 @@ def permute(values: Index, length: int, key: int, /) -> None:
         walking = walking[values[walking] >= length]
 
 
-def deal(
+def expand_spans(
     spans: list[tuple[int, int, float]], key: int, positions: Index, seeds: Index, weights: Array, /
 ) -> None:
     """Spell out (first position, count, weight) spans, and give each position its seed."""
@@ -111,10 +111,10 @@ def deal(
         positions[at : at + count] = np.arange(first, first + count)
         weights[at : at + count] = weight
         at += count
-    seeds[:] = stream(key, positions) >> np.uint64(1)
+    seeds[:] = splitmix64(key, positions) >> np.uint64(1)
 
 
-def blend(positions: Index, sources: Index, phase_key: int, shuffle: bool, /) -> None:
+def mixture_rows(positions: Index, sources: Index, phase_key: int, shuffle: bool, /) -> None:
     """Replace each position in an epoch of a mixture by its row.
 
     A source is (positions an epoch, first row, rows, rows drawn in this cycle, cycle, key).
@@ -131,7 +131,7 @@ def blend(positions: Index, sources: Index, phase_key: int, shuffle: bool, /) ->
         elif len(slots):
             middle = (low + high) // 2
             all_, lower = starts[high] - starts[low], starts[middle] - starts[low]
-            line = turns * lower + stream(phase_key, np.array([middle])).item() % all_
+            line = turns * lower + splitmix64(phase_key, np.array([middle])).item() % all_
             before = line // all_
             is_lower = (line + lower) // all_ > before
             waiting.append((low, middle, slots[is_lower], before[is_lower]))
@@ -142,13 +142,15 @@ def _draw(source: Index, turns: Index, shuffle: bool) -> Index:
     _, first, length, drawn, cycle, key = source.view(np.uint64).tolist()
     laps, draws = np.divmod(turns + drawn, length)
     for lap, slots in groups(laps) if shuffle else ():
-        cycle_key = stream(key, np.array([(cycle + lap) % 2**64], np.uint64)).item()
+        cycle_key = splitmix64(key, np.array([(cycle + lap) % 2**64], np.uint64)).item()
         rows = draws[slots]
         if length > _SHORT:
             permute(rows, length, cycle_key)
         else:
             deck = list(range(length))
-            for place, number in enumerate(stream(cycle_key, np.arange(rows.max() + 1)).tolist()):
+            for place, number in enumerate(
+                splitmix64(cycle_key, np.arange(rows.max() + 1)).tolist()
+            ):
                 pick = place + ((number >> 32) * (length - place) >> 32)
                 deck[place], deck[pick] = deck[pick], deck[place]
             rows = np.array(deck)[rows]
@@ -171,24 +173,28 @@ def _block_row(position: int, length: int, key: int, block_size: int, window_siz
     lanes = min(window_size // block_size, length // block, 2**31)
     rounds, spare = divmod(length, lanes)
     last = rounds // block - 1
-    lane_key, block_key, round_key, shift_key, spare_key, turn = stream(key, np.arange(6)).tolist()
+    lane_key, block_key, round_key, shift_key, spare_key, turn = splitmix64(
+        key, np.arange(6)
+    ).tolist()
     round_, lane = divmod(position, lanes)
     if round_ == rounds:
         stratum, offset = ((_row_at(lane, spare, spare_key) + 1) * lanes - 1) // spare, rounds
     else:
         window = min(round_ // block, last)
-        stratum = _row_at(lane, lanes, stream(lane_key, np.array([window])).item())
+        stratum = _row_at(lane, lanes, splitmix64(lane_key, np.array([window])).item())
         slot, size = last, rounds - last * block
         if window < last:
             slot, size = _row_at((stratum + window) % last, last, block_key), block
         within = _row_at((round_ + lane) % size, size, round_key)
-        offset = (stream(shift_key, np.array([stratum])).item() + slot * block + within) % rounds
+        offset = (
+            splitmix64(shift_key, np.array([stratum])).item() + slot * block + within
+        ) % rounds
     return int((turn + stratum * rounds + stratum * spare // lanes + offset) % length)
 
 
 def _row_at(position: int, length: int, key: int) -> int:
     if length <= _SHORT:
-        return int(np.argsort(stream(key, np.arange(length)))[position])
+        return int(np.argsort(splitmix64(key, np.arange(length)))[position])
     permute(row := np.array([position]), length, key)
     return int(row[0])
 
@@ -198,16 +204,16 @@ def locate(starts: Index, values: Index, found: Index, /) -> None:
     found[:] = np.maximum(np.searchsorted(starts, values, side="right") - 1, 0)
 
 
-def used_bytes(rows: Array, count: int, pad: bytes, least: int, /) -> int:
+def used_bytes(rows: Array, count: int, pad: bytes, minimum: int, /) -> int:
     """Where the last item that is not `pad` ends, in any of `count` rows; or `least` if more."""
     if not rows.size:
-        return least
+        return minimum
     items = rows.reshape(-1).view(np.uint8).reshape(count, -1, len(pad))
     real = np.flatnonzero((items != np.frombuffer(pad, np.uint8)).any(axis=(0, 2)))
-    return max(least, (int(real.max(initial=-1)) + 1) * len(pad))
+    return max(minimum, (int(real.max(initial=-1)) + 1) * len(pad))
 
 
-def stitch(rows: Array, count: int, front: bytes, out: Array, /) -> None:
+def prepend_rows(rows: Array, count: int, front: bytes, out: Array, /) -> None:
     """Fill each of the `count` rows of `out` with `front`, and then as much of its row as fits."""
     if out.size:
         source, target = (
@@ -220,19 +226,19 @@ def stitch(rows: Array, count: int, front: bytes, out: Array, /) -> None:
 
 class _Files(NamedTuple):
     sources: tuple[bytes | memoryview, ...]
-    stamps: Index
+    file_versions: Index
     read: Array  # which of them have been read from
 
 
 def open_files(
-    sources: tuple[bytes | memoryview, ...], stamps: Index, may_map: bool, was_read: Array, /
+    sources: tuple[bytes | memoryview, ...], file_versions: Index, may_map: bool, was_read: Array, /
 ) -> Any:
     """A table of paths and buffers. A path's stamp is (size, mtime in ns, inode, check).
 
     Reads set a file's bool in `was_read`. The twin never maps, since Python cannot survive a mapped
     file that shrinks.
     """
-    return _Files(sources, stamps.reshape(-1, 4), was_read)
+    return _Files(sources, file_versions.reshape(-1, 4), was_read)
 
 
 def limit_mappings(files: Any, most: int, /) -> int:
@@ -245,17 +251,17 @@ def copy_methods() -> int:
     return 1
 
 
-def _is_same(found: os.stat_result, stamp: Index) -> bool:
-    size, mtime_ns, inode, check = stamp.tolist()
+def _is_same(found: os.stat_result, file_version: Index) -> bool:
+    size, mtime_ns, inode, check = file_version.tolist()
     unmoved = (found.st_mtime_ns - mtime_ns) % 2**64 == (found.st_ino - inode) % 2**64 == 0
     return bool(found.st_size == size and (check == CHECK_SIZE or unmoved))
 
 
-def sweep(files: Any, /) -> Fault | None:
+def check_unchanged(files: Any, /) -> ReadFailure | None:
     """Check that the files read so far, and those marked CHECK_ALWAYS, are as stamped."""
-    for file in np.flatnonzero(files.read | (files.stamps[:, 3] == CHECK_ALWAYS)).tolist():
+    for file in np.flatnonzero(files.read | (files.file_versions[:, 3] == CHECK_ALWAYS)).tolist():
         try:
-            if not _is_same(os.stat(files.sources[file]), files.stamps[file]):
+            if not _is_same(os.stat(files.sources[file]), files.file_versions[file]):
                 return file, 0
         except OSError as error:
             return file, error.errno or 0
@@ -263,14 +269,14 @@ def sweep(files: Any, /) -> Fault | None:
 
 
 def gather(
-    files: Any, index: Index, columns: list[Column], wary: bool, method: int = 0, /
-) -> Fault | None:
+    files: Any, index: Index, columns: list[GatherRequest], detect_cold: bool, method: int = 0, /
+) -> ReadFailure | None:
     """Copy the rows `index` of each column.
 
     Segment s is (file, offset, stride), and holds the rows from starts[s] up to starts[s + 1]. If
-    `wary`, it may give up with COLD on finding that it waits for a disk, as the twin never does.
+    `detect_cold`, it may give up with COLD on finding that it waits for a disk, as the twin never does.
     """
-    for starts, segments, row_bytes, out, *recipes in columns:
+    for starts, segments, row_bytes, out, *field_ops in columns:
         if not row_bytes or not len(index):
             continue
         if index.min() < starts[0] or index.max() >= starts[-1]:
@@ -279,44 +285,42 @@ def gather(
         file_of, offsets, strides = segments[found].T
         offsets = offsets + (index - starts[found]) * strides
         target = out.reshape(-1).view(np.uint8).reshape(len(index), -1)
-        rows = np.empty((len(index), row_bytes), np.uint8) if recipes else target
+        rows = np.empty((len(index), row_bytes), np.uint8) if field_ops else target
         places = np.arange(len(index)) * row_bytes
         ranges = np.column_stack([file_of, offsets, np.full(len(index), row_bytes), places])
-        if fault := copy(files, ranges, rows, wary):
+        if fault := copy(files, ranges, rows, detect_cold):
             return fault
-        for recipe in recipes:
-            target[:] = _cook(recipe, rows).reshape(len(index), -1).view(np.uint8)
-    return _sweep_if_few(files)
+        for ops in field_ops:
+            target[:] = _apply_ops(ops, rows).reshape(len(index), -1).view(np.uint8)
+    return _check_if_few(files)
 
 
-def _cook(recipe: PlainRecipe, rows: Array) -> Array:
-    shape = (len(rows), recipe.planes, recipe.height, recipe.width, recipe.depth, recipe.in_size)
+def _apply_ops(ops: KernelOps, rows: Array) -> Array:
+    shape = (len(rows), ops.planes, ops.height, ops.width, ops.depth, ops.in_size)
     values = rows.reshape(shape)
-    if recipe.geometry.size:
-        top, left, step = recipe.geometry.reshape(-1, 3).T[..., None, None]
-        y = top + np.arange(recipe.out_height)[:, None]
-        x = left + step * np.arange(recipe.out_width)
-        inside = (y >= 0) & (y < recipe.height) & (x >= 0) & (x < recipe.width)
+    if ops.geometry.size:
+        top, left, step = ops.geometry.reshape(-1, 3).T[..., None, None]
+        y = top + np.arange(ops.out_height)[:, None]
+        x = left + step * np.arange(ops.out_width)
+        inside = (y >= 0) & (y < ops.height) & (x >= 0) & (x < ops.width)
         each = np.arange(len(rows))[:, None, None]
-        picked = (
-            values[each, :, y % recipe.height, x % recipe.width] * inside[..., None, None, None]
-        )
+        picked = values[each, :, y % ops.height, x % ops.width] * inside[..., None, None, None]
         values = np.ascontiguousarray(np.moveaxis(picked, 3, 1))
-    if recipe.in_type == recipe.out_type and not recipe.mean.size:
+    if ops.in_type == ops.out_type and not ops.mean.size:
         return values
-    values = values.view(TYPES[recipe.in_type])[..., 0]
+    values = values.view(TYPES[ops.in_type])[..., 0]
     with np.errstate(all="ignore"):
-        if recipe.mean.size:
-            channel = np.arange(recipe.depth)
-            if recipe.depth == 1:
-                channel = np.arange(recipe.planes)[:, None, None, None] % len(recipe.mean)
-            centred, std = values - recipe.mean[channel], recipe.std[channel]
+        if ops.mean.size:
+            channel = np.arange(ops.depth)
+            if ops.depth == 1:
+                channel = np.arange(ops.planes)[:, None, None, None] % len(ops.mean)
+            centred, std = values - ops.mean[channel], ops.std[channel]
             values = centred * (1 / std) if values.dtype == np.uint8 else centred / std
-        return np.ascontiguousarray(values, TYPES[recipe.out_type])
+        return np.ascontiguousarray(values, TYPES[ops.out_type])
 
 
-def copy(files: Any, ranges: Index, out: Array, wary: bool, /) -> Fault | None:
-    """Fill `out` from ranges of (file, offset, bytes, place in `out`). `wary` is as in gather."""
+def copy(files: Any, ranges: Index, out: Array, detect_cold: bool, /) -> ReadFailure | None:
+    """Fill `out` from ranges of (file, offset, bytes, place in `out`). `detect_cold` is as in gather."""
     target = out.reshape(-1).view(np.uint8)
     for file, own in _by_file(ranges):
         if not _are_inside(files, file, own).all() or not (
@@ -327,7 +331,7 @@ def copy(files: Any, ranges: Index, out: Array, wary: bool, /) -> Fault | None:
             _copy_buffer(np.frombuffer(source, np.uint8), own, target)
         elif fault := _copy_file(files, file, own, target):
             return fault
-    return _sweep_if_few(files)
+    return _check_if_few(files)
 
 
 def advise(files: Any, ranges: Index, wanted: bool, /) -> None:
@@ -346,7 +350,7 @@ def advise(files: Any, ranges: Index, wanted: bool, /) -> None:
                         os.posix_fadvise(stream.fileno(), at, min(step, offset + size - at), advice)
 
 
-def load(files: Any, extents: Index, /) -> None:
+def load_huge_pages(files: Any, extents: Index, /) -> None:
     """Read aligned extents of 2 MiB as huge pages.
 
     It may do nothing, as the twin does, so `advise` must follow.
@@ -361,7 +365,7 @@ def _are_inside(files: _Files, file: int, ranges: Index) -> Array:
     if not 0 <= file < len(files.sources):
         return np.zeros(len(ranges), bool)
     source = files.sources[file]
-    size = source.nbytes if isinstance(source, memoryview) else files.stamps[file, 0]
+    size = source.nbytes if isinstance(source, memoryview) else files.file_versions[file, 0]
     _, offsets, sizes, _ = ranges.T
     return np.asarray((offsets >= 0) & (sizes >= 0) & (offsets <= size - sizes))
 
@@ -373,7 +377,7 @@ def _copy_buffer(data: Array, ranges: Index, target: Array) -> None:
         windows(target, size, writeable=True)[places] = windows(data, size)[offsets]
 
 
-def _copy_file(files: _Files, file: int, ranges: Index, target: Array) -> Fault | None:
+def _copy_file(files: _Files, file: int, ranges: Index, target: Array) -> ReadFailure | None:
     view = target.data
     try:
         with io.BufferedReader(io.FileIO(bytes(files.sources[file])), _SMALL_READ) as stream:
@@ -381,7 +385,7 @@ def _copy_file(files: _Files, file: int, ranges: Index, target: Array) -> Fault 
                 stream.seek(offset)
                 if stream.readinto(view[place : place + size]) != size:
                     return file, 0
-            if not _is_same(os.fstat(stream.fileno()), files.stamps[file]):
+            if not _is_same(os.fstat(stream.fileno()), files.file_versions[file]):
                 return file, 0
             files.read[file] = True
             return None
@@ -389,5 +393,5 @@ def _copy_file(files: _Files, file: int, ranges: Index, target: Array) -> Fault 
         return file, error.errno or 0
 
 
-def _sweep_if_few(files: _Files) -> Fault | None:
-    return sweep(files) if len(files.sources) <= _FEW_FILES else None
+def _check_if_few(files: _Files) -> ReadFailure | None:
+    return check_unchanged(files) if len(files.sources) <= _FEW_FILES else None

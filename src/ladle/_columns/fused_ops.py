@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ladle._dataset.fields import Field, field_bytes
-from ladle._native.twin import TYPES, PlainRecipe
-from ladle._storage.ranges import cook
-from ladle._types import Allocate, Array, Batch, DType, Index
+from ladle._arrays import Allocate, Array, Batch, DType, Index
+from ladle._columns.fields import Field, field_bytes
+from ladle._native.fallback import TYPES, KernelOps
+from ladle._storage.ranges import apply_ops
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _NO_GEOMETRY, _NO_SCALE = np.empty(0, np.int64), np.empty(0, np.float64)
 
 
-class Recipe(NamedTuple):
+class FusedOps(NamedTuple):
     """Moves pixels, then converts values. Each method returns the recipe with one more change, or
     None if one copy cannot make them all. A recipe that is still empty takes any change."""
 
@@ -27,7 +27,7 @@ class Recipe(NamedTuple):
     is_cropped: bool = False
 
     @classmethod
-    def empty(cls, field: Field) -> "Recipe":
+    def empty(cls, field: Field) -> "FusedOps":
         return cls(field, field)
 
     def _geometry(self, rows: int) -> Index:
@@ -42,7 +42,7 @@ class Recipe(NamedTuple):
 
     def cropped(
         self, top: Index, left: Index, size: tuple[int, int], pads: bool, channels_last: bool
-    ) -> "Recipe | None":
+    ) -> "FusedOps | None":
         # Padding is zeros from beyond the stored row, which are then scaled like any pixel.
         if not self._can_move(channels_last) or (pads and (self.scaling or self.is_cropped)):
             return None
@@ -51,9 +51,9 @@ class Recipe(NamedTuple):
         geometry[:, 1] += geometry[:, 2] * left
         shape, axis = self.result.shape, height_axis(self.result, channels_last)
         result = Field(self.result.dtype, (*shape[:axis], *size, *shape[axis + 2 :]))
-        return Recipe(self.stored, result, geometry, self.scaling, channels_last, True)
+        return FusedOps(self.stored, result, geometry, self.scaling, channels_last, True)
 
-    def flipped(self, which: Array, channels_last: bool) -> "Recipe | None":
+    def flipped(self, which: Array, channels_last: bool) -> "FusedOps | None":
         if not self._can_move(channels_last):
             return None
         geometry = self._geometry(len(which))
@@ -62,19 +62,19 @@ class Recipe(NamedTuple):
         geometry[:, 2] *= 1 - 2 * which
         return self._replace(geometry=geometry, channels_last=channels_last)
 
-    def scaled(self, mean: Array, std: Array, channels_last: bool) -> "Recipe | None":
+    def scaled(self, mean: Array, std: Array, channels_last: bool) -> "FusedOps | None":
         # The kernel starts from the stored values, so a cast before it must have changed none.
         stored, result = self.stored.dtype, self.result.dtype
         if self.scaling or not np.can_cast(stored, result):
             return None
-        recipe = self._replace(result=Field(_FLOAT32, self.result.shape), scaling=(mean, std))
+        ops = self._replace(result=Field(_FLOAT32, self.result.shape), scaling=(mean, std))
         if len(mean) == 1:
-            return recipe
-        if self.geometry is not None and not recipe._can_move(channels_last):
+            return ops
+        if self.geometry is not None and not ops._can_move(channels_last):
             return None
-        return recipe._replace(channels_last=channels_last)
+        return ops._replace(channels_last=channels_last)
 
-    def cast(self, dtype: DType) -> "Recipe | None":
+    def cast(self, dtype: DType) -> "FusedOps | None":
         if dtype == self.result.dtype:
             return self
         if self.scaling or self.result.dtype != self.stored.dtype:
@@ -96,7 +96,7 @@ class Recipe(NamedTuple):
         )
         return known or not self._converts
 
-    def plain(self) -> PlainRecipe:
+    def plain(self) -> KernelOps:
         shape, (mean, std) = self.stored.shape, self.scaling or (_NO_SCALE, _NO_SCALE)
         last = bool(self.channels_last)
         if self.geometry is not None:
@@ -117,7 +117,7 @@ class Recipe(NamedTuple):
         in_type, out_type = map(TYPES.index, dtypes) if self._converts else (0, 0)
         geometry = _NO_GEOMETRY if self.geometry is None else self.geometry
         sizes = dtypes[0].itemsize, dtypes[1].itemsize
-        return PlainRecipe(planes, *sides, *sizes, in_type, out_type, geometry, mean, std)
+        return KernelOps(planes, *sides, *sizes, in_type, out_type, geometry, mean, std)
 
     def apply(self, values: Array, allocate: Allocate) -> Array:
         """For rows that are in memory already. They are left as they are."""
@@ -131,7 +131,7 @@ class Recipe(NamedTuple):
             return values
         stored = np.ascontiguousarray(values, self.stored.dtype).reshape(-1).view(np.uint8)
         out = allocate(shape, self.result.dtype)
-        cook(stored, field_bytes(self.stored), self.plain(), out)
+        apply_ops(stored, field_bytes(self.stored), self.plain(), out)
         return out
 
 
@@ -144,5 +144,5 @@ def channel_axis(field: Field, channels_last: bool) -> int:
     return len(field.shape) - 1 if channels_last else max(len(field.shape) - 3, 0)
 
 
-def apply_recipes(batch: Batch, recipes: Mapping[str, Recipe], allocate: Allocate) -> Batch:
-    return batch | {name: recipe.apply(batch[name], allocate) for name, recipe in recipes.items()}
+def apply_all_ops(batch: Batch, field_ops: Mapping[str, FusedOps], allocate: Allocate) -> Batch:
+    return batch | {name: ops.apply(batch[name], allocate) for name, ops in field_ops.items()}

@@ -1,0 +1,1 @@
+"""Columns: from row numbers to the values of one field."""

@@ -1,0 +1,1 @@
+"""Worker back ends: threads, processes or an Executor."""
