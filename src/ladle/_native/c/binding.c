@@ -34,8 +34,8 @@ static PyObject *none_unless_error(void) {
     Py_RETURN_NONE;
 }
 
-static PyObject *report(int failed, ladle_fault fault) {
-    return failed ? Py_BuildValue("Li", (long long)fault.file, fault.error) : none_unless_error();
+static PyObject *report(int failed, ladle_failure failure) {
+    return failed ? Py_BuildValue("Li", (long long)failure.file, failure.error) : none_unless_error();
 }
 
 static PyObject *permute(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -57,7 +57,7 @@ static PyObject *permute(PyObject *Py_UNUSED(module), PyObject *args) {
     return none_unless_error();
 }
 
-static PyObject *deal(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *expand_spans(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *spans;
     unsigned long long key;
     Py_buffer positions, seeds, weights;
@@ -74,7 +74,7 @@ static PyObject *deal(PyObject *Py_UNUSED(module), PyObject *args) {
         ok = PyArg_ParseTuple(PyList_GetItem(spans, i), "LLf", &first, &count, &weight) &&
              require(count >= 0 && count <= room - at, "the spans overflow the outputs");
         if (!ok) break;
-        ladle_deal(first, count, weight, key, (int64_t *)positions.buf + at,
+        ladle_expand_span(first, count, weight, key, (int64_t *)positions.buf + at,
                    (int64_t *)seeds.buf + at, (float *)weights.buf + at);
         at += count;
     }
@@ -85,7 +85,7 @@ static PyObject *deal(PyObject *Py_UNUSED(module), PyObject *args) {
     return none_unless_error();
 }
 
-static PyObject *blend(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *mixture_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer positions, sources;
     unsigned long long key;
     int shuffle;
@@ -94,7 +94,7 @@ static PyObject *blend(PyObject *Py_UNUSED(module), PyObject *args) {
     if (require(count >= 0 && words(&sources) % 6 == 0, "bad buffer sizes")) {
         PyThreadState *thread = release_for(count);
         const int ok =
-            ladle_blend(positions.buf, count, sources.buf, words(&sources) / 6, key, shuffle);
+            ladle_mixture_rows(positions.buf, count, sources.buf, words(&sources) / 6, key, shuffle);
         reacquire(thread);
         require(ok, "a value is out of range");
     }
@@ -159,7 +159,7 @@ static PyObject *used_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
     return ok ? PyLong_FromLongLong(used) : NULL;
 }
 
-static PyObject *stitch(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *prepend_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer rows, front, out;
     long long count;
     if (!PyArg_ParseTuple(args, "y*Ly*w*", &rows, &count, &front, &out)) return NULL;
@@ -169,7 +169,7 @@ static PyObject *stitch(PyObject *Py_UNUSED(module), PyObject *args) {
                     front.len <= out_bytes && out_bytes - front.len <= row_bytes,
                 "bad buffer sizes")) {
         PyThreadState *thread = release_for(out.len / BYTES_A_VALUE);
-        ladle_stitch(rows.buf, count, row_bytes, front.buf, front.len, out.buf, out_bytes);
+        ladle_prepend_rows(rows.buf, count, row_bytes, front.buf, front.len, out.buf, out_bytes);
         reacquire(thread);
     }
     PyBuffer_Release(&rows);
@@ -193,13 +193,13 @@ static void close_files(PyObject *capsule) {
     PyMem_Free(self);
 }
 
-static int describe(ladle_file *file, PyObject *source, const int64_t *stamp, int may_map) {
+static int describe(ladle_file *file, PyObject *source, const int64_t *version, int may_map) {
     if (PyBytes_Check(source)) {
         file->path = PyBytes_AsString(source);
-        file->size = stamp[0];
-        file->mtime_ns = stamp[1];
-        file->inode = stamp[2];
-        file->check = (char)stamp[3];
+        file->size = version[0];
+        file->mtime_ns = version[1];
+        file->inode = version[2];
+        file->check = (char)version[3];
         file->state = may_map ? FILE_UNTRIED : FILE_UNMAPPED;
         return require(file->size >= 0, "a size is negative");
     }
@@ -216,24 +216,24 @@ static int describe(ladle_file *file, PyObject *source, const int64_t *stamp, in
 
 static PyObject *open_files(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *sources, *capsule = NULL;
-    Py_buffer stamps, was_read;
+    Py_buffer versions, was_read;
     int may_map;
-    if (!PyArg_ParseTuple(args, "O!y*pw*", &PyTuple_Type, &sources, &stamps, &may_map, &was_read))
+    if (!PyArg_ParseTuple(args, "O!y*pw*", &PyTuple_Type, &sources, &versions, &may_map, &was_read))
         return NULL;
     const Py_ssize_t count = PyTuple_Size(sources);
     handle *self = PyMem_Calloc(1, sizeof *self);
     ladle_file *files = PyMem_Calloc((size_t)count, sizeof *files);
     if (!self || !files) PyErr_NoMemory();
     int ok = self && files &&
-             require(words(&stamps) == count * 4 && was_read.len == count, "bad buffer sizes");
+             require(words(&versions) == count * 4 && was_read.len == count, "bad buffer sizes");
     for (Py_ssize_t i = 0; ok && i < count; i++)
-        ok = describe(files + i, PyTuple_GetItem(sources, i), (int64_t *)stamps.buf + 4 * i,
+        ok = describe(files + i, PyTuple_GetItem(sources, i), (int64_t *)versions.buf + 4 * i,
                       may_map);
     if (ok) capsule = PyCapsule_New(self, CAPSULE, close_files);
     if (capsule) {
         self->table.files = files;
         self->table.count = count;
-        self->table.most_mappings = count;
+        self->table.max_mappings = count;
         self->table.was_read = was_read.buf;
         self->was_read = was_read;
         self->sources = Py_NewRef(sources);
@@ -242,7 +242,7 @@ static PyObject *open_files(PyObject *Py_UNUSED(module), PyObject *args) {
         PyMem_Free(files);
         PyMem_Free(self);
     }
-    PyBuffer_Release(&stamps);
+    PyBuffer_Release(&versions);
     return capsule;
 }
 
@@ -252,7 +252,7 @@ static PyObject *limit_mappings(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "OL", &capsule, &most)) return NULL;
     handle *self = PyCapsule_GetPointer(capsule, CAPSULE);
     if (!self) return NULL;
-    self->table.most_mappings = most;
+    self->table.max_mappings = most;
     return PyLong_FromLongLong(self->table.mappings);
 }
 
@@ -260,53 +260,53 @@ static PyObject *copy_methods(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
     return PyLong_FromLong(ladle_copy_methods());
 }
 
-static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *capsule) {
+static PyObject *check_unchanged(PyObject *Py_UNUSED(module), PyObject *capsule) {
     handle *self = PyCapsule_GetPointer(capsule, CAPSULE);
     if (!self) return NULL;
-    ladle_fault fault = {0, 0};
+    ladle_failure failure = {0, 0};
     int failed;
     Py_BEGIN_ALLOW_THREADS
-    failed = ladle_files_sweep(&self->table, 1, &fault);
+    failed = ladle_check_unchanged(&self->table, 1, &failure);
     Py_END_ALLOW_THREADS
-    return report(failed, fault);
+    return report(failed, failure);
 }
 
 enum { STARTS, SEGMENTS, OUT, GEOMETRY, MEAN, STD, BUFFERS };
 
 typedef struct {
     Py_buffer buffers[BUFFERS];
-    ladle_recipe recipe;
+    ladle_ops ops;
 } column_parts;
 
-static int parse_recipe(PyObject *tuple, int64_t rows, column_parts *parts, ladle_column *column) {
+static int parse_ops(PyObject *tuple, int64_t rows, column_parts *parts, ladle_column *column) {
     Py_buffer *held = parts->buffers;
     long long n[8];
     int in_type, out_type;
     if (!PyArg_ParseTuple(tuple, "LLLLLLLLiiy*y*y*", n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6,
                           n + 7, &in_type, &out_type, held + GEOMETRY, held + MEAN, held + STD))
         return 0;
-    parts->recipe = (ladle_recipe){
+    parts->ops = (ladle_ops){
         n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], in_type, out_type,
         held[GEOMETRY].len || !rows ? held[GEOMETRY].buf : NULL,
         held[MEAN].buf, held[STD].buf, held[MEAN].len / 8,
     };
-    column->recipe = &parts->recipe;
+    column->ops = &parts->ops;
     return require((!held[GEOMETRY].len || words(held + GEOMETRY) == 3 * rows) &&
                        words(held + MEAN) >= 0 && words(held + MEAN) == words(held + STD) &&
-                       ladle_recipe_is_valid(column->recipe, column->row_bytes, &column->out_bytes),
-                   "a recipe does not fit its column");
+                       ladle_ops_are_valid(column->ops, column->row_bytes, &column->out_bytes),
+                   "a ops does not fit its column");
 }
 
 static int parse_column(PyObject *tuple, int64_t rows, column_parts *parts, ladle_column *column) {
     Py_buffer *held = parts->buffers;
-    PyObject *recipe = NULL;
+    PyObject *ops = NULL;
     long long row_bytes;
     if (!PyArg_ParseTuple(tuple, "y*y*Lw*|O!", held + STARTS, held + SEGMENTS, &row_bytes,
-                          held + OUT, &PyTuple_Type, &recipe))
+                          held + OUT, &PyTuple_Type, &ops))
         return 0;
     *column = (ladle_column){held[STARTS].buf, held[SEGMENTS].buf, words(held + STARTS) - 1,
                              row_bytes, row_bytes, held[OUT].buf, NULL};
-    if (recipe && !parse_recipe(recipe, rows, parts, column)) return 0;
+    if (ops && !parse_ops(ops, rows, parts, column)) return 0;
     int64_t bytes;
     return require(column->segment_count > 0 && row_bytes >= 0 &&
                        words(held + SEGMENTS) == 3 * column->segment_count &&
@@ -317,8 +317,8 @@ static int parse_column(PyObject *tuple, int64_t rows, column_parts *parts, ladl
 static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule, *list;
     Py_buffer index;
-    int wary, method = COPY_PLAIN;
-    if (!PyArg_ParseTuple(args, "Oy*O!p|i", &capsule, &index, &PyList_Type, &list, &wary, &method))
+    int detect_cold, method = COPY_PLAIN;
+    if (!PyArg_ParseTuple(args, "Oy*O!p|i", &capsule, &index, &PyList_Type, &list, &detect_cold, &method))
         return NULL;
     const Py_ssize_t count = PyList_Size(list);
     const int64_t rows = words(&index);
@@ -331,11 +331,11 @@ static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
     int failed = 0;
     for (Py_ssize_t i = 0; ok && i < count; i++)
         ok = parse_column(PyList_GetItem(list, i), rows, held + i, columns + i);
-    ladle_fault fault = {0, 0};
+    ladle_failure failure = {0, 0};
     if (ok) {
         ladle_guard_install();
         Py_BEGIN_ALLOW_THREADS
-        failed = ladle_gather(&self->table, index.buf, rows, columns, count, wary, method, &fault);
+        failed = ladle_gather(&self->table, index.buf, rows, columns, count, detect_cold, method, &failure);
         Py_END_ALLOW_THREADS
     }
     for (Py_ssize_t i = 0; held && i < count; i++) /* releasing an unfilled buffer does nothing */
@@ -343,7 +343,7 @@ static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
     PyBuffer_Release(&index);
     PyMem_Free(columns);
     PyMem_Free(held);
-    return report(failed, fault);
+    return report(failed, failure);
 }
 
 /* The table, if `ranges` holds whole ones. */
@@ -355,20 +355,20 @@ static ladle_files *table_for(PyObject *capsule, const Py_buffer *ranges) {
 static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule;
     Py_buffer ranges, out;
-    int wary;
-    if (!PyArg_ParseTuple(args, "Oy*w*p", &capsule, &ranges, &out, &wary)) return NULL;
+    int detect_cold;
+    if (!PyArg_ParseTuple(args, "Oy*w*p", &capsule, &ranges, &out, &detect_cold)) return NULL;
     ladle_files *table = table_for(capsule, &ranges);
-    ladle_fault fault = {0, 0};
+    ladle_failure failure = {0, 0};
     int failed = 0;
     if (table) {
         ladle_guard_install();
         Py_BEGIN_ALLOW_THREADS
-        failed = ladle_copy(table, ranges.buf, words(&ranges) / 4, out.buf, out.len, wary, &fault);
+        failed = ladle_copy(table, ranges.buf, words(&ranges) / 4, out.buf, out.len, detect_cold, &failure);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&ranges);
     PyBuffer_Release(&out);
-    return report(failed, fault);
+    return report(failed, failure);
 }
 
 static PyObject *advise(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -386,14 +386,14 @@ static PyObject *advise(PyObject *Py_UNUSED(module), PyObject *args) {
     return none_unless_error();
 }
 
-static PyObject *load(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *load_huge_pages(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule;
     Py_buffer extents;
     if (!PyArg_ParseTuple(args, "Oy*", &capsule, &extents)) return NULL;
     ladle_files *table = table_for(capsule, &extents);
     if (table) {
         Py_BEGIN_ALLOW_THREADS
-        ladle_load(table, extents.buf, words(&extents) / 4);
+        ladle_load_huge_pages(table, extents.buf, words(&extents) / 4);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&extents);
@@ -402,20 +402,20 @@ static PyObject *load(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"permute", permute, METH_VARARGS, NULL},
-    {"expand_spans", deal, METH_VARARGS, NULL},
-    {"mixture_rows", blend, METH_VARARGS, NULL},
+    {"expand_spans", expand_spans, METH_VARARGS, NULL},
+    {"mixture_rows", mixture_rows, METH_VARARGS, NULL},
     {"block_rows", block_rows, METH_VARARGS, NULL},
     {"locate", locate, METH_VARARGS, NULL},
     {"used_bytes", used_bytes, METH_VARARGS, NULL},
-    {"prepend_rows", stitch, METH_VARARGS, NULL},
+    {"prepend_rows", prepend_rows, METH_VARARGS, NULL},
     {"open_files", open_files, METH_VARARGS, NULL},
     {"limit_mappings", limit_mappings, METH_VARARGS, NULL},
     {"copy_methods", copy_methods, METH_NOARGS, NULL},
-    {"check_unchanged", sweep, METH_O, NULL},
+    {"check_unchanged", check_unchanged, METH_O, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"copy", copy, METH_VARARGS, NULL},
     {"advise", advise, METH_VARARGS, NULL},
-    {"load_huge_pages", load, METH_VARARGS, NULL},
+    {"load_huge_pages", load_huge_pages, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -12,7 +12,7 @@ static int64_t row_at(int64_t position, int64_t length, uint64_t key) {
     uint64_t hashes[SHORT];
     uint16_t sizes[BINS] = {0}, rows[SHORT];
     for (int64_t row = 0; row < length; row++)
-        sizes[(hashes[row] = ladle_stream(key, (uint64_t)row)) >> 56]++;
+        sizes[(hashes[row] = ladle_splitmix64(key, (uint64_t)row)) >> 56]++;
     uint64_t bin = 0;
     while (position >= sizes[bin]) position -= sizes[bin++];
     int count = 0;
@@ -36,17 +36,17 @@ int64_t ladle_block_row(int64_t position, int64_t length, uint64_t key, int64_t 
     int64_t stratum;
     uint64_t offset = (uint64_t)rounds;
     if (round == rounds) {
-        stratum = ((row_at(lane, spare, ladle_stream(key, SPARE_KEY)) + 1) * lanes - 1) / spare;
+        stratum = ((row_at(lane, spare, ladle_splitmix64(key, SPARE_KEY)) + 1) * lanes - 1) / spare;
     } else {
         const int64_t window = round / block < last ? round / block : last;
-        stratum = row_at(lane, lanes, ladle_stream(ladle_stream(key, LANE_KEY), (uint64_t)window));
+        stratum = row_at(lane, lanes, ladle_splitmix64(ladle_splitmix64(key, LANE_KEY), (uint64_t)window));
         const int64_t size = window < last ? block : rounds - last * block;
         const int64_t slot = window < last
-            ? row_at((stratum + window) % last, last, ladle_stream(key, BLOCK_KEY)) : last;
-        const int64_t within = row_at((round + lane) % size, size, ladle_stream(key, ROUND_KEY));
-        const uint64_t shift = ladle_stream(ladle_stream(key, SHIFT_KEY), (uint64_t)stratum);
+            ? row_at((stratum + window) % last, last, ladle_splitmix64(key, BLOCK_KEY)) : last;
+        const int64_t within = row_at((round + lane) % size, size, ladle_splitmix64(key, ROUND_KEY));
+        const uint64_t shift = ladle_splitmix64(ladle_splitmix64(key, SHIFT_KEY), (uint64_t)stratum);
         offset = (shift % (uint64_t)rounds + (uint64_t)(slot * block + within)) % (uint64_t)rounds;
     }
     const uint64_t first = (uint64_t)(stratum * rounds + stratum * spare / lanes);
-    return (int64_t)((ladle_stream(key, TURN) % (uint64_t)length + first + offset) % (uint64_t)length);
+    return (int64_t)((ladle_splitmix64(key, TURN) % (uint64_t)length + first + offset) % (uint64_t)length);
 }

@@ -14,10 +14,10 @@
 #endif
 
 enum {
-    MOST_MAPPINGS = 50000,   /* of all tables. Linux allows a process 65,530. */
+    MAX_MAPPINGS = 50000,   /* of all tables. Linux allows a process 65,530. */
     FEW_FILES = 8,           /* up to here, every read is followed by a sweep */
-    REST_PER_SWEEP = 100,    /* beyond, sweeps take one part in this many of the time */
-    SWEEP_SHARE = 128,       /* files that a thread takes at a time */
+    CHECK_PERIOD = 100,    /* beyond, sweeps take one part in this many of the time */
+    CHECK_BATCH = 128,       /* files that a thread takes at a time */
     BLOCK = 4096,
 };
 
@@ -39,8 +39,8 @@ static int is_same(const ladle_file *file, const struct stat *found) {
            (nanoseconds(found->st_mtim) == file->mtime_ns && (int64_t)found->st_ino == file->inode);
 }
 
-static int fail(ladle_fault *fault, int64_t file, int error) {
-    *fault = (ladle_fault){file, error};
+static int fail(ladle_failure *failure, int64_t file, int error) {
+    *failure = (ladle_failure){file, error};
     return -1;
 }
 
@@ -70,7 +70,7 @@ static int place_sentinel(ladle_file *file, int fd) {
 /* Whatever goes wrong, the file stays FILE_UNMAPPED, and the plain read that follows says why.
  * Over a limit it stays FILE_UNTRIED, since there may be room later. */
 void ladle_file_map(ladle_files *table, ladle_file *file) {
-    if (mappings >= MOST_MAPPINGS || table->mappings >= table->most_mappings) return;
+    if (mappings >= MAX_MAPPINGS || table->mappings >= table->max_mappings) return;
     int untried = FILE_UNTRIED;
     if (!atomic_compare_exchange_strong(&file->state, &untried, FILE_UNMAPPED)) return;
     if (file->size == 0) return;
@@ -107,33 +107,33 @@ int64_t ladle_file_at(const ladle_files *table, const void *address) {
             (uintptr_t)address - (uintptr_t)file->base < (uintptr_t)file->size)
             return i;
     }
-    return FAULT_BOUNDS;
+    return FAILURE_BOUNDS;
 }
 
 /* The check comes after the reads, so that it vouches for them. */
-static int close_reader(ladle_files *table, ladle_reader *reader, ladle_fault *fault) {
+static int close_reader(ladle_files *table, ladle_open_file *reader, ladle_failure *failure) {
     if (reader->fd < 0) return 0;
     struct stat found;
     const int error = fstat(reader->fd, &found) ? errno : 0;
     close(reader->fd);
     reader->fd = -1;
     if (error || !is_same(&table->files[reader->file], &found))
-        return fail(fault, reader->file, error);
+        return fail(failure, reader->file, error);
     if (!table->was_read[reader->file]) table->was_read[reader->file] = 1;
     return 0;
 }
 
 int ladle_file_read(ladle_files *table, int64_t file, int64_t offset, int64_t bytes, char *out,
-                    ladle_reader *reader, ladle_fault *fault) {
+                    ladle_open_file *reader, ladle_failure *failure) {
     if (reader->fd < 0 || reader->file != file) {
-        if (close_reader(table, reader, fault)) return -1;
-        *reader = (ladle_reader){ladle_file_open(&table->files[file]), file};
-        if (reader->fd < 0) return fail(fault, file, errno);
+        if (close_reader(table, reader, failure)) return -1;
+        *reader = (ladle_open_file){ladle_file_open(&table->files[file]), file};
+        if (reader->fd < 0) return fail(failure, file, errno);
     }
     for (int64_t done = 0; done < bytes;) {
         const ssize_t got = pread(reader->fd, out + done, (size_t)(bytes - done), offset + done);
         if (got > 0) done += got;
-        else if (got == 0 || errno != EINTR) return fail(fault, file, got ? errno : 0);
+        else if (got == 0 || errno != EINTR) return fail(failure, file, got ? errno : 0);
     }
     return 0;
 }
@@ -142,13 +142,13 @@ typedef struct {
     const ladle_files *table;
     _Atomic int64_t next, checked, changed;
     int error;
-} sweep;
+} change_check;
 
-static void *sweep_some(void *argument) {
-    sweep *work = argument;
+static void *check_some(void *argument) {
+    change_check *work = argument;
     const int64_t count = work->table->count;
-    for (int64_t first; (first = atomic_fetch_add(&work->next, SWEEP_SHARE)) < count;)
-        for (int64_t i = first; i < count && i < first + SWEEP_SHARE && work->changed < 0; i++) {
+    for (int64_t first; (first = atomic_fetch_add(&work->next, CHECK_BATCH)) < count;)
+        for (int64_t i = first; i < count && i < first + CHECK_BATCH && work->changed < 0; i++) {
             const ladle_file *file = &work->table->files[i];
             if (!file->path || (!work->table->was_read[i] && file->check != CHECK_ALWAYS)) continue;
             struct stat found;
@@ -161,23 +161,23 @@ static void *sweep_some(void *argument) {
 }
 
 /* Checks the files that have been read from, and those that are only watched. */
-int ladle_files_sweep(ladle_files *table, int force, ladle_fault *fault) {
+int ladle_check_unchanged(ladle_files *table, int force, ladle_failure *failure) {
     const int64_t start = ladle_now();
-    if (!force && start < table->next_sweep_ns) return 0;
-    sweep work = {table, 0, 0, -1, 0};
+    if (!force && start < table->next_check_ns) return 0;
+    change_check work = {table, 0, 0, -1, 0};
     /* A sweep is forced at each end of a pass, when the consumer waits and the workers are idle. */
-    ladle_together(sweep_some, &work, force ? table->count / (4 * SWEEP_SHARE) : 1);
+    ladle_parallel(check_some, &work, force ? table->count / (4 * CHECK_BATCH) : 1);
     if (work.changed >= 0) {
-        table->next_sweep_ns = 0;
-        return fail(fault, work.changed, work.error);
+        table->next_check_ns = 0;
+        return fail(failure, work.changed, work.error);
     }
     if (table->count > FEW_FILES && work.checked)
-        table->next_sweep_ns = start + (ladle_now() - start) * REST_PER_SWEEP;
+        table->next_check_ns = start + (ladle_now() - start) * CHECK_PERIOD;
     return 0;
 }
 
-int ladle_files_finish(ladle_files *table, ladle_reader *reader, int failed, ladle_fault *fault) {
-    if (!failed) return close_reader(table, reader, fault) ? -1 : ladle_files_sweep(table, 0, fault);
+int ladle_files_finish(ladle_files *table, ladle_open_file *reader, int failed, ladle_failure *failure) {
+    if (!failed) return close_reader(table, reader, failure) ? -1 : ladle_check_unchanged(table, 0, failure);
     if (reader->fd >= 0) close(reader->fd);
     return -1;
 }

@@ -2,11 +2,11 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "stream.h"
+#include "streaming.h"
 
 enum {
-    BLOCK = WATCHED_ROWS,
-    AHEAD = 16,
+    BLOCK = COLD_CHECK_ROWS,
+    PREFETCH_ROWS = 16,
     SHORT_ROW = 8 * LINE,
     LONG_ROW = 16 * LINE,
     NEAR_BYTES = 4096,      /* the processor finds a longer row's later lines by itself */
@@ -32,13 +32,13 @@ typedef struct {
     const int64_t *index;
     int64_t count;
     const ladle_column *column;
-    const uint32_t *route; /* or NULL, for the order of the index */
+    const uint32_t *visit_order; /* or NULL, for the order of the index */
     ladle_copy_method method;
     void *scratch;
-    char *stored_row; /* where a row that is not mapped waits for its recipe */
-    ladle_reader reader;
-    ladle_fault *fault;
-    ladle_watch watch;
+    char *stored_row; /* where a row that is not mapped waits for its ops */
+    ladle_open_file reader;
+    ladle_failure *failure;
+    ladle_cold_detector detector;
     int failed;
 } job;
 
@@ -51,7 +51,7 @@ typedef struct {
 } copies;
 
 static int out_of_bounds(job *work) {
-    *work->fault = (ladle_fault){FAULT_BOUNDS, 0};
+    *work->failure = (ladle_failure){FAILURE_BOUNDS, 0};
     return -1;
 }
 
@@ -61,12 +61,12 @@ static int resolve(job *work, int64_t at, int count, copies *rows) {
     const int64_t bytes = column->row_bytes;
     int64_t slot[BLOCK], index[BLOCK], found[BLOCK], ends[2] = {INT64_MAX, INT64_MIN}, within[2];
     for (int i = 0; i < count; i++) {
-        slot[i] = work->route ? work->route[at + i] : at + i;
+        slot[i] = work->visit_order ? work->visit_order[at + i] : at + i;
         index[i] = work->index[slot[i]];
         ends[0] = index[i] < ends[0] ? index[i] : ends[0];
         ends[1] = index[i] > ends[1] ? index[i] : ends[1];
     }
-    /* Along a route, a block's rows lie in few of the segments. */
+    /* Along a visit_order, a block's rows lie in few of the segments. */
     ladle_locate(column->starts, column->segment_count, ends, 2, within);
     ladle_locate(column->starts + within[0], within[1] - within[0] + 1, index, count, found);
     int kept = 0;
@@ -91,17 +91,17 @@ static int resolve(job *work, int64_t at, int count, copies *rows) {
         }
         char *to = column->out + slot[i] * column->out_bytes;
         if (ladle_file_read(work->table, segment->file, offset, bytes,
-                            column->recipe ? work->stored_row : to, &work->reader, work->fault))
+                            column->ops ? work->stored_row : to, &work->reader, work->failure))
             return -1;
-        if (column->recipe)
-            ladle_cook(column->recipe, slot[i], work->stored_row, to, work->scratch,
+        if (column->ops)
+            ladle_apply_ops(column->ops, slot[i], work->stored_row, to, work->scratch,
                        work->method != COPY_PLAIN);
     }
     rows->count = kept;
     return 0;
 }
 
-typedef enum { PLAIN, STREAMED, COOKED } row_copy;
+typedef enum { PLAIN, STREAMED, WITH_OPS } row_copy;
 
 /* The second-level cache can wait for more lines at once than the first. */
 INLINE void prefetch(const char *line, int to_l2) {
@@ -117,74 +117,74 @@ INLINE void prefetch_row(const char *row, int64_t bytes, int to_l2) {
 
 /* Each row costs a walk of the page tables, so later rows are requested while this one is copied.
  * Returns a file that has been cut, or NULL. */
-INLINE const ladle_file *copy_ahead(const job *work, const copies *rows, int64_t bytes,
+INLINE const ladle_file *copy_with_prefetch(const job *work, const copies *rows, int64_t bytes,
                                     row_copy how) {
     const ladle_column *column = work->column;
     const int interleaves = bytes >= LONG_ROW && work->method >= COPY_PREFETCH_L2;
     const int non_temporal = work->method == COPY_PREFETCH_NON_TEMPORAL;
-    const int group = work->method == COPY_PREFETCH_L2 ? MOST_ABREAST / 2 : MOST_ABREAST;
-    const int abreast = interleaves ? rows->count & -group : 0;
-    const int to_l2 = bytes < LONG_ROW && how != COOKED && work->method >= COPY_PREFETCH_L2;
-    for (int i = -AHEAD; i < rows->count; i++) {
-        if (i + AHEAD < rows->count) {
-            if (to_l2) prefetch_row(rows->from[i + AHEAD], bytes, 1);
-            else prefetch_row(rows->from[i + AHEAD], bytes, 0);
+    const int group = work->method == COPY_PREFETCH_L2 ? MAX_INTERLEAVED / 2 : MAX_INTERLEAVED;
+    const int interleaved = interleaves ? rows->count & -group : 0;
+    const int to_l2 = bytes < LONG_ROW && how != WITH_OPS && work->method >= COPY_PREFETCH_L2;
+    for (int i = -PREFETCH_ROWS; i < rows->count; i++) {
+        if (i + PREFETCH_ROWS < rows->count) {
+            if (to_l2) prefetch_row(rows->from[i + PREFETCH_ROWS], bytes, 1);
+            else prefetch_row(rows->from[i + PREFETCH_ROWS], bytes, 0);
         }
         if (i < 0) continue;
         const char *from = rows->from[i];
         char *to = column->out + rows->slot[i] * column->out_bytes;
-        if (how == COOKED && i + 1 < rows->count && bytes <= NEAR_BYTES)
+        if (how == WITH_OPS && i + 1 < rows->count && bytes <= NEAR_BYTES)
             for (int64_t at = LINE; at < bytes; at += LINE) __builtin_prefetch(rows->from[i + 1] + at);
         if (how == PLAIN) memcpy(to, from, (size_t)bytes);
-        else if (how == COOKED)
-            ladle_cook(column->recipe, rows->slot[i], from, to, work->scratch,
+        else if (how == WITH_OPS)
+            ladle_apply_ops(column->ops, rows->slot[i], from, to, work->scratch,
                        work->method != COPY_PLAIN);
         else if (bytes < LONG_ROW) streaming_copy_lines(to, from, bytes);
-        else if (i >= abreast) streaming_copy(to, from, bytes);
+        else if (i >= interleaved) streaming_copy(to, from, bytes);
         else if (!(i & (group - 1))) {
-            char *places[MOST_ABREAST];
+            char *places[MAX_INTERLEAVED];
             for (int j = 0; j < group; j++) places[j] = column->out + rows->slot[i + j] * bytes;
-            const int next = i + group < abreast ? group : 0;
-            streaming_copy_abreast(places, rows->from + i, bytes, group, next, non_temporal);
+            const int next = i + group < interleaved ? group : 0;
+            streaming_copy_interleaved(places, rows->from + i, bytes, group, next, non_temporal);
         }
-        if (ladle_row_was_cut(rows->file[i], from, bytes)) return rows->file[i];
+        if (ladle_row_was_truncated(rows->file[i], from, bytes)) return rows->file[i];
     }
     return NULL;
 }
 
-AVX2 static const ladle_file *copy_past_cache(const job *work, const copies *rows) {
-    return copy_ahead(work, rows, work->column->row_bytes, STREAMED);
+AVX2 static const ladle_file *copy_streaming(const job *work, const copies *rows) {
+    return copy_with_prefetch(work, rows, work->column->row_bytes, STREAMED);
 }
 
 static const ladle_file *copy(const job *work, const copies *rows) {
     const int64_t bytes = work->column->row_bytes;
-    if (work->column->recipe) return copy_ahead(work, rows, bytes, COOKED);
+    if (work->column->ops) return copy_with_prefetch(work, rows, bytes, WITH_OPS);
     switch (bytes) { /* a constant size turns memcpy into one move */
-    case 1: return copy_ahead(work, rows, 1, PLAIN);
-    case 2: return copy_ahead(work, rows, 2, PLAIN);
-    case 4: return copy_ahead(work, rows, 4, PLAIN);
-    case 8: return copy_ahead(work, rows, 8, PLAIN);
+    case 1: return copy_with_prefetch(work, rows, 1, PLAIN);
+    case 2: return copy_with_prefetch(work, rows, 2, PLAIN);
+    case 4: return copy_with_prefetch(work, rows, 4, PLAIN);
+    case 8: return copy_with_prefetch(work, rows, 8, PLAIN);
     }
     const int whole_lines = ((uintptr_t)work->column->out | (uintptr_t)bytes) % LINE == 0;
     if (work->method != COPY_PLAIN && (whole_lines || bytes >= LONG_ROW))
-        return copy_past_cache(work, rows);
-    return copy_ahead(work, rows, bytes, PLAIN);
+        return copy_streaming(work, rows);
+    return copy_with_prefetch(work, rows, bytes, PLAIN);
 }
 
 static void gather_column(void *argument) {
     job *work = argument;
     copies rows;
-    const int64_t fitting = (WATCHED_BYTES / work->column->row_bytes / MOST_ABREAST + 1) * MOST_ABREAST;
+    const int64_t fitting = (COLD_CHECK_BYTES / work->column->row_bytes / MAX_INTERLEAVED + 1) * MAX_INTERLEAVED;
     const int step = fitting < BLOCK ? (int)fitting : BLOCK;
     for (int64_t at = 0; at < work->count; at += step) {
         const int count = work->count - at < step ? (int)(work->count - at) : step;
         if (resolve(work, at, count, &rows)) return;
         const ladle_file *cut = copy(work, &rows);
         if (cut) {
-            *work->fault = (ladle_fault){cut - work->table->files, 0};
+            *work->failure = (ladle_failure){cut - work->table->files, 0};
             return;
         }
-        if (ladle_watch_look(&work->watch, work->fault)) return;
+        if (ladle_check_cold(&work->detector, work->failure)) return;
     }
     work->failed = 0;
 }
@@ -192,29 +192,29 @@ static void gather_column(void *argument) {
 int ladle_copy_methods(void) { return can_stream() ? COPY_METHODS : 1; }
 
 int ladle_gather(ladle_files *table, const int64_t *index, int64_t count,
-                 const ladle_column *columns, int64_t column_count, int wary,
-                 ladle_copy_method method, ladle_fault *fault) {
-    job work = {.table = table, .index = index, .count = count, .reader = {-1, -1}, .fault = fault,
-                .watch = ladle_watch_start(wary), .method = can_stream() ? method : COPY_PLAIN};
-    uint32_t *route = NULL;
+                 const ladle_column *columns, int64_t column_count, int detect_cold,
+                 ladle_copy_method method, ladle_failure *failure) {
+    job work = {.table = table, .index = index, .count = count, .reader = {-1, -1}, .failure = failure,
+                .detector = ladle_cold_detector_start(detect_cold), .method = can_stream() ? method : COPY_PLAIN};
+    uint32_t *visit_order = NULL;
     for (int64_t c = 0; c < column_count && !work.failed; c++) {
         const ladle_column *column = work.column = columns + c;
         if (!column->row_bytes) continue;
-        const int is_short = column->row_bytes < LONG_ROW && !column->recipe;
-        if (is_short && !route) route = ladle_route(index, count, column->row_bytes);
-        work.route = is_short ? route : NULL;
-        work.scratch = column->recipe ? ladle_recipe_scratch(column->recipe) : NULL;
-        work.stored_row = column->recipe ? malloc((size_t)column->row_bytes) : NULL;
+        const int is_short = column->row_bytes < LONG_ROW && !column->ops;
+        if (is_short && !visit_order) visit_order = ladle_visit_order(index, count, column->row_bytes);
+        work.visit_order = is_short ? visit_order : NULL;
+        work.scratch = column->ops ? ladle_ops_scratch(column->ops) : NULL;
+        work.stored_row = column->ops ? malloc((size_t)column->row_bytes) : NULL;
         work.failed = 1;
-        *fault = (ladle_fault){FAULT_BOUNDS, ENOMEM};
-        if (!column->recipe || (work.scratch && work.stored_row)) {
+        *failure = (ladle_failure){FAILURE_BOUNDS, ENOMEM};
+        if (!column->ops || (work.scratch && work.stored_row)) {
             const void *address = ladle_guarded(gather_column, &work);
-            if (address) *fault = (ladle_fault){ladle_file_at(table, address), 0};
+            if (address) *failure = (ladle_failure){ladle_file_at(table, address), 0};
         }
         free(work.scratch);
         free(work.stored_row);
     }
-    free(route);
+    free(visit_order);
     end_streaming();
-    return ladle_files_finish(table, &work.reader, work.failed, fault);
+    return ladle_files_finish(table, &work.reader, work.failed, failure);
 }

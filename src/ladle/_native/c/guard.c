@@ -4,7 +4,7 @@
 
 #include "kernel.h"
 
-static _Thread_local sigjmp_buf *volatile landing;
+static _Thread_local sigjmp_buf *volatile jump_target;
 static _Thread_local const void *volatile fault_address;
 static _Thread_local volatile int forwarding;
 static struct sigaction previous;
@@ -16,9 +16,9 @@ static void die(void) {
 
 static void on_bus_error(int number, siginfo_t *info, void *context) {
     const int is_fault = info->si_code > 0; /* not sent by kill or raise */
-    if (is_fault && landing) {
+    if (is_fault && jump_target) {
         fault_address = info->si_addr;
-        siglongjmp(*landing, 1);
+        siglongjmp(*jump_target, 1);
     }
     /* The previous handler may have had ours as its own previous one, or may have been switched
      * off since. Either would loop for ever: by calling us back, or by mending nothing. */
@@ -49,10 +49,10 @@ const void *ladle_guarded(void (*work)(void *), void *argument) {
     fault_address = NULL;
     /* SA_NODEFER leaves the signal mask alone, so it need not be saved. */
     if (!sigsetjmp(here, 0)) {
-        landing = &here;
+        jump_target = &here;
         work(argument);
     }
-    landing = NULL;
+    jump_target = NULL;
     const void *address = fault_address;
     fault_address = NULL;
     return address;

@@ -25,7 +25,7 @@
 /* order.c */
 
 /* SplitMix64's output at a position. */
-INLINE uint64_t ladle_stream(uint64_t key, uint64_t position) {
+INLINE uint64_t ladle_splitmix64(uint64_t key, uint64_t position) {
     uint64_t x = key + UINT64_C(0x9E3779B97F4A7C15) * (position + 1);
     x = (x ^ (x >> 30)) * UINT64_C(0xBF58476D1CE4E5B9);
     x = (x ^ (x >> 27)) * UINT64_C(0x94D049BB133111EB);
@@ -33,7 +33,7 @@ INLINE uint64_t ladle_stream(uint64_t key, uint64_t position) {
 }
 
 void ladle_permute(int64_t *values, int64_t count, int64_t length, uint64_t key);
-void ladle_deal(int64_t first, int64_t count, float weight, uint64_t key, int64_t *positions,
+void ladle_expand_span(int64_t first, int64_t count, float weight, uint64_t key, int64_t *positions,
                 int64_t *seeds, float *weights);
 
 /* blocks.c */
@@ -42,7 +42,7 @@ void ladle_deal(int64_t first, int64_t count, float weight, uint64_t key, int64_
 int64_t ladle_block_row(int64_t position, int64_t length, uint64_t key, int64_t block_size,
                         int64_t window_size);
 
-/* blend.c */
+/* mixture.c */
 
 typedef struct {
     int64_t count, first, length, drawn;
@@ -50,7 +50,7 @@ typedef struct {
 } ladle_source;
 
 /* Returns 0 if a position or a source is out of range, or memory has run out. */
-int ladle_blend(int64_t *positions, int64_t count, const ladle_source *, int64_t source_count,
+int ladle_mixture_rows(int64_t *positions, int64_t count, const ladle_source *, int64_t source_count,
                 uint64_t phase_key, int shuffle);
 
 /* files.c */
@@ -61,7 +61,7 @@ enum { CHECK_ALL, CHECK_SIZE, CHECK_ALWAYS };
 typedef struct {
     const char *base; /* valid once state is FILE_MAPPED or FILE_BUFFER */
     int64_t size;
-    const char *sentinel; /* see ladle_row_was_cut */
+    const char *sentinel; /* see ladle_row_was_truncated */
     _Atomic int state;
     char sentinel_value;
     char check;
@@ -73,29 +73,29 @@ typedef struct {
     ladle_file *files;
     int64_t count;
     _Atomic char *was_read; /* for each file. The caller owns it, so tables can share it. */
-    _Atomic int64_t next_sweep_ns;
-    _Atomic int64_t mappings, most_mappings;
+    _Atomic int64_t next_check_ns;
+    _Atomic int64_t mappings, max_mappings;
 } ladle_files;
 
 /* What stopped a read. */
-enum { FAULT_BOUNDS = -1, FAULT_COLD = -2 };
+enum { FAILURE_BOUNDS = -1, FAILURE_COLD = -2 };
 typedef struct {
     int64_t file; /* or one of the two above */
     int error;    /* errno, or 0 if the file is no longer the one described */
-} ladle_fault;
+} ladle_failure;
 
 /* The one descriptor that a call keeps while it reads files that are not mapped. */
 typedef struct {
     int fd;
     int64_t file;
-} ladle_reader;
+} ladle_open_file;
 
-/* These return 0, or -1 after filling in the fault. */
+/* These return 0, or -1 after filling in the failure. */
 int ladle_file_read(ladle_files *, int64_t file, int64_t offset, int64_t bytes, char *out,
-                    ladle_reader *, ladle_fault *);
-int ladle_files_sweep(ladle_files *, int force, ladle_fault *);
+                    ladle_open_file *, ladle_failure *);
+int ladle_check_unchanged(ladle_files *, int force, ladle_failure *);
 /* Ends a call that read: closes its descriptor and, unless it has failed, checks the files. */
-int ladle_files_finish(ladle_files *, ladle_reader *, int failed, ladle_fault *);
+int ladle_files_finish(ladle_files *, ladle_open_file *, int failed, ladle_failure *);
 
 int64_t ladle_now(void);
 int ladle_file_open(const ladle_file *);
@@ -105,31 +105,31 @@ void ladle_files_unmap(ladle_files *);
 
 /* The rest of a shrunken file's last page reads as zeros, without a signal. The sentinel is the
  * last byte of the file's final page that was not zero, so any cut that changes a value either
- * clears the sentinel or makes reading it fault. Only rows that end in zero are suspect. */
-INLINE int ladle_row_was_cut(const ladle_file *file, const char *row, int64_t bytes) {
+ * clears the sentinel or makes reading it failure. Only rows that end in zero are suspect. */
+INLINE int ladle_row_was_truncated(const ladle_file *file, const char *row, int64_t bytes) {
     return !((const volatile char *)row)[bytes - 1] && file->sentinel &&
            *(const volatile char *)file->sentinel != file->sentinel_value;
 }
 
-/* watch.c */
+/* cold.c */
 
 /* Notices that a copy waits for a disk, at almost no cost while it does not. */
 typedef struct {
-    int wary;
+    int detect_cold;
     long disk_activity;
-    int64_t looked_ns;
-} ladle_watch;
+    int64_t checked_ns;
+} ladle_cold_detector;
 
-enum { WATCHED_BYTES = 1 << 20, WATCHED_ROWS = 256 }; /* the most to copy between two looks */
+enum { COLD_CHECK_BYTES = 1 << 20, COLD_CHECK_ROWS = 256 }; /* the most to copy between two looks */
 
-ladle_watch ladle_watch_start(int wary);
-/* Returns 0, or -1 after setting the fault to FAULT_COLD. */
-int ladle_watch_look(ladle_watch *, ladle_fault *);
+ladle_cold_detector ladle_cold_detector_start(int detect_cold);
+/* Returns 0, or -1 after setting the failure to FAILURE_COLD. */
+int ladle_check_cold(ladle_cold_detector *, ladle_failure *);
 
-/* together.c */
+/* parallel.c */
 
 /* Runs work(argument) on this thread and on others, up to `count` in all, and waits for them. */
-void ladle_together(void *(*work)(void *), void *argument, int64_t count);
+void ladle_parallel(void *(*work)(void *), void *argument, int64_t count);
 
 /* guard.c */
 
@@ -138,29 +138,29 @@ const void *ladle_guarded(void (*work)(void *), void *argument);
 /* Puts the guard's handler in front of any other. Calls must not overlap. */
 void ladle_guard_install(void);
 
-/* recipe.c */
+/* fused_ops.c */
 
 /* What becomes of a row on its way to the output. A row is planes x height x width pixels, each of
- * depth values. See twin.py for the meaning of each part. */
+ * depth values. See fallback.py for the meaning of each part. */
 typedef struct {
     int64_t planes, height, width, depth, out_height, out_width, in_size, out_size;
     int in_type, out_type;   /* places in ladle's list of types; unused if they are equal */
     const int64_t *geometry; /* top, left and step for each row, or NULL */
     const double *mean, *std;
     int64_t channels; /* the length of mean and std; 0 if there are none */
-} ladle_recipe;
+} ladle_ops;
 
-int ladle_recipe_is_valid(const ladle_recipe *, int64_t row_bytes, int64_t *out_bytes);
-/* Working memory for ladle_cook, to be freed by the caller. NULL if there is none to be had. */
-void *ladle_recipe_scratch(const ladle_recipe *);
-void ladle_cook(const ladle_recipe *, int64_t row, const char *from, char *to, void *scratch,
+int ladle_ops_are_valid(const ladle_ops *, int64_t row_bytes, int64_t *out_bytes);
+/* Working memory for ladle_apply_ops, to be freed by the caller. NULL if there is none to be had. */
+void *ladle_ops_scratch(const ladle_ops *);
+void ladle_apply_ops(const ladle_ops *, int64_t row, const char *from, char *to, void *scratch,
                 int streaming);
 
-/* route.c */
+/* visit_order.c */
 
 /* The places in `index`, roughly by rising row, for the caller to free. NULL if the given order is
  * as good, or memory has run out. Needs row_bytes > 0. */
-uint32_t *ladle_route(const int64_t *index, int64_t count, int64_t row_bytes);
+uint32_t *ladle_visit_order(const int64_t *index, int64_t count, int64_t row_bytes);
 
 /* gather.c */
 
@@ -174,11 +174,11 @@ typedef struct {
     const ladle_segment *segments;
     int64_t segment_count, row_bytes, out_bytes;
     char *out;
-    const ladle_recipe *recipe; /* NULL for a plain copy */
+    const ladle_ops *ops; /* NULL for a plain copy */
 } ladle_column;
 
 /* Ways to copy rows. Processors differ in which is fastest, so the caller measures them.
- * The same order as COPY_METHODS in twin.py. */
+ * The same order as COPY_METHODS in fallback.py. */
 typedef enum {
     COPY_PLAIN,
     COPY_STREAMING,
@@ -193,7 +193,7 @@ int ladle_copy_methods(void);
 void ladle_locate(const int64_t *starts, int64_t start_count, const int64_t *values,
                   int64_t count, int64_t *found);
 int ladle_gather(ladle_files *, const int64_t *index, int64_t count, const ladle_column *columns,
-                 int64_t column_count, int wary, ladle_copy_method, ladle_fault *);
+                 int64_t column_count, int detect_cold, ladle_copy_method, ladle_failure *);
 
 /* ranges.c */
 
@@ -207,18 +207,18 @@ INLINE int ladle_range_is_inside(const ladle_files *table, const ladle_range *ra
 }
 
 int ladle_copy(ladle_files *, const ladle_range *, int64_t count, char *out, int64_t out_bytes,
-               int wary, ladle_fault *);
+               int detect_cold, ladle_failure *);
 void ladle_advise(ladle_files *, const ladle_range *, int64_t count, int wanted);
 
 /* sequences.c */
 
 int64_t ladle_used_bytes(const char *rows, int64_t count, int64_t row_bytes, const char *pad,
                          int64_t item, int64_t used);
-void ladle_stitch(const char *rows, int64_t count, int64_t row_bytes, const char *front,
+void ladle_prepend_rows(const char *rows, int64_t count, int64_t row_bytes, const char *front,
                   int64_t front_bytes, char *out, int64_t out_bytes);
 
-/* extents.c */
+/* huge_pages.c */
 
-void ladle_load(ladle_files *, const ladle_range *extents, int64_t count);
+void ladle_load_huge_pages(ladle_files *, const ladle_range *extents, int64_t count);
 
 #endif

@@ -3,7 +3,7 @@
 #ifndef LADLE_NORMALIZE_H
 #define LADLE_NORMALIZE_H
 
-#include "stream.h"
+#include "streaming.h"
 
 /* The byte nearest the mean, then a scale and a shift, each as a sum. The high parts have so few
  * bits that they round nothing. */

@@ -15,7 +15,7 @@ INLINE uint32_t scramble(uint32_t x, uint64_t key) {
     return ((x ^ (x >> 15)) + (uint32_t)(key >> 32)) * UINT32_C(0x85EBCA6B);
 }
 
-INLINE void encipher(const network *net, int64_t *values, int count) {
+INLINE void feistel(const network *net, int64_t *values, int count) {
     uint32_t high[LANES], low[LANES];
     const uint32_t bits = net->low_bits, limit = net->high_limit;
     for (int i = 0; i < count; i++) {
@@ -36,9 +36,9 @@ INLINE void encipher(const network *net, int64_t *values, int count) {
 INLINE void permute_all(const network *net, int64_t *values, int64_t count, int64_t length) {
     for (int64_t at = 0; at < count; at += LANES) {
         const int lanes = count - at < LANES ? (int)(count - at) : LANES;
-        encipher(net, values + at, lanes);
+        feistel(net, values + at, lanes);
         for (int i = 0; i < lanes; i++)
-            while (values[at + i] >= length) encipher(net, values + at + i, 1);
+            while (values[at + i] >= length) feistel(net, values + at + i, 1);
     }
 }
 
@@ -50,18 +50,18 @@ VECTORISED(permute, permute_all,
 void ladle_permute(int64_t *values, int64_t count, int64_t length, uint64_t key) {
     network net;
     for (int round = 0; round < ROUNDS; round++)
-        net.keys[round] = ladle_stream(key, (uint64_t)round);
+        net.keys[round] = ladle_splitmix64(key, (uint64_t)round);
     net.low_bits = (uint32_t)(64 - __builtin_clzll((uint64_t)length - 1)) / 2;
     net.high_limit = (uint32_t)((length - 1) >> net.low_bits) + 1;
     permute(&net, values, count, length);
 }
 
-void ladle_deal(int64_t first, int64_t count, float weight, uint64_t key, int64_t *positions,
+void ladle_expand_span(int64_t first, int64_t count, float weight, uint64_t key, int64_t *positions,
                 int64_t *seeds, float *weights) {
     for (int64_t i = 0; i < count; i++) {
         const uint64_t position = (uint64_t)first + (uint64_t)i;
         positions[i] = (int64_t)position;
-        seeds[i] = (int64_t)(ladle_stream(key, position) >> 1);
+        seeds[i] = (int64_t)(ladle_splitmix64(key, position) >> 1);
         weights[i] = weight;
     }
 }

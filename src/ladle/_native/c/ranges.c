@@ -9,7 +9,7 @@
 #include "kernel.h"
 
 enum {
-    AHEAD = 8,
+    PREFETCH_ROWS = 8,
     GAP = 8 << 10,          /* copying this much costs less than another system call */
     LONGEST_READ = 1 << 19, /* of several ranges at once */
     ADVICE = 128 << 10,     /* Linux ignores what exceeds a device's read-ahead, by default this */
@@ -19,9 +19,9 @@ typedef struct {
     ladle_files *table;
     const ladle_range *ranges, *end;
     char *out, *scratch;
-    ladle_reader reader;
-    ladle_fault *fault;
-    ladle_watch watch;
+    ladle_open_file reader;
+    ladle_failure *failure;
+    ladle_cold_detector detector;
     int failed;
 } job;
 
@@ -36,12 +36,12 @@ static const ladle_range *read_together(job *work, const ladle_range *first) {
     }
     const int alone = next == first + 1;
     if (!alone && !work->scratch && !(work->scratch = malloc(LONGEST_READ))) {
-        *work->fault = (ladle_fault){FAULT_BOUNDS, ENOMEM};
+        *work->failure = (ladle_failure){FAILURE_BOUNDS, ENOMEM};
         return NULL;
     }
     char *to = alone ? work->out + first->place : work->scratch;
     if (ladle_file_read(work->table, first->file, first->offset, bytes, to, &work->reader,
-                        work->fault))
+                        work->failure))
         return NULL;
     for (const ladle_range *one = first; !alone && one < next; one++)
         memcpy(work->out + one->place, to + (one->offset - first->offset), (size_t)one->bytes);
@@ -50,16 +50,16 @@ static const ladle_range *read_together(job *work, const ladle_range *first) {
 
 static void copy_all(void *argument) {
     job *work = argument;
-    int64_t unwatched = 0;
+    int64_t unchecked = 0;
     for (const ladle_range *range = work->ranges; range < work->end;) {
-        if (unwatched > WATCHED_BYTES) {
-            if (ladle_watch_look(&work->watch, work->fault)) return;
-            unwatched = 0;
+        if (unchecked > COLD_CHECK_BYTES) {
+            if (ladle_check_cold(&work->detector, work->failure)) return;
+            unchecked = 0;
         }
-        unwatched += range->bytes + WATCHED_BYTES / WATCHED_ROWS;
-        if (work->end - range > AHEAD) {
-            const ladle_file *later = work->table->files + range[AHEAD].file;
-            if (later->state >= FILE_MAPPED) __builtin_prefetch(later->base + range[AHEAD].offset);
+        unchecked += range->bytes + COLD_CHECK_BYTES / COLD_CHECK_ROWS;
+        if (work->end - range > PREFETCH_ROWS) {
+            const ladle_file *later = work->table->files + range[PREFETCH_ROWS].file;
+            if (later->state >= FILE_MAPPED) __builtin_prefetch(later->base + range[PREFETCH_ROWS].offset);
         }
         ladle_file *file = work->table->files + range->file;
         if (file->state == FILE_UNTRIED) ladle_file_map(work->table, file);
@@ -70,38 +70,38 @@ static void copy_all(void *argument) {
         if (range->bytes) {
             const char *from = file->base + range->offset;
             memcpy(work->out + range->place, from, (size_t)range->bytes);
-            if (ladle_row_was_cut(file, from, range->bytes)) {
-                *work->fault = (ladle_fault){range->file, 0};
+            if (ladle_row_was_truncated(file, from, range->bytes)) {
+                *work->failure = (ladle_failure){range->file, 0};
                 return;
             }
         }
         range++;
     }
-    work->failed = ladle_watch_look(&work->watch, work->fault);
+    work->failed = ladle_check_cold(&work->detector, work->failure);
 }
 
 int ladle_copy(ladle_files *table, const ladle_range *ranges, int64_t count, char *out,
-               int64_t out_bytes, int wary, ladle_fault *fault) {
-    *fault = (ladle_fault){FAULT_BOUNDS, 0};
+               int64_t out_bytes, int detect_cold, ladle_failure *failure) {
+    *failure = (ladle_failure){FAILURE_BOUNDS, 0};
     for (const ladle_range *one = ranges; one < ranges + count; one++)
         if (!ladle_range_is_inside(table, one) || one->place < 0 ||
             one->place > out_bytes - one->bytes)
             return -1;
-    job work = {table, ranges, ranges + count, out, NULL, {-1, -1}, fault, ladle_watch_start(wary), 1};
+    job work = {table, ranges, ranges + count, out, NULL, {-1, -1}, failure, ladle_cold_detector_start(detect_cold), 1};
     const void *address = ladle_guarded(copy_all, &work);
-    if (address) *fault = (ladle_fault){ladle_file_at(table, address), 0};
+    if (address) *failure = (ladle_failure){ladle_file_at(table, address), 0};
     free(work.scratch);
-    return ladle_files_finish(table, &work.reader, work.failed, fault);
+    return ladle_files_finish(table, &work.reader, work.failed, failure);
 }
 
 #ifndef POSIX_FADV_WILLNEED /* as on macOS */
 #define posix_fadvise(...) (void)0
 #endif
 
-/* Only a hint, so nothing here can fail: the read that follows finds any fault. */
+/* Only a hint, so nothing here can fail: the read that follows finds any failure. */
 void ladle_advise(ladle_files *table, const ladle_range *ranges, int64_t count, int wanted) {
     const int64_t page = sysconf(_SC_PAGESIZE);
-    ladle_reader reader = {-1, -1};
+    ladle_open_file reader = {-1, -1};
     for (const ladle_range *range = ranges; range < ranges + count; range++) {
         if (!ladle_range_is_inside(table, range) || !range->bytes) continue;
         ladle_file *file = table->files + range->file;
@@ -111,7 +111,7 @@ void ladle_advise(ladle_files *table, const ladle_range *ranges, int64_t count, 
         if (state == FILE_BUFFER) continue;
         if (!(wanted && is_mapped) && reader.file != range->file) {
             if (reader.fd >= 0) close(reader.fd);
-            reader = (ladle_reader){ladle_file_open(file), range->file};
+            reader = (ladle_open_file){ladle_file_open(file), range->file};
         }
         if (!wanted) { /* a page stays if it is partly outside, or if another process maps it */
             if (is_mapped) madvise((void *)(file->base + first), (size_t)(end - first), MADV_DONTNEED);

@@ -1,5 +1,5 @@
 /* Works along the sequence axis of a padded batch. */
-#include "stream.h"
+#include "streaming.h"
 
 /* Each row is searched only beyond the longest so far. Bytes are all padding if they begin with
  * one item of it, and equal themselves moved by an item. */
@@ -15,7 +15,7 @@ int64_t ladle_used_bytes(const char *rows, int64_t count, int64_t row_bytes, con
     return used;
 }
 
-void ladle_stitch(const char *rows, int64_t count, int64_t row_bytes, const char *front,
+void ladle_prepend_rows(const char *rows, int64_t count, int64_t row_bytes, const char *front,
                   int64_t front_bytes, char *out, int64_t out_bytes) {
     const int64_t bytes = out_bytes - front_bytes;
     const int streams = count * bytes >= 1 << 19 && bytes >= 16 * LINE && can_stream();

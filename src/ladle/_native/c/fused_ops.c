@@ -7,17 +7,17 @@
 enum { TILE = 1024, WIDEST = 8, FAR = 1 << 30 }; /* values a tile; bytes a value; pixels */
 enum { FEW_CHANNELS = 16 }; /* for more, finding each one's byte_scaling would not pay */
 
-/* The same order as TYPES in twin.py. */
+/* The same order as TYPES in fallback.py. */
 enum { U8, I8, U16, I16, U32, I32, I64, F32, F64, TYPES };
 static const int64_t SIZES[TYPES] = {1, 1, 2, 2, 4, 4, 8, 4, 8};
 
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t clamp(int64_t x, int64_t low, int64_t high) { return x < low ? low : least(x, high); }
+INLINE int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t clamp(int64_t x, int64_t low, int64_t high) { return x < low ? low : minimum(x, high); }
 
-INLINE int converts(const ladle_recipe *r) { return r->in_type != r->out_type || r->channels; }
+INLINE int converts(const ladle_ops *r) { return r->in_type != r->out_type || r->channels; }
 
 /* A multiple of 16 if it can be, so that tiles of floats end where cache lines do. */
-INLINE int64_t tile_pixels(const ladle_recipe *r) {
+INLINE int64_t tile_pixels(const ladle_ops *r) {
     const int64_t fitting = r->depth < TILE ? TILE / r->depth : 1;
     return fitting < 16 ? fitting : fitting & -16;
 }
@@ -29,7 +29,7 @@ static int product(const int64_t factors[5], int64_t *result) {
     return 1;
 }
 
-int ladle_recipe_is_valid(const ladle_recipe *r, int64_t row_bytes, int64_t *out_bytes) {
+int ladle_ops_are_valid(const ladle_ops *r, int64_t row_bytes, int64_t *out_bytes) {
     int64_t in_bytes;
     if (!product((int64_t[]){r->planes, r->height, r->width, r->depth, r->in_size}, &in_bytes) ||
         !product((int64_t[]){r->planes, r->out_height, r->out_width, r->depth, r->out_size},
@@ -51,18 +51,18 @@ typedef struct {
     int scales_bytes;
 } scratch_head;
 
-INLINE int64_t tile_values(const ladle_recipe *r) { return tile_pixels(r) * r->depth; }
+INLINE int64_t tile_values(const ladle_ops *r) { return tile_pixels(r) * r->depth; }
 
-INLINE char *tile(const ladle_recipe *r, void *scratch, int which) {
+INLINE char *tile(const ladle_ops *r, void *scratch, int which) {
     return (char *)scratch + sizeof(scratch_head) + which * WIDEST * tile_values(r);
 }
 
 /* Bytes are multiplied by the inverse, since a division would take longer than their copy. */
-INLINE double std_or_inverse(const ladle_recipe *r, int64_t channel) {
+INLINE double std_or_inverse(const ladle_ops *r, int64_t channel) {
     return r->in_type == U8 ? 1 / r->std[channel] : r->std[channel];
 }
 
-void *ladle_recipe_scratch(const ladle_recipe *r) {
+void *ladle_ops_scratch(const ladle_ops *r) {
     const int64_t values = tile_values(r);
     void *scratch;
     if (posix_memalign(&scratch, LINE, sizeof(scratch_head) + (size_t)(5 * WIDEST * values)))
@@ -106,7 +106,7 @@ INLINE void reverse(char *to, const char *from, int64_t count, int64_t size) {
 }
 
 /* Writes `count` pixels of an output plane, from pixel `first` on. */
-INLINE void arrange(const ladle_recipe *r, const int64_t *geometry, const char *plane,
+INLINE void crop_and_flip(const ladle_ops *r, const int64_t *geometry, const char *plane,
                     int64_t first, int64_t count, char *to) {
     const int64_t size = r->depth * r->in_size, width = r->width;
     const int64_t top = clamp(geometry[0], -FAR, FAR), left = clamp(geometry[1], -FAR, FAR);
@@ -117,7 +117,7 @@ INLINE void arrange(const ladle_recipe *r, const int64_t *geometry, const char *
         top + r->out_height > r->height)
         memset(to, 0, (size_t)(count * size));
     while (count) {
-        const int64_t end = least(x + count, r->out_width);
+        const int64_t end = minimum(x + count, r->out_width);
         const int64_t low = clamp(inside_from, x, end), high = clamp(inside_from + width, x, end);
         if (y >= 0 && y < r->height && low < high) {
             const char *from = plane + (y * width + (flipped ? left - low : left + low)) * size;
@@ -154,7 +154,7 @@ INLINE void arrange(const ladle_recipe *r, const int64_t *geometry, const char *
         else if (code < F32) EACH(In, int32_t, (int32_t)x)                           \
         break;
 
-INLINE void scale_bytes(const ladle_recipe *r, int64_t plane, const char *restrict from,
+INLINE void scale_bytes(const ladle_ops *r, int64_t plane, const char *restrict from,
                         int64_t count, char *restrict to, void *scratch, int streams) {
     const byte_scaling by = ((scratch_head *)scratch)->channel[plane % r->channels];
     const float *parts = r->depth > 1 ? (float *)tile(r, scratch, 2) : NULL;
@@ -165,7 +165,7 @@ INLINE void scale_bytes(const ladle_recipe *r, int64_t plane, const char *restri
                                      parts[3 * n + i], parts[4 * n + i]))
 }
 
-INLINE void convert(const ladle_recipe *r, int64_t plane, const char *restrict from, int64_t count,
+INLINE void convert(const ladle_ops *r, int64_t plane, const char *restrict from, int64_t count,
                     char *restrict to, void *scratch) {
     const double *means = r->channels && r->depth > 1 ? (double *)tile(r, scratch, 2) : NULL;
     const double *stds = (double *)tile(r, scratch, 3);
@@ -177,21 +177,21 @@ INLINE void convert(const ladle_recipe *r, int64_t plane, const char *restrict f
     }
 }
 
-INLINE void cook_row(const ladle_recipe *r, int64_t row, const char *from, char *to, void *scratch,
+INLINE void apply_ops_to_row(const ladle_ops *r, int64_t row, const char *from, char *to, void *scratch,
                      int streaming) {
     const int64_t pixels = r->out_height * r->out_width, step = tile_pixels(r);
     const int64_t in_pixel = r->depth * r->in_size, out_pixel = r->depth * r->out_size;
     for (int64_t plane = 0; plane < r->planes; plane++, from += r->height * r->width * in_pixel) {
         if (r->geometry && !converts(r)) {
-            arrange(r, r->geometry + 3 * row, from, 0, pixels, to);
+            crop_and_flip(r, r->geometry + 3 * row, from, 0, pixels, to);
             to += pixels * out_pixel;
             continue;
         }
         for (int64_t first = 0; first < pixels; first += step) {
-            const int64_t count = least(step, pixels - first), bytes = count * out_pixel;
+            const int64_t count = minimum(step, pixels - first), bytes = count * out_pixel;
             const char *values = r->geometry ? tile(r, scratch, 0) : from + first * in_pixel;
             if (r->geometry)
-                arrange(r, r->geometry + 3 * row, from, first, count, tile(r, scratch, 0));
+                crop_and_flip(r, r->geometry + 3 * row, from, first, count, tile(r, scratch, 0));
             const int streams = streaming && bytes >= 4 * LINE && converts(r);
             const int scales = ((scratch_head *)scratch)->scales_bytes;
             const int directly = streams && scales && ((uintptr_t)to | (uintptr_t)bytes) % 32 == 0;
@@ -205,11 +205,11 @@ INLINE void cook_row(const ladle_recipe *r, int64_t row, const char *from, char 
     }
 }
 
-VECTORISED(cook, cook_row,
-           (const ladle_recipe *r, int64_t row, const char *from, char *to, void *scratch, int streaming),
+VECTORISED(apply_ops, apply_ops_to_row,
+           (const ladle_ops *r, int64_t row, const char *from, char *to, void *scratch, int streaming),
            (r, row, from, to, scratch, streaming))
 
-void ladle_cook(const ladle_recipe *r, int64_t row, const char *from, char *to, void *scratch,
+void ladle_apply_ops(const ladle_ops *r, int64_t row, const char *from, char *to, void *scratch,
                 int streaming) {
-    cook(r, row, from, to, scratch, streaming);
+    apply_ops(r, row, from, to, scratch, streaming);
 }

@@ -1,12 +1,12 @@
 /* A copy whose stores bypass the cache, which saves reading each line in before it is overwritten. */
-#ifndef LADLE_STREAM_H
-#define LADLE_STREAM_H
+#ifndef LADLE_STREAMING_H
+#define LADLE_STREAMING_H
 
 #include <string.h>
 
 #include "kernel.h"
 
-enum { LINE = 64, MOST_ABREAST = 8 };
+enum { LINE = 64, MAX_INTERLEAVED = 8 };
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -42,10 +42,10 @@ AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes
 
 /* Copies `count` rows in turns of two lines. The processor reads ahead within a page only, so a
  * single row would wait at each page's start. The rows to be copied next begin at from[next]. */
-AVX2 static inline void streaming_copy_abreast(char *const to[], const char *const from[],
+AVX2 static inline void streaming_copy_interleaved(char *const to[], const char *const from[],
                                                int64_t bytes, int count, int next,
                                                int non_temporal) {
-    int64_t head[MOST_ABREAST], body = bytes;
+    int64_t head[MAX_INTERLEAVED], body = bytes;
     for (int i = 0; i < count; i++) {
         head[i] = (int64_t)(-(uintptr_t)to[i] % LINE);
         if (bytes - head[i] < body) body = bytes - head[i];
@@ -80,7 +80,7 @@ INLINE void streaming_copy(char *to, const char *from, int64_t bytes) {
     memcpy(to, from, (size_t)bytes);
 }
 #define streaming_copy_lines streaming_copy
-INLINE void streaming_copy_abreast(char *const to[], const char *const from[], int64_t bytes,
+INLINE void streaming_copy_interleaved(char *const to[], const char *const from[], int64_t bytes,
                                    int count, int next, int non_temporal) {
     for (int i = 0; i < count; i++) streaming_copy(to[i], from[i], bytes);
 }

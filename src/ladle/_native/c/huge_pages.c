@@ -38,13 +38,13 @@ static void *load_some(void *argument) {
     return NULL;
 }
 
-void ladle_load(ladle_files *table, const ladle_range *extents, int64_t count) {
+void ladle_load_huge_pages(ladle_files *table, const ladle_range *extents, int64_t count) {
     job work = {table, extents, count, 0};
     for (const ladle_range *one = extents; one < extents + count; one++)
         if (ladle_range_is_inside(table, one)) ladle_file_map(table, table->files + one->file);
-    ladle_together(load_some, &work, count);
+    ladle_parallel(load_some, &work, count);
 }
 
 #else
-void ladle_load(ladle_files *table, const ladle_range *extents, int64_t count) {}
+void ladle_load_huge_pages(ladle_files *table, const ladle_range *extents, int64_t count) {}
 #endif

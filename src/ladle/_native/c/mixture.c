@@ -25,7 +25,7 @@ static void shuffle_draws(int64_t *draws, int64_t count, int64_t length, uint64_
     for (int64_t i = 0; i < length; i++) deck[i] = (uint16_t)i;
     const int64_t first = draws[0];
     for (int64_t i = 0; i < first + count; i++) {
-        const uint64_t pick = (ladle_stream(key, (uint64_t)i) >> 32) * (uint64_t)(length - i) >> 32;
+        const uint64_t pick = (ladle_splitmix64(key, (uint64_t)i) >> 32) * (uint64_t)(length - i) >> 32;
         if (i >= first) draws[i - first] = deck[i + (int64_t)pick];
         deck[i + (int64_t)pick] = deck[i];
     }
@@ -39,7 +39,7 @@ static void draw(job *work, const ladle_source *source, int64_t first, const uin
         const int64_t some = count - at < source->length - next ? count - at : source->length - next;
         for (int64_t i = 0; i < some; i++) work->draws[i] = next + i;
         if (work->shuffle)
-            shuffle_draws(work->draws, some, source->length, ladle_stream(source->key, cycle));
+            shuffle_draws(work->draws, some, source->length, ladle_splitmix64(source->key, cycle));
         for (int64_t i = 0; i < some; i++) work->out[slots[at++]] = source->first + work->draws[i];
     }
 }
@@ -56,7 +56,7 @@ static void divide(job *work, int64_t low, int64_t high, int64_t first, uint16_t
     const int64_t middle = (low + high) / 2;
     const int64_t all = work->starts[high] - work->starts[low];
     const int64_t lower = work->starts[middle] - work->starts[low];
-    const uint64_t phase = ladle_stream(work->phase_key, (uint64_t)middle) % (uint64_t)all;
+    const uint64_t phase = ladle_splitmix64(work->phase_key, (uint64_t)middle) % (uint64_t)all;
     const unsigned __int128 line = (unsigned __int128)first * (uint64_t)lower + phase;
     const int64_t before = (int64_t)(line / (uint64_t)all);
     int64_t rest = (int64_t)(line - (unsigned __int128)before * (uint64_t)all), kept = 0;
@@ -85,7 +85,7 @@ static int are_valid(const ladle_source *sources, int64_t count, int64_t *starts
     return 1;
 }
 
-int ladle_blend(int64_t *positions, int64_t count, const ladle_source *sources,
+int ladle_mixture_rows(int64_t *positions, int64_t count, const ladle_source *sources,
                 int64_t source_count, uint64_t phase_key, int shuffle) {
     job *work = malloc(sizeof *work);
     int64_t *starts = malloc((size_t)(source_count + 1) * sizeof *starts);

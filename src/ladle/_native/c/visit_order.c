@@ -5,14 +5,14 @@
 #include "kernel.h"
 
 enum {
-    LEAST_ROWS = 8192,   /* fewer have too few neighbours among them */
+    MIN_ROWS = 8192,   /* fewer have too few neighbours among them */
     TLB_REACH = 8 << 20, /* bytes whose pages the processor remembers anyway */
-    MOST_BINS = 1 << 15,
+    MAX_BINS = 1 << 15,
 };
 
 /* One pass of a counting sort, on the leading bits. */
-uint32_t *ladle_route(const int64_t *index, int64_t count, int64_t row_bytes) {
-    if (count < LEAST_ROWS || count > UINT32_MAX) return NULL;
+uint32_t *ladle_visit_order(const int64_t *index, int64_t count, int64_t row_bytes) {
+    if (count < MIN_ROWS || count > UINT32_MAX) return NULL;
     uint64_t least = UINT64_MAX, most = 0;
     for (int64_t i = 0; i < count; i++) {
         const uint64_t row = (uint64_t)index[i];
@@ -21,7 +21,7 @@ uint32_t *ladle_route(const int64_t *index, int64_t count, int64_t row_bytes) {
     }
     const uint64_t span = most - least;
     if (span < 2 * (uint64_t)count || span < (uint64_t)(TLB_REACH / row_bytes)) return NULL;
-    size_t bins = MOST_BINS;
+    size_t bins = MAX_BINS;
     while (bins > 2 * (size_t)count) bins /= 2;
     int shift = 0;
     while (span >> shift >= bins) shift++;
