@@ -1,6 +1,6 @@
-"""Type aliases used throughout."""
+"""Type aliases for arrays, and functions on arrays of row numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,3 +13,16 @@ Shape = tuple[int, ...]
 Batch = dict[str, Any]
 Allocate = Callable[[Shape, DType], Array]
 PathFilter = Callable[[str], bool]
+
+
+def starts_of(lengths: Sequence[int] | Array) -> Index:
+    """0, followed by the cumulative sum."""
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+
+
+def groups(labels: Index) -> Iterator[tuple[int, Index]]:
+    """Each distinct label with its indices, so that Python runs per group and not per row."""
+    if len(labels):
+        order = np.argsort(labels, kind="stable")
+        for slots in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+            yield int(labels[slots[0]]), slots

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from ladle._errors import DataError
-from ladle._extras import needs_extra
+from ladle._errors import DataError, needs_extra
 
 with needs_extra("redis", "A vocabulary in Redis"):
     import redis
