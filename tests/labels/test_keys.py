@@ -33,7 +33,7 @@ KINDS = [
 ]
 
 
-@pytest.mark.parametrize("kind", [*KINDS, st.checked_choice(KINDS)], ids=lambda _: "")
+@pytest.mark.parametrize("kind", [*KINDS, st.one_of(KINDS)], ids=lambda _: "")
 @given(data=st.data())
 def test_a_key_packs_the_same_in_any_company_and_comes_back(kind, data):
     batch = data.draw(st.lists(kind, max_size=4))
