@@ -16,6 +16,7 @@ from ladle._labels import keys, shortcut
 from ladle.torch import SampledSoftmax
 
 GOLDEN = Path(__file__).parent / "golden"
+PICKLED_URL = "redis://127.0.0.1:PORT_/0"
 ONE = uuid.UUID("abcdef01-2345-6789-abcd-ef0123456789")
 SPELT = [str(ONE), str(ONE).upper(), ONE.hex, ONE.hex.upper()]
 KEYS = ["", "é", b"\0\xff", 0, -128, 2**70, ONE, *SPELT, *map(str.encode, SPELT), "long" * 80]
@@ -82,31 +83,50 @@ def test_a_version_1_checkpoint_opens_and_resumes():
 def unpickled(name, url=""):
     """The pickles hold the relative path "v1.db", or a URL whose port is left to fill in."""
     data = (GOLDEN / name).read_bytes()
-    return pickle.loads(data.replace(b"redis://127.0.0.1:PORT_/0", url.encode()))
+    return pickle.loads(data.replace(PICKLED_URL.encode(), url.encode()))
 
 
-def test_a_version_1_pickle_of_a_file_vocab_opens_and_detects_a_swap(tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pickle_of_a_file_vocab_opens_and_detects_a_swap(version, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = unzipped("v1.db", tmp_path)
-    assert_holds_the_keys_and_grows(unpickled("v1-file.pickle"))
+    assert_holds_the_keys_and_grows(unpickled(f"v{version}-file.pickle"))
     path.unlink()
     ladle.Vocab(path).add(KEYS)
     with pytest.raises(ladle.DataError, match="not the vocabulary that was opened"):
-        len(unpickled("v1-file.pickle"))
+        len(unpickled(f"v{version}-file.pickle"))
 
 
-def test_a_version_1_pickle_of_a_redis_vocab_opens_and_detects_a_swap(url, client):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pickle_of_a_redis_vocab_opens_and_detects_a_swap(version, url, client):
     client.hset(REDIS_KEY, mapping=redis_fields())
-    assert_holds_the_keys_and_grows(unpickled("v1-redis.pickle", url))
+    assert_holds_the_keys_and_grows(unpickled(f"v{version}-redis.pickle", url))
     client.flushall()
     ladle.Vocab(url).add(KEYS)
     with pytest.raises(ladle.DataError, match="not the vocabulary that was opened"):
-        len(unpickled("v1-redis.pickle", url))
+        len(unpickled(f"v{version}-redis.pickle", url))
 
 
-def test_a_version_1_pickle_of_an_existing_hash_opens_and_detects_a_change(url, client):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pickle_of_an_existing_hash_opens_and_detects_a_change(version, url, client):
     client.hset("names", mapping={"owl": 112_378_570, "fox": 4})
-    assert unpickled("v1-redis-hash.pickle", url).encode(["owl"]).tolist() == [112_378_570]
+    vocab = unpickled(f"v{version}-redis-hash.pickle", url)
+    assert vocab.encode(["owl"]).tolist() == [112_378_570]
     client.hset("names", "fox", 5)
     with pytest.raises(ladle.DataError, match="lost or changed entries"):
-        len(unpickled("v1-redis-hash.pickle", url))
+        len(unpickled(f"v{version}-redis-hash.pickle", url))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("kind", ["file", "redis", "redis-hash"])
+def test_pickles_load_without_their_store_and_are_written_as_version_2(version, kind, url):
+    expected = (GOLDEN / f"v2-{kind}.pickle").read_bytes()
+    written = pickle.dumps(unpickled(f"v{version}-{kind}.pickle", url), protocol=4)
+    assert written.replace(url.encode(), PICKLED_URL.encode()) == expected
+    assert b"_labels" not in expected
+
+
+def test_a_pickle_of_a_later_version_asks_for_an_upgrade():
+    function, (_, kind, data), _ = unpickled("v2-file.pickle").__reduce__()
+    with pytest.raises(ladle.DataError, match=r"format 3.*Upgrade ladle"):
+        function(3, kind, data)

@@ -1,5 +1,6 @@
 """One suite for both stores."""
 
+import copy
 import gc
 import os
 import pickle
@@ -147,6 +148,18 @@ def test_it_pickles_without_its_keys(vocab, early_index):
     assert len(pickled) < 1500
     assert pickle.loads(pickled).add([keys[7], "new"]).tolist() == [7, 2000]
     assert vocab.decode([2000]) == ["new"]
+
+
+class Tagged(ladle.Vocab):
+    pass
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_subclass_keeps_its_type_and_attributes(place, clone):
+    (vocab := Tagged(place.location)).add(["a"])
+    vocab.tags = ["faces"]
+    other = clone(vocab)
+    assert (type(other), other.tags, other.decode([0])) == (Tagged, ["faces"], ["a"])
 
 
 def test_dropped_vocabularies_leave_no_descriptor(place, early_index):

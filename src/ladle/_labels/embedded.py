@@ -34,17 +34,18 @@ class EmbeddedStore:
 
     _loaded: tuple[object, Shortcut | None] = (None, None)  # the file's signature, and its table
 
-    def __init__(self, path: str) -> None:
-        self.where = os.path.realpath(path)
-        self._file, self._shortcut_path = LmdbFile(self.where), f"{self.where}-index"
-        if not os.path.exists(self.where):
-            new = Mark.fresh()
-            self._file.create({_HEAD: new.head, _chunk_key(0): new.tail})
-        with self._file.transaction() as transaction:
-            self._seen = self._mark(transaction)
+    def __init__(self, path: str, seen: tuple[bytes, int, bytes] | None = None) -> None:
+        self.where, self._file = path, LmdbFile(path)
+        if seen is None:
+            if not os.path.exists(path):
+                new = Mark.fresh()
+                self._file.create({_HEAD: new.head, _chunk_key(0): new.tail})
+            with self._file.transaction() as transaction:
+                seen = self._mark(transaction)
+        self._seen = Mark(*seen)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_loaded"}
+    def state(self) -> tuple[str, tuple[Any, ...]]:
+        return "file", (self.where, tuple(self._seen))
 
     def find(self, packed: list[bytes]) -> Index:
         ids = np.empty(len(packed), np.int64)
@@ -115,11 +116,11 @@ class EmbeddedStore:
     def _shortcut(self, transaction: "Transaction[bytes]") -> Shortcut | None:
         """The table beside the file, if it was made from a part of this very history."""
         try:
-            status = os.stat(self._shortcut_path)
+            status = os.stat(path := f"{self.where}-index")
         except OSError:
             return None
         if (signature := (status.st_ino, status.st_size, status.st_mtime_ns)) != self._loaded[0]:
-            self._loaded = signature, Shortcut.load(self._shortcut_path)
+            self._loaded = signature, Shortcut.load(path)
         if (table := self._loaded[1]) is None:
             return None
         chunk = transaction.get(_chunk_key(table.mark.labels // CHUNK_KEYS), b"")
@@ -133,7 +134,7 @@ class EmbeddedStore:
             return
         pieces = itertools.chain(old.pieces() if old else (), self._entries(covered, mark.labels))
         try:
-            with shortcut.replacing(self._shortcut_path) as draft:
+            with shortcut.replacing(f"{self.where}-index") as draft:
                 shortcut.write(draft, mark, pieces)
         except BlockingIOError:
             pass  # another writer is at it

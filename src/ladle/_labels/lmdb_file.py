@@ -68,9 +68,6 @@ class LmdbFile:
         self.path = path
         self._mapping: _Mapping | None = None
 
-    def __reduce__(self) -> tuple[type["LmdbFile"], tuple[str]]:
-        return LmdbFile, (self.path,)
-
     def create(self, items: dict[bytes, bytes]) -> None:
         """Make the file, whole or not at all, unless another process gets there first."""
         folder, name = os.path.split(self.path)

@@ -16,17 +16,26 @@ _WITNESSES = 8
 
 
 class RedisHash:
-    def __init__(self, server: Server, name: str) -> None:
-        self._server, self._name = server, name
-        self.where = f"the hash {name!r} at {server.where}"
-        self._subject = f"The key {name!r} at {server.where}"
-        self._count = 0
-        self._limit = (0, 0)  # the count at which it was found, and the id limit
+    _count = 0
+    _limit = (0, 0)  # the count at which it was found, and the id limit
+
+    def __init__(self, url: str, name: str, seen: tuple[Any, ...] | None = None) -> None:
+        self._server, self._name = Server(url), name
+        self.where = f"the hash {name!r} at {self._server.where}"
+        self._subject = f"The key {name!r} at {self._server.where}"
         # A few entries go along with every call, to tell this hash from another in its place.
-        self._witnesses = dict(itertools.islice(self._entries(_WITNESSES), _WITNESSES))
-        if not self._witnesses:
-            raise DataError(f"{self._subject} does not exist. Check the name and the database.")
-        self.count()
+        self._witnesses: dict[bytes, int]
+        if seen:
+            self._count, self._witnesses, self._limit = seen
+        else:
+            self._witnesses = dict(itertools.islice(self._entries(_WITNESSES), _WITNESSES))
+            if not self._witnesses:
+                raise DataError(f"{self._subject} does not exist. Check the name and the database.")
+            self.count()
+
+    def state(self) -> tuple[str, tuple[Any, ...]]:
+        seen = self._count, self._witnesses, self._limit
+        return "redis-hash", (self._server.url, self._name, seen)
 
     def pack(self, keys: list[Any]) -> list[bytes]:
         return [_field(checked(key)) for key in keys]

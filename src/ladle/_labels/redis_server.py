@@ -25,7 +25,7 @@ class Server:
     """Connects at the first call, and again after a fork."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
+        self.url = url
         try:
             parts = urlsplit(url)
             # An @ further on means that a piece of the password would be taken for the host.
@@ -43,13 +43,10 @@ class Server:
         host = f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
         self.where = f"{parts.scheme}://{options.get('path', host)}/{options.get('db', 0)}"
 
-    def __reduce__(self) -> tuple[type["Server"], tuple[str]]:
-        return Server, (self._url,)
-
     def call(self, request: Callable[[Any], Any], subject: str) -> Any:
         """`request` takes a client. It may run twice, since a reply can be lost."""
         if (client := self._clients.get(os.getpid())) is None:
-            client = redis.Redis(connection_pool=_pool(self._url))
+            client = redis.Redis(connection_pool=_pool(self.url))
             client = self._clients.setdefault(os.getpid(), client)
         deadline, pause = time.monotonic() + _RETRY_SECONDS, 0.01
         while True:

@@ -3,6 +3,7 @@
 One key means that Redis can only evict, dump or restore all of it at once.
 """
 
+import warnings
 from hashlib import blake2b
 from importlib import resources
 from typing import Any
@@ -19,6 +20,7 @@ _SCRIPT = resources.files("ladle._labels").joinpath("redis_store.lua").read_byte
 # Other clients wait while a script runs, and Lua passes at most 8,000 values to the closing HSET.
 _CALL_KEYS = 2048
 
+_KEY_PREFIX = b"ladle:vocab:"
 _DIGEST_BYTES = 16
 _FIELD = np.dtype([("letter", "S1"), ("number", ">u4")])
 
@@ -26,11 +28,22 @@ _FIELD = np.dtype([("letter", "S1"), ("number", ">u4")])
 class RedisStore:
     pack = staticmethod(keys.pack)
 
-    def __init__(self, server: Server, name: str) -> None:
-        self._server, self._key = server, f"ladle:vocab:{name}".encode("utf-8", "surrogatepass")
-        self.where = f"{name!r} at {server.where}"
-        self._seen = Mark.fresh()
-        self._run("open", self._seen.head)
+    def __init__(self, url: str, name: str, seen: tuple[bytes, int, bytes] | None = None) -> None:
+        self._server, self._key = Server(url), _KEY_PREFIX + name.encode("utf-8", "surrogatepass")
+        self.where = f"{name!r} at {self._server.where}"
+        self._seen = Mark(*seen) if seen else Mark.fresh()
+        if seen is None:
+            if risks := self._server.risks():
+                warnings.warn(
+                    f"Redis at {self._server.where} can lose the vocabulary {name!r}, and its ids "
+                    f"could then go to other keys: {'; '.join(risks)}.",
+                    stacklevel=4,
+                )
+            self._run("open", self._seen.head)
+
+    def state(self) -> tuple[str, tuple[Any, ...]]:
+        name = self._key.removeprefix(_KEY_PREFIX).decode("utf-8", "surrogatepass")
+        return "redis", (self._server.url, name, tuple(self._seen))
 
     def find(self, packed: list[bytes]) -> Index:
         return self._ids("find", packed)

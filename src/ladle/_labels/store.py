@@ -7,11 +7,14 @@ from ladle._labels.keys import Key
 
 
 class Store(Protocol):
-    """Safe in threads and after a fork, and pickles without its keys."""
+    """Safe in threads and after a fork."""
 
     @property
     def where(self) -> str:
         """Its name in messages, with no password."""
+
+    def state(self) -> tuple[str, tuple[Any, ...]]:
+        """Its kind, and constructor arguments that recreate it without any I/O."""
 
     def pack(self, keys: list[Any]) -> list[bytes]:
         """The user's keys as `find` and `add` take them."""

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import uuid
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +10,12 @@ import numpy as np
 
 from ladle._arguments import unknown_id
 from ladle._arrays import Index
-from ladle._errors import count_text
+from ladle._errors import DataError, count_text
 from ladle._labels.ids import id_array
 from ladle._labels.keys import Key, checked, flattened, key_text
 from ladle._labels.store import Store
+
+_PICKLE_VERSION = 2
 
 
 class Vocab:
@@ -36,35 +37,38 @@ class Vocab:
         if not isinstance(location, str | os.PathLike):
             raise TypeError(f"location must be a path or a URL, not {type(location).__name__}.")
         location = os.fspath(location)
-        # The stores are imported here, so that `import ladle` loads no engine.
         if "://" in location or location.lower().startswith(("redis:/", "rediss:/")):
-            from ladle._labels.redis_server import Server
-            from ladle._labels.redis_store import RedisStore
-
             name = _text("name", "default" if name is None else name)
-            server = Server(location)
-            if risks := server.risks():
-                warnings.warn(
-                    f"Redis at {server.where} can lose the vocabulary {name!r}, and its ids could "
-                    f"then go to other keys: {'; '.join(risks)}.",
-                    stacklevel=2,
-                )
-            self._store = RedisStore(server, name)
+            self._store = _make_store("redis", location, name)
         elif name is not None:
             raise ValueError("name is for Redis. A file holds one vocabulary: use a file for each.")
         else:
-            from ladle._labels.embedded import EmbeddedStore
-
-            self._store = EmbeddedStore(os.path.expanduser(_text("location", location)))
+            path = os.path.realpath(os.path.expanduser(_text("location", location)))
+            self._store = _make_store("file", path)
 
     @classmethod
     def from_redis_hash(cls, url: str, name: str) -> "Vocab":
         """A read-only vocabulary over an existing hash from names to any ids. It is not loaded."""
-        from ladle._labels.redis_hash import RedisHash
-        from ladle._labels.redis_server import Server
-
         vocab = cls.__new__(cls)
-        vocab._store = RedisHash(Server(_text("url", url)), _text("name", name))
+        vocab._store = _make_store("redis-hash", _text("url", url), _text("name", name))
+        return vocab
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        extra: Any = super().__reduce__()[2]  # a subclass's attributes, or its __getstate__()
+        if isinstance(extra, dict):
+            extra = {name: value for name, value in extra.items() if name != "_store"}
+        return self._unpickle, (_PICKLE_VERSION, *self._store.state()), extra
+
+    @classmethod
+    def _unpickle(cls, version: int, kind: str, data: tuple[Any, ...]) -> "Vocab":
+        """Pickles call this by name, so its name and arguments must never change."""
+        if version != _PICKLE_VERSION or kind not in ("file", "redis", "redis-hash"):
+            raise DataError(
+                f"This pickled Vocab has format {version} and kind {kind!r}, which this ladle "
+                "cannot read. Upgrade ladle."
+            )
+        vocab = cls.__new__(cls)
+        vocab._store = _make_store(kind, *data)
         return vocab
 
     def __len__(self) -> int:
@@ -127,6 +131,18 @@ class Vocab:
             f"{key_text(key)} is not in {self._store.where} ({missing:,} of "
             f"{count_text(asked, 'key')} unknown). {fix}"
         )
+
+
+def _make_store(kind: str, *arguments: Any) -> Store:
+    # Imported here, so that `import ladle` imports neither lmdb nor redis.
+    if kind == "file":
+        from ladle._labels.embedded import EmbeddedStore
+
+        return EmbeddedStore(*arguments)
+    from ladle._labels.redis_hash import RedisHash
+    from ladle._labels.redis_store import RedisStore
+
+    return RedisStore(*arguments) if kind == "redis" else RedisHash(*arguments)
 
 
 def _other_types(key: Key) -> list[Key]:
