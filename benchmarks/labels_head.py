@@ -52,11 +52,11 @@ def _peak_on_far_ids() -> float:
 
 def _step_seconds(classes: int = 10**6, dim: int = 128, batch: int = 256) -> dict[str, float]:
     torch.manual_seed(0)
-    introduced, head = SampledSoftmax(dim, negatives=0), SampledSoftmax(dim)
+    source, head = SampledSoftmax(dim, negatives=0), SampledSoftmax(dim)
     with torch.no_grad():
         for ids in torch.arange(classes).split(512):
-            introduced(torch.zeros(len(ids), dim), ids)
-    head.load_state_dict(introduced.state_dict())
+            source(torch.zeros(len(ids), dim), ids)
+    head.load_state_dict(source.state_dict())
     layer = torch.nn.Linear(dim, classes, bias=False)
     # Plain SGD is the cheapest step that the full softmax can take.
     full = dense_step(layer, torch.optim.SGD(layer.parameters(), 0.1))

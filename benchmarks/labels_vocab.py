@@ -34,22 +34,22 @@ def uuids(ids: np.ndarray) -> list[str]:
     return [f"{h[:8]}-{h[8:12]}-{h[12:16]}-{h[16:20]}-{h[20:]}" for h in digits]
 
 
-def _pieces(start: int, stop: int, size: int) -> Iterator[np.ndarray]:
+def _id_batches(start: int, stop: int, size: int) -> Iterator[np.ndarray]:
     return (np.arange(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
 def _grow(vocab: ladle.Vocab, labels: int) -> None:
-    for ids in _pieces(len(vocab), labels, 2**17):
+    for ids in _id_batches(len(vocab), labels, 2**17):
         np.testing.assert_array_equal(vocab.add(uuids(ids)), ids)
 
 
 def _rates(
-    look_ups: dict[str, LookUp], labels: int, turns: int, keys_of: Callable = uuids
+    look_ups: dict[str, LookUp], labels: int, rounds: int, keys_of: Callable = uuids
 ) -> dict[str, float]:
     """Median keys a second. They take turns, each with random keys of its own, and are checked."""
     random = np.random.default_rng(0)
     seconds: dict[str, list[float]] = {name: [] for name in look_ups}
-    for _ in range(turns):
+    for _ in range(rounds):
         for name, look_up in look_ups.items():
             ids = random.integers(labels, size=BATCH)
             keys = keys_of(ids)
@@ -76,7 +76,7 @@ def _open_and_use(path: Path) -> tuple[float, float]:
 
 def _beside_a_dict(path: Path) -> tuple[dict[str, dict[str, float]], float]:
     held: dict[str, int] = {}
-    for ids in _pieces(0, LABELS, 2**17):
+    for ids in _id_batches(0, LABELS, 2**17):
         held.update(zip(uuids(ids), ids.tolist(), strict=True))
     look_ups = {
         "Vocab": ladle.Vocab(path).encode,
@@ -128,7 +128,7 @@ def on_redis(targets: Targets) -> None:
             vocab = ladle.Vocab(server.url)
         look_ups = {"Vocab": vocab.encode, "HMGET": lambda keys: plain.hmget(PLAIN_HASH, keys)}
         for labels in REDIS_SIZES:
-            for ids in _pieces(len(vocab), labels, 10_000):
+            for ids in _id_batches(len(vocab), labels, 10_000):
                 plain.hset(PLAIN_HASH, mapping=dict(zip(uuids(ids), ids.tolist(), strict=True)))
             _grow(vocab, labels)
             ours, theirs = (

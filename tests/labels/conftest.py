@@ -1,6 +1,6 @@
 import pytest
 import redis
-from labels.places import FilePlace, RedisPlace
+from labels.stores import FileBackend, RedisBackend
 from redis_server import redis_server
 
 
@@ -24,15 +24,15 @@ def url(shared_server, client):
 
 
 @pytest.fixture(params=["file", "redis"])
-def place(request, tmp_path):
+def store(request, tmp_path):
     if request.param == "file":
-        return FilePlace(tmp_path / "labels.db")
-    return RedisPlace(request.getfixturevalue("url"), request.getfixturevalue("client"))
+        return FileBackend(tmp_path / "labels.db")
+    return RedisBackend(request.getfixturevalue("url"), request.getfixturevalue("client"))
 
 
 @pytest.fixture
-def vocab(place):
-    return place.open()
+def vocab(store):
+    return store.open()
 
 
 @pytest.fixture

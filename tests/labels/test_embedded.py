@@ -7,10 +7,10 @@ import time
 import lmdb
 import numpy as np
 import pytest
-from labels.places import uuids
+from labels.stores import uuids
 
 import ladle
-from ladle._labels import embedded, keys, shortcut
+from ladle._labels import embedded, hash_index, keys
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_someone_elses_lmdb_file_is_left_alone(path):
     assert path.read_bytes() == before
 
 
-def test_wrong_places_are_refused(path):
+def test_wrong_locations_are_refused(path):
     os.mkfifo(path)
     for location in (path, path.parent):
         with pytest.raises(ladle.DataError, match="not a ladle vocabulary"):
@@ -89,7 +89,7 @@ def test_a_later_format_asks_for_an_upgrade(path):
 
 
 def test_a_full_vocabulary_refuses_and_keeps_what_it_has(path, monkeypatch):
-    monkeypatch.setattr("ladle._labels.ledger.MAX_LABELS", 2)
+    monkeypatch.setattr("ladle._labels.key_log.MAX_LABELS", 2)
     (vocab := ladle.Vocab(path)).add(["a"])
     with pytest.raises(ValueError, match="more than 2 labels"):
         vocab.add(["b", "c"])
@@ -115,15 +115,15 @@ def test_reading_writes_nothing(path):
 def test_a_waiting_writer_keeps_new_readers_out(path):
     (vocab := ladle.Vocab(path)).add(["a"])
     writer = threading.Thread(target=vocab.add, args=[["b"]])
-    with open(path) as reader, open(f"{path}-gate") as gate:
+    with open(path) as reader, open(f"{path}-gate") as priority:
         fcntl.flock(reader, fcntl.LOCK_SH)
         writer.start()
         blocked, deadline = 0, time.monotonic() + 30
         while blocked < 5 and time.monotonic() < deadline:
             time.sleep(0.01)
             try:
-                fcntl.flock(gate, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                fcntl.flock(gate, fcntl.LOCK_UN)
+                fcntl.flock(priority, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(priority, fcntl.LOCK_UN)
             except BlockingIOError:
                 blocked += 1
     writer.join()
@@ -135,7 +135,7 @@ def test_a_waiting_writer_keeps_new_readers_out(path):
     [uuids(5000), list(range(5000)), [f"a/long/prefix/that/all/share/{n}" for n in range(5000)]],
     ids=["uuids", "integers", "paths"],
 )
-def test_the_index_answers_for_most_keys_however_often_it_is_renewed(
+def test_the_index_answers_for_most_keys_however_often_it_is_rebuilt(
     path, index, batch, monkeypatch
 ):
     vocab = ladle.Vocab(path)
@@ -145,13 +145,15 @@ def test_the_index_answers_for_most_keys_however_often_it_is_renewed(
     monkeypatch.setattr(embedded, "_stored_ids", lambda *a: asked.extend(a[1]) or stored_ids(*a))
     assert vocab.encode(batch).tolist() == list(range(5000))
     assert len(asked) < 250
-    assert sum(map(len, shortcut.Shortcut.load(index).pieces())) == 5000
+    assert sum(map(len, hash_index.HashIndex.load(index).entry_batches())) == 5000
 
 
 def test_the_index_tells_apart_keys_that_differ_in_trailing_zeros(path, index):
     batch = [b"k" + bytes(zeros) for zeros in range(0, 30, 2)]
     ladle.Vocab(path).add(batch)
-    assert set(shortcut.Shortcut.load(index).find(keys.pack([k + b"\0" for k in batch]))) == {-1}
+    assert set(
+        hash_index.HashIndex.load(index).find(keys.serialize([k + b"\0" for k in batch]))
+    ) == {-1}
 
 
 def test_the_index_of_another_history_is_ignored(path, index):
@@ -183,8 +185,8 @@ def test_a_file_in_the_place_of_the_index_is_left_alone(path, index):
     assert (index.read_text(), caught[0].filename) == ("my notes", __file__)
 
 
-def test_one_writer_at_a_time_renews_the_index(path, index):
-    with shortcut.replacing(str(index)):
+def test_one_writer_at_a_time_rebuilds_the_index(path, index):
+    with hash_index.atomic_write(str(index)):
         ladle.Vocab(path).add(range(50))
         assert not index.exists()
     assert sorted(os.listdir(path.parent)) == ["labels.db", "labels.db-gate", "labels.db-index"]

@@ -3,7 +3,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from labels.places import uuids
+from labels.stores import uuids
 from making import column
 
 import ladle

@@ -9,17 +9,28 @@ from pathlib import Path
 import lmdb
 import pytest
 import torch
-from labels.places import REDIS_KEY
+from labels.stores import REDIS_KEY
 
 import ladle
-from ladle._labels import keys, shortcut
+from ladle._labels import hash_index, keys
 from ladle.torch import SampledSoftmax
 
 GOLDEN = Path(__file__).parent / "golden"
 PICKLED_URL = "redis://127.0.0.1:PORT_/0"
 ONE = uuid.UUID("abcdef01-2345-6789-abcd-ef0123456789")
-SPELT = [str(ONE), str(ONE).upper(), ONE.hex, ONE.hex.upper()]
-KEYS = ["", "é", b"\0\xff", 0, -128, 2**70, ONE, *SPELT, *map(str.encode, SPELT), "long" * 80]
+UUID_TEXTS = [str(ONE), str(ONE).upper(), ONE.hex, ONE.hex.upper()]
+KEYS = [
+    "",
+    "é",
+    b"\0\xff",
+    0,
+    -128,
+    2**70,
+    ONE,
+    *UUID_TEXTS,
+    *map(str.encode, UUID_TEXTS),
+    "long" * 80,
+]
 KEYS += [f"class {number}" for number in range(60)]
 
 
@@ -52,8 +63,8 @@ def assert_holds_the_keys_and_grows(vocab):
 @pytest.mark.parametrize("with_index", [False, True])
 def test_a_version_1_file_opens(tmp_path, with_index):
     if with_index:
-        table = shortcut.Shortcut.load(unzipped("v1.db-index", tmp_path))
-        assert (table.find(keys.pack(KEYS)) == range(76)).sum() > 70
+        table = hash_index.HashIndex.load(unzipped("v1.db-index", tmp_path))
+        assert (table.find(keys.serialize(KEYS)) == range(76)).sum() > 70
     assert_holds_the_keys_and_grows(ladle.Vocab(unzipped("v1.db", tmp_path)))
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ladle._labels import keys
 
-SPELLINGS = [
+UUID_FORMATS = [
     str,
     lambda value: str(value).upper(),
     lambda value: value.hex,
@@ -29,25 +29,27 @@ KINDS = [
     st.uuids(),
     near_uuids(),
     near_uuids().map(str.encode),
-    *(st.uuids().map(spell) for spell in SPELLINGS),
+    *(st.uuids().map(to_text) for to_text in UUID_FORMATS),
 ]
 
 
 @pytest.mark.parametrize("kind", [*KINDS, st.one_of(KINDS)], ids=lambda _: "")
 @given(data=st.data())
-def test_a_key_packs_the_same_in_any_company_and_comes_back(kind, data):
+def test_a_key_serializes_the_same_in_any_batch_and_round_trips(kind, data):
     batch = data.draw(st.lists(kind, max_size=4))
-    packed = keys.pack(batch)
-    assert packed == [keys.pack([key, 0])[0] for key in batch]
-    assert [(type(key), key) for key in map(keys.unpack, packed)] == [(type(k), k) for k in batch]
+    serialized = keys.serialize(batch)
+    assert serialized == [keys.serialize([key, 0])[0] for key in batch]
+    assert [(type(key), key) for key in map(keys.deserialize, serialized)] == [
+        (type(k), k) for k in batch
+    ]
 
 
-@pytest.mark.parametrize("spell", SPELLINGS)
-def test_a_spelt_uuid_takes_17_bytes(spell):
-    assert len(keys.pack([spell(uuid.UUID(int=2**127 + 0xABC))])[0]) == 17
+@pytest.mark.parametrize("to_text", UUID_FORMATS)
+def test_a_uuid_string_takes_17_bytes(to_text):
+    assert len(keys.serialize([to_text(uuid.UUID(int=2**127 + 0xABC))])[0]) == 17
 
 
 def test_uuids_of_wrong_lengths_that_add_up_are_not_cut_apart():
     text = str(uuid.UUID(int=1)) * 2
     batch = [text[:35], text[35:]]
-    assert list(map(keys.unpack, keys.pack(batch))) == batch
+    assert list(map(keys.deserialize, keys.serialize(batch))) == batch

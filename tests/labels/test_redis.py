@@ -8,14 +8,14 @@ from contextlib import contextmanager
 
 import pytest
 import redis
-from labels.places import REDIS_KEY, uuids
+from labels.stores import REDIS_KEY, uuids
 from redis_server import DURABLE, redis_process
 
 import ladle
 
 
 @pytest.fixture
-def impatient(monkeypatch):
+def short_timeouts(monkeypatch):
     monkeypatch.setattr("ladle._labels.redis_server._RETRY_SECONDS", 0.05)
     monkeypatch.setattr("ladle._labels.redis_server._TIMEOUT_SECONDS", 0.2)
 
@@ -26,7 +26,7 @@ def printed(caught):
 
 @contextmanager
 def lossy_proxy(port):
-    """Its URL, and an event which makes it hang up in place of passing on the next reply."""
+    """Its URL, and an event which makes it hang up in store of passing on the next reply."""
     lose, stop = threading.Event(), threading.Event()
 
     def relay(near):
@@ -62,7 +62,7 @@ def test_a_call_whose_reply_was_lost_is_repeated_and_assigns_once(client):
         assert len(vocab) == 3
 
 
-def test_a_durable_server_carries_on_after_being_killed(impatient):
+def test_a_durable_server_carries_on_after_being_killed(short_timeouts):
     with redis_process(*DURABLE) as server:
         (vocab := ladle.Vocab(server.url)).add(keys := uuids(100))
         server.kill()
@@ -127,7 +127,7 @@ def test_a_server_out_of_memory_refuses_whole_calls_and_still_answers():
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["refusing", "silent"])
-def test_an_unreachable_server_is_named_without_its_password(impatient, listening):
+def test_an_unreachable_server_is_named_without_its_password(short_timeouts, listening):
     with socket.socket() as mine:
         mine.bind(("127.0.0.1", 0))
         if listening:

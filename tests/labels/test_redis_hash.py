@@ -2,7 +2,7 @@ import pickle
 import uuid
 
 import pytest
-from labels.places import uuids
+from labels.stores import uuids
 
 import ladle
 
@@ -11,12 +11,12 @@ KEYS = list(TABLE)
 
 
 @pytest.fixture
-def theirs(url, client):
+def existing(url, client):
     client.hset("uuid_to_index", mapping=TABLE)
     return ladle.Vocab.from_redis_hash(url, "uuid_to_index")
 
 
-def test_it_works_with_reading_rights_alone(url, client, theirs):
+def test_it_works_with_reading_rights_alone(url, client, existing):
     rights = {"categories": ["+@read", "+@connection"], "keys": ["*"]}
     client.acl_setuser("reader", enabled=True, passwords=["+word"], **rights)
     vocab = ladle.Vocab.from_redis_hash(url.replace("//", "//reader:word@"), "uuid_to_index")
@@ -26,57 +26,57 @@ def test_it_works_with_reading_rights_alone(url, client, theirs):
     assert (len(vocab), vocab.id_limit) == (6000, 112_378_571)
 
 
-def test_opening_and_looking_up_do_not_load_it(url, client, theirs):
+def test_opening_and_looking_up_do_not_load_it(url, client, existing):
     client.config_resetstat()
     ladle.Vocab.from_redis_hash(url, "uuid_to_index").encode(KEYS[:5])
     assert client.info("stats")["total_net_output_bytes"] < 5000
 
 
-def test_keys_are_looked_up_by_their_text(client, theirs):
+def test_keys_are_looked_up_by_their_text(client, existing):
     client.hset("uuid_to_index", mapping={"12": 0, b"\xff": 1})
     keys = [uuid.UUID(KEYS[0]), KEYS[0].encode(), 12, b"\xff", "other"]
-    assert theirs.encode(keys, unknown=-1).tolist() == [112_378_570, 112_378_570, 0, 1, -1]
-    assert theirs.decode([0, 1]) == ["12", b"\xff"]
+    assert existing.encode(keys, unknown=-1).tolist() == [112_378_570, 112_378_570, 0, 1, -1]
+    assert existing.decode([0, 1]) == ["12", b"\xff"]
     with pytest.raises(KeyError, match="'other' is not in the hash 'uuid_to_index'"):
-        theirs.encode(keys)
+        existing.encode(keys)
     with pytest.raises(KeyError, match="No key has the id 5 "):
-        theirs.decode([5])
+        existing.decode([5])
 
 
-def test_it_is_read_only(theirs):
+def test_it_is_read_only(existing):
     with pytest.raises(TypeError, match="read-only"):
-        theirs.add(["new"])
-    assert len(theirs) == 6000
+        existing.add(["new"])
+    assert len(existing) == 6000
 
 
-def test_id_limit_follows_growth_and_scans_only_then(client, theirs):
-    assert theirs.id_limit == 112_378_571
+def test_id_limit_follows_growth_and_scans_only_then(client, existing):
+    assert existing.id_limit == 112_378_571
     client.hset("uuid_to_index", "new", 2**40)
-    assert theirs.id_limit == 2**40 + 1
+    assert existing.id_limit == 2**40 + 1
     client.config_resetstat()
-    assert theirs.id_limit == 2**40 + 1
+    assert existing.id_limit == 2**40 + 1
     assert "cmdstat_hscan" not in client.info("commandstats")
 
 
 @pytest.mark.parametrize("value", ["cat", "1.5", "-1", "", "1_0", str(2**63)])
-def test_a_value_that_is_no_id_is_named(client, theirs, value):
+def test_a_value_that_is_no_id_is_named(client, existing, value):
     client.hset("uuid_to_index", "odd", value)
     with pytest.raises(ladle.DataError, match=f"gives 'odd' the value '{value}'"):
-        theirs.encode(["odd"], unknown=0)
+        existing.encode(["odd"], unknown=0)
 
 
-@pytest.mark.parametrize("accident", ["wiped", "shrunk", "swapped"])
-def test_a_hash_that_lost_or_changed_entries_is_an_error(client, theirs, accident):
-    if accident == "wiped":
+@pytest.mark.parametrize("fault", ["wiped", "shrunk", "swapped"])
+def test_a_hash_that_lost_or_changed_entries_is_an_error(client, existing, fault):
+    if fault == "wiped":
         client.flushall()
-    elif accident == "shrunk":
+    elif fault == "shrunk":
         client.hdel("uuid_to_index", KEYS[-1])
     else:
         client.hset("uuid_to_index", mapping={key: number for number, key in enumerate(KEYS)})
     with pytest.raises(ladle.DataError, match="lost or changed"):
-        theirs.encode(KEYS[:1], unknown=0)
+        existing.encode(KEYS[:1], unknown=0)
     with pytest.raises(ladle.DataError, match="lost or changed"):
-        theirs.decode([0])
+        existing.decode([0])
 
 
 def test_a_missing_hash_or_another_type_is_refused(url, client):

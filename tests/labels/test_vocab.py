@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from labels.places import uuids
+from labels.stores import uuids
 from making import run_python
 
 import ladle
@@ -29,18 +29,18 @@ def test_ids_are_dense_in_order_of_first_sight(vocab):
     assert (len(vocab), vocab.id_limit) == (4, 4)
 
 
-def test_decode_gives_back_what_was_added(place, early_index):
-    assert place.open().add(MIXED).tolist() == list(range(len(MIXED)))
-    again = place.open()
+def test_decode_gives_back_what_was_added(store, early_index):
+    assert store.open().add(MIXED).tolist() == list(range(len(MIXED)))
+    again = store.open()
     assert again.encode(MIXED).tolist() == list(range(len(MIXED)))
     assert list(map(repr, again.decode(range(len(MIXED))))) == list(map(repr, MIXED))
 
 
 @settings(max_examples=25)
 @given(st.lists(st.lists(st.integers(0, 200) | st.sampled_from(MIXED), max_size=70), max_size=5))
-def test_it_behaves_like_a_dict(place, early_index, batches):
-    place.wipe()
-    vocab, model = place.open(), {}
+def test_it_behaves_like_a_dict(store, early_index, batches):
+    store.wipe()
+    vocab, model = store.open(), {}
     for batch in batches:
         assert vocab.encode(batch, unknown=-7).tolist() == [model.get(key, -7) for key in batch]
         assert vocab.add(batch).tolist() == [model.setdefault(key, len(model)) for key in batch]
@@ -57,14 +57,14 @@ def test_batches_longer_than_one_transaction_keep_their_order(vocab, monkeypatch
     np.testing.assert_array_equal(vocab.encode(np.array(keys)[ids]), ids)
 
 
-def test_the_longest_keys_fill_whole_chunks(vocab, early_index):
+def test_the_longest_keys_fill_whole_segments(vocab, early_index):
     keys = [f"{number:0500}" for number in range(100)]
     assert vocab.decode(vocab.add(keys)) == keys
     assert vocab.encode(keys).tolist() == list(range(100))
 
 
-def test_a_reader_sees_what_others_have_added_since(place, vocab):
-    writer, keys = place.open(), uuids(300)
+def test_a_reader_sees_what_others_have_added_since(store, vocab):
+    writer, keys = store.open(), uuids(300)
     for end in (1, 31, 32, 33, 64, 65, 300):
         writer.add(keys[:end])
         for _ in range(2):  # first with news, then with none
@@ -155,19 +155,19 @@ class Tagged(ladle.Vocab):
 
 
 @pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy])
-def test_a_copy_of_a_subclass_keeps_its_type_and_attributes(place, clone):
-    (vocab := Tagged(place.location)).add(["a"])
+def test_a_copy_of_a_subclass_keeps_its_type_and_attributes(store, clone):
+    (vocab := Tagged(store.location)).add(["a"])
     vocab.tags = ["faces"]
     other = clone(vocab)
     assert (type(other), other.tags, other.decode([0])) == (Tagged, ["faces"], ["a"])
 
 
-def test_dropped_vocabularies_leave_no_descriptor(place, early_index):
-    place.open().add(uuids(20))
+def test_dropped_vocabularies_leave_no_descriptor(store, early_index):
+    store.open().add(uuids(20))
     gc.collect()
     before = len(os.listdir("/dev/fd"))
     for _ in range(20):
-        place.open().encode(uuids(20))
+        store.open().encode(uuids(20))
     gc.collect()
     assert len(os.listdir("/dev/fd")) <= before
 
@@ -181,19 +181,19 @@ def assert_refuses_everything(vocab, cause):
             len(handle)
 
 
-def test_a_wiped_store_is_an_error_until_it_is_restored(place, vocab):
+def test_a_wiped_store_is_an_error_until_it_is_restored(store, vocab):
     vocab.add(["a"])
-    backup = place.back_up()
-    place.wipe()
+    backup = store.back_up()
+    store.wipe()
     assert_refuses_everything(vocab, "is gone")
-    place.restore(backup)
+    store.restore(backup)
     assert vocab.add(["b", "a"]).tolist() == [1, 0]
 
 
-def test_a_swapped_store_is_an_error_and_is_not_written_to(place, vocab):
+def test_a_swapped_store_is_an_error_and_is_not_written_to(store, vocab):
     vocab.add(["a"])
-    place.wipe()
-    (other := place.open()).add(["b", "a"])
+    store.wipe()
+    (other := store.open()).add(["b", "a"])
     assert_refuses_everything(vocab, "swapped")
     assert len(other) == 2
 
@@ -201,19 +201,19 @@ def test_a_swapped_store_is_an_error_and_is_not_written_to(place, vocab):
 @pytest.mark.parametrize("kept", [0, 31, 32, 40])
 @pytest.mark.parametrize("later", [1, 24, 100])
 @pytest.mark.parametrize("regrown", [False, True])
-def test_a_rollback_is_an_error_even_after_growing_again(place, early_index, kept, later, regrown):
-    (writer := place.open()).add(range(kept))
-    backup = place.back_up()
+def test_a_rollback_is_an_error_even_after_growing_again(store, early_index, kept, later, regrown):
+    (writer := store.open()).add(range(kept))
+    backup = store.back_up()
     writer.add(["a", *range(1000, 999 + later)])
-    reader = place.open()
-    place.restore(backup)
+    reader = store.open()
+    store.restore(backup)
     if regrown:  # and differs in that one key alone
-        assert place.open().add(["b", *range(1000, 1200)])[0] == kept
+        assert store.open().add(["b", *range(1000, 1200)])[0] == kept
     assert_refuses_everything(writer, "rolled back")
     assert_refuses_everything(reader, "rolled back")
 
 
-def test_importing_ladle_loads_no_engine_and_a_missing_one_says_what_to_install():
+def test_importing_ladle_loads_no_store_library_and_a_missing_one_says_what_to_install():
     code = """
         import sys, ladle
         assert not {"lmdb", "redis", "torch"} & set(sys.modules)

@@ -9,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from labels.places import uuids
+from labels.stores import uuids
 from making import python_command
 
 KEYS = uuids(600)
@@ -38,20 +38,20 @@ def assert_agree(vocab, results):
     assert all(result == stored for result in results)
 
 
-def test_threads_agree(place, vocab, early_index):
+def test_threads_agree(store, vocab, early_index):
     with ThreadPoolExecutor(4) as threads:
-        results = list(threads.map(add_shuffled, [vocab, vocab, vocab, place.open()], range(4)))
+        results = list(threads.map(add_shuffled, [vocab, vocab, vocab, store.open()], range(4)))
     assert_agree(vocab, results)
 
 
-def test_processes_that_race_to_create_it_agree(place):
+def test_processes_that_race_to_create_it_agree(store):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    racers = [subprocess.Popen(python_command(RACER, place.location, n), **pipes) for n in range(4)]
+    racers = [subprocess.Popen(python_command(RACER, store.location, n), **pipes) for n in range(4)]
     for racer in racers:
         racer.stdout.readline()
     with ThreadPoolExecutor(4) as threads:
         outputs = threads.map(lambda racer: racer.communicate(pickle.dumps(KEYS))[0], racers)
-    assert_agree(place.open(), list(map(pickle.loads, outputs)))
+    assert_agree(store.open(), list(map(pickle.loads, outputs)))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
@@ -82,7 +82,7 @@ def test_children_forked_while_a_thread_is_reading_agree(vocab, early_index):
     assert_agree(vocab, found)
 
 
-def test_a_killed_writer_loses_no_id_that_it_was_given_and_leaves_no_gap(place, vocab):
+def test_a_killed_writer_loses_no_id_that_it_was_given_and_leaves_no_gap(store, vocab):
     code = """
         import itertools, sys, ladle, ladle._labels.embedded as embedded
         embedded._STALE_LABELS = 8
@@ -91,11 +91,11 @@ def test_a_killed_writer_loses_no_id_that_it_was_given_and_leaves_no_gap(place, 
             print(first, vocab.add(range(first, first + 300))[0], flush=True)
     """
     given = {}
-    for turn in range(3):
-        command = python_command(code, place.location, turn * 10**9)
+    for attempt in range(3):
+        command = python_command(code, store.location, attempt * 10**9)
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as writer:
             lines = [writer.stdout.readline()]
-            time.sleep(0.013 * (turn + 1))
+            time.sleep(0.013 * (attempt + 1))
             writer.kill()
             lines += [line for line in writer.stdout if line.endswith("\n")]
         given |= dict(map(int, line.split()) for line in lines)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ladle._arguments import checked_int, checked_seed
 from ladle._arrays import Index
-from ladle._labels.ids import id_array, refuse_negative
+from ladle._labels.ids import check_not_negative, id_array
 from ladle._permutation import MAX_ROWS, Purpose, derive_key, permute
 
 _MAX_NEGATIVES = 10**8
@@ -26,7 +26,7 @@ def compact(
         seed: Picks the negatives; pass the step. By default it is made from `ids`.
     """
     given = id_array(ids)
-    refuse_negative(given)
+    check_not_negative(given)
     negatives = checked_int("negatives", negatives, 0)
     seed = zlib.crc32(given.astype("<i8").tobytes()) if seed is None else checked_seed(seed)
     classes = np.unique(given)

@@ -30,7 +30,7 @@ def id_array(ids: Any) -> Index:
     return given.astype(np.int64, copy=False)
 
 
-def refuse_negative(ids: Index) -> None:
+def check_not_negative(ids: Index) -> None:
     if ids.size and (least := int(ids.min())) < 0:
         raise ValueError(
             f"Class ids must not be negative, but one is {least}. If it marks an unknown or "

@@ -16,18 +16,18 @@ Key = str | bytes | int | uuid.UUID
 MAX_KEY_BYTES = 500  # LMDB's keys end at 511
 
 _STR, _BYTES, _INT, _UUID = 1, 2, 3, 4
-# A UUID that is spelt out takes 16 bytes too. Its kind is _SPELT plus the flags that apply.
-_SPELT, _UPPER, _NO_DASHES, _AS_BYTES = 8, 1, 2, 4
-_SPELLING = re.compile(
+# A UUID that is spelt out takes 16 bytes too. Its kind is _UUID_TEXT plus the flags that apply.
+_UUID_TEXT, _UPPER, _NO_DASHES, _AS_BYTES = 8, 1, 2, 4
+_UUID_PATTERN = re.compile(
     rb"[0-9a-f]{8}(-?)[0-9a-f]{4}\1[0-9a-f]{4}\1[0-9a-f]{4}\1[0-9a-f]{12}", re.IGNORECASE
 )
 
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = _brief.maxlong = 120
-key_text = _brief.repr
+_short_repr = reprlib.Repr()
+_short_repr.maxstring = _short_repr.maxother = _short_repr.maxlong = 120
+key_text = _short_repr.repr
 
 
-def flattened(keys: Any) -> tuple[list[Any], Shape]:
+def flatten_keys(keys: Any) -> tuple[list[Any], Shape]:
     """The keys in a flat list, and the shape that their ids take."""
     if isinstance(keys, str | bytes | bytearray) or not (
         isinstance(keys, Iterable) or hasattr(keys, "__array__")
@@ -42,7 +42,7 @@ def flattened(keys: Any) -> tuple[list[Any], Shape]:
     return array.ravel().tolist(), array.shape
 
 
-def checked(key: Any) -> Key:
+def checked_key(key: Any) -> Key:
     if isinstance(key, str | bytes | uuid.UUID):
         return key
     if isinstance(key, int | np.integer) and not isinstance(key, bool | np.timedelta64):
@@ -55,26 +55,26 @@ def checked(key: Any) -> Key:
     )
 
 
-def pack(keys: list[Any]) -> list[bytes]:
-    """What _pack_one gives for each key, with quicker ways for the usual batches."""
+def serialize(keys: list[Any]) -> list[bytes]:
+    """What _serialize_one gives for each key, with quicker ways for the usual batches."""
     kinds = set(map(type, keys))
     if kinds == {uuid.UUID}:
         return [(_UUID << 128 | key.int).to_bytes(17, "big") for key in keys]
     as_bytes = kinds <= {bytes, np.bytes_}
     if as_bytes or kinds <= {str, np.str_}:
         lengths = set(map(len, keys))
-        if lengths == {36} and (packed := _pack_usual_uuids(keys, as_bytes)):
-            return packed
+        if lengths == {36} and (serialized := _serialize_canonical_uuids(keys, as_bytes)):
+            return serialized
         if not lengths & {32, 36} and max(lengths, default=0) <= MAX_KEY_BYTES // 4:
             kind = bytes([_BYTES if as_bytes else _STR])
             if as_bytes:
                 return [b"%b%b" % (kind, key) for key in keys]
             return [kind + key.encode("utf-8", "surrogatepass") for key in keys]
-    return list(map(_pack_one, keys))
+    return list(map(_serialize_one, keys))
 
 
-def unpack(packed: bytes) -> Key:
-    kind, value = packed[0], packed[1:]
+def deserialize(serialized: bytes) -> Key:
+    kind, value = serialized[0], serialized[1:]
     if kind == _STR:
         return value.decode("utf-8", "surrogatepass")
     if kind == _BYTES:
@@ -91,8 +91,8 @@ def unpack(packed: bytes) -> Key:
     return text.encode() if kind & _AS_BYTES else text
 
 
-def _pack_one(given: Any) -> bytes:
-    key = checked(given)
+def _serialize_one(given: Any) -> bytes:
+    key = checked_key(given)
     if isinstance(key, int):
         kind, value = _INT, key.to_bytes(key.bit_length() // 8 + 1, "big", signed=True)
     elif isinstance(key, uuid.UUID):
@@ -102,9 +102,9 @@ def _pack_one(given: Any) -> bytes:
             kind, value = _STR, key.encode("utf-8", "surrogatepass")
         else:
             kind, value = _BYTES, key
-        if _SPELLING.fullmatch(value) and value in (value.lower(), value.upper()):
+        if _UUID_PATTERN.fullmatch(value) and value in (value.lower(), value.upper()):
             flags = _UPPER * (value != value.lower()) + _NO_DASHES * (len(value) == 32)
-            kind = _SPELT + flags + _AS_BYTES * (kind == _BYTES)
+            kind = _UUID_TEXT + flags + _AS_BYTES * (kind == _BYTES)
             value = binascii.unhexlify(value.replace(b"-", b""))
     if len(value) > MAX_KEY_BYTES:
         what = "An integer key" if kind == _INT else f"The key {key_text(key)}"
@@ -115,7 +115,7 @@ def _pack_one(given: Any) -> bytes:
     return b"%c%b" % (kind, value)
 
 
-def _pack_usual_uuids(keys: list[Any], as_bytes: bool) -> list[bytes] | None:
+def _serialize_canonical_uuids(keys: list[Any], as_bytes: bool) -> list[bytes] | None:
     """None unless every key is a UUID as str(uuid) spells it."""
     count = len(keys)
     text = b"".join(keys) if as_bytes else "".join(keys).encode("ascii", "replace")
@@ -124,9 +124,9 @@ def _pack_usual_uuids(keys: list[Any], as_bytes: bool) -> list[bytes] | None:
         return None
     if text.translate(None, b"0123456789abcdef") != dashes * 4:
         return None
-    packed = np.empty((count, 17), np.uint8)
-    packed[:, 0] = _SPELT + _AS_BYTES * as_bytes
+    serialized = np.empty((count, 17), np.uint8)
+    serialized[:, 0] = _UUID_TEXT + _AS_BYTES * as_bytes
     values = binascii.unhexlify(text.translate(None, b"-"))
-    packed[:, 1:] = np.frombuffer(values, np.uint8).reshape(count, 16)
-    listed: list[bytes] = packed.view("V17").ravel().tolist()
+    serialized[:, 1:] = np.frombuffer(values, np.uint8).reshape(count, 16)
+    listed: list[bytes] = serialized.view("V17").ravel().tolist()
     return listed

@@ -17,9 +17,9 @@ from contextlib import ExitStack, contextmanager, suppress
 import lmdb
 
 from ladle._errors import size_text
-from ladle._labels import ledger
+from ladle._labels import key_log
 
-_ROOM = 2**32  # of address space, for one transaction to grow into
+_GROWTH_BYTES = 2**32  # of address space, for one transaction to grow into
 _HEADER_BYTES = 8192
 
 
@@ -31,10 +31,10 @@ class _Mapping:
         self._writable, self._size = False, 0
 
     def environment(self, path: str, file_size: int, write: bool) -> lmdb.Environment:
-        if (write and not self._writable) or file_size + write * _ROOM > self._size:
+        if (write and not self._writable) or file_size + write * _GROWTH_BYTES > self._size:
             self.close()
         if self._environment is None:
-            self._writable, self._size = write, 2 * file_size + write * _ROOM
+            self._writable, self._size = write, 2 * file_size + write * _GROWTH_BYTES
             self._environment = _open(path, self._size, write)
         return self._environment
 
@@ -48,18 +48,18 @@ class _Mapping:
 
 _mappings: "weakref.WeakValueDictionary[tuple[int, int], _Mapping]" = weakref.WeakValueDictionary()
 # Look-ups drop and retake the GIL for each key, so threads are faster in turn than side by side.
-_turn = threading.RLock()
+_thread_lock = threading.RLock()
 
 
 def _before_fork() -> None:
     """A child may use nothing of its parent's LMDB, so it inherits no mapping and no lock."""
-    _turn.acquire()
+    _thread_lock.acquire()
     for mapping in list(_mappings.values()):
         mapping.close()
 
 
 os.register_at_fork(
-    before=_before_fork, after_in_parent=_turn.release, after_in_child=_turn.release
+    before=_before_fork, after_in_parent=_thread_lock.release, after_in_child=_thread_lock.release
 )
 
 
@@ -71,24 +71,28 @@ class LmdbFile:
     def create(self, items: dict[bytes, bytes]) -> None:
         """Make the file, whole or not at all, unless another process gets there first."""
         folder, name = os.path.split(self.path)
-        draft = os.path.join(folder, f".{name}.{secrets.token_hex(8)}")
+        temporary = os.path.join(folder, f".{name}.{secrets.token_hex(8)}")
         try:
-            os.close(os.open(draft, os.O_CREAT | os.O_EXCL, 0o666))
+            os.close(os.open(temporary, os.O_CREAT | os.O_EXCL, 0o666))
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None
         try:
-            with _turn, _open(draft, _ROOM, True) as new, new.begin(write=True) as transaction:
+            with (
+                _thread_lock,
+                _open(temporary, _GROWTH_BYTES, True) as new,
+                new.begin(write=True) as transaction,
+            ):
                 transaction.cursor().putmulti(items.items())
             with suppress(FileExistsError):
-                os.link(draft, self.path)
+                os.link(temporary, self.path)
         finally:
-            os.unlink(draft)
+            os.unlink(temporary)
         with ExitStack() as stack:
             os.fsync(_descriptor(stack, folder, os.O_RDONLY))
 
     @contextmanager
     def transaction(self, write: bool = False) -> Iterator["lmdb.Transaction[bytes]"]:
-        with _turn, ExitStack() as stack:
+        with _thread_lock, ExitStack() as stack:
             descriptor = self._lock(stack, write)
             try:
                 environment = self._environment(os.fstat(descriptor), write)
@@ -98,16 +102,16 @@ class LmdbFile:
                 if write and os.fstat(descriptor).st_size < _bytes_used(environment):
                     os.ftruncate(descriptor, _bytes_used(environment))
             except (lmdb.InvalidError, lmdb.VersionMismatchError):
-                raise ledger.foreign(self.path) from None
+                raise key_log.foreign_error(self.path) from None
             except (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.BadTxnError) as error:
-                raise ledger.damaged(self.path, str(error)) from None
+                raise key_log.damaged_error(self.path, str(error)) from None
             except lmdb.Error as error:
                 self.release_memory()
                 raise OSError(f"{self.path} could not be used: {error}.") from None
 
     def release_memory(self) -> None:
         """LMDB keeps the pages that its largest write needed until the file is closed."""
-        with _turn:
+        with _thread_lock:
             if self._mapping is not None:
                 self._mapping.close()
 
@@ -115,25 +119,29 @@ class LmdbFile:
         try:
             descriptor = _descriptor(stack, self.path, os.O_RDWR if write else os.O_RDONLY)
         except FileNotFoundError:
-            raise ledger.gone(self.path) from None
+            raise key_log.gone_error(self.path) from None
         # flock lets readers overtake a waiting writer for ever, so all pass through one gate and a
         # writer holds it while it waits. Only fairness depends on it: it may be missing.
-        with ExitStack() as gate:
+        with ExitStack() as waiting:
             with suppress(FileNotFoundError, PermissionError):
                 flags = os.O_RDONLY | os.O_CREAT * write
-                fcntl.flock(_descriptor(gate, f"{self.path}-gate", flags), fcntl.LOCK_EX)
+                fcntl.flock(_descriptor(waiting, f"{self.path}-gate", flags), fcntl.LOCK_EX)
             fcntl.flock(descriptor, fcntl.LOCK_EX if write else fcntl.LOCK_SH)
         return descriptor
 
     def _environment(self, status: os.stat_result, write: bool) -> lmdb.Environment:
         # Sizes come first, since reading a mapping past the end of its file kills the process.
         if not stat.S_ISREG(status.st_mode) or status.st_size < _HEADER_BYTES:
-            raise ledger.foreign(self.path) if self._mapping is None else ledger.gone(self.path)
+            raise (
+                key_log.foreign_error(self.path)
+                if self._mapping is None
+                else key_log.gone_error(self.path)
+            )
         self._mapping = _mappings.setdefault((status.st_dev, status.st_ino), _Mapping())
         environment = self._mapping.environment(self.path, status.st_size, write)
         if status.st_size < (used := _bytes_used(environment)):
             how = f"it is cut short, at {size_text(status.st_size)} of {size_text(used)}"
-            raise ledger.damaged(self.path, how)
+            raise key_log.damaged_error(self.path, how)
         return environment
 
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from ladle._arrays import Index
 from ladle._errors import DataError
-from ladle._labels.keys import Key, checked, key_text
+from ladle._labels.keys import Key, checked_key, key_text
 from ladle._labels.redis_server import Server
 
 _CALL_KEYS = 4096
-_WITNESSES = 8
+_SAMPLES = 8
 
 
 class RedisHash:
@@ -24,30 +24,34 @@ class RedisHash:
         self.where = f"the hash {name!r} at {self._server.where}"
         self._subject = f"The key {name!r} at {self._server.where}"
         # A few entries go along with every call, to tell this hash from another in its place.
-        self._witnesses: dict[bytes, int]
+        self._samples: dict[bytes, int]
         if seen:
-            self._count, self._witnesses, self._limit = seen
+            self._count, self._samples, self._limit = seen
         else:
-            self._witnesses = dict(itertools.islice(self._entries(_WITNESSES), _WITNESSES))
-            if not self._witnesses:
+            self._samples = dict(itertools.islice(self._entries(_SAMPLES), _SAMPLES))
+            if not self._samples:
                 raise DataError(f"{self._subject} does not exist. Check the name and the database.")
             self.count()
 
-    def state(self) -> tuple[str, tuple[Any, ...]]:
-        seen = self._count, self._witnesses, self._limit
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only version 1 pickles of a Vocab call this."""
+        vars(self).update(state, _samples=state["_witnesses"])
+
+    def pickle_data(self) -> tuple[str, tuple[Any, ...]]:
+        seen = self._count, self._samples, self._limit
         return "redis-hash", (self._server.url, self._name, seen)
 
-    def pack(self, keys: list[Any]) -> list[bytes]:
-        return [_field(checked(key)) for key in keys]
+    def serialize(self, keys: list[Any]) -> list[bytes]:
+        return [_field(checked_key(key)) for key in keys]
 
-    def find(self, packed: list[bytes]) -> Index:
-        ids = np.empty(len(packed), np.int64)
-        for start in range(0, len(packed), _CALL_KEYS):
-            part = packed[start : start + _CALL_KEYS]
+    def find(self, serialized: list[bytes]) -> Index:
+        ids = np.empty(len(serialized), np.int64)
+        for start in range(0, len(serialized), _CALL_KEYS):
+            part = serialized[start : start + _CALL_KEYS]
             ids[start : start + len(part)] = list(map(self._id, part, self._values(part)))
         return ids
 
-    def add(self, packed: list[bytes]) -> Index:
+    def add(self, serialized: list[bytes]) -> Index:
         raise TypeError(
             f"Keys cannot be added to {self.where}: from_redis_hash is read-only. Look them up "
             "with encode, or use ladle.Vocab(url, name=...) for a vocabulary that grows."
@@ -75,21 +79,21 @@ class RedisHash:
         return self._limit[1]
 
     def _values(self, fields: list[bytes]) -> list[bytes | None]:
-        asked, before = [*self._witnesses, *fields], self._count
+        asked, before = [*self._samples, *fields], self._count
 
         def request(client: Any) -> Any:
             return client.pipeline(False).hmget(self._name, asked).hlen(self._name).execute()
 
         values, count = self._server.call(request, self._subject)
-        witnessed = list(map(self._id, self._witnesses, values))
-        if count < before or witnessed != list(self._witnesses.values()):
+        sampled = list(map(self._id, self._samples, values))
+        if count < before or sampled != list(self._samples.values()):
             raise DataError(
                 f"{self._subject} has lost or changed entries since it was opened: it had "
                 f"{before:,} and has {count:,}. If it was wiped, evicted, rolled back or swapped, "
                 "restore it. If the change was meant, open a new Vocab."
             )
         self._count = max(self._count, count)
-        return list(values[len(witnessed) :])
+        return list(values[len(sampled) :])
 
     def _entries(self, page_size: int) -> Iterator[tuple[bytes, int]]:
         cursor = 0

@@ -72,7 +72,7 @@ class Server:
             time.sleep(pause)
             pause = min(pause * 2, 0.25)
 
-    def risks(self) -> list[str]:
+    def durability_risks(self) -> list[str]:
         """The ways in which this server can lose what it has acknowledged, each with its fix."""
         settings = self.call(_settings, self.where)
         if settings is None:

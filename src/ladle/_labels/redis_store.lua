@@ -1,12 +1,12 @@
 -- One call on the vocabulary in the hash KEYS[1]. A stored format: see docs/labels.md.
 --
 -- ARGV: the operation; the identity, label count and tail that the client last saw; its input.
--- Reply: a status, the head, a chunk and the output. With 'ok' the chunk is the current tail, and
+-- Reply: a status, the header, a segment and the output. With 'ok' the segment is the current tail, and
 -- with 'changed' it is what now lies in the place of the client's.
 --
 -- Redis does not undo a script that fails, so changes are gathered and written by one HSET.
 
-local CHUNK_KEYS, LINK_BYTES, MOST_LABELS = 32, 16, 2147483647
+local SEGMENT_KEYS, HASH_BYTES, MAX_LABELS = 32, 16, 2147483647
 local DIGEST_BYTES, SLOT_BYTES = 16, 20 -- a slot is a key's digest, then its id
 local UNKNOWN = '\255\255\255\255'
 local pack, read, find, sub, floor = struct.pack, struct.unpack, string.find, string.sub, math.floor
@@ -22,12 +22,12 @@ if call('EXISTS', vocab) == 0 then
   call('HSET', vocab, 'head', ARGV[5], field('c', 0), seen_tail, field('b', 0), '')
 end
 
-local head = call('HGET', vocab, 'head') or ''
-local stored_identity, labels = string.match(head, '^ladle%-vocab 1 (%x+) (%d+)$')
-if not labels then return {'changed', head, ''} end
+local header = call('HGET', vocab, 'head') or ''
+local stored_identity, labels = string.match(header, '^ladle%-vocab 1 (%x+) (%d+)$')
+if not labels then return {'changed', header, ''} end
 labels = tonumber(labels)
--- There are always as many buckets as chunks.
-local buckets = floor(labels / CHUNK_KEYS) + 1
+-- There are always as many buckets as segments.
+local buckets = floor(labels / SEGMENT_KEYS) + 1
 if call('HLEN', vocab) ~= 1 + 2 * buckets then return {'damaged'} end
 
 local changes = {}
@@ -36,9 +36,9 @@ local function get(name)
 end
 
 if operation ~= 'open' then
-  local chunk = get(field('c', floor(seen / CHUNK_KEYS))) or ''
-  if stored_identity ~= identity or labels < seen or sub(chunk, 1, #seen_tail) ~= seen_tail then
-    return {'changed', head, chunk}
+  local segment = get(field('c', floor(seen / SEGMENT_KEYS))) or ''
+  if stored_identity ~= identity or labels < seen or sub(segment, 1, #seen_tail) ~= seen_tail then
+    return {'changed', header, segment}
   end
 end
 
@@ -68,8 +68,8 @@ local function assign(bucket, slots, digest, record)
   changes[bucket] = slots .. digest .. id
   changes[tail_name] = get(tail_name) .. record
   labels = labels + 1
-  if labels % CHUNK_KEYS == 0 then
-    changes[field('c', buckets)] = sub(redis.sha1hex(changes[tail_name]), 1, LINK_BYTES)
+  if labels % SEGMENT_KEYS == 0 then
+    changes[field('c', buckets)] = sub(redis.sha1hex(changes[tail_name]), 1, HASH_BYTES)
     add_bucket()
   end
   return id
@@ -86,33 +86,33 @@ if operation == 'find' or operation == 'add' then
     local _, last = find(slots, digest, 1, true)
     local id = last and sub(slots, last + 1, last + 4)
     if not id and operation == 'add' then
-      if labels == MOST_LABELS then return {'full'} end
+      if labels == MAX_LABELS then return {'full'} end
       id = assign(bucket, slots, digest, sub(records, at, after - 1))
     end
     output[n], at = id or UNKNOWN, after
   end
 elseif operation == 'keys' then
-  local ids, number, chunk, at, next_id = ARGV[5]
+  local ids, number, segment, at, next_id = ARGV[5]
   for n = 1, #ids / 4 do
     local id = read('<I4', ids, 4 * n - 3)
     if id >= labels then break end
-    if floor(id / CHUNK_KEYS) ~= number then
-      number = floor(id / CHUNK_KEYS)
-      chunk, at, next_id = get(field('c', number)), LINK_BYTES + 1, number * CHUNK_KEYS
+    if floor(id / SEGMENT_KEYS) ~= number then
+      number = floor(id / SEGMENT_KEYS)
+      segment, at, next_id = get(field('c', number)), HASH_BYTES + 1, number * SEGMENT_KEYS
     end
     local start
-    for _ = next_id, id do start, at = at, at + 2 + read('<I2', chunk, at) end
-    output[n], next_id = sub(chunk, start, at - 1), id + 1
+    for _ = next_id, id do start, at = at, at + 2 + read('<I2', segment, at) end
+    output[n], next_id = sub(segment, start, at - 1), id + 1
   end
 end
 
 if next(changes) then
-  head = string.format('ladle-vocab 1 %s %d', identity, labels)
-  local arguments = {'head', head}
+  header = string.format('ladle-vocab 1 %s %d', identity, labels)
+  local arguments = {'head', header}
   for name, value in pairs(changes) do
     arguments[#arguments + 1] = name
     arguments[#arguments + 1] = value
   end
   call('HSET', vocab, unpack(arguments))
 end
-return {'ok', head, get(field('c', buckets - 1)), table.concat(output)}
+return {'ok', header, get(field('c', buckets - 1)), table.concat(output)}

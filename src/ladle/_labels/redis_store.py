@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Index
-from ladle._labels import keys, ledger
-from ladle._labels.ledger import CHUNK_KEYS, Mark
+from ladle._labels import key_log, keys
+from ladle._labels.key_log import SEGMENT_KEYS, LogState
 from ladle._labels.redis_server import Server
 
 _SCRIPT = resources.files("ladle._labels").joinpath("redis_store.lua").read_bytes()
@@ -26,38 +26,38 @@ _FIELD = np.dtype([("letter", "S1"), ("number", ">u4")])
 
 
 class RedisStore:
-    pack = staticmethod(keys.pack)
+    serialize = staticmethod(keys.serialize)
 
     def __init__(self, url: str, name: str, seen: tuple[bytes, int, bytes] | None = None) -> None:
         self._server, self._key = Server(url), _KEY_PREFIX + name.encode("utf-8", "surrogatepass")
         self.where = f"{name!r} at {self._server.where}"
-        self._seen = Mark(*seen) if seen else Mark.fresh()
+        self._seen = LogState(*seen) if seen else LogState.new()
         if seen is None:
-            if risks := self._server.risks():
+            if risks := self._server.durability_risks():
                 warnings.warn(
                     f"Redis at {self._server.where} can lose the vocabulary {name!r}, and its ids "
                     f"could then go to other keys: {'; '.join(risks)}.",
                     stacklevel=4,
                 )
-            self._run("open", self._seen.head)
+            self._run("open", self._seen.header)
 
-    def state(self) -> tuple[str, tuple[Any, ...]]:
+    def pickle_data(self) -> tuple[str, tuple[Any, ...]]:
         name = self._key.removeprefix(_KEY_PREFIX).decode("utf-8", "surrogatepass")
         return "redis", (self._server.url, name, tuple(self._seen))
 
-    def find(self, packed: list[bytes]) -> Index:
-        return self._ids("find", packed)
+    def find(self, serialized: list[bytes]) -> Index:
+        return self._ids("find", serialized)
 
-    def add(self, packed: list[bytes]) -> Index:
-        return self._ids("add", packed)
+    def add(self, serialized: list[bytes]) -> Index:
+        return self._ids("add", serialized)
 
     def keys_of(self, ids: Index) -> dict[int, keys.Key]:
         found: dict[int, keys.Key] = {}
         for start in range(0, len(ids), _CALL_KEYS):
-            part = np.minimum(ids[start : start + _CALL_KEYS], ledger.MAX_LABELS)
-            packed = ledger.records(self._run("keys", part.astype("<u4").tobytes()))
+            part = np.minimum(ids[start : start + _CALL_KEYS], key_log.MAX_LABELS)
+            serialized = key_log.parse_records(self._run("keys", part.astype("<u4").tobytes()))
             # The script stops at the first id that is too large.
-            found.update(zip(part.tolist(), map(keys.unpack, packed), strict=False))
+            found.update(zip(part.tolist(), map(keys.deserialize, serialized), strict=False))
         return found
 
     def count(self) -> int:
@@ -66,10 +66,10 @@ class RedisStore:
 
     id_limit = count
 
-    def _ids(self, operation: str, packed: list[bytes]) -> Index:
-        ids = np.empty(len(packed), np.int64)
-        for start in range(0, len(packed), _CALL_KEYS):
-            part = packed[start : start + _CALL_KEYS]
+    def _ids(self, operation: str, serialized: list[bytes]) -> Index:
+        ids = np.empty(len(serialized), np.int64)
+        for start in range(0, len(serialized), _CALL_KEYS):
+            part = serialized[start : start + _CALL_KEYS]
             digests = [blake2b(key, digest_size=_DIGEST_BYTES).digest() for key in part]
             output = self._find_without_script(digests) if operation == "find" else None
             if output is None:
@@ -82,7 +82,7 @@ class RedisStore:
     def _find_without_script(self, digests: list[bytes]) -> bytes | None:
         """Faster than the script, but None unless the store is just as it was last seen."""
         seen = self._seen
-        last = seen.labels // CHUNK_KEYS  # the number of the last bucket, and of the last chunk
+        last = seen.labels // SEGMENT_KEYS  # the number of the last bucket, and of the last segment
         span = 1 << last.bit_length()
         numbers = np.frombuffer(b"".join(digests), "<u4")[:: _DIGEST_BYTES // 4] % span
         fields = np.empty(len(digests), _FIELD)
@@ -93,12 +93,12 @@ class RedisStore:
         def request(client: Any) -> Any:
             return client.pipeline(False).hmget(self._key, asked).hlen(self._key).execute()
 
-        (head, tail, *buckets), length = self._server.call(request, self.where)
-        if (head, tail, length) != (seen.head, seen.tail, 3 + 2 * last):
+        (header, tail, *buckets), length = self._server.call(request, self.where)
+        if (header, tail, length) != (seen.header, seen.tail, 3 + 2 * last):
             return None
         return b"".join(
             [
-                ledger.UNKNOWN if at < 0 else slots[at + _DIGEST_BYTES : at + _DIGEST_BYTES + 4]
+                key_log.UNKNOWN if at < 0 else slots[at + _DIGEST_BYTES : at + _DIGEST_BYTES + 4]
                 for slots, at in zip(buckets, map(bytes.find, buckets, digests), strict=True)
             ]
         )
@@ -112,15 +112,17 @@ class RedisStore:
             self.where,
         )
         if status == b"gone":
-            raise ledger.gone(self.where)
+            raise key_log.gone_error(self.where)
         if status == b"full":
-            raise ledger.full(self.where)
+            raise key_log.full_error(self.where)
         if status == b"damaged":
-            raise ledger.damaged(self.where, "fields have been removed from it or added to it")
-        identity, labels = ledger.parse_head(reply[0], self.where)
+            raise key_log.damaged_error(
+                self.where, "fields have been removed from it or added to it"
+            )
+        identity, labels = key_log.parse_header(reply[0], self.where)
         if status == b"changed":
-            ledger.check_continues(seen, identity, labels, reply[1], self.where)
+            key_log.check_extends(seen, identity, labels, reply[1], self.where)
         if operation == "open" or labels > self._seen.labels:
-            self._seen = Mark(identity, labels, reply[1])
+            self._seen = LogState(identity, labels, reply[1])
         output: bytes = reply[2]
         return output

@@ -13,16 +13,16 @@ class Store(Protocol):
     def where(self) -> str:
         """Its name in messages, with no password."""
 
-    def state(self) -> tuple[str, tuple[Any, ...]]:
+    def pickle_data(self) -> tuple[str, tuple[Any, ...]]:
         """Its kind, and constructor arguments that recreate it without any I/O."""
 
-    def pack(self, keys: list[Any]) -> list[bytes]:
+    def serialize(self, keys: list[Any]) -> list[bytes]:
         """The user's keys as `find` and `add` take them."""
 
-    def find(self, packed: list[bytes]) -> Index:
+    def find(self, serialized: list[bytes]) -> Index:
         """The ids of keys that all differ, with -1 for an unknown one."""
 
-    def add(self, packed: list[bytes]) -> Index:
+    def add(self, serialized: list[bytes]) -> Index:
         """The same, but unknown keys get the next ids, in order."""
 
     def keys_of(self, ids: Index) -> dict[int, Key]:

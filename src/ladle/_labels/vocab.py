@@ -12,7 +12,7 @@ from ladle._arguments import unknown_id
 from ladle._arrays import Index
 from ladle._errors import DataError, count_text
 from ladle._labels.ids import id_array
-from ladle._labels.keys import Key, checked, flattened, key_text
+from ladle._labels.keys import Key, checked_key, flatten_keys, key_text
 from ladle._labels.store import Store
 
 _PICKLE_VERSION = 2
@@ -38,26 +38,28 @@ class Vocab:
             raise TypeError(f"location must be a path or a URL, not {type(location).__name__}.")
         location = os.fspath(location)
         if "://" in location or location.lower().startswith(("redis:/", "rediss:/")):
-            name = _text("name", "default" if name is None else name)
+            name = _checked_str("name", "default" if name is None else name)
             self._store = _make_store("redis", location, name)
         elif name is not None:
             raise ValueError("name is for Redis. A file holds one vocabulary: use a file for each.")
         else:
-            path = os.path.realpath(os.path.expanduser(_text("location", location)))
+            path = os.path.realpath(os.path.expanduser(_checked_str("location", location)))
             self._store = _make_store("file", path)
 
     @classmethod
     def from_redis_hash(cls, url: str, name: str) -> "Vocab":
         """A read-only vocabulary over an existing hash from names to any ids. It is not loaded."""
         vocab = cls.__new__(cls)
-        vocab._store = _make_store("redis-hash", _text("url", url), _text("name", name))
+        vocab._store = _make_store(
+            "redis-hash", _checked_str("url", url), _checked_str("name", name)
+        )
         return vocab
 
     def __reduce__(self) -> tuple[Any, ...]:
         extra: Any = super().__reduce__()[2]  # a subclass's attributes, or its __getstate__()
         if isinstance(extra, dict):
             extra = {name: value for name, value in extra.items() if name != "_store"}
-        return self._unpickle, (_PICKLE_VERSION, *self._store.state()), extra
+        return self._unpickle, (_PICKLE_VERSION, *self._store.pickle_data()), extra
 
     @classmethod
     def _unpickle(cls, version: int, kind: str, data: tuple[Any, ...]) -> "Vocab":
@@ -84,17 +86,17 @@ class Vocab:
 
     def add(self, keys: Any) -> Index:
         """The keys' ids, in the keys' shape. New keys get the next ids, in order of first sight."""
-        listed, shape = flattened(keys)
-        return self._each_once(self._store.add, listed).reshape(shape)
+        listed, shape = flatten_keys(keys)
+        return self._deduplicated(self._store.add, listed).reshape(shape)
 
     def encode(self, keys: Any, unknown: int | None = None) -> Index:
         """The keys' ids. A key that was never added is a KeyError, or gets the id `unknown`."""
         unknown = unknown_id(unknown)
-        listed, shape = flattened(keys)
-        ids = self._each_once(self._store.find, listed)
+        listed, shape = flatten_keys(keys)
+        ids = self._deduplicated(self._store.find, listed)
         if len(missing := np.flatnonzero(ids < 0)):
             if unknown is None:
-                raise self._unknown_key(checked(listed[missing[0]]), len(missing), len(ids))
+                raise self._unknown_key(checked_key(listed[missing[0]]), len(missing), len(ids))
             ids[missing] = unknown
         return ids.reshape(shape)
 
@@ -113,19 +115,19 @@ class Vocab:
             ) from None
         return keys[slots].reshape(given.shape).tolist()
 
-    def _each_once(self, ask: Callable[[list[bytes]], Index], keys: list[Any]) -> Index:
-        packed = self._store.pack(keys)
-        if len(set(packed)) == len(packed):
-            return ask(packed)
-        distinct = list(dict.fromkeys(packed))
-        ids = dict(zip(distinct, ask(distinct).tolist(), strict=True))
-        return np.fromiter(map(ids.__getitem__, packed), np.int64, len(packed))
+    def _deduplicated(self, look_up: Callable[[list[bytes]], Index], keys: list[Any]) -> Index:
+        serialized = self._store.serialize(keys)
+        if len(set(serialized)) == len(serialized):
+            return look_up(serialized)
+        distinct = list(dict.fromkeys(serialized))
+        ids = dict(zip(distinct, look_up(distinct).tolist(), strict=True))
+        return np.fromiter(map(ids.__getitem__, serialized), np.int64, len(serialized))
 
     def _unknown_key(self, key: Key, missing: int, asked: int) -> KeyError:
         fix = "Add it first, or pass unknown= to give such keys an id."
         for other in _other_types(key):
             with contextlib.suppress(ValueError):  # too long to be a key
-                if self._store.find(self._store.pack([other]))[0] >= 0:
+                if self._store.find(self._store.serialize([other]))[0] >= 0:
                     fix = f"It has {key_text(other)}, which is another type: convert the keys."
         return KeyError(
             f"{key_text(key)} is not in {self._store.where} ({missing:,} of "
@@ -154,7 +156,7 @@ def _other_types(key: Key) -> list[Key]:
     return [other for other in others if type(other) is not type(key)]
 
 
-def _text(argument: str, value: Any) -> str:
+def _checked_str(argument: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{argument} must be a string, not {type(value).__name__}.")
     if not value:

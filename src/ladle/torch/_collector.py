@@ -9,7 +9,7 @@ import torch.distributed as distributed
 from ladle._batches import rows_of
 from ladle._order.epoch import INDEX, WEIGHT
 
-_ONLY = ""  # the name of an output that was not given in a dict
+_UNNAMED = ""  # the name of an output that was not given in a dict
 
 # The rows' numbers, and the outputs for them.
 Part = tuple[torch.Tensor, dict[str, torch.Tensor]]
@@ -30,7 +30,7 @@ class Collector:
 
     def add(self, batch: Mapping[str, Any], outputs: Any) -> None:
         """Keep a CPU copy of a tensor, or a dict of tensors, with one entry a row of `batch`."""
-        named = outputs if isinstance(outputs, Mapping) else {_ONLY: outputs}
+        named = outputs if isinstance(outputs, Mapping) else {_UNNAMED: outputs}
         real = _on_cpu(batch[WEIGHT]) > 0
         for name, values in named.items():
             if rows_of(values) != len(real):
@@ -48,12 +48,14 @@ class Collector:
         """
         parts, self._parts = self._parts, []
         if distributed.is_available() and distributed.is_initialized():
-            everyone: list[Any] = [None] * distributed.get_world_size(self._group)
-            distributed.all_gather_object(everyone, [_joined(parts)] if parts else [], self._group)
-            parts = [part for theirs in everyone for part in theirs]
+            per_rank: list[Any] = [None] * distributed.get_world_size(self._group)
+            distributed.all_gather_object(
+                per_rank, [_concatenated(parts)] if parts else [], self._group
+            )
+            parts = [part for rank_parts in per_rank for part in rank_parts]
         if not parts:
             raise ValueError("There is nothing to gather: call add(batch, outputs) for each batch.")
-        index, outputs = _joined(parts)
+        index, outputs = _concatenated(parts)
         index, order = index.sort()
         if len(repeated := index[1:][index[1:] == index[:-1]]):
             raise ValueError(
@@ -61,7 +63,7 @@ class Collector:
                 "loader share the rows among the same ranks that gather them."
             )
         ordered = {name: values[order] for name, values in outputs.items()}
-        return ordered.get(_ONLY, ordered)
+        return ordered.get(_UNNAMED, ordered)
 
 
 def _described(name: str) -> str:
@@ -72,7 +74,7 @@ def _on_cpu(values: Any) -> torch.Tensor:
     return torch.as_tensor(values).detach().cpu()
 
 
-def _joined(parts: list[Part]) -> Part:
+def _concatenated(parts: list[Part]) -> Part:
     names = parts[0][1].keys()
     if any(outputs.keys() != names for _, outputs in parts):
         raise ValueError("Every batch must add outputs with the same names.")

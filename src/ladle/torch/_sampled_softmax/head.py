@@ -15,13 +15,13 @@ from torch.nn import functional
 from ladle._arguments import checked_choice, checked_int, checked_seed
 from ladle._arrays import Index
 from ladle._labels.compact import draw_negatives
-from ladle._labels.ids import id_array, refuse_negative
+from ladle._labels.ids import check_not_negative, id_array
 from ladle.torch._sampled_softmax import checkpoint, ranks
 from ladle.torch._sampled_softmax.rows import ClassRows
 
-_USUAL_SCALE = 32.0
+_DEFAULT_SCALE = 32.0
 _BLOCK_LOGITS = 2**22  # at a time, when every class is scored
-_LONGEST_WINDOW = 256
+_MAX_CALLS_PER_STEP = 256
 
 
 class SampledSoftmax(torch.nn.Module):
@@ -56,11 +56,11 @@ class SampledSoftmax(torch.nn.Module):
         super().__init__()
         self._dim = checked_int("dim", dim, 1)
         self._negatives = checked_int("negatives", negatives, 0)
-        self.lr = _not_negative("lr", lr)
-        self._margin = 0.0 if margin is None else _not_negative("margin", margin)
+        self.lr = _checked_float("lr", lr)
+        self._margin = 0.0 if margin is None else _checked_float("margin", margin)
         if scale is None and margin is not None:
-            scale = _USUAL_SCALE
-        self._scale = None if scale is None else _not_negative("scale", scale)
+            scale = _DEFAULT_SCALE
+        self._scale = None if scale is None else _checked_float("scale", scale)
         if self._scale == 0:
             raise ValueError("scale must be above 0. For dot-product logits, leave it out.")
         self._seed, self._group = checked_seed(seed) % 2**64, group
@@ -78,8 +78,8 @@ class SampledSoftmax(torch.nn.Module):
         After `eval()` it is exact over all classes seen, without the margin, and changes nothing.
         """
         checked_choice("reduction", reduction, ("mean", "sum", "none"))
-        features = self._prepared(features)
-        classes = id_array(_on_host(ids))
+        features = self._checked_features(features)
+        classes = id_array(_to_numpy(ids))
         if classes.shape != features.shape[:1]:
             raise ValueError(
                 f"ids must have shape ({len(features)},), one for each row of features, not "
@@ -93,7 +93,7 @@ class SampledSoftmax(torch.nn.Module):
     @torch.no_grad()
     def step(self) -> None:
         """Update the rows that were used since the last step, and clear their gradients."""
-        lr = _not_negative("lr", self.lr)
+        lr = _checked_float("lr", self.lr)
         used, self._used = self._used, []
         if not used:
             return
@@ -123,23 +123,23 @@ class SampledSoftmax(torch.nn.Module):
     @torch.no_grad()
     def predict(self, features: torch.Tensor) -> torch.Tensor:
         """For each row, the id of the best of all the classes seen."""
-        features = self._prepared(features)
+        features = self._checked_features(features)
         if not len(self._rows):
             raise RuntimeError("The head has seen no class yet. Train it, or load a checkpoint.")
         best = features.new_full((len(features),), -math.inf)
-        winners = torch.zeros_like(best, dtype=torch.int64)
+        best_rows = torch.zeros_like(best, dtype=torch.int64)
         for first, logits in self._all_logits(features):
             scores, rows = logits.max(1)
-            winners = torch.where(scores > best, first + rows, winners)
+            best_rows = torch.where(scores > best, first + rows, best_rows)
             best = torch.maximum(best, scores)
         if len(broken := torch.nonzero(~best.isfinite())):
             raise ValueError(
                 f"Row {int(broken[0])} of the features has no best class, since it holds NaN or "
                 "overflows. Check the model that made it."
             )
-        return self._rows.ids[winners]
+        return self._rows.ids[best_rows]
 
-    def _prepared(self, features: torch.Tensor) -> torch.Tensor:
+    def _checked_features(self, features: torch.Tensor) -> torch.Tensor:
         if not isinstance(features, torch.Tensor) or not features.is_floating_point():
             kind = features.dtype if isinstance(features, torch.Tensor) else type(features).__name__
             raise TypeError(f"features must be a floating-point tensor, not {kind}.")
@@ -165,9 +165,9 @@ class SampledSoftmax(torch.nn.Module):
 
     def _sampled_losses(self, features: torch.Tensor, ids: Index) -> torch.Tensor:
         device = features.device
-        everyones = ranks.everyones_ids(ids, self._fingerprint(), device, self._group)
-        refuse_negative(everyones)  # only now, so that all ranks raise and none is left waiting
-        classes = np.unique(everyones)
+        all_ids = ranks.all_gather_ids(ids, self._fingerprint(), device, self._group)
+        check_not_negative(all_ids)  # only now, so that all ranks raise and none is left waiting
+        classes = np.unique(all_ids)
         present = self._rows.find_or_create(classes, self._seed)
         drawn = draw_negatives(
             np.sort(present), self._negatives, len(self._rows), self._seed, self._draws
@@ -190,7 +190,7 @@ class SampledSoftmax(torch.nn.Module):
         return functional.cross_entropy(logits, targets, reduction="none")
 
     def _exact_losses(self, features: torch.Tensor, ids: Index) -> torch.Tensor:
-        refuse_negative(ids)
+        check_not_negative(ids)
         rows = torch.from_numpy(self._rows.find(ids)).to(features.device)
         seen = rows >= 0
         # A class that was never seen has the logit 0, in its own rows' softmax alone.
@@ -212,10 +212,10 @@ class SampledSoftmax(torch.nn.Module):
 
     def _remember(self, rows: torch.Tensor, weight: torch.Tensor) -> None:
         self._used.append((rows, weight))
-        if len(self._used) == _LONGEST_WINDOW + 1:
+        if len(self._used) == _MAX_CALLS_PER_STEP + 1:
             warnings.warn(
-                f"SampledSoftmax was called over {_LONGEST_WINDOW} times without a step, and keeps "
-                "each call's rows. An optimiser does not train it: call head.step() after "
+                f"SampledSoftmax was called over {_MAX_CALLS_PER_STEP} times without a step, and "
+                "keeps each call's rows. An optimiser does not train it: call head.step() after "
                 "backward(), or head.eval() to evaluate.",
                 stacklevel=2,
             )
@@ -260,7 +260,7 @@ class SampledSoftmax(torch.nn.Module):
             error_msgs.append(f"The checkpoint of a SampledSoftmax cannot be loaded: {error}")
 
 
-def _not_negative(name: str, value: Any) -> float:
+def _checked_float(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}.")
     if not 0 <= float(value) < math.inf:
@@ -268,7 +268,7 @@ def _not_negative(name: str, value: Any) -> float:
     return float(value)
 
 
-def _on_host(ids: Any) -> Any:
+def _to_numpy(ids: Any) -> Any:
     if not isinstance(ids, torch.Tensor):
         return ids
     return (ids.float() if ids.dtype == torch.bfloat16 else ids).numpy(force=True)

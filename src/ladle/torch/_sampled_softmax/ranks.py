@@ -13,21 +13,21 @@ def world_size(group: "distributed.ProcessGroup | None") -> int:
     return 1
 
 
-def everyones_ids(
+def all_gather_ids(
     ids: Index, fingerprint: int, device: torch.device, group: "distributed.ProcessGroup | None"
 ) -> Index:
     """All ranks' ids, once it is certain that they are about to draw the same classes."""
     if world_size(group) == 1:
         return ids
-    counts, fingerprints = _gather(np.array([len(ids), fingerprint]), device, group).T
+    counts, fingerprints = _all_gather(np.array([len(ids), fingerprint]), device, group).T
     if (fingerprints != fingerprints[0]).any():
         raise RuntimeError(
             f"The SampledSoftmax of rank {np.argmax(fingerprints != fingerprints[0])} differs from "
             "that of rank 0. Give all ranks the same arguments, seed included, load the same "
             "checkpoint on each, and make the same calls on each while it is in training mode."
         )
-    padded = _gather(np.pad(ids, (0, max(counts.max(), 1) - len(ids))), device, group)
-    return np.concatenate([theirs[:count] for theirs, count in zip(padded, counts, strict=True)])
+    padded = _all_gather(np.pad(ids, (0, max(counts.max(), 1) - len(ids))), device, group)
+    return np.concatenate([row[:count] for row, count in zip(padded, counts, strict=True)])
 
 
 def average(gradient: torch.Tensor, group: "distributed.ProcessGroup | None") -> None:
@@ -36,8 +36,10 @@ def average(gradient: torch.Tensor, group: "distributed.ProcessGroup | None") ->
         gradient /= size
 
 
-def _gather(mine: Index, device: torch.device, group: "distributed.ProcessGroup | None") -> Index:
-    sent = torch.from_numpy(mine).to(device)
+def _all_gather(
+    values: Index, device: torch.device, group: "distributed.ProcessGroup | None"
+) -> Index:
+    sent = torch.from_numpy(values).to(device)
     received = [torch.empty_like(sent) for _ in range(world_size(group))]
     distributed.all_gather(received, sent, group)
     return torch.stack(received).cpu().numpy()

@@ -54,7 +54,7 @@ class ClassRows:
         rows = self.find(ids)
         if (new := rows < 0).any():
             first, end = len(self), len(self) + int(new.sum())
-            self._make_room(end)
+            self._reserve(end)
             # Drawn on the CPU from a generator of its own, so that all ranks and devices agree.
             generator = torch.Generator().manual_seed(derive_key(Purpose.ROW_SEEDS, seed, first))
             dim = self._weight.shape[1]
@@ -74,7 +74,7 @@ class ClassRows:
         self._squares[rows] = squares
         self._weight.index_add_(0, rows, gradient * (-lr / (squares + _EPSILON).sqrt())[:, None])
 
-    def _make_room(self, rows: int) -> None:
+    def _reserve(self, rows: int) -> None:
         if rows > len(self._ids):
             size = max(rows, len(self._ids) * 3 // 2)
             self._ids, self._weight, self._squares = (

@@ -13,7 +13,7 @@ def uuids(count, seed=0):
     return [str(uuid.UUID(int=source.getrandbits(128))) for _ in range(count)]
 
 
-class FilePlace:
+class FileBackend:
     def __init__(self, path):
         self.path, self.location = path, str(path)
 
@@ -31,7 +31,7 @@ class FilePlace:
         self.path.write_bytes(backup)
 
 
-class RedisPlace:
+class RedisBackend:
     def __init__(self, url, client):
         self.location, self._client = url, client
 

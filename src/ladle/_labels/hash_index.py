@@ -1,0 +1,159 @@
+"""A flat hash table beside an embedded vocabulary, which answers for a whole batch at once.
+
+A look-up in LMDB waits for several cache misses, one after another. Here NumPy gathers all of a
+batch's slots together. The table is only a cache: what it lacks is asked of LMDB, and one that is
+missing or does not belong to the vocabulary is ignored. It is replaced whole, never changed.
+"""
+
+import fcntl
+import hashlib
+import mmap
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+import numpy as np
+
+from ladle._arrays import Array, Index
+from ladle._labels.key_log import LogState
+
+_MAGIC = b"ladle-vocab-index "
+_HEADER = struct.Struct("<18sH16sQQQQ")  # magic, version, identity, labels, tail, slots, overflow
+_VERSION = 1
+_HEADER_BYTES = 2**14  # the tail follows the header
+
+# A slot is a key, padded with zeros; its length, which is 0 if the slot is empty; and its id.
+_KEY_BYTES = 19
+_SLOT = np.dtype([("key", f"S{_KEY_BYTES}"), ("length", "u1"), ("id", "<i4")])
+_WORDS = _SLOT.itemsize // 8
+_PROBES = 4  # a key lies this close to its home slot, or is overflow: kept for the next table only
+_SLOTS_PER_KEY = 2
+_BATCH_ENTRIES = 2**16
+
+
+class HashIndex:
+    """The keys up to `state`, but for a few in a hundred."""
+
+    def __init__(self, state: LogState, slots: int, words: Array) -> None:
+        self.state, self._slots, self._words = state, slots, words
+
+    @classmethod
+    def load(cls, path: str) -> "HashIndex | None":
+        try:
+            with open(path, "rb") as file:
+                data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            magic, version, identity, labels, tail, slots, overflow = _HEADER.unpack_from(data)
+        except (OSError, ValueError, struct.error):
+            return None
+        size = _HEADER_BYTES + (slots + _PROBES + overflow) * _SLOT.itemsize
+        if (magic, version, size) != (_MAGIC, _VERSION, len(data)):
+            return None
+        state = LogState(identity, labels, data[_HEADER.size : _HEADER.size + tail])
+        return cls(
+            state, slots, np.frombuffer(data, "<u8", offset=_HEADER_BYTES).reshape(-1, _WORDS)
+        )
+
+    def find(self, serialized: list[bytes]) -> Index:
+        """With -1 for a key that is not in this table."""
+        wanted = entries(serialized, 0)
+        probes = _first_slots(wanted, self._slots).repeat(_PROBES) + np.tile(
+            range(_PROBES), len(serialized)
+        )
+        # An id of 0 was asked for, so where the key is the same the stored id is all that is left.
+        xor = self._words.take(probes, 0) ^ wanted.repeat(_PROBES, 0)
+        hits = np.flatnonzero(xor[:, 0] | xor[:, 1] | xor[:, 2] << np.uint64(32) == 0)
+        ids = np.full(len(serialized), -1, np.int64)
+        ids[hits // _PROBES] = xor[hits, 2] >> np.uint64(32)
+        return ids
+
+    def entry_batches(self) -> Iterator[Array]:
+        """All its entries, the overflow ones too."""
+        for start in range(0, len(self._words), _BATCH_ENTRIES):
+            batch = self._words[start : start + _BATCH_ENTRIES]
+            yield batch[batch[:, 2] != 0]
+
+
+def entries(serialized: list[bytes], ids: Index | int) -> Array:
+    """A row of words for each key, with its id."""
+    lengths = np.fromiter(map(len, serialized), np.int64, len(serialized))
+    if (lengths > _KEY_BYTES).any():
+        serialized = [key if len(key) <= _KEY_BYTES else _digest(key) for key in serialized]
+    slots = np.empty(len(serialized), _SLOT)
+    slots["key"], slots["length"] = serialized, np.minimum(lengths, _KEY_BYTES + 1)
+    slots["id"] = ids
+    return slots.view("<u8").reshape(-1, _WORDS)
+
+
+def write(file: BinaryIO, state: LogState, batches: Iterable[Array]) -> None:
+    slots = state.labels * _SLOTS_PER_KEY
+    size = _HEADER_BYTES + (slots + _PROBES) * _SLOT.itemsize
+    # Real zeros, since a full disk under a sparse mapping kills the process.
+    for start in range(0, size, 2**20):
+        file.write(bytes(min(2**20, size - start)))
+    file.flush()
+    data = mmap.mmap(file.fileno(), size)
+    table = np.frombuffer(data, "<u8", offset=_HEADER_BYTES).reshape(-1, _WORDS)
+    overflow = sum(file.write(_insert(table, slots, batch).tobytes()) for batch in batches)
+    data.flush()
+    numbers = state.labels, len(state.tail), slots, overflow // _SLOT.itemsize
+    file.seek(0)
+    file.write(_HEADER.pack(_MAGIC, _VERSION, state.identity, *numbers) + state.tail)
+
+
+@contextmanager
+def atomic_write(path: str) -> Iterator[BinaryIO]:
+    """A temporary that becomes `path`. BlockingIOError if someone else is writing one."""
+    if os.path.lexists(path):
+        with open(path, "rb") as old:
+            if not _MAGIC.startswith(old.read(len(_MAGIC))):
+                raise FileExistsError(f"{path} is in the way, and is not ladle's")
+    folder, name = os.path.split(path)
+    temporary = os.path.join(folder, f".{name}.draft")  # a killed writer's is used again
+    with open(os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            if not _is_at(file, temporary):  # it was finished between our opening and our locking
+                raise BlockingIOError
+            file.truncate()
+            yield file
+            file.flush()
+            os.fsync(file)
+            os.replace(temporary, path)
+        finally:
+            if _is_at(file, temporary):
+                os.unlink(temporary)
+            fcntl.flock(file, fcntl.LOCK_UN)  # a child forked meanwhile would go on holding it
+
+
+def _is_at(file: BinaryIO, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.blake2b(key, digest_size=_KEY_BYTES).digest()
+
+
+def _first_slots(words: Array, slots: int) -> Index:
+    """Scaled, not reduced by a modulus, so that an old table is copied to a new one in order."""
+    mixed = words[:, 2] & np.uint64(2**32 - 1)
+    for word in (words[:, 0], words[:, 1], np.uint64(0)):
+        mixed = (mixed ^ word) * np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(32)
+    first: Index = ((mixed >> np.uint64(32)) * np.uint64(slots) >> np.uint64(32)).astype(np.int64)
+    return first
+
+
+def _insert(table: Array, slots: int, words: Array) -> Array:
+    """Returns the entries for which there was no room."""
+    probes = _first_slots(words, slots)
+    for _ in range(_PROBES):
+        free = np.flatnonzero(table[probes, 2] == 0)
+        taken, firsts = np.unique(probes[free], return_index=True)
+        table[taken] = words[free[firsts]]
+        words, probes = np.delete(words, free[firsts], 0), np.delete(probes, free[firsts]) + 1
+    return words
