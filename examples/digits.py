@@ -1,6 +1,6 @@
-"""Writes scikit-learn's digits as uneven shards, and trains a classifier on them through ladle.
+"""Writes scikit-learn's digits as shards of different sizes, and trains a classifier with ladle.
 
-They are UCI's "Optical Recognition of Handwritten Digits" set, by E. Alpaydin and C. Kaynak.
+The data is UCI's "Optical Recognition of Handwritten Digits" set, by E. Alpaydin and C. Kaynak.
 """
 
 import tempfile

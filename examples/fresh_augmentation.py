@@ -1,4 +1,4 @@
-"""Keeping a list of augmented batches freezes the augmentation. Indexing a loader does not.
+"""Caching augmented batches in a list freezes the augmentation. Indexing a loader does not.
 
 The images are scikit-learn's copy of UCI's handwritten digits, by E. Alpaydin and C. Kaynak.
 """

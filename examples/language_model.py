@@ -1,4 +1,4 @@
-"""A tiny language model on a mix of two token files: three parts code to one part prose."""
+"""A tiny language model on a mixture of two token files: three parts code to one part prose."""
 
 import argparse
 import inspect
@@ -35,7 +35,7 @@ def main(folder: Path) -> None:
     for name, text in texts.items():
         np.frombuffer(text.encode(), np.uint8).astype(np.uint16).tofile(folder / f"{name}.bin")
 
-    # One more token than the context, since the targets are the inputs moved by one.
+    # One more token than the context, since the targets are the inputs shifted by one.
     code, prose = (
         ladle.open(folder / f"{name}.bin", dtype="uint16", shape=()).windows(CONTEXT + 1, CONTEXT)
         for name in texts

@@ -1,6 +1,6 @@
-"""SQuAD-shaped archives, served as a question-answering model wants them.
+"""Loads SQuAD-style .npz archives as batches for a question-answering model.
 
-python examples/squad.py [FOLDER]   # with train.npz and dev.npz; by default it makes some up
+python examples/squad.py [FOLDER]   # FOLDER has train.npz and dev.npz; default: random data
 """
 
 import sys
@@ -18,7 +18,7 @@ NO_ANSWER = 1
 
 
 def make_up(path: Path, rows: int, seed: int = 0) -> None:
-    """Padded with 0, as BiDAF's preprocessing does. A third has no answer, marked by -1."""
+    """Writes random rows, padded with 0 as in BiDAF. A third have no answer, marked by -1."""
     generator, members = np.random.default_rng(seed), {}
     lengths = {
         "context": generator.gamma(6, 23, rows).clip(20, 400).astype(int),

@@ -1,9 +1,9 @@
-"""New UUID classes every cycle, and a classifier that grows with them.
+"""Adds new UUID classes in every training cycle, and grows a classifier to match.
 
     python examples/uuid_classes.py                             # the vocabulary in a file
     python examples/uuid_classes.py redis://localhost:6379/0    # or in Redis
 
-Each cycle starts from what the one before left in the vocabulary and the checkpoint.
+Each cycle starts from the vocabulary and the checkpoint that the previous cycle saved.
 """
 
 import sys
@@ -18,7 +18,7 @@ import ladle
 import ladle.torch
 
 CYCLES, NEW_CLASSES, OLD_CLASSES, ROWS_A_CLASS, DIM = 3, 200, 50, 20, 64
-# Stands for the ids that a long-lived vocabulary has used up. The head's size does not follow it.
+# Simulates a long-lived vocabulary with many ids in use. The head's size does not depend on it.
 FIRST_ID = 112_378_570
 random = np.random.default_rng(0)
 

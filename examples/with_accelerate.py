@@ -1,4 +1,7 @@
-"""accelerate: python examples/with_accelerate.py data, or under torchrun for several ranks."""
+"""Training with accelerate.
+
+python examples/with_accelerate.py data   # or launch it with torchrun for several ranks
+"""
 
 import sys
 from contextlib import nullcontext
@@ -16,7 +19,7 @@ torch.manual_seed(0)
 model = torch.nn.Linear(8, 1)
 model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.05))
 
-# The loader needs no prepare(): it finds the ranks and moves the batches itself.
+# The loader needs no prepare(): it detects its rank and moves batches to the device itself.
 ds = ladle.open(sys.argv[1])
 loader = ladle.torch.Loader(
     ds, global_batch_size=64, shuffle=True, accumulate=ACCUMULATE, device=accelerator.device
@@ -26,7 +29,7 @@ accelerator.register_for_checkpointing(loader)
 for epoch in range(loader.epoch, 3):
     loader.set_epoch(epoch)
     for batch in loader:
-        # accelerator.accumulate() would carry an epoch's last, short window into the next epoch.
+        # accelerator.accumulate() would carry a short last accumulation window into the next epoch.
         ends_window = loader.step % ACCUMULATE == 0 or loader.step == len(loader)
         with nullcontext() if ends_window else accelerator.no_sync(model):
             losses = (model(batch["x"])[:, 0] - batch["y"]) ** 2

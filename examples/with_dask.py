@@ -1,4 +1,7 @@
-"""A heavy transform on a Dask cluster: python examples/with_dask.py data [SCHEDULER_ADDRESS]"""
+"""Runs an expensive transform on a Dask cluster.
+
+python examples/with_dask.py data [SCHEDULER_ADDRESS]
+"""
 
 import sys
 
@@ -14,7 +17,7 @@ def spectrum(batch):
 
 
 if __name__ == "__main__":
-    ds = ladle.open(sys.argv[1])  # the workers must see the same path, or the same URL
+    ds = ladle.open(sys.argv[1])  # the workers need access to the same path or URL
     local = {"n_workers": 2, "host": "127.0.0.1", "dashboard_address": None}
     local["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with Client(sys.argv[2]) if sys.argv[2:] else Client(**local) as client:

@@ -1,4 +1,7 @@
-"""Exact DDP training that resumes: torchrun --nproc-per-node 3 examples/with_ddp.py data"""
+"""Resumable DDP training that matches single-process training.
+
+torchrun --nproc-per-node 3 examples/with_ddp.py data
+"""
 
 import os
 import sys
@@ -27,7 +30,7 @@ loader = ladle.torch.Loader(
 )
 
 saved = {"model": model, "optimizer": optimizer, "loader": loader}
-if os.path.exists(CHECKPOINT):  # from any number of ranks
+if os.path.exists(CHECKPOINT):  # it may have been saved with a different number of ranks
     for name, state in torch.load(CHECKPOINT, map_location=device).items():
         saved[name].load_state_dict(state)
 

@@ -1,4 +1,7 @@
-"""JAX, compiled once because every batch has one shape: python examples/with_jax.py data"""
+"""Training with JAX. Every batch has the same shape, so the step compiles only once.
+
+python examples/with_jax.py data
+"""
 
 import sys
 

@@ -1,4 +1,7 @@
-"""Lightning: python examples/with_lightning.py data, or under torchrun for several ranks."""
+"""Training with Lightning.
+
+python examples/with_lightning.py data   # or launch it with torchrun for several ranks
+"""
 
 import os
 import sys
