@@ -135,9 +135,7 @@ def test_a_waiting_writer_keeps_new_readers_out(path):
     [uuids(5000), list(range(5000)), [f"a/long/prefix/that/all/share/{n}" for n in range(5000)]],
     ids=["uuids", "integers", "paths"],
 )
-def test_the_index_answers_for_most_keys_however_often_it_is_rebuilt(
-    path, index, batch, monkeypatch
-):
+def test_the_index_answers_for_most_keys_after_many_rebuilds(path, index, batch, monkeypatch):
     vocab = ladle.Vocab(path)
     for start in range(0, 5000, 500):
         vocab.add(batch[start : start + 500])
@@ -145,15 +143,14 @@ def test_the_index_answers_for_most_keys_however_often_it_is_rebuilt(
     monkeypatch.setattr(embedded, "_stored_ids", lambda *a: asked.extend(a[1]) or stored_ids(*a))
     assert vocab.encode(batch).tolist() == list(range(5000))
     assert len(asked) < 250
-    assert sum(map(len, hash_index.HashIndex.load(index).entry_batches())) == 5000
+    assert sum(map(len, hash_index.HashIndex.load(index).entries())) == 5000
 
 
 def test_the_index_tells_apart_keys_that_differ_in_trailing_zeros(path, index):
     batch = [b"k" + bytes(zeros) for zeros in range(0, 30, 2)]
     ladle.Vocab(path).add(batch)
-    assert set(
-        hash_index.HashIndex.load(index).find(keys.serialize([k + b"\0" for k in batch]))
-    ) == {-1}
+    longer = keys.serialize([key + b"\0" for key in batch])
+    assert set(hash_index.HashIndex.load(index).find(longer)) == {-1}
 
 
 def test_the_index_of_another_history_is_ignored(path, index):

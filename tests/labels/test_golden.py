@@ -16,21 +16,11 @@ from ladle._labels import hash_index, keys
 from ladle.torch import SampledSoftmax
 
 GOLDEN = Path(__file__).parent / "golden"
+VERSIONS = pytest.mark.parametrize("version", [1, 2])
 PICKLED_URL = "redis://127.0.0.1:PORT_/0"
 ONE = uuid.UUID("abcdef01-2345-6789-abcd-ef0123456789")
-UUID_TEXTS = [str(ONE), str(ONE).upper(), ONE.hex, ONE.hex.upper()]
-KEYS = [
-    "",
-    "é",
-    b"\0\xff",
-    0,
-    -128,
-    2**70,
-    ONE,
-    *UUID_TEXTS,
-    *map(str.encode, UUID_TEXTS),
-    "long" * 80,
-]
+TEXTS = [str(ONE), str(ONE).upper(), ONE.hex, ONE.hex.upper()]
+KEYS = ["", "é", b"\0\xff", 0, -128, 2**70, ONE, *TEXTS, *map(str.encode, TEXTS), "long" * 80]
 KEYS += [f"class {number}" for number in range(60)]
 
 
@@ -97,7 +87,7 @@ def unpickled(name, url=""):
     return pickle.loads(data.replace(PICKLED_URL.encode(), url.encode()))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@VERSIONS
 def test_a_pickle_of_a_file_vocab_opens_and_detects_a_swap(version, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = unzipped("v1.db", tmp_path)
@@ -108,7 +98,7 @@ def test_a_pickle_of_a_file_vocab_opens_and_detects_a_swap(version, tmp_path, mo
         len(unpickled(f"v{version}-file.pickle"))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@VERSIONS
 def test_a_pickle_of_a_redis_vocab_opens_and_detects_a_swap(version, url, client):
     client.hset(REDIS_KEY, mapping=redis_fields())
     assert_holds_the_keys_and_grows(unpickled(f"v{version}-redis.pickle", url))
@@ -118,7 +108,7 @@ def test_a_pickle_of_a_redis_vocab_opens_and_detects_a_swap(version, url, client
         len(unpickled(f"v{version}-redis.pickle", url))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@VERSIONS
 def test_a_pickle_of_an_existing_hash_opens_and_detects_a_change(version, url, client):
     client.hset("names", mapping={"owl": 112_378_570, "fox": 4})
     vocab = unpickled(f"v{version}-redis-hash.pickle", url)
@@ -128,7 +118,7 @@ def test_a_pickle_of_an_existing_hash_opens_and_detects_a_change(version, url, c
         len(unpickled(f"v{version}-redis-hash.pickle", url))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@VERSIONS
 @pytest.mark.parametrize("kind", ["file", "redis", "redis-hash"])
 def test_pickles_load_without_their_store_and_are_written_as_version_2(version, kind, url):
     expected = (GOLDEN / f"v2-{kind}.pickle").read_bytes()

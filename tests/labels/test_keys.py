@@ -39,9 +39,7 @@ def test_a_key_serializes_the_same_in_any_batch_and_round_trips(kind, data):
     batch = data.draw(st.lists(kind, max_size=4))
     serialized = keys.serialize(batch)
     assert serialized == [keys.serialize([key, 0])[0] for key in batch]
-    assert [(type(key), key) for key in map(keys.deserialize, serialized)] == [
-        (type(k), k) for k in batch
-    ]
+    assert list(map(repr, map(keys.deserialize, serialized))) == list(map(repr, batch))
 
 
 @pytest.mark.parametrize("to_text", UUID_FORMATS)

@@ -26,7 +26,7 @@ def printed(caught):
 
 @contextmanager
 def lossy_proxy(port):
-    """Its URL, and an event which makes it hang up in store of passing on the next reply."""
+    """Its URL, and an event which makes it hang up instead of passing on the next reply."""
     lose, stop = threading.Event(), threading.Event()
 
     def relay(near):

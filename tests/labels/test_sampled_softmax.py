@@ -19,7 +19,7 @@ def batch(seed, rows=6, classes=40, dim=4):
     return features, FAR + 1000 * torch.randint(classes, (rows,), generator=generator)
 
 
-def head_with_classes(classes=40, dim=4, **arguments):
+def filled_head(classes=40, dim=4, **arguments):
     head = SampledSoftmax(dim, **arguments)
     with torch.no_grad():
         head(torch.zeros(classes, dim), FAR + 1000 * torch.arange(classes))
@@ -46,7 +46,7 @@ def assert_identical(head, other):
 @KINDS
 @pytest.mark.parametrize("calls", [1, 3])
 def test_with_enough_negatives_it_is_a_full_softmax_with_row_wise_adagrad(kind, calls):
-    head = head_with_classes(lr=0.3, **kind)
+    head = filled_head(lr=0.3, **kind)
     weight, squares = head.state_dict()["weight"].requires_grad_(), torch.zeros(40, 1)
     for step in range(3):
         for call in range(calls):
@@ -67,7 +67,7 @@ def test_with_enough_negatives_it_is_a_full_softmax_with_row_wise_adagrad(kind, 
 
 
 def test_a_step_changes_the_batchs_classes_and_the_negatives_alone():
-    head, ever = head_with_classes(negatives=5), torch.zeros(40, dtype=torch.bool)
+    head, ever = filled_head(negatives=5), torch.zeros(40, dtype=torch.bool)
     features = batch(0, rows=2)[0]
     for _ in range(60):
         before = head.state_dict()
@@ -82,7 +82,7 @@ def test_a_step_changes_the_batchs_classes_and_the_negatives_alone():
 
 
 def test_the_sampled_denominator_is_the_full_one_on_average():
-    head, (features, ids) = head_with_classes(negatives=4), batch(0, rows=2)
+    head, (features, ids) = filled_head(negatives=4), batch(0, rows=2)
     with torch.no_grad():
         sampled = torch.stack([head(features, ids, "none") for _ in range(400)])
         exact = head.eval()(features, ids, "none")
@@ -102,7 +102,7 @@ def test_it_learns_far_ids_in_memory_proportional_to_the_classes_seen(kind):
 
 
 def test_new_classes_leave_old_rows_as_they_are():
-    head = train(head_with_classes(), range(3))
+    head = train(filled_head(), range(3))
     before = head.state_dict()
     for first in range(0, 300, 50):
         head(torch.zeros(50, 4), range(first, first + 50))
@@ -114,7 +114,7 @@ def test_new_classes_leave_old_rows_as_they_are():
 @KINDS
 def test_evaluation_is_exact_in_blocks_and_changes_nothing(kind, monkeypatch):
     monkeypatch.setattr("ladle.torch._sampled_softmax.head._BLOCK_LOGITS", 42)
-    head, (features, ids) = train(head_with_classes(negatives=2, **kind), range(3)).eval(), batch(9)
+    head, (features, ids) = train(filled_head(negatives=2, **kind), range(3)).eval(), batch(9)
     before = copy.deepcopy(head)
     logits = dense_logits(features, head.state_dict()["weight"], **kind)
     expected = functional.cross_entropy(logits, (ids - FAR) // 1000, reduction="none")
@@ -129,11 +129,7 @@ def test_evaluation_is_exact_in_blocks_and_changes_nothing(kind, monkeypatch):
 
 
 def test_filler_changes_nothing():
-    plain, padded, (features, ids) = (
-        head_with_classes(negatives=5),
-        head_with_classes(negatives=5),
-        batch(0),
-    )
+    plain, padded, (features, ids) = filled_head(negatives=5), filled_head(negatives=5), batch(0)
     plain(features, ids).backward()
     rows = [*range(6), 0, 1]
     weights = torch.tensor([1 / 6] * 6 + [0, 0])
@@ -170,8 +166,8 @@ def test_a_checkpoint_resumes_exactly(kind):
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_loses_nothing(change, message):
-    head = train(head_with_classes(), [0])
-    before, saved = copy.deepcopy(head), head_with_classes().state_dict() | change
+    head = train(filled_head(), [0])
+    before, saved = copy.deepcopy(head), filled_head().state_dict() | change
     with pytest.raises(RuntimeError, match=message):
         head.load_state_dict({name: part for name, part in saved.items() if part is not None})
     assert_identical(head, before)
@@ -188,7 +184,7 @@ def test_torchs_random_state_is_neither_used_nor_moved():
 
 
 def test_steps_without_a_usable_gradient_change_no_row():
-    head, (features, ids) = head_with_classes(), batch(0)
+    head, (features, ids) = filled_head(), batch(0)
     before = head.state_dict()["weight"]
     head(features * np.inf, ids).backward()
     with pytest.warns(UserWarning, match="not finite") as caught:
@@ -223,12 +219,12 @@ def test_rows_made_in_inference_mode_can_be_trained():
 
 @KINDS
 def test_rows_keep_full_precision(kind):
-    head, (features, ids) = head_with_classes(**kind).bfloat16(), batch(0)
+    head, (features, ids) = filled_head(**kind).bfloat16(), batch(0)
     with torch.autocast("cpu", torch.bfloat16):
         loss = head(features.bfloat16(), ids)
     loss.backward()
     head.step()
-    torch.testing.assert_close(loss, head_with_classes(**kind)(features, ids), rtol=0.03, atol=0)
+    torch.testing.assert_close(loss, filled_head(**kind)(features, ids), rtol=0.03, atol=0)
     assert head.state_dict()["weight"].dtype == torch.float32
     assert head.double()(features, ids).dtype == torch.float64
 
@@ -260,4 +256,4 @@ def test_bad_input_is_refused_and_creates_no_class(call, error, message):
 
 def test_predict_refuses_features_that_are_not_numbers():
     with pytest.raises(ValueError, match="Row 1 of the features"):
-        head_with_classes().predict(torch.tensor([[0.0] * 4, [np.nan] * 4]))
+        filled_head().predict(torch.tensor([[0.0] * 4, [np.nan] * 4]))

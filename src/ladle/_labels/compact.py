@@ -7,7 +7,6 @@ import numpy as np
 
 from ladle._arguments import checked_int, checked_seed
 from ladle._arrays import Index
-from ladle._labels.ids import check_not_negative, id_array
 from ladle._permutation import MAX_ROWS, Purpose, derive_key, permute
 
 _MAX_NEGATIVES = 10**8
@@ -56,6 +55,37 @@ def draw_negatives(taken: Index, count: int, limit: int, *seeds: int) -> Index:
         permute(places, free, derive_key(Purpose.SAMPLE, *seeds))
     # taken[i] has taken[i] - i free numbers below it, which says how many each place must skip.
     return places + np.searchsorted(taken - np.arange(len(taken)), places, "right")
+
+
+def id_array(ids: Any) -> Index:
+    given = np.asarray(ids)
+    if not given.size:
+        return np.empty(given.shape, np.int64)
+    if given.dtype.kind == "f":
+        raise TypeError(
+            f"Class ids must be integers, not {given.dtype}. Floats merge large ids (float32 "
+            "cannot tell 16,777,217 from 16,777,216), so keep ids as int64 from where they are "
+            "read."
+        )
+    if given.dtype.kind not in "iu":
+        raise TypeError(
+            f"Class ids must be integers that fit in int64, not {given.dtype}. A ladle.Vocab "
+            "gives ids to names and to larger numbers."
+        )
+    if given.dtype.kind == "u" and int(given.max()) >= 2**63:
+        raise ValueError(
+            f"The class id {given.max()} does not fit in int64. A ladle.Vocab gives ids to larger "
+            "numbers."
+        )
+    return given.astype(np.int64, copy=False)
+
+
+def check_not_negative(ids: Index) -> None:
+    if ids.size and (least := int(ids.min())) < 0:
+        raise ValueError(
+            f"Class ids must not be negative, but one is {least}. If it marks an unknown or "
+            "ignored label, leave those rows out first."
+        )
 
 
 compact.__module__ = "ladle"

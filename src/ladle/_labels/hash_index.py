@@ -5,7 +5,7 @@ batch's slots together. The table is only a cache: what it lacks is asked of LMD
 missing or does not belong to the vocabulary is ignored. It is replaced whole, never changed.
 """
 
-import fcntl
+import functools
 import hashlib
 import mmap
 import os
@@ -18,6 +18,7 @@ import numpy as np
 
 from ladle._arrays import Array, Index
 from ladle._labels.key_log import LogState
+from ladle._platform import NO_FOLLOW, lock_file, unlock_file
 
 _MAGIC = b"ladle-vocab-index "
 _HEADER = struct.Struct("<18sH16sQQQQ")  # magic, version, identity, labels, tail, slots, overflow
@@ -36,8 +37,9 @@ _BATCH_ENTRIES = 2**16
 class HashIndex:
     """The keys up to `state`, but for a few in a hundred."""
 
-    def __init__(self, state: LogState, slots: int, words: Array) -> None:
-        self.state, self._slots, self._words = state, slots, words
+    def __init__(self, state: LogState, slots: int, data: mmap.mmap) -> None:
+        self.state, self._slots = state, slots
+        self._words = np.frombuffer(data, "<u8", offset=_HEADER_BYTES).reshape(-1, _WORDS)
 
     @classmethod
     def load(cls, path: str) -> "HashIndex | None":
@@ -51,37 +53,46 @@ class HashIndex:
         if (magic, version, size) != (_MAGIC, _VERSION, len(data)):
             return None
         state = LogState(identity, labels, data[_HEADER.size : _HEADER.size + tail])
-        return cls(
-            state, slots, np.frombuffer(data, "<u8", offset=_HEADER_BYTES).reshape(-1, _WORDS)
-        )
+        return cls(state, slots, data)
 
-    def find(self, serialized: list[bytes]) -> Index:
+    def find(self, keys: list[bytes]) -> Index:
         """With -1 for a key that is not in this table."""
-        wanted = entries(serialized, 0)
-        probes = _first_slots(wanted, self._slots).repeat(_PROBES) + np.tile(
-            range(_PROBES), len(serialized)
-        )
+        wanted = to_entries(keys, 0)
+        offsets = np.tile(range(_PROBES), len(keys))
+        probes = _first_slots(wanted, self._slots).repeat(_PROBES) + offsets
         # An id of 0 was asked for, so where the key is the same the stored id is all that is left.
         xor = self._words.take(probes, 0) ^ wanted.repeat(_PROBES, 0)
         hits = np.flatnonzero(xor[:, 0] | xor[:, 1] | xor[:, 2] << np.uint64(32) == 0)
-        ids = np.full(len(serialized), -1, np.int64)
+        ids = np.full(len(keys), -1, np.int64)
         ids[hits // _PROBES] = xor[hits, 2] >> np.uint64(32)
         return ids
 
-    def entry_batches(self) -> Iterator[Array]:
+    def insert(self, words: Array) -> Array:
+        """Returns the entries for which there was no room."""
+        probes = _first_slots(words, self._slots)
+        for _ in range(_PROBES):
+            free = np.flatnonzero(self._words[probes, 2] == 0)
+            taken, firsts = np.unique(probes[free], return_index=True)
+            placed = free[firsts]
+            self._words[taken] = words[placed]
+            words, probes = np.delete(words, placed, 0), np.delete(probes, placed) + 1
+        return words
+
+    def entries(self) -> Iterator[Array]:
         """All its entries, the overflow ones too."""
         for start in range(0, len(self._words), _BATCH_ENTRIES):
             batch = self._words[start : start + _BATCH_ENTRIES]
             yield batch[batch[:, 2] != 0]
 
 
-def entries(serialized: list[bytes], ids: Index | int) -> Array:
+def to_entries(keys: list[bytes], ids: Index | int) -> Array:
     """A row of words for each key, with its id."""
-    lengths = np.fromiter(map(len, serialized), np.int64, len(serialized))
+    lengths = np.fromiter(map(len, keys), np.int64, len(keys))
     if (lengths > _KEY_BYTES).any():
-        serialized = [key if len(key) <= _KEY_BYTES else _digest(key) for key in serialized]
-    slots = np.empty(len(serialized), _SLOT)
-    slots["key"], slots["length"] = serialized, np.minimum(lengths, _KEY_BYTES + 1)
+        digest = functools.partial(hashlib.blake2b, digest_size=_KEY_BYTES)
+        keys = [key if len(key) <= _KEY_BYTES else digest(key).digest() for key in keys]
+    slots = np.empty(len(keys), _SLOT)
+    slots["key"], slots["length"] = keys, np.minimum(lengths, _KEY_BYTES + 1)
     slots["id"] = ids
     return slots.view("<u8").reshape(-1, _WORDS)
 
@@ -94,8 +105,8 @@ def write(file: BinaryIO, state: LogState, batches: Iterable[Array]) -> None:
         file.write(bytes(min(2**20, size - start)))
     file.flush()
     data = mmap.mmap(file.fileno(), size)
-    table = np.frombuffer(data, "<u8", offset=_HEADER_BYTES).reshape(-1, _WORDS)
-    overflow = sum(file.write(_insert(table, slots, batch).tobytes()) for batch in batches)
+    index = HashIndex(state, slots, data)
+    overflow = sum(file.write(index.insert(batch).tobytes()) for batch in batches)
     data.flush()
     numbers = state.labels, len(state.tail), slots, overflow // _SLOT.itemsize
     file.seek(0)
@@ -111,8 +122,8 @@ def atomic_write(path: str) -> Iterator[BinaryIO]:
                 raise FileExistsError(f"{path} is in the way, and is not ladle's")
     folder, name = os.path.split(path)
     temporary = os.path.join(folder, f".{name}.draft")  # a killed writer's is used again
-    with open(os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with open(os.open(temporary, os.O_RDWR | os.O_CREAT | NO_FOLLOW, 0o666), "r+b") as file:
+        lock_file(file.fileno(), wait=False)
         try:
             if not _is_at(file, temporary):  # it was finished between our opening and our locking
                 raise BlockingIOError
@@ -124,7 +135,7 @@ def atomic_write(path: str) -> Iterator[BinaryIO]:
         finally:
             if _is_at(file, temporary):
                 os.unlink(temporary)
-            fcntl.flock(file, fcntl.LOCK_UN)  # a child forked meanwhile would go on holding it
+            unlock_file(file.fileno())
 
 
 def _is_at(file: BinaryIO, path: str) -> bool:
@@ -132,10 +143,6 @@ def _is_at(file: BinaryIO, path: str) -> bool:
         return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
     except FileNotFoundError:
         return False
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.blake2b(key, digest_size=_KEY_BYTES).digest()
 
 
 def _first_slots(words: Array, slots: int) -> Index:
@@ -146,14 +153,3 @@ def _first_slots(words: Array, slots: int) -> Index:
         mixed ^= mixed >> np.uint64(32)
     first: Index = ((mixed >> np.uint64(32)) * np.uint64(slots) >> np.uint64(32)).astype(np.int64)
     return first
-
-
-def _insert(table: Array, slots: int, words: Array) -> Array:
-    """Returns the entries for which there was no room."""
-    probes = _first_slots(words, slots)
-    for _ in range(_PROBES):
-        free = np.flatnonzero(table[probes, 2] == 0)
-        taken, firsts = np.unique(probes[free], return_index=True)
-        table[taken] = words[free[firsts]]
-        words, probes = np.delete(words, free[firsts], 0), np.delete(probes, free[firsts]) + 1
-    return words

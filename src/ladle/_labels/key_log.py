@@ -17,8 +17,7 @@ HASH_BYTES = 16
 MAX_LABELS = 2**31 - 1
 UNKNOWN = b"\xff" * 4  # -1 as an int32
 
-_HEADER = re.compile(rb"ladle-vocab (\d+) (.*)", re.DOTALL)
-_FIELDS = re.compile(rb"([0-9a-f]{16}) (\d+)")
+_HEADER = re.compile(rb"ladle-vocab (\d+) (?:([0-9a-f]{16}) (\d+)|.*)", re.DOTALL)
 _FIX = (
     "Ids that were handed out could go to other keys, so restore it from a copy that has them. "
     "To accept it as it is now, open a new Vocab."
@@ -51,9 +50,9 @@ def parse_header(header: bytes | None, where: str) -> tuple[bytes, int]:
             f"{where} is a vocabulary of format {int(match[1])}, and this ladle reads format "
             f"{VERSION}. Upgrade ladle."
         )
-    if not (fields := _FIELDS.fullmatch(match[2])):
+    if not match[2]:
         raise damaged_error(where, "its header cannot be read")
-    return fields[1], int(fields[2])
+    return match[2], int(match[3])
 
 
 def check_extends(seen: LogState, identity: bytes, labels: int, segment: bytes, where: str) -> None:

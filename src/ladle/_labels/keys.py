@@ -4,12 +4,12 @@ import binascii
 import re
 import reprlib
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from ladle._arrays import Shape
+from ladle._arrays import Index, Shape
 
 Key = str | bytes | int | uuid.UUID
 
@@ -40,6 +40,22 @@ def flatten_keys(keys: Any) -> tuple[list[Any], Shape]:
     if array.size and (array.dtype.kind not in "USOTiuV" or array.dtype.names):
         raise TypeError(f"Keys are strings, bytes, UUIDs or integers, not {array.dtype}.")
     return array.ravel().tolist(), array.shape
+
+
+def ids_in_batches(look_up: Callable[[list[bytes]], Any], keys: list[bytes], size: int) -> Index:
+    ids = np.empty(len(keys), np.int64)
+    for start in range(0, len(keys), size):
+        ids[start : start + size] = look_up(keys[start : start + size])
+    return ids
+
+
+def keys_in_batches(read: Callable[[Index], list[bytes]], ids: Index, size: int) -> dict[int, Key]:
+    """`read` returns the serialized keys of sorted ids, up to the first id that is not in use."""
+    found: dict[int, Key] = {}
+    for start in range(0, len(ids), size):
+        batch = ids[start : start + size]
+        found.update(zip(batch.tolist(), map(deserialize, read(batch)), strict=False))
+    return found
 
 
 def checked_key(key: Any) -> Key:

@@ -5,7 +5,6 @@ the file is replaced, clashes between containers and cannot be made on a read-on
 on the file has none of those faults, and the system lets go of it when its holder dies.
 """
 
-import fcntl
 import os
 import secrets
 import stat
@@ -13,11 +12,15 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeAlias
 
 import lmdb
 
 from ladle._errors import size_text
-from ladle._labels import key_log
+from ladle._labels.key_log import damaged_error, foreign_error, gone_error
+from ladle._platform import NO_BLOCK, lock_file, register_at_fork
+
+Transaction: TypeAlias = "lmdb.Transaction[bytes]"
 
 _GROWTH_BYTES = 2**32  # of address space, for one transaction to grow into
 _HEADER_BYTES = 8192
@@ -48,19 +51,17 @@ class _Mapping:
 
 _mappings: "weakref.WeakValueDictionary[tuple[int, int], _Mapping]" = weakref.WeakValueDictionary()
 # Look-ups drop and retake the GIL for each key, so threads are faster in turn than side by side.
-_thread_lock = threading.RLock()
+_mutex = threading.RLock()
 
 
 def _before_fork() -> None:
     """A child may use nothing of its parent's LMDB, so it inherits no mapping and no lock."""
-    _thread_lock.acquire()
+    _mutex.acquire()
     for mapping in list(_mappings.values()):
         mapping.close()
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_thread_lock.release, after_in_child=_thread_lock.release
-)
+register_at_fork(before=_before_fork, after_in_parent=_mutex.release, after_in_child=_mutex.release)
 
 
 class LmdbFile:
@@ -77,12 +78,8 @@ class LmdbFile:
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None
         try:
-            with (
-                _thread_lock,
-                _open(temporary, _GROWTH_BYTES, True) as new,
-                new.begin(write=True) as transaction,
-            ):
-                transaction.cursor().putmulti(items.items())
+            with _mutex, _open(temporary, _GROWTH_BYTES, True) as new, new.begin(write=True) as txn:
+                txn.cursor().putmulti(items.items())
             with suppress(FileExistsError):
                 os.link(temporary, self.path)
         finally:
@@ -91,27 +88,27 @@ class LmdbFile:
             os.fsync(_descriptor(stack, folder, os.O_RDONLY))
 
     @contextmanager
-    def transaction(self, write: bool = False) -> Iterator["lmdb.Transaction[bytes]"]:
-        with _thread_lock, ExitStack() as stack:
+    def transaction(self, write: bool = False) -> Iterator[Transaction]:
+        with _mutex, ExitStack() as stack:
             descriptor = self._lock(stack, write)
             try:
                 environment = self._environment(os.fstat(descriptor), write)
-                with environment.begin(write=write) as transaction:
-                    yield transaction
+                with environment.begin(write=write) as txn:
+                    yield txn
                 # LMDB does not write last pages that it freed again, which would look cut short.
                 if write and os.fstat(descriptor).st_size < _bytes_used(environment):
                     os.ftruncate(descriptor, _bytes_used(environment))
             except (lmdb.InvalidError, lmdb.VersionMismatchError):
-                raise key_log.foreign_error(self.path) from None
+                raise foreign_error(self.path) from None
             except (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.BadTxnError) as error:
-                raise key_log.damaged_error(self.path, str(error)) from None
+                raise damaged_error(self.path, str(error)) from None
             except lmdb.Error as error:
                 self.release_memory()
                 raise OSError(f"{self.path} could not be used: {error}.") from None
 
     def release_memory(self) -> None:
         """LMDB keeps the pages that its largest write needed until the file is closed."""
-        with _thread_lock:
+        with _mutex:
             if self._mapping is not None:
                 self._mapping.close()
 
@@ -119,29 +116,25 @@ class LmdbFile:
         try:
             descriptor = _descriptor(stack, self.path, os.O_RDWR if write else os.O_RDONLY)
         except FileNotFoundError:
-            raise key_log.gone_error(self.path) from None
+            raise gone_error(self.path) from None
         # flock lets readers overtake a waiting writer for ever, so all pass through one gate and a
         # writer holds it while it waits. Only fairness depends on it: it may be missing.
         with ExitStack() as waiting:
             with suppress(FileNotFoundError, PermissionError):
                 flags = os.O_RDONLY | os.O_CREAT * write
-                fcntl.flock(_descriptor(waiting, f"{self.path}-gate", flags), fcntl.LOCK_EX)
-            fcntl.flock(descriptor, fcntl.LOCK_EX if write else fcntl.LOCK_SH)
+                lock_file(_descriptor(waiting, f"{self.path}-gate", flags))
+            lock_file(descriptor, shared=not write)
         return descriptor
 
     def _environment(self, status: os.stat_result, write: bool) -> lmdb.Environment:
         # Sizes come first, since reading a mapping past the end of its file kills the process.
         if not stat.S_ISREG(status.st_mode) or status.st_size < _HEADER_BYTES:
-            raise (
-                key_log.foreign_error(self.path)
-                if self._mapping is None
-                else key_log.gone_error(self.path)
-            )
+            raise (foreign_error(self.path) if self._mapping is None else gone_error(self.path))
         self._mapping = _mappings.setdefault((status.st_dev, status.st_ino), _Mapping())
         environment = self._mapping.environment(self.path, status.st_size, write)
         if status.st_size < (used := _bytes_used(environment)):
             how = f"it is cut short, at {size_text(status.st_size)} of {size_text(used)}"
-            raise key_log.damaged_error(self.path, how)
+            raise damaged_error(self.path, how)
         return environment
 
 
@@ -154,6 +147,6 @@ def _bytes_used(environment: lmdb.Environment) -> int:
 
 
 def _descriptor(stack: ExitStack, path: str, flags: int) -> int:
-    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)  # a named pipe must not hang it
+    descriptor = os.open(path, flags | NO_BLOCK, 0o666)
     stack.callback(os.close, descriptor)
     return descriptor

@@ -1,14 +1,13 @@
 """Someone else's Redis hash from names to ids, read where it is and never written."""
 
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from ladle._arrays import Index
 from ladle._errors import DataError
-from ladle._labels.keys import Key, checked_key, key_text
+from ladle._labels.keys import Key, checked_key, ids_in_batches, key_text
 from ladle._labels.redis_server import Server
 
 _CALL_KEYS = 4096
@@ -16,6 +15,7 @@ _SAMPLES = 8
 
 
 class RedisHash:
+    _samples: dict[bytes, int]
     _count = 0
     _limit = (0, 0)  # the count at which it was found, and the id limit
 
@@ -24,7 +24,6 @@ class RedisHash:
         self.where = f"the hash {name!r} at {self._server.where}"
         self._subject = f"The key {name!r} at {self._server.where}"
         # A few entries go along with every call, to tell this hash from another in its place.
-        self._samples: dict[bytes, int]
         if seen:
             self._count, self._samples, self._limit = seen
         else:
@@ -42,16 +41,13 @@ class RedisHash:
         return "redis-hash", (self._server.url, self._name, seen)
 
     def serialize(self, keys: list[Any]) -> list[bytes]:
-        return [_field(checked_key(key)) for key in keys]
+        texts = [k if isinstance(k, str | bytes) else str(k) for k in map(checked_key, keys)]
+        return [t.encode("utf-8", "surrogatepass") if isinstance(t, str) else t for t in texts]
 
-    def find(self, serialized: list[bytes]) -> Index:
-        ids = np.empty(len(serialized), np.int64)
-        for start in range(0, len(serialized), _CALL_KEYS):
-            part = serialized[start : start + _CALL_KEYS]
-            ids[start : start + len(part)] = list(map(self._id, part, self._values(part)))
-        return ids
+    def find(self, keys: list[bytes]) -> Index:
+        return ids_in_batches(self._ids, keys, _CALL_KEYS)
 
-    def add(self, serialized: list[bytes]) -> Index:
+    def add(self, keys: list[bytes]) -> Index:
         raise TypeError(
             f"Keys cannot be added to {self.where}: from_redis_hash is read-only. Look them up "
             "with encode, or use ladle.Vocab(url, name=...) for a vocabulary that grows."
@@ -68,7 +64,7 @@ class RedisHash:
         return found
 
     def count(self) -> int:
-        self._values([])
+        self._ids([])
         return self._count
 
     def id_limit(self) -> int:
@@ -78,13 +74,9 @@ class RedisHash:
             self._limit = count, largest + 1
         return self._limit[1]
 
-    def _values(self, fields: list[bytes]) -> list[bytes | None]:
-        asked, before = [*self._samples, *fields], self._count
-
-        def request(client: Any) -> Any:
-            return client.pipeline(False).hmget(self._name, asked).hlen(self._name).execute()
-
-        values, count = self._server.call(request, self._subject)
+    def _ids(self, keys: list[bytes]) -> list[int]:
+        fields, before = [*self._samples, *keys], self._count
+        values, count = self._server.read_hash(self._name, fields, self._subject)
         sampled = list(map(self._id, self._samples, values))
         if count < before or sampled != list(self._samples.values()):
             raise DataError(
@@ -93,20 +85,16 @@ class RedisHash:
                 "restore it. If the change was meant, open a new Vocab."
             )
         self._count = max(self._count, count)
-        return list(values[len(sampled) :])
+        return list(map(self._id, keys, values[len(sampled) :]))
 
     def _entries(self, page_size: int) -> Iterator[tuple[bytes, int]]:
         cursor = 0
         while True:
-            cursor, page = self._page(cursor, page_size)
+            scan = operator.methodcaller("hscan", self._name, cursor, count=page_size)
+            cursor, page = self._server.call(scan, self._subject)
             yield from zip(page, map(self._id, page, page.values()), strict=True)
             if not cursor:
                 return
-
-    def _page(self, cursor: int, size: int) -> Any:
-        return self._server.call(
-            lambda client: client.hscan(self._name, cursor, count=size), self._subject
-        )
 
     def _id(self, field: bytes, value: bytes | None) -> int:
         if value is None:
@@ -118,12 +106,6 @@ class RedisHash:
             "an id is a whole number from 0 that fits in int64. Check that the hash maps names to "
             "ids, and correct that entry."
         )
-
-
-def _field(key: Key) -> bytes:
-    if isinstance(key, bytes):
-        return key
-    return (key if isinstance(key, str) else str(key)).encode("utf-8", "surrogatepass")
 
 
 def _key(field: bytes) -> Key:

@@ -72,6 +72,12 @@ class Server:
             time.sleep(pause)
             pause = min(pause * 2, 0.25)
 
+    def read_hash(self, key: str | bytes, fields: list[bytes], subject: str) -> Any:
+        """The values of these fields and the hash's length, in one round trip."""
+        return self.call(
+            lambda client: client.pipeline(False).hmget(key, fields).hlen(key).execute(), subject
+        )
+
     def durability_risks(self) -> list[str]:
         """The ways in which this server can lose what it has acknowledged, each with its fix."""
         settings = self.call(_settings, self.where)

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ladle._arrays import Index
-from ladle._labels import key_log, keys
-from ladle._labels.key_log import SEGMENT_KEYS, LogState
+from ladle._arrays import Array, Index
+from ladle._labels import key_log
+from ladle._labels.key_log import SEGMENT_KEYS, LogState, damaged_error
+from ladle._labels.keys import Key, ids_in_batches, keys_in_batches, serialize
 from ladle._labels.redis_server import Server
 
 _SCRIPT = resources.files("ladle._labels").joinpath("redis_store.lua").read_bytes()
@@ -26,7 +27,7 @@ _FIELD = np.dtype([("letter", "S1"), ("number", ">u4")])
 
 
 class RedisStore:
-    serialize = staticmethod(keys.serialize)
+    serialize = staticmethod(serialize)
 
     def __init__(self, url: str, name: str, seen: tuple[bytes, int, bytes] | None = None) -> None:
         self._server, self._key = Server(url), _KEY_PREFIX + name.encode("utf-8", "surrogatepass")
@@ -45,20 +46,17 @@ class RedisStore:
         name = self._key.removeprefix(_KEY_PREFIX).decode("utf-8", "surrogatepass")
         return "redis", (self._server.url, name, tuple(self._seen))
 
-    def find(self, serialized: list[bytes]) -> Index:
-        return self._ids("find", serialized)
+    def find(self, keys: list[bytes]) -> Index:
+        return ids_in_batches(lambda batch: self._ids("find", batch), keys, _CALL_KEYS)
 
-    def add(self, serialized: list[bytes]) -> Index:
-        return self._ids("add", serialized)
+    def add(self, keys: list[bytes]) -> Index:
+        return ids_in_batches(lambda batch: self._ids("add", batch), keys, _CALL_KEYS)
 
-    def keys_of(self, ids: Index) -> dict[int, keys.Key]:
-        found: dict[int, keys.Key] = {}
-        for start in range(0, len(ids), _CALL_KEYS):
-            part = np.minimum(ids[start : start + _CALL_KEYS], key_log.MAX_LABELS)
-            serialized = key_log.parse_records(self._run("keys", part.astype("<u4").tobytes()))
-            # The script stops at the first id that is too large.
-            found.update(zip(part.tolist(), map(keys.deserialize, serialized), strict=False))
-        return found
+    def keys_of(self, ids: Index) -> dict[int, Key]:
+        def read(batch: Index) -> list[bytes]:
+            return key_log.parse_records(self._run("keys", batch.astype("<u4").tobytes()))
+
+        return keys_in_batches(read, np.minimum(ids, key_log.MAX_LABELS), _CALL_KEYS)
 
     def count(self) -> int:
         self._run("count")
@@ -66,18 +64,14 @@ class RedisStore:
 
     id_limit = count
 
-    def _ids(self, operation: str, serialized: list[bytes]) -> Index:
-        ids = np.empty(len(serialized), np.int64)
-        for start in range(0, len(serialized), _CALL_KEYS):
-            part = serialized[start : start + _CALL_KEYS]
-            digests = [blake2b(key, digest_size=_DIGEST_BYTES).digest() for key in part]
-            output = self._find_without_script(digests) if operation == "find" else None
-            if output is None:
-                # Two long arguments cost the client far less than thousands of short ones.
-                records = b"".join([len(key).to_bytes(2, "little") + key for key in part])
-                output = self._run(operation, b"".join(digests), records)
-            ids[start : start + len(part)] = np.frombuffer(output, "<i4")
-        return ids
+    def _ids(self, operation: str, keys: list[bytes]) -> Array:
+        digests = [blake2b(key, digest_size=_DIGEST_BYTES).digest() for key in keys]
+        output = self._find_without_script(digests) if operation == "find" else None
+        if output is None:
+            # Two long arguments cost the client far less than thousands of short ones.
+            records = b"".join([len(key).to_bytes(2, "little") + key for key in keys])
+            output = self._run(operation, b"".join(digests), records)
+        return np.frombuffer(output, "<i4")
 
     def _find_without_script(self, digests: list[bytes]) -> bytes | None:
         """Faster than the script, but None unless the store is just as it was last seen."""
@@ -89,36 +83,27 @@ class RedisStore:
         fields["letter"] = b"b"
         fields["number"] = np.where(numbers > last, numbers - span // 2, numbers)
         asked = [b"head", b"c" + last.to_bytes(4, "big"), *fields.view("V5").tolist()]
-
-        def request(client: Any) -> Any:
-            return client.pipeline(False).hmget(self._key, asked).hlen(self._key).execute()
-
-        (header, tail, *buckets), length = self._server.call(request, self.where)
+        (header, tail, *buckets), length = self._server.read_hash(self._key, asked, self.where)
         if (header, tail, length) != (seen.header, seen.tail, 3 + 2 * last):
             return None
-        return b"".join(
-            [
-                key_log.UNKNOWN if at < 0 else slots[at + _DIGEST_BYTES : at + _DIGEST_BYTES + 4]
-                for slots, at in zip(buckets, map(bytes.find, buckets, digests), strict=True)
-            ]
-        )
+        ids = [
+            key_log.UNKNOWN if at < 0 else slots[at + _DIGEST_BYTES : at + _DIGEST_BYTES + 4]
+            for slots, at in zip(buckets, map(bytes.find, buckets, digests), strict=True)
+        ]
+        return b"".join(ids)
 
     def _run(self, operation: str, *inputs: bytes) -> bytes:
         seen = self._seen
+        arguments = [operation, *seen, *inputs]
         status, *reply = self._server.call(
-            lambda client: client.register_script(_SCRIPT)(
-                [self._key], [operation, *seen, *inputs]
-            ),
-            self.where,
+            lambda client: client.register_script(_SCRIPT)([self._key], arguments), self.where
         )
         if status == b"gone":
             raise key_log.gone_error(self.where)
         if status == b"full":
             raise key_log.full_error(self.where)
         if status == b"damaged":
-            raise key_log.damaged_error(
-                self.where, "fields have been removed from it or added to it"
-            )
+            raise damaged_error(self.where, "fields have been removed from it or added to it")
         identity, labels = key_log.parse_header(reply[0], self.where)
         if status == b"changed":
             key_log.check_extends(seen, identity, labels, reply[1], self.where)

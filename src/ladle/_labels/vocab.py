@@ -1,19 +1,28 @@
-"""The Vocab: keys to ids and back, in batches, over one of the stores."""
+"""Vocab: maps keys to ids and back, in batches, through one of three stores.
+
+Every store is safe in threads and after a fork. Its `find` and `add` take distinct serialized keys,
+and `find` gives -1 for an unknown one. `keys_of` takes sorted, distinct ids >= 0, and omits unused
+ones. `where` names it in messages. Passing `pickle_data` to `_make_store` recreates it without I/O.
+"""
 
 import contextlib
 import os
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ladle._arguments import unknown_id
 from ladle._arrays import Index
 from ladle._errors import DataError, count_text
-from ladle._labels.ids import id_array
+from ladle._labels.compact import id_array
 from ladle._labels.keys import Key, checked_key, flatten_keys, key_text
-from ladle._labels.store import Store
+
+if TYPE_CHECKING:
+    from ladle._labels.embedded import EmbeddedStore
+    from ladle._labels.redis_hash import RedisHash
+    from ladle._labels.redis_store import RedisStore
 
 _PICKLE_VERSION = 2
 
@@ -31,8 +40,6 @@ class Vocab:
 
     __module__ = "ladle"
 
-    _store: Store
-
     def __init__(self, location: str | os.PathLike[str], name: str | None = None) -> None:
         if not isinstance(location, str | os.PathLike):
             raise TypeError(f"location must be a path or a URL, not {type(location).__name__}.")
@@ -49,10 +56,9 @@ class Vocab:
     @classmethod
     def from_redis_hash(cls, url: str, name: str) -> "Vocab":
         """A read-only vocabulary over an existing hash from names to any ids. It is not loaded."""
+        url, name = _checked_str("url", url), _checked_str("name", name)
         vocab = cls.__new__(cls)
-        vocab._store = _make_store(
-            "redis-hash", _checked_str("url", url), _checked_str("name", name)
-        )
+        vocab._store = _make_store("redis-hash", url, name)
         return vocab
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -103,17 +109,15 @@ class Vocab:
     def decode(self, ids: Any) -> Any:
         """The keys as they were added, in a list that is nested like `ids`."""
         given = id_array(ids)
-        distinct, slots = np.unique(given.ravel(), return_inverse=True)
+        distinct, inverse = np.unique(given.ravel(), return_inverse=True)
         found = self._store.keys_of(distinct[distinct >= 0])
-        keys = np.empty(len(distinct), object)
-        try:
-            keys[:] = [found[id_] for id_ in distinct.tolist()]
-        except KeyError as error:
+        if missing := set(distinct.tolist()) - found.keys():
             raise KeyError(
-                f"No key has the id {error.args[0]} in {self._store.where}, which has "
+                f"No key has the id {min(missing)} in {self._store.where}, which has "
                 f"{count_text(len(self), 'label')}. Check that the ids came from this vocabulary."
-            ) from None
-        return keys[slots].reshape(given.shape).tolist()
+            )
+        keys = np.fromiter(map(found.get, distinct.tolist()), object, len(distinct))
+        return keys[inverse].reshape(given.shape).tolist()
 
     def _deduplicated(self, look_up: Callable[[list[bytes]], Index], keys: list[Any]) -> Index:
         serialized = self._store.serialize(keys)
@@ -125,9 +129,12 @@ class Vocab:
 
     def _unknown_key(self, key: Key, missing: int, asked: int) -> KeyError:
         fix = "Add it first, or pass unknown= to give such keys an id."
-        for other in _other_types(key):
-            with contextlib.suppress(ValueError):  # too long to be a key
-                if self._store.find(self._store.serialize([other]))[0] >= 0:
+        text = key.decode(errors="replace") if isinstance(key, bytes) else str(key)
+        conversions: list[Callable[[str], Key]] = [str, str.encode, int, uuid.UUID]
+        for convert in conversions:
+            with contextlib.suppress(ValueError):  # not of that form, or too long to be a key
+                other = convert(text)
+                if type(other) is not type(key) and Vocab.encode(self, [other], -1)[0] >= 0:
                     fix = f"It has {key_text(other)}, which is another type: convert the keys."
         return KeyError(
             f"{key_text(key)} is not in {self._store.where} ({missing:,} of "
@@ -135,7 +142,7 @@ class Vocab:
         )
 
 
-def _make_store(kind: str, *arguments: Any) -> Store:
+def _make_store(kind: str, *arguments: Any) -> "EmbeddedStore | RedisStore | RedisHash":
     # Imported here, so that `import ladle` imports neither lmdb nor redis.
     if kind == "file":
         from ladle._labels.embedded import EmbeddedStore
@@ -145,15 +152,6 @@ def _make_store(kind: str, *arguments: Any) -> Store:
     from ladle._labels.redis_store import RedisStore
 
     return RedisStore(*arguments) if kind == "redis" else RedisHash(*arguments)
-
-
-def _other_types(key: Key) -> list[Key]:
-    text = key.decode(errors="replace") if isinstance(key, bytes) else str(key)
-    others: list[Key] = [text, text.encode(errors="replace")]
-    for convert in (int, uuid.UUID):
-        with contextlib.suppress(ValueError):
-            others.append(convert(text))
-    return [other for other in others if type(other) is not type(key)]
 
 
 def _checked_str(argument: str, value: Any) -> str:

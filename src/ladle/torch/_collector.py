@@ -49,13 +49,11 @@ class Collector:
         parts, self._parts = self._parts, []
         if distributed.is_available() and distributed.is_initialized():
             per_rank: list[Any] = [None] * distributed.get_world_size(self._group)
-            distributed.all_gather_object(
-                per_rank, [_concatenated(parts)] if parts else [], self._group
-            )
+            distributed.all_gather_object(per_rank, [_concat(parts)] if parts else [], self._group)
             parts = [part for rank_parts in per_rank for part in rank_parts]
         if not parts:
             raise ValueError("There is nothing to gather: call add(batch, outputs) for each batch.")
-        index, outputs = _concatenated(parts)
+        index, outputs = _concat(parts)
         index, order = index.sort()
         if len(repeated := index[1:][index[1:] == index[:-1]]):
             raise ValueError(
@@ -74,7 +72,7 @@ def _on_cpu(values: Any) -> torch.Tensor:
     return torch.as_tensor(values).detach().cpu()
 
 
-def _concatenated(parts: list[Part]) -> Part:
+def _concat(parts: list[Part]) -> Part:
     names = parts[0][1].keys()
     if any(outputs.keys() != names for _, outputs in parts):
         raise ValueError("Every batch must add outputs with the same names.")

@@ -14,14 +14,15 @@ from torch.nn import functional
 
 from ladle._arguments import checked_choice, checked_int, checked_seed
 from ladle._arrays import Index
-from ladle._labels.compact import draw_negatives
-from ladle._labels.ids import check_not_negative, id_array
-from ladle.torch._sampled_softmax import checkpoint, ranks
+from ladle._labels.compact import check_not_negative, draw_negatives, id_array
 from ladle.torch._sampled_softmax.rows import ClassRows
 
 _DEFAULT_SCALE = 32.0
 _BLOCK_LOGITS = 2**22  # at a time, when every class is scored
 _MAX_CALLS_PER_STEP = 256
+
+_CHECKPOINT_VERSION = 1  # a stored format: see docs/labels.md
+_CHECKPOINT_KEYS = ("format", "seed", "draws", "ids", "weight", "squares")
 
 
 class SampledSoftmax(torch.nn.Module):
@@ -64,7 +65,9 @@ class SampledSoftmax(torch.nn.Module):
         if self._scale == 0:
             raise ValueError("scale must be above 0. For dot-product logits, leave it out.")
         self._seed, self._group = checked_seed(seed) % 2**64, group
-        self._rows, self._draws = ClassRows.empty(self._dim), 0
+        weight = torch.empty(0, self._dim, dtype=torch.float32)
+        self._rows = ClassRows(torch.empty(0, dtype=torch.int64), weight, weight.new_empty(0))
+        self._draws = 0
         # For each call since the last step: its rows, and the copy of them that gets the gradient.
         self._used: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -79,7 +82,9 @@ class SampledSoftmax(torch.nn.Module):
         """
         checked_choice("reduction", reduction, ("mean", "sum", "none"))
         features = self._checked_features(features)
-        classes = id_array(_to_numpy(ids))
+        if isinstance(ids, torch.Tensor):  # NumPy has no bfloat16
+            ids = (ids.float() if ids.dtype == torch.bfloat16 else ids).numpy(force=True)
+        classes = id_array(ids)
         if classes.shape != features.shape[:1]:
             raise ValueError(
                 f"ids must have shape ({len(features)},), one for each row of features, not "
@@ -97,15 +102,16 @@ class SampledSoftmax(torch.nn.Module):
         used, self._used = self._used, []
         if not used:
             return
-        rows = used[0][0]
-        if len(used) == 1:
-            gradient = _gradient(used[0][1])
-        else:
+        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for _, w in used]
+        rows, gradient = used[0][0], gradients[0]
+        if len(used) > 1:
             rows = torch.unique(torch.cat([some for some, _ in used]))
             gradient = self._rows.weight.new_zeros(len(rows), self._dim)
-            for some, weight in used:
-                gradient.index_add_(0, torch.searchsorted(rows, some), _gradient(weight))
-        ranks.average(gradient, self._group)
+            for (some, _), part in zip(used, gradients, strict=True):
+                gradient.index_add_(0, torch.searchsorted(rows, some), part)
+        if (size := self._world_size()) > 1:
+            distributed.all_reduce(gradient, group=self._group)
+            gradient /= size
         if torch.linalg.vector_norm(gradient).isfinite():
             self._rows.update(rows, gradient, lr)
         else:
@@ -156,16 +162,14 @@ class SampledSoftmax(torch.nn.Module):
         features = features.to(weight.dtype)
         return features if self._scale is None else self._scale * functional.normalize(features)
 
-    def _directions(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight if self._scale is None else functional.normalize(weight)
-
     def _logits(self, features: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        directions = weight if self._scale is None else functional.normalize(weight)
         # Under autocast only the product has low precision.
-        return functional.linear(features, self._directions(weight)).to(weight.dtype)
+        return functional.linear(features, directions).to(weight.dtype)
 
     def _sampled_losses(self, features: torch.Tensor, ids: Index) -> torch.Tensor:
         device = features.device
-        all_ids = ranks.all_gather_ids(ids, self._fingerprint(), device, self._group)
+        all_ids = self._all_gather_ids(ids)
         check_not_negative(all_ids)  # only now, so that all ranks raise and none is left waiting
         classes = np.unique(all_ids)
         present = self._rows.find_or_create(classes, self._seed)
@@ -198,9 +202,8 @@ class SampledSoftmax(torch.nn.Module):
         total = true.masked_fill(seen, -math.inf)
         for first, logits in self._all_logits(features):
             columns = (rows - first).clamp(0, logits.shape[1] - 1)
-            true = torch.where(
-                columns == rows - first, logits.gather(1, columns[:, None])[:, 0], true
-            )
+            picked = logits.gather(1, columns[:, None])[:, 0]
+            true = torch.where(columns == rows - first, picked, true)
             total = torch.logaddexp(total, logits.logsumexp(1))
         return total - true
 
@@ -220,10 +223,32 @@ class SampledSoftmax(torch.nn.Module):
                 stacklevel=2,
             )
 
-    def _fingerprint(self) -> int:
+    def _world_size(self) -> int:
+        is_distributed = distributed.is_available() and distributed.is_initialized()
+        return distributed.get_world_size(self._group) if is_distributed else 1
+
+    def _all_gather(self, values: Index) -> Index:
+        sent = torch.from_numpy(values).to(self._rows.weight.device)
+        received = [torch.empty_like(sent) for _ in range(self._world_size())]
+        distributed.all_gather(received, sent, self._group)
+        return torch.stack(received).cpu().numpy()
+
+    def _all_gather_ids(self, ids: Index) -> Index:
+        """All ranks' ids, once it is certain that they are about to draw the same classes."""
+        if self._world_size() == 1:
+            return ids
         settings = self._dim, self._negatives, float(self.lr), self._margin, self._scale, self._seed
         progress = self._draws, len(self._rows), len(self._used), torch.is_grad_enabled()
-        return zlib.crc32(repr((settings, progress)).encode())
+        checksum = zlib.crc32(repr((settings, progress)).encode())
+        counts, checksums = self._all_gather(np.array([len(ids), checksum])).T
+        if rank := np.argmax(checksums != checksums[0]):
+            raise RuntimeError(
+                f"The SampledSoftmax of rank {rank} differs from that of rank 0. Give all ranks "
+                "the same arguments, seed included, load the same checkpoint on each, and make "
+                "the same calls on each while it is in training mode."
+            )
+        padded = self._all_gather(np.pad(ids, (0, max(counts.max(), 1) - len(ids))))
+        return np.concatenate([row[:count] for row, count in zip(padded, counts, strict=True)])
 
     # The rows are not buffers, which DistributedDataParallel would broadcast at every call, so
     # moving, saving and loading them is done here.
@@ -234,8 +259,11 @@ class SampledSoftmax(torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        entries = checkpoint.entries(checkpoint.Checkpoint(self._rows, self._seed, self._draws))
-        destination.update({prefix + name: tensor for name, tensor in entries.items()})
+        signed_seed = (self._seed + 2**63) % 2**64 - 2**63
+        values = [torch.tensor(n) for n in (_CHECKPOINT_VERSION, signed_seed, self._draws)]
+        # Copies, since torch.save would write a view's spare room as well.
+        values += [used.clone() for used in (self._rows.ids, self._rows.weight, self._rows.squares)]
+        destination.update(zip([prefix + key for key in _CHECKPOINT_KEYS], values, strict=True))
 
     def _load_from_state_dict(
         self,
@@ -247,15 +275,19 @@ class SampledSoftmax(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        saved = {
-            key[len(prefix) :]: state_dict[key] for key in state_dict if key.startswith(prefix)
-        }
-        unexpected_keys.extend(prefix + name for name in saved if name not in checkpoint.NAMES)
+        saved = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        unexpected_keys.extend(prefix + key for key in saved if key not in _CHECKPOINT_KEYS)
         try:
-            self._rows, self._seed, self._draws = checkpoint.restored(saved, self._rows.weight)
-            self._used = []
+            if (version := int(saved["format"])) != _CHECKPOINT_VERSION:
+                raise ValueError(
+                    f"it has format {version}, and this ladle reads format {_CHECKPOINT_VERSION}. "
+                    "Upgrade ladle."
+                )
+            rows = self._rows.restored(saved)
+            self._seed, self._draws = int(saved["seed"]) % 2**64, int(saved["draws"])
+            self._rows, self._used = rows, []
         except KeyError:
-            missing_keys.extend(prefix + name for name in checkpoint.NAMES if name not in saved)
+            missing_keys.extend(prefix + key for key in _CHECKPOINT_KEYS if key not in saved)
         except ValueError as error:
             error_msgs.append(f"The checkpoint of a SampledSoftmax cannot be loaded: {error}")
 
@@ -266,13 +298,3 @@ def _checked_float(name: str, value: Any) -> float:
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, not {value}.")
     return float(value)
-
-
-def _to_numpy(ids: Any) -> Any:
-    if not isinstance(ids, torch.Tensor):
-        return ids
-    return (ids.float() if ids.dtype == torch.bfloat16 else ids).numpy(force=True)
-
-
-def _gradient(weight: torch.Tensor) -> torch.Tensor:
-    return torch.zeros_like(weight) if weight.grad is None else weight.grad

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -17,11 +18,6 @@ class ClassRows:
         # The tensors have spare room at the end, so that a new class does not copy them all.
         self._ids, self._weight, self._squares = ids, weight, squares
         self._row_of = dict(zip(ids.tolist(), itertools.count()))
-
-    @classmethod
-    def empty(cls, dim: int) -> "ClassRows":
-        weight = torch.empty(0, dim, dtype=torch.float32)
-        return cls(torch.empty(0, dtype=torch.int64), weight, weight.new_empty(0))
 
     def __len__(self) -> int:
         return len(self._row_of)
@@ -39,6 +35,29 @@ class ClassRows:
         """For each row, the sum over its steps of the gradient's mean square."""
         return self._squares[: len(self)]
 
+    def restored(self, saved: Mapping[str, torch.Tensor]) -> "ClassRows":
+        """A checkpoint's rows, with the dtype and device of these."""
+        ids, weight, squares = (saved[name].detach() for name in ("ids", "weight", "squares"))
+        like = self._weight
+        if weight.shape[1:] != like.shape[1:]:
+            raise ValueError(
+                f"its weights have shape {tuple(weight.shape)}, but this head has "
+                f"dim={like.shape[1]}. Make the head with the checkpoint's width."
+            )
+        if any(saved[name].dtype != torch.int64 for name in ("ids", "seed", "draws")):
+            raise ValueError(
+                "its ids or counters are no longer int64, and a cast can merge large ids. Load a "
+                "copy that was not cast."
+            )
+        if not ids.shape == squares.shape == weight.shape[:1]:
+            raise ValueError("its ids, weight and squares differ in length. Load an intact copy.")
+        rows = ClassRows(
+            ids.to(like.device, copy=True), weight.to(like, copy=True), squares.to(like, copy=True)
+        )
+        if len(rows) != len(ids) or bool((ids < 0).any()):
+            raise ValueError("one of its class ids is repeated or negative. Load an intact copy.")
+        return rows
+
     def move(self, device: torch.device, dtype: torch.dtype) -> None:
         self._ids = self._ids.to(device)
         self._weight = self._weight.to(device, dtype)
@@ -54,14 +73,15 @@ class ClassRows:
         rows = self.find(ids)
         if (new := rows < 0).any():
             first, end = len(self), len(self) + int(new.sum())
-            self._reserve(end)
+            if end > len(self._ids):
+                size = max(end, len(self._ids) * 3 // 2)
+                grown = (_grown(used, size) for used in (self.ids, self.weight, self.squares))
+                self._ids, self._weight, self._squares = grown
             # Drawn on the CPU from a generator of its own, so that all ranks and devices agree.
             generator = torch.Generator().manual_seed(derive_key(Purpose.ROW_SEEDS, seed, first))
-            dim = self._weight.shape[1]
-            noise = torch.rand(
-                end - first, dim, generator=generator, dtype=torch.float32, device="cpu"
-            )
-            self._weight[first:end] = (2 * noise - 1) / math.sqrt(dim)
+            shape = end - first, self._weight.shape[1]
+            noise = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+            self._weight[first:end] = (2 * noise - 1) / math.sqrt(shape[1])
             self._squares[first:end] = 0
             self._ids[first:end] = torch.from_numpy(ids[new])
             self._row_of.update(zip(ids[new].tolist(), itertools.count(first)))
@@ -73,13 +93,6 @@ class ClassRows:
         squares = self._squares[rows] + gradient.square().mean(1)
         self._squares[rows] = squares
         self._weight.index_add_(0, rows, gradient * (-lr / (squares + _EPSILON).sqrt())[:, None])
-
-    def _reserve(self, rows: int) -> None:
-        if rows > len(self._ids):
-            size = max(rows, len(self._ids) * 3 // 2)
-            self._ids, self._weight, self._squares = (
-                _grown(used, size) for used in (self.ids, self.weight, self.squares)
-            )
 
 
 def _grown(used: torch.Tensor, size: int) -> torch.Tensor:
