@@ -46,7 +46,7 @@ def _grow(vocab: ladle.Vocab, labels: int) -> None:
 def _rates(
     look_ups: dict[str, LookUp], labels: int, rounds: int, keys_of: Callable = uuids
 ) -> dict[str, float]:
-    """Median keys a second. They take turns, each with random keys of its own, and are checked."""
+    """Median keys per second. The look-ups alternate, on fresh random keys, and are checked."""
     random = np.random.default_rng(0)
     seconds: dict[str, list[float]] = {name: [] for name in look_ups}
     for _ in range(rounds):
@@ -61,7 +61,7 @@ def _rates(
 
 
 def _open_and_use(path: Path) -> tuple[float, float]:
-    """Seconds to open and to answer for one key, and the whole process's megabytes after use."""
+    """Seconds to open and to look up one key, and the whole process's megabytes after use."""
     first = uuids(np.arange(1))
     began = time.perf_counter()
     vocab = ladle.Vocab(path)
@@ -141,7 +141,7 @@ def on_redis(targets: Targets) -> None:
             figures = [f"{rate:,.0f}" for rate in rates.values()]
             rows.append([f"{labels:,}", f"{ours:.1f}", f"{theirs:.1f}", *figures])
     header = ["labels", "Vocab, bytes", "plain hash, bytes", "Vocab, look-ups/s", "HMGET"]
-    table("UUIDs in Redis: bytes a label (a plain hash goes one way only)", header, rows)
+    table("UUIDs in Redis: bytes per label (a plain hash cannot decode)", header, rows)
     targets.under("Redis vocabulary: a UUID, both ways, worst size", max(sizes), 55, " bytes")
     what = "Redis vocabulary: rate over the lesser of 120,000/s and half of HMGET's, worst size"
     targets.at_least(what, min(speeds), 1)

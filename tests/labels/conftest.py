@@ -12,7 +12,7 @@ def shared_server():
 
 @pytest.fixture
 def client(shared_server):
-    """Of the shared server, which is emptied first."""
+    """A client of the shared server, which is emptied first."""
     with redis.Redis.from_url(shared_server) as client:
         client.flushall()
         yield client

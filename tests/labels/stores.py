@@ -1,4 +1,4 @@
-"""Where a vocabulary lies, and the accidents that can befall it there."""
+"""The two kinds of store, with ways to wipe, back up and restore each."""
 
 import random
 import uuid

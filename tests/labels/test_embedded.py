@@ -175,7 +175,7 @@ def test_a_lost_or_short_index_is_done_without_and_written_again(path, index, si
     assert index.stat().st_size == whole
 
 
-def test_a_file_in_the_place_of_the_index_is_left_alone(path, index):
+def test_a_file_at_the_path_of_the_index_is_left_alone(path, index):
     index.write_text("my notes")
     with pytest.warns(UserWarning, match="in the way") as caught:
         assert ladle.Vocab(path).add(range(50)).tolist() == list(range(50))

@@ -21,7 +21,7 @@ MIXED = ["", b"", "1", b"1", 1, 0, -1, 2**80, "é\ud800", b"a\0", b"a", "'); --\
 MIXED += [ONE, str(ONE), str(ONE).upper(), ONE.hex, ONE.bytes, ONE.int, str(ONE).encode()]
 
 
-def test_ids_are_dense_in_order_of_first_sight(vocab):
+def test_ids_are_dense_in_order_of_first_appearance(vocab):
     assert (len(vocab), vocab.id_limit) == (0, 0)
     np.testing.assert_array_equal(vocab.add(list("bab")), np.int64([0, 1, 0]), strict=True)
     assert vocab.add(list("cad")).tolist() == [2, 1, 3]
@@ -67,7 +67,7 @@ def test_a_reader_sees_what_others_have_added_since(store, vocab):
     writer, keys = store.open(), uuids(300)
     for end in (1, 31, 32, 33, 64, 65, 300):
         writer.add(keys[:end])
-        for _ in range(2):  # first with news, then with none
+        for _ in range(2):  # first after a change, then with no change
             assert vocab.encode(keys, unknown=-1).tolist() == [*range(end), *[-1] * (300 - end)]
 
 

@@ -1,1 +1,1 @@
-"""Vocabularies, which give class names their ids, and dense targets for ids far apart."""
+"""Vocab, which maps class names to ids, and compact, which maps sparse ids to dense targets."""

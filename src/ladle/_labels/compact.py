@@ -1,4 +1,4 @@
-"""Dense targets for a batch's class ids, with sampled negatives beside them."""
+"""Checks on class ids, and their conversion to dense targets with sampled negatives."""
 
 import zlib
 from typing import Any
@@ -15,14 +15,14 @@ _MAX_NEGATIVES = 10**8
 def compact(
     ids: Any, negatives: int = 0, num_classes: int | None = None, seed: int | None = None
 ) -> tuple[Index, Index]:
-    """Sorted `classes`, and `targets` that number them, so that `classes[targets] == ids`.
+    """Return sorted `classes` and dense `targets`, such that `classes[targets] == ids`.
 
     Args:
-        ids: Class ids of any shape: integers from 0 up.
-        negatives: How many classes to add that are not among `ids`, drawn uniformly without
-            replacement. If there are fewer, all are added.
-        num_classes: Negatives come from `range(num_classes)`.
-        seed: Picks the negatives; pass the step. By default it is made from `ids`.
+        ids: Non-negative integer class ids, of any shape.
+        negatives: Number of classes to add that are not in `ids`, sampled uniformly without
+            replacement. If fewer exist, all of them are added.
+        num_classes: Negatives are sampled from `range(num_classes)`.
+        seed: Seed for the negatives, such as the step number. By default, a hash of `ids`.
     """
     given = id_array(ids)
     check_not_negative(given)
@@ -43,18 +43,18 @@ def compact(
         drawn = draw_negatives(classes, negatives, num_classes, seed)
         classes = np.sort(np.concatenate([classes, drawn]))
     elif negatives:
-        raise ValueError("negatives needs num_classes, to draw from: pass vocab.id_limit.")
+        raise ValueError("negatives needs num_classes to sample from, such as vocab.id_limit.")
     return classes, np.asarray(np.searchsorted(classes, given), np.int64)
 
 
 def draw_negatives(taken: Index, count: int, limit: int, *seeds: int) -> Index:
-    """Up to `count` different numbers below `limit`, none of them in the sorted `taken`."""
+    """Sample up to `count` distinct numbers below `limit` that are not in the sorted `taken`."""
     free = limit - len(taken)
-    places = np.arange(min(count, free), dtype=np.int64)
+    drawn = np.arange(min(count, free), dtype=np.int64)
     if 0 < count < free:
-        permute(places, free, derive_key(Purpose.SAMPLE, *seeds))
-    # taken[i] has taken[i] - i free numbers below it, which says how many each place must skip.
-    return places + np.searchsorted(taken - np.arange(len(taken)), places, "right")
+        permute(drawn, free, derive_key(Purpose.SAMPLE, *seeds))
+    # There are taken[i] - i free numbers below taken[i], so this gives the n-th free number.
+    return drawn + np.searchsorted(taken - np.arange(len(taken)), drawn, "right")
 
 
 def id_array(ids: Any) -> Index:
@@ -63,19 +63,18 @@ def id_array(ids: Any) -> Index:
         return np.empty(given.shape, np.int64)
     if given.dtype.kind == "f":
         raise TypeError(
-            f"Class ids must be integers, not {given.dtype}. Floats merge large ids (float32 "
-            "cannot tell 16,777,217 from 16,777,216), so keep ids as int64 from where they are "
-            "read."
+            f"Class ids must be integers, not {given.dtype}. Floats round large ids (in float32, "
+            "16,777,217 becomes 16,777,216), so read ids as int64 and keep them so."
         )
     if given.dtype.kind not in "iu":
         raise TypeError(
-            f"Class ids must be integers that fit in int64, not {given.dtype}. A ladle.Vocab "
-            "gives ids to names and to larger numbers."
+            f"Class ids must be integers that fit in int64, not {given.dtype}. Use a ladle.Vocab "
+            "to map names or larger numbers to ids."
         )
     if given.dtype.kind == "u" and int(given.max()) >= 2**63:
         raise ValueError(
-            f"The class id {given.max()} does not fit in int64. A ladle.Vocab gives ids to larger "
-            "numbers."
+            f"The class id {given.max()} does not fit in int64. Use a ladle.Vocab to map larger "
+            "numbers to ids."
         )
     return given.astype(np.int64, copy=False)
 

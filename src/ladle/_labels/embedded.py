@@ -16,21 +16,21 @@ from ladle._labels.key_log import SEGMENT_KEYS, LogState, damaged_error
 from ladle._labels.keys import Key, ids_in_batches, keys_in_batches, serialize
 from ladle._labels.lmdb_file import LmdbFile, Transaction
 
-# Serialized keys begin with neither byte, so the segments come last and can be appended.
+# No serialized key starts with either byte. Segments sort last, so LMDB can append them cheaply.
 _HEADER, _SEGMENT = b"\x00head", b"\xff"
 
-_READ_KEYS = 2**14  # a transaction, so that a writer's wait is short
-_WRITE_KEYS = 2**19  # each may cost a page of the file, but more keys share more pages
-_MANY_KEYS = 2**12
+_READ_KEYS = 2**14  # per transaction, so that writers never wait long
+_WRITE_KEYS = 2**19  # per transaction: each key may dirty a page, but large batches share pages
+_MANY_KEYS = 2**12  # after adding more than this, LMDB's memory is worth releasing
 
-# The hash_index is written again once it lacks this many labels, and this share of them.
+# The index is rebuilt once it lacks both this number and this fraction of the labels.
 _STALE_LABELS, _STALE_SHARE = 2**16, 1 / 16
 
 
 class EmbeddedStore:
     serialize = staticmethod(serialize)
 
-    _loaded: tuple[object, HashIndex | None] = (None, None)  # the file's signature, and its index
+    _loaded: tuple[object, HashIndex | None] = (None, None)  # (file signature, index)
 
     def __init__(self, path: str, seen: tuple[bytes, int, bytes] | None = None) -> None:
         self.where, self._file = path, LmdbFile(path)
@@ -73,7 +73,7 @@ class EmbeddedStore:
 
     def _assign(self, keys: list[bytes]) -> Index:
         with self._transaction(write=True) as (txn, before):
-            ids = self._ids(txn, keys)  # another writer may have come in between
+            ids = self._ids(txn, keys)  # another writer may have added some since `find`
             unknown = np.flatnonzero(ids < 0)
             if before.labels + len(unknown) > key_log.MAX_LABELS:
                 raise key_log.full_error(self.where)
@@ -109,7 +109,7 @@ class EmbeddedStore:
         return found
 
     def _index(self, txn: Transaction) -> HashIndex | None:
-        """The index beside the file, if it was made from a part of this very history."""
+        """The hash index, if it was built from a prefix of this key log."""
         try:
             status = os.stat(path := f"{self.where}-index")
         except OSError:
@@ -134,7 +134,7 @@ class EmbeddedStore:
             with hash_index.atomic_write(f"{self.where}-index") as file:
                 hash_index.write(file, state, itertools.chain(old.entries() if old else (), new))
         except BlockingIOError:
-            pass  # another writer is at it
+            pass  # another writer is rebuilding it
         except OSError as error:
             warnings.warn(
                 f"Look-ups in {self.where} are slower than they could be, since its index cannot "
@@ -144,7 +144,7 @@ class EmbeddedStore:
 
     @contextmanager
     def _transaction(self, write: bool = False) -> Iterator[tuple[Transaction, LogState]]:
-        """With the store's state, once it is known to have all that was seen in it before."""
+        """Also yields the log's state, after checking that no label seen earlier is lost."""
         with self._file.transaction(write) as txn:
             seen, now = self._seen, self._log_state(txn)
             segment = txn.get(_segment_key(seen.labels // SEGMENT_KEYS), b"")

@@ -1,8 +1,8 @@
-"""A flat hash table beside an embedded vocabulary, which answers for a whole batch at once.
+"""A flat hash table next to the LMDB file, which looks up a whole batch of keys at once.
 
-A look-up in LMDB waits for several cache misses, one after another. Here NumPy gathers all of a
-batch's slots together. The table is only a cache: what it lacks is asked of LMDB, and one that is
-missing or does not belong to the vocabulary is ignored. It is replaced whole, never changed.
+An LMDB look-up waits for several CPU cache misses in a row, whereas NumPy gathers all of a batch's
+slots together. The index is only a cache: keys that it lacks are looked up in LMDB, and an index
+that is missing or belongs to another vocabulary is ignored. It is replaced, never modified.
 """
 
 import functools
@@ -23,19 +23,19 @@ from ladle._platform import NO_FOLLOW, lock_file, unlock_file
 _MAGIC = b"ladle-vocab-index "
 _HEADER = struct.Struct("<18sH16sQQQQ")  # magic, version, identity, labels, tail, slots, overflow
 _VERSION = 1
-_HEADER_BYTES = 2**14  # the tail follows the header
+_HEADER_BYTES = 2**14  # includes the key log's last segment
 
-# A slot is a key, padded with zeros; its length, which is 0 if the slot is empty; and its id.
+# A slot holds a zero-padded key, its length (0 in an empty slot) and its id, as 3 uint64 words.
 _KEY_BYTES = 19
 _SLOT = np.dtype([("key", f"S{_KEY_BYTES}"), ("length", "u1"), ("id", "<i4")])
 _WORDS = _SLOT.itemsize // 8
-_PROBES = 4  # a key lies this close to its home slot, or is overflow: kept for the next table only
+_PROBES = 4  # keys with no free slot in this many overflow, and are kept only for the next rebuild
 _SLOTS_PER_KEY = 2
 _BATCH_ENTRIES = 2**16
 
 
 class HashIndex:
-    """The keys up to `state`, but for a few in a hundred."""
+    """Finds the keys up to `state`, except for the few percent that overflowed."""
 
     def __init__(self, state: LogState, slots: int, data: mmap.mmap) -> None:
         self.state, self._slots = state, slots
@@ -56,11 +56,11 @@ class HashIndex:
         return cls(state, slots, data)
 
     def find(self, keys: list[bytes]) -> Index:
-        """With -1 for a key that is not in this table."""
+        """Return the ids, with -1 for a key that is not in the index."""
         wanted = to_entries(keys, 0)
         offsets = np.tile(range(_PROBES), len(keys))
         probes = _first_slots(wanted, self._slots).repeat(_PROBES) + offsets
-        # An id of 0 was asked for, so where the key is the same the stored id is all that is left.
+        # The wanted entries have id 0, so where the keys match, the XOR leaves just the stored id.
         xor = self._words.take(probes, 0) ^ wanted.repeat(_PROBES, 0)
         hits = np.flatnonzero(xor[:, 0] | xor[:, 1] | xor[:, 2] << np.uint64(32) == 0)
         ids = np.full(len(keys), -1, np.int64)
@@ -68,7 +68,7 @@ class HashIndex:
         return ids
 
     def insert(self, words: Array) -> Array:
-        """Returns the entries for which there was no room."""
+        """Insert entries by linear probing, and return those that overflow."""
         probes = _first_slots(words, self._slots)
         for _ in range(_PROBES):
             free = np.flatnonzero(self._words[probes, 2] == 0)
@@ -79,14 +79,14 @@ class HashIndex:
         return words
 
     def entries(self) -> Iterator[Array]:
-        """All its entries, the overflow ones too."""
+        """Yield all entries in batches, including those that overflowed."""
         for start in range(0, len(self._words), _BATCH_ENTRIES):
             batch = self._words[start : start + _BATCH_ENTRIES]
             yield batch[batch[:, 2] != 0]
 
 
 def to_entries(keys: list[bytes], ids: Index | int) -> Array:
-    """A row of words for each key, with its id."""
+    """Return one slot per key, as a row of words."""
     lengths = np.fromiter(map(len, keys), np.int64, len(keys))
     if (lengths > _KEY_BYTES).any():
         digest = functools.partial(hashlib.blake2b, digest_size=_KEY_BYTES)
@@ -100,7 +100,7 @@ def to_entries(keys: list[bytes], ids: Index | int) -> Array:
 def write(file: BinaryIO, state: LogState, batches: Iterable[Array]) -> None:
     slots = state.labels * _SLOTS_PER_KEY
     size = _HEADER_BYTES + (slots + _PROBES) * _SLOT.itemsize
-    # Real zeros, since a full disk under a sparse mapping kills the process.
+    # Not a sparse file, since writing to its mapping on a full disk would kill the process.
     for start in range(0, size, 2**20):
         file.write(bytes(min(2**20, size - start)))
     file.flush()
@@ -115,17 +115,17 @@ def write(file: BinaryIO, state: LogState, batches: Iterable[Array]) -> None:
 
 @contextmanager
 def atomic_write(path: str) -> Iterator[BinaryIO]:
-    """A temporary that becomes `path`. BlockingIOError if someone else is writing one."""
+    """Yield a file that then replaces `path`. Raises BlockingIOError if another writer has it."""
     if os.path.lexists(path):
         with open(path, "rb") as old:
             if not _MAGIC.startswith(old.read(len(_MAGIC))):
-                raise FileExistsError(f"{path} is in the way, and is not ladle's")
+                raise FileExistsError(f"{path} is in the way, and is not a ladle index")
     folder, name = os.path.split(path)
-    temporary = os.path.join(folder, f".{name}.draft")  # a killed writer's is used again
+    temporary = os.path.join(folder, f".{name}.draft")  # fixed, so that a leftover is reused
     with open(os.open(temporary, os.O_RDWR | os.O_CREAT | NO_FOLLOW, 0o666), "r+b") as file:
         lock_file(file.fileno(), wait=False)
         try:
-            if not _is_at(file, temporary):  # it was finished between our opening and our locking
+            if not _is_at(file, temporary):  # another writer renamed it before we locked it
                 raise BlockingIOError
             file.truncate()
             yield file
@@ -146,7 +146,7 @@ def _is_at(file: BinaryIO, path: str) -> bool:
 
 
 def _first_slots(words: Array, slots: int) -> Index:
-    """Scaled, not reduced by a modulus, so that an old table is copied to a new one in order."""
+    """The hash is scaled, not taken modulo `slots`, so that a rebuild writes slots in order."""
     mixed = words[:, 2] & np.uint64(2**32 - 1)
     for word in (words[:, 0], words[:, 1], np.uint64(0)):
         mixed = (mixed ^ word) * np.uint64(0x9E3779B97F4A7C15)

@@ -1,7 +1,7 @@
-"""The keys in order of id, as both stores keep them. A stored format: see docs/labels.md.
+"""The append-only log of keys, in id order. A stored format: see docs/labels.md.
 
-Keys lie in segments, and each segment begins with a digest of the one before. So the last segment
-that a client saw vouches for every id up to there, even if the store was rolled back and regrew.
+Each segment of the log starts with a hash of the previous one. Comparing the last segment that a
+client saw therefore verifies all earlier ids, even if the store was rolled back and grew again.
 """
 
 import hashlib
@@ -19,17 +19,17 @@ UNKNOWN = b"\xff" * 4  # -1 as an int32
 
 _HEADER = re.compile(rb"ladle-vocab (\d+) (?:([0-9a-f]{16}) (\d+)|.*)", re.DOTALL)
 _FIX = (
-    "Ids that were handed out could go to other keys, so restore it from a copy that has them. "
-    "To accept it as it is now, open a new Vocab."
+    "Ids already in use could be given to other keys, so restore it from a backup that has them. "
+    "To accept its current contents, open a new Vocab."
 )
 
 
 class LogState(NamedTuple):
-    """How far a vocabulary had got."""
+    """Identifies a key log and its contents at one moment."""
 
     identity: bytes
     labels: int
-    tail: bytes  # segment number labels // SEGMENT_KEYS, which may hold no key yet
+    tail: bytes  # the last segment, number labels // SEGMENT_KEYS, which may have no keys yet
 
     @classmethod
     def new(cls) -> "LogState":
@@ -42,7 +42,7 @@ class LogState(NamedTuple):
 
 
 def parse_header(header: bytes | None, where: str) -> tuple[bytes, int]:
-    """A vocabulary's identity, and how many labels it has."""
+    """Return the vocabulary's identity and its number of labels."""
     if not (match := _HEADER.fullmatch(header or b"")):
         raise foreign_error(where)
     if int(match[1]) != VERSION:
@@ -56,21 +56,21 @@ def parse_header(header: bytes | None, where: str) -> tuple[bytes, int]:
 
 
 def check_extends(seen: LogState, identity: bytes, labels: int, segment: bytes, where: str) -> None:
-    """`segment` is what the store now has in the place of `seen.tail`."""
+    """Raise if the store lost any of `seen`. `segment` is its current version of `seen.tail`."""
     if identity != seen.identity:
         raise DataError(
             f"{where} is not the vocabulary that was opened: it has been swapped for another, or "
-            f"wiped and begun again. {_FIX}"
+            f"wiped and created again. {_FIX}"
         )
     if labels < seen.labels or not segment.startswith(seen.tail):
         raise DataError(
             f"{where} has been rolled back: it had {seen.labels:,} labels, and the {labels:,} "
-            f"that it has now do not begin with those. {_FIX}"
+            f"that it has now do not start with them. {_FIX}"
         )
 
 
 def append(state: LogState, serialized: list[bytes]) -> tuple[list[bytes], LogState]:
-    """The segments from the state's tail on, once these keys are added, and the new state."""
+    """Return the segments to write, starting with the updated tail, and the new state."""
     segments, labels = [state.tail], state.labels
     for key in serialized:
         segments[-1] += len(key).to_bytes(2, "little") + key
@@ -82,7 +82,7 @@ def append(state: LogState, serialized: list[bytes]) -> tuple[list[bytes], LogSt
 
 
 def parse_records(data: bytes, at: int = 0) -> list[bytes]:
-    """The keys that lie one after another from `at` on, each behind its length."""
+    """Split `data[at:]` into keys, each of which is prefixed by its uint16 length."""
     found = []
     while at < len(data):
         end = at + 2 + data[at] + 256 * data[at + 1]
@@ -97,14 +97,14 @@ def gone_error(where: str) -> DataError:
 
 def foreign_error(where: str) -> DataError:
     return DataError(
-        f"{where} is not a ladle vocabulary, and was left as it is. For a new vocabulary, choose "
+        f"{where} is not a ladle vocabulary, and was not modified. For a new vocabulary, choose "
         "a name that is not in use."
     )
 
 
 def damaged_error(where: str, how: str) -> DataError:
-    return DataError(f"{where} is damaged: {how}. Restore it from a copy.")
+    return DataError(f"{where} is damaged: {how}. Restore it from a backup.")
 
 
 def full_error(where: str) -> ValueError:
-    return ValueError(f"{where} cannot hold more than {MAX_LABELS:,} labels. Begin another.")
+    return ValueError(f"{where} cannot hold more than {MAX_LABELS:,} labels. Start a new one.")

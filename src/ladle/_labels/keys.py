@@ -1,4 +1,4 @@
-"""Keys as the stores hold them: a byte for the kind, then the value. A stored format."""
+"""Serialized keys: one byte for the kind, then the value. A stored format: see docs/labels.md."""
 
 import binascii
 import re
@@ -13,10 +13,10 @@ from ladle._arrays import Index, Shape
 
 Key = str | bytes | int | uuid.UUID
 
-MAX_KEY_BYTES = 500  # LMDB's keys end at 511
+MAX_KEY_BYTES = 500  # LMDB's limit is 511
 
 _STR, _BYTES, _INT, _UUID = 1, 2, 3, 4
-# A UUID that is spelt out takes 16 bytes too. Its kind is _UUID_TEXT plus the flags that apply.
+# A UUID given as text is stored in 16 bytes too. Its kind is _UUID_TEXT plus flags for its format.
 _UUID_TEXT, _UPPER, _NO_DASHES, _AS_BYTES = 8, 1, 2, 4
 _UUID_PATTERN = re.compile(
     rb"[0-9a-f]{8}(-?)[0-9a-f]{4}\1[0-9a-f]{4}\1[0-9a-f]{4}\1[0-9a-f]{12}", re.IGNORECASE
@@ -28,17 +28,17 @@ key_text = _short_repr.repr
 
 
 def flatten_keys(keys: Any) -> tuple[list[Any], Shape]:
-    """The keys in a flat list, and the shape that their ids take."""
+    """Return the keys as a flat list, and their shape."""
     if isinstance(keys, str | bytes | bytearray) or not (
         isinstance(keys, Iterable) or hasattr(keys, "__array__")
     ):
-        raise TypeError(f"Keys come in a list or an array: pass [{key_text(keys)}].")
+        raise TypeError(f"Keys must be in a list or an array: pass [{key_text(keys)}].")
     if not hasattr(keys, "__array__"):
         listed = list(keys)
         return listed, (len(listed),)
     array = np.asarray(keys)
     if array.size and (array.dtype.kind not in "USOTiuV" or array.dtype.names):
-        raise TypeError(f"Keys are strings, bytes, UUIDs or integers, not {array.dtype}.")
+        raise TypeError(f"Keys must be strings, bytes, UUIDs or integers, not {array.dtype}.")
     return array.ravel().tolist(), array.shape
 
 
@@ -66,13 +66,13 @@ def checked_key(key: Any) -> Key:
     if isinstance(key, np.void) and not key.dtype.names:
         return key.tobytes()
     raise TypeError(
-        f"Keys are strings, bytes, UUIDs or integers, but {key_text(key)} is a "
+        f"Keys must be strings, bytes, UUIDs or integers, but {key_text(key)} is a "
         f"{type(key).__name__}. Convert it, or leave it out."
     )
 
 
 def serialize(keys: list[Any]) -> list[bytes]:
-    """What _serialize_one gives for each key, with quicker ways for the usual batches."""
+    """Equivalent to _serialize_one on each key, with fast paths for common batches."""
     kinds = set(map(type, keys))
     if kinds == {uuid.UUID}:
         return [(_UUID << 128 | key.int).to_bytes(17, "big") for key in keys]
@@ -132,7 +132,7 @@ def _serialize_one(given: Any) -> bytes:
 
 
 def _serialize_canonical_uuids(keys: list[Any], as_bytes: bool) -> list[bytes] | None:
-    """None unless every key is a UUID as str(uuid) spells it."""
+    """Return None unless every key is in the format of str(uuid)."""
     count = len(keys)
     text = b"".join(keys) if as_bytes else "".join(keys).encode("ascii", "replace")
     dashes = b"-" * count

@@ -1,8 +1,8 @@
 """Transactions on one LMDB file, from any number of threads and processes.
 
-LMDB's own locking is off. It keeps a table of process ids beside the file, which goes stale when
-the file is replaced, clashes between containers and cannot be made on a read-only volume. A flock
-on the file has none of those faults, and the system lets go of it when its holder dies.
+LMDB's own locking is off. Its lock file lists process ids, so it goes stale when the database is
+replaced, clashes between containers and cannot be created on a read-only volume. Locking the
+database file itself avoids all that, and the system releases the lock when its holder dies.
 """
 
 import os
@@ -22,12 +22,12 @@ from ladle._platform import NO_BLOCK, lock_file, register_at_fork
 
 Transaction: TypeAlias = "lmdb.Transaction[bytes]"
 
-_GROWTH_BYTES = 2**32  # of address space, for one transaction to grow into
+_GROWTH_BYTES = 2**32  # address space reserved for the file to grow during one transaction
 _HEADER_BYTES = 8192
 
 
 class _Mapping:
-    """LMDB allows a process one of these for each file, so all users of a file share it."""
+    """LMDB allows one environment per file and process, so all LmdbFiles of a file share this."""
 
     def __init__(self) -> None:
         self._environment: lmdb.Environment | None = None
@@ -50,12 +50,12 @@ class _Mapping:
 
 
 _mappings: "weakref.WeakValueDictionary[tuple[int, int], _Mapping]" = weakref.WeakValueDictionary()
-# Look-ups drop and retake the GIL for each key, so threads are faster in turn than side by side.
+# Look-ups release the GIL for every key, so threads are faster one at a time than concurrently.
 _mutex = threading.RLock()
 
 
 def _before_fork() -> None:
-    """A child may use nothing of its parent's LMDB, so it inherits no mapping and no lock."""
+    """A child must not use its parent's LMDB state, so it inherits no mapping and no file lock."""
     _mutex.acquire()
     for mapping in list(_mappings.values()):
         mapping.close()
@@ -70,7 +70,7 @@ class LmdbFile:
         self._mapping: _Mapping | None = None
 
     def create(self, items: dict[bytes, bytes]) -> None:
-        """Make the file, whole or not at all, unless another process gets there first."""
+        """Create the file atomically, unless another process creates it first."""
         folder, name = os.path.split(self.path)
         temporary = os.path.join(folder, f".{name}.{secrets.token_hex(8)}")
         try:
@@ -95,7 +95,7 @@ class LmdbFile:
                 environment = self._environment(os.fstat(descriptor), write)
                 with environment.begin(write=write) as txn:
                     yield txn
-                # LMDB does not write last pages that it freed again, which would look cut short.
+                # LMDB skips writing trailing pages that it freed, so the file would look truncated.
                 if write and os.fstat(descriptor).st_size < _bytes_used(environment):
                     os.ftruncate(descriptor, _bytes_used(environment))
             except (lmdb.InvalidError, lmdb.VersionMismatchError):
@@ -117,8 +117,8 @@ class LmdbFile:
             descriptor = _descriptor(stack, self.path, os.O_RDWR if write else os.O_RDONLY)
         except FileNotFoundError:
             raise gone_error(self.path) from None
-        # flock lets readers overtake a waiting writer for ever, so all pass through one gate and a
-        # writer holds it while it waits. Only fairness depends on it: it may be missing.
+        # Readers could starve a writer, so everyone holds a second lock while waiting for the
+        # first. Only fairness depends on that lock, so its file may be missing.
         with ExitStack() as waiting:
             with suppress(FileNotFoundError, PermissionError):
                 flags = os.O_RDONLY | os.O_CREAT * write
@@ -127,7 +127,7 @@ class LmdbFile:
         return descriptor
 
     def _environment(self, status: os.stat_result, write: bool) -> lmdb.Environment:
-        # Sizes come first, since reading a mapping past the end of its file kills the process.
+        # Check sizes first, since reading a mapping past the end of its file kills the process.
         if not stat.S_ISREG(status.st_mode) or status.st_size < _HEADER_BYTES:
             raise (foreign_error(self.path) if self._mapping is None else gone_error(self.path))
         self._mapping = _mappings.setdefault((status.st_dev, status.st_ino), _Mapping())

@@ -1,4 +1,4 @@
-"""Someone else's Redis hash from names to ids, read where it is and never written."""
+"""A read-only store over a user's existing Redis hash of names to ids."""
 
 import itertools
 import operator
@@ -15,15 +15,14 @@ _SAMPLES = 8
 
 
 class RedisHash:
-    _samples: dict[bytes, int]
+    _samples: dict[bytes, int]  # entries that every call rereads, to detect a replaced hash
     _count = 0
-    _limit = (0, 0)  # the count at which it was found, and the id limit
+    _limit = (0, 0)  # the hash's length at the last full scan, and the id limit that it found
 
     def __init__(self, url: str, name: str, seen: tuple[Any, ...] | None = None) -> None:
         self._server, self._name = Server(url), name
         self.where = f"the hash {name!r} at {self._server.where}"
         self._subject = f"The key {name!r} at {self._server.where}"
-        # A few entries go along with every call, to tell this hash from another in its place.
         if seen:
             self._count, self._samples, self._limit = seen
         else:
@@ -70,7 +69,7 @@ class RedisHash:
     def id_limit(self) -> int:
         if (count := self.count()) != self._limit[0]:
             largest = max((id_ for _, id_ in self._entries(_CALL_KEYS)), default=-1)
-            self.count()  # a scan of a hash that was wiped meanwhile just ends early
+            self.count()  # raises if the hash was wiped, which would only end the scan early
             self._limit = count, largest + 1
         return self._limit[1]
 
@@ -82,7 +81,7 @@ class RedisHash:
             raise DataError(
                 f"{self._subject} has lost or changed entries since it was opened: it had "
                 f"{before:,} and has {count:,}. If it was wiped, evicted, rolled back or swapped, "
-                "restore it. If the change was meant, open a new Vocab."
+                "restore it. If you changed it on purpose, open a new Vocab."
             )
         self._count = max(self._count, count)
         return list(map(self._id, keys, values[len(sampled) :]))
@@ -103,8 +102,8 @@ class RedisHash:
             return id_
         raise DataError(
             f"{self._subject} gives {key_text(_key(field))} the value {key_text(_key(value))}, but "
-            "an id is a whole number from 0 that fits in int64. Check that the hash maps names to "
-            "ids, and correct that entry."
+            "ids must be non-negative integers that fit in int64. Check that the hash maps names "
+            "to ids, and correct that entry."
         )
 
 

@@ -1,4 +1,4 @@
-"""Calls to one Redis server: brief retries, and errors that keep the password to themselves."""
+"""Requests to one Redis server, with brief retries and errors that never show the password."""
 
 import os
 import re
@@ -28,7 +28,7 @@ class Server:
         self.url = url
         try:
             parts = urlsplit(url)
-            # An @ further on means that a piece of the password would be taken for the host.
+            # With an @ after the host, part of the password would be shown as the host.
             if "@" in parts.path + parts.query + parts.fragment:
                 raise ValueError
             if parts.scheme != "unix" and not re.fullmatch(r"/?\d*/?", parts.path):
@@ -38,13 +38,13 @@ class Server:
             pool.connection_class(**options)  # refuses unknown options now, without connecting
         except (ValueError, TypeError):
             raise ValueError(_BAD_URL) from None
-        self._clients: dict[int, redis.Redis] = {}  # by process: a fork may copy a pool's lock held
+        self._clients: dict[int, redis.Redis] = {}  # per process: a fork can copy a held lock
         weakref.finalize(self, _disconnect, self._clients)
         host = f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
         self.where = f"{parts.scheme}://{options.get('path', host)}/{options.get('db', 0)}"
 
     def call(self, request: Callable[[Any], Any], subject: str) -> Any:
-        """`request` takes a client. It may run twice, since a reply can be lost."""
+        """Return request(client). It must be safe to repeat, since a reply can be lost."""
         if (client := self._clients.get(os.getpid())) is None:
             client = redis.Redis(connection_pool=_pool(self.url))
             client = self._clients.setdefault(os.getpid(), client)
@@ -66,24 +66,24 @@ class Server:
             except redis.RedisError as error:
                 if "WRONGTYPE" in str(error):
                     raise DataError(
-                        f"{subject} is not a hash, and was left as it is. Check the name."
+                        f"{subject} is not a hash, and was not modified. Check the name."
                     ) from None
                 raise OSError(f"{subject} could not be used. Redis says: {error}") from None
             time.sleep(pause)
             pause = min(pause * 2, 0.25)
 
     def read_hash(self, key: str | bytes, fields: list[bytes], subject: str) -> Any:
-        """The values of these fields and the hash's length, in one round trip."""
+        """Return the fields' values and the hash's length, in one round trip."""
         return self.call(
             lambda client: client.pipeline(False).hmget(key, fields).hlen(key).execute(), subject
         )
 
     def durability_risks(self) -> list[str]:
-        """The ways in which this server can lose what it has acknowledged, each with its fix."""
+        """List the settings that can lose acknowledged writes, each with its fix."""
         settings = self.call(_settings, self.where)
         if settings is None:
             return [
-                "it does not show its settings, so see that it has appendonly yes, appendfsync "
+                "it does not show its settings, so check that it has appendonly yes, appendfsync "
                 "always and maxmemory-policy noeviction"
             ]
         risks = []

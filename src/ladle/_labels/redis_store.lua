@@ -1,10 +1,10 @@
--- One call on the vocabulary in the hash KEYS[1]. A stored format: see docs/labels.md.
+-- Runs one operation on the vocabulary in the hash KEYS[1]. A stored format: see docs/labels.md.
 --
--- ARGV: the operation; the identity, label count and tail that the client last saw; its input.
--- Reply: a status, the header, a segment and the output. With 'ok' the segment is the current tail, and
--- with 'changed' it is what now lies in the place of the client's.
+-- ARGV: the operation; the identity, label count and last segment that the client saw; the input.
+-- Reply: a status, the header, a segment and the output. With 'ok' the segment is the last one,
+-- and with 'changed' it is the current version of the one that the client sent.
 --
--- Redis does not undo a script that fails, so changes are gathered and written by one HSET.
+-- Redis does not roll back a script that fails, so all changes are written by one final HSET.
 
 local SEGMENT_KEYS, HASH_BYTES, MAX_LABELS = 32, 16, 2147483647
 local DIGEST_BYTES, SLOT_BYTES = 16, 20 -- a slot is a key's digest, then its id

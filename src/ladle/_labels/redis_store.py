@@ -1,6 +1,6 @@
 """A vocabulary in one Redis hash, which redis_store.lua reads and writes.
 
-One key means that Redis can only evict, dump or restore all of it at once.
+It is a single Redis key so that it is evicted, dumped or restored either whole or not at all.
 """
 
 import warnings
@@ -18,7 +18,7 @@ from ladle._labels.redis_server import Server
 
 _SCRIPT = resources.files("ladle._labels").joinpath("redis_store.lua").read_bytes()
 
-# Other clients wait while a script runs, and Lua passes at most 8,000 values to the closing HSET.
+# Other clients wait while a script runs, and Lua passes at most 8,000 values to the final HSET.
 _CALL_KEYS = 2048
 
 _KEY_PREFIX = b"ladle:vocab:"
@@ -37,7 +37,7 @@ class RedisStore:
             if risks := self._server.durability_risks():
                 warnings.warn(
                     f"Redis at {self._server.where} can lose the vocabulary {name!r}, and its ids "
-                    f"could then go to other keys: {'; '.join(risks)}.",
+                    f"could then be given to other keys: {'; '.join(risks)}.",
                     stacklevel=4,
                 )
             self._run("open", self._seen.header)
@@ -74,7 +74,7 @@ class RedisStore:
         return np.frombuffer(output, "<i4")
 
     def _find_without_script(self, digests: list[bytes]) -> bytes | None:
-        """Faster than the script, but None unless the store is just as it was last seen."""
+        """Faster than the script. Returns None if the store has changed since it was last seen."""
         seen = self._seen
         last = seen.labels // SEGMENT_KEYS  # the number of the last bucket, and of the last segment
         span = 1 << last.bit_length()

@@ -28,14 +28,13 @@ _PICKLE_VERSION = 2
 
 
 class Vocab:
-    """Gives each key an id that never changes, the same for every process that shares the store.
+    """Maps keys, such as class names, to permanent ids that all processes can share.
 
-    Keys are strings, bytes, UUIDs or integers, and differ as they would in a dict.
+    Keys are strings, bytes, UUIDs or integers. As in a dict, "7" and 7 are different keys.
 
     Args:
-        location: A file, which is made if it is missing, or a `redis://`, `rediss://` or
-            `unix://` URL.
-        name: Which of a Redis database's vocabularies; "default" if left out.
+        location: A file (created if missing), or a `redis://`, `rediss://` or `unix://` URL.
+        name: The vocabulary's name in Redis. Defaults to "default".
     """
 
     __module__ = "ladle"
@@ -48,14 +47,14 @@ class Vocab:
             name = _checked_str("name", "default" if name is None else name)
             self._store = _make_store("redis", location, name)
         elif name is not None:
-            raise ValueError("name is for Redis. A file holds one vocabulary: use a file for each.")
+            raise ValueError("name is for Redis. For files, use one file per vocabulary.")
         else:
             path = os.path.realpath(os.path.expanduser(_checked_str("location", location)))
             self._store = _make_store("file", path)
 
     @classmethod
     def from_redis_hash(cls, url: str, name: str) -> "Vocab":
-        """A read-only vocabulary over an existing hash from names to any ids. It is not loaded."""
+        """Use an existing Redis hash of names to ids as a read-only Vocab, without loading it."""
         url, name = _checked_str("url", url), _checked_str("name", name)
         vocab = cls.__new__(cls)
         vocab._store = _make_store("redis-hash", url, name)
@@ -87,16 +86,16 @@ class Vocab:
 
     @property
     def id_limit(self) -> int:
-        """One more than the largest id: the width that a dense classifier would need."""
+        """The largest id plus one: the number of outputs that a dense classifier would need."""
         return self._store.id_limit()
 
     def add(self, keys: Any) -> Index:
-        """The keys' ids, in the keys' shape. New keys get the next ids, in order of first sight."""
+        """Return ids in the shape of `keys`. New keys get the next free ids, in order."""
         listed, shape = flatten_keys(keys)
         return self._deduplicated(self._store.add, listed).reshape(shape)
 
     def encode(self, keys: Any, unknown: int | None = None) -> Index:
-        """The keys' ids. A key that was never added is a KeyError, or gets the id `unknown`."""
+        """Return the keys' ids. A key that was never added gets `unknown`, or raises KeyError."""
         unknown = unknown_id(unknown)
         listed, shape = flatten_keys(keys)
         ids = self._deduplicated(self._store.find, listed)
@@ -107,7 +106,7 @@ class Vocab:
         return ids.reshape(shape)
 
     def decode(self, ids: Any) -> Any:
-        """The keys as they were added, in a list that is nested like `ids`."""
+        """Return the keys, with their original types, in a list nested like `ids`."""
         given = id_array(ids)
         distinct, inverse = np.unique(given.ravel(), return_inverse=True)
         found = self._store.keys_of(distinct[distinct >= 0])

@@ -1,4 +1,4 @@
-"""Per-row outputs from all ranks, back in the dataset's order."""
+"""Gathers per-row outputs from all ranks, in dataset order."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,15 +11,15 @@ from ladle._order.epoch import INDEX, WEIGHT
 
 _UNNAMED = ""  # the name of an output that was not given in a dict
 
-# The rows' numbers, and the outputs for them.
+# Row numbers, and the outputs for those rows.
 Part = tuple[torch.Tensor, dict[str, torch.Tensor]]
 
 
 class Collector:
-    """Collects an evaluation's outputs, so that each row counts once on any number of ranks.
+    """Collects per-row outputs during evaluation, so that each row counts once across all ranks.
 
     Args:
-        group: The process group to gather over; by default all ranks, if there are any.
+        group: The process group to gather over. Defaults to all ranks.
     """
 
     __module__ = "ladle.torch"
@@ -29,20 +29,20 @@ class Collector:
         self._parts: list[Part] = []
 
     def add(self, batch: Mapping[str, Any], outputs: Any) -> None:
-        """Keep a CPU copy of a tensor, or a dict of tensors, with one entry a row of `batch`."""
+        """Store a CPU copy of a tensor or a dict of tensors, with one entry per row of `batch`."""
         named = outputs if isinstance(outputs, Mapping) else {_UNNAMED: outputs}
         real = _on_cpu(batch[WEIGHT]) > 0
         for name, values in named.items():
             if rows_of(values) != len(real):
                 raise ValueError(
                     f"{_described(name)} has {rows_of(values) or 'no'} rows, but its batch has "
-                    f"{len(real)}. Give one entry a row, with no reduction."
+                    f"{len(real)}. Pass one entry per row, with no reduction."
                 )
         kept = {name: _on_cpu(values)[real] for name, values in named.items()}
         self._parts.append((_on_cpu(batch[INDEX])[real], kept))
 
     def gather(self) -> Any:
-        """All ranks' outputs in the dataset's order, without filler, and shaped as they were added.
+        """Return all ranks' outputs in dataset order, without filler rows, as a tensor or a dict.
 
         Every rank must call it, and every rank gets the result. It empties the collector.
         """
@@ -57,8 +57,8 @@ class Collector:
         index, order = index.sort()
         if len(repeated := index[1:][index[1:] == index[:-1]]):
             raise ValueError(
-                f"Row {int(repeated[0])} was added twice. Gather after each pass, and let the "
-                "loader share the rows among the same ranks that gather them."
+                f"Row {int(repeated[0])} was added twice. Gather after each pass, and check that "
+                "the loader splits the rows over the same ranks that gather them."
             )
         ordered = {name: values[order] for name, values in outputs.items()}
         return ordered.get(_UNNAMED, ordered)
@@ -80,7 +80,7 @@ def _concat(parts: list[Part]) -> Part:
         if len(shapes := sorted({tuple(outputs[name].shape[1:]) for _, outputs in parts})) > 1:
             raise ValueError(
                 f"{_described(name)} has rows of the shapes {shapes[0]} and {shapes[-1]}. Pad it "
-                "to one shape for all batches, or reduce it to one number a row."
+                "to one shape for all batches, or reduce it to one number per row."
             )
     joined = {name: torch.cat([outputs[name] for _, outputs in parts]) for name in names}
     return torch.cat([index for index, _ in parts]), joined

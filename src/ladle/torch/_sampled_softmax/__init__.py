@@ -1,1 +1,1 @@
-"""A classifier head for class ids that are many, far apart or not known in advance."""
+"""A classifier head for very many classes, sparse ids, or classes not known in advance."""

@@ -18,7 +18,7 @@ from ladle._labels.compact import check_not_negative, draw_negatives, id_array
 from ladle.torch._sampled_softmax.rows import ClassRows
 
 _DEFAULT_SCALE = 32.0
-_BLOCK_LOGITS = 2**22  # at a time, when every class is scored
+_BLOCK_LOGITS = 2**22  # computed at a time when every class is scored
 _MAX_CALLS_PER_STEP = 256
 
 _CHECKPOINT_VERSION = 1  # a stored format: see docs/labels.md
@@ -26,19 +26,19 @@ _CHECKPOINT_KEYS = ("format", "seed", "draws", "ids", "weight", "squares")
 
 
 class SampledSoftmax(torch.nn.Module):
-    """A classifier's last layer and its loss, with a weight row for each class id it has seen.
+    """A classifier's last layer and its loss, with one weight row per class id seen so far.
 
-    In training mode a call scores the batch's classes and a sample of the others. The rows are not
-    parameters: call `step()` after `backward()`, beside your optimiser's.
+    In training mode, a call scores the batch's classes and a sample of the others. The rows are not
+    parameters, so call `head.step()` after `backward()`, in addition to `optimiser.step()`.
 
     Args:
-        dim: The width of the features.
-        negatives: How many classes to score beyond those of the batch, over all ranks.
-        lr: The learning rate of row-wise Adagrad. Assign to `head.lr` for a schedule.
-        margin: Use cosine logits, and take this off the true class's cosine in training.
-        scale: Use cosine logits, times this; 32 if only `margin` is given.
-        seed: For new rows and for the negatives. The same on all ranks.
-        group: The ranks that keep identical rows; by default all, if there are any.
+        dim: Number of features per row.
+        negatives: Number of classes to score besides those of the batch, in total over all ranks.
+        lr: Learning rate of row-wise Adagrad. Assign to `head.lr` for a schedule.
+        margin: Use cosine logits, and subtract this from the true class's cosine in training.
+        scale: Use cosine logits, multiplied by this. Defaults to 32 if `margin` is given.
+        seed: Seed for new rows and for the negatives. It must be the same on all ranks.
+        group: The process group whose ranks keep identical rows. Defaults to all ranks.
     """
 
     __module__ = "ladle.torch"
@@ -68,7 +68,7 @@ class SampledSoftmax(torch.nn.Module):
         weight = torch.empty(0, self._dim, dtype=torch.float32)
         self._rows = ClassRows(torch.empty(0, dtype=torch.int64), weight, weight.new_empty(0))
         self._draws = 0
-        # For each call since the last step: its rows, and the copy of them that gets the gradient.
+        # Per call since the last step: the row numbers, and the weights that receive the gradient.
         self._used: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def extra_repr(self) -> str:
@@ -76,9 +76,9 @@ class SampledSoftmax(torch.nn.Module):
         return f"{self._dim}, negatives={self._negatives}, lr={self.lr}{cosine}"
 
     def forward(self, features: torch.Tensor, ids: Any, reduction: str = "mean") -> torch.Tensor:
-        """The cross-entropy: its "mean" or "sum", or with "none" one for each row.
+        """Return the cross-entropy loss. `reduction` is "mean", "sum" or "none" (one per row).
 
-        After `eval()` it is exact over all classes seen, without the margin, and changes nothing.
+        In eval mode, the loss is exact over all classes seen, has no margin and changes no state.
         """
         checked_choice("reduction", reduction, ("mean", "sum", "none"))
         features = self._checked_features(features)
@@ -87,7 +87,7 @@ class SampledSoftmax(torch.nn.Module):
         classes = id_array(ids)
         if classes.shape != features.shape[:1]:
             raise ValueError(
-                f"ids must have shape ({len(features)},), one for each row of features, not "
+                f"ids must have shape ({len(features)},), one id per row of features, not "
                 f"{classes.shape}."
             )
         losses = (self._sampled_losses if self.training else self._exact_losses)(features, classes)
@@ -117,18 +117,18 @@ class SampledSoftmax(torch.nn.Module):
         else:
             warnings.warn(
                 "SampledSoftmax skipped a step, since its gradient was not finite. Unless a "
-                "GradScaler is finding its scale, look for NaN or overflow in the features.",
+                "GradScaler is still calibrating, look for NaN or overflow in the features.",
                 stacklevel=3,
             )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the gradients since the last step."""
+        """Discard the gradients accumulated since the last step."""
         for _, weight in self._used:
             weight.grad = None
 
     @torch.no_grad()
     def predict(self, features: torch.Tensor) -> torch.Tensor:
-        """For each row, the id of the best of all the classes seen."""
+        """Return the id of each row's highest-scoring class, among all classes seen."""
         features = self._checked_features(features)
         if not len(self._rows):
             raise RuntimeError("The head has seen no class yet. Train it, or load a checkpoint.")
@@ -141,7 +141,7 @@ class SampledSoftmax(torch.nn.Module):
         if len(broken := torch.nonzero(~best.isfinite())):
             raise ValueError(
                 f"Row {int(broken[0])} of the features has no best class, since it holds NaN or "
-                "overflows. Check the model that made it."
+                "overflows. Check the model that produced it."
             )
         return self._rows.ids[best_rows]
 
@@ -164,13 +164,13 @@ class SampledSoftmax(torch.nn.Module):
 
     def _logits(self, features: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         directions = weight if self._scale is None else functional.normalize(weight)
-        # Under autocast only the product has low precision.
+        # Cast back, so that under autocast only the matrix product has low precision.
         return functional.linear(features, directions).to(weight.dtype)
 
     def _sampled_losses(self, features: torch.Tensor, ids: Index) -> torch.Tensor:
         device = features.device
         all_ids = self._all_gather_ids(ids)
-        check_not_negative(all_ids)  # only now, so that all ranks raise and none is left waiting
+        check_not_negative(all_ids)  # after gathering, so that all ranks raise and none hangs
         classes = np.unique(all_ids)
         present = self._rows.find_or_create(classes, self._seed)
         drawn = draw_negatives(
@@ -183,8 +183,8 @@ class SampledSoftmax(torch.nn.Module):
             self._remember(rows, weight.requires_grad_())
         logits = self._logits(features, weight)
         if len(drawn):
-            # Each negative stands for all that were not drawn, so that the softmax's denominator
-            # is the full one on average.
+            # Weight the negatives by the inverse of their sampling rate, so that the softmax's
+            # denominator is unbiased.
             offsets = weight.new_zeros(len(rows))
             offsets[len(present) :] = math.log((len(self._rows) - len(present)) / len(drawn))
             logits += offsets
@@ -197,7 +197,7 @@ class SampledSoftmax(torch.nn.Module):
         check_not_negative(ids)
         rows = torch.from_numpy(self._rows.find(ids)).to(features.device)
         seen = rows >= 0
-        # A class that was never seen has the logit 0, in its own rows' softmax alone.
+        # An unseen class has logit 0, and enters the softmax only of the rows labelled with it.
         true = features.new_zeros(len(ids))
         total = true.masked_fill(seen, -math.inf)
         for first, logits in self._all_logits(features):
@@ -208,7 +208,7 @@ class SampledSoftmax(torch.nn.Module):
         return total - true
 
     def _all_logits(self, features: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
-        """A block of classes at a time, with the number of its first row."""
+        """Yield the first row number and the logits of each block of classes."""
         size = max(_BLOCK_LOGITS // max(len(features), self._dim), 1)
         for first in range(0, len(self._rows), size):
             yield first, self._logits(features, self._rows.weight[first : first + size])
@@ -218,7 +218,7 @@ class SampledSoftmax(torch.nn.Module):
         if len(self._used) == _MAX_CALLS_PER_STEP + 1:
             warnings.warn(
                 f"SampledSoftmax was called over {_MAX_CALLS_PER_STEP} times without a step, and "
-                "keeps each call's rows. An optimiser does not train it: call head.step() after "
+                "keeps each call's rows. Optimisers do not update it: call head.step() after "
                 "backward(), or head.eval() to evaluate.",
                 stacklevel=2,
             )
@@ -234,7 +234,7 @@ class SampledSoftmax(torch.nn.Module):
         return torch.stack(received).cpu().numpy()
 
     def _all_gather_ids(self, ids: Index) -> Index:
-        """All ranks' ids, once it is certain that they are about to draw the same classes."""
+        """Return all ranks' ids, after checking that the ranks will sample the same classes."""
         if self._world_size() == 1:
             return ids
         settings = self._dim, self._negatives, float(self.lr), self._margin, self._scale, self._seed
@@ -250,8 +250,8 @@ class SampledSoftmax(torch.nn.Module):
         padded = self._all_gather(np.pad(ids, (0, max(counts.max(), 1) - len(ids))))
         return np.concatenate([row[:count] for row, count in zip(padded, counts, strict=True)])
 
-    # The rows are not buffers, which DistributedDataParallel would broadcast at every call, so
-    # moving, saving and loading them is done here.
+    # DistributedDataParallel broadcasts buffers at every call, so the rows are not buffers, and
+    # the methods below must move, save and load them.
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         moved = fn(self._rows.weight.new_empty(0))
@@ -261,7 +261,7 @@ class SampledSoftmax(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         signed_seed = (self._seed + 2**63) % 2**64 - 2**63
         values = [torch.tensor(n) for n in (_CHECKPOINT_VERSION, signed_seed, self._draws)]
-        # Copies, since torch.save would write a view's spare room as well.
+        # Cloned, since torch.save of a view would also write the spare capacity.
         values += [used.clone() for used in (self._rows.ids, self._rows.weight, self._rows.squares)]
         destination.update(zip([prefix + key for key in _CHECKPOINT_KEYS], values, strict=True))
 

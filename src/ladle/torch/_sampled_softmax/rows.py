@@ -1,4 +1,4 @@
-"""A weight row and its optimiser state for each class seen, in order of first sight."""
+"""One weight row and its optimiser state per class, in order of first appearance."""
 
 import itertools
 import math
@@ -10,12 +10,12 @@ import torch
 from ladle._arrays import Index
 from ladle._permutation import Purpose, derive_key
 
-_EPSILON = 1e-30  # only keeps 0 / 0 away: a mean over a large batch has tiny gradients
+_EPSILON = 1e-30  # only avoids 0 / 0. It is tiny because large batches give tiny gradients
 
 
 class ClassRows:
     def __init__(self, ids: torch.Tensor, weight: torch.Tensor, squares: torch.Tensor) -> None:
-        # The tensors have spare room at the end, so that a new class does not copy them all.
+        # The tensors have spare capacity, so that adding a class seldom copies them.
         self._ids, self._weight, self._squares = ids, weight, squares
         self._row_of = dict(zip(ids.tolist(), itertools.count()))
 
@@ -32,21 +32,21 @@ class ClassRows:
 
     @property
     def squares(self) -> torch.Tensor:
-        """For each row, the sum over its steps of the gradient's mean square."""
+        """Adagrad's accumulators: each row's mean squared gradient, summed over its steps."""
         return self._squares[: len(self)]
 
     def restored(self, saved: Mapping[str, torch.Tensor]) -> "ClassRows":
-        """A checkpoint's rows, with the dtype and device of these."""
+        """Return a checkpoint's rows, converted to the current dtype and device."""
         ids, weight, squares = (saved[name].detach() for name in ("ids", "weight", "squares"))
         like = self._weight
         if weight.shape[1:] != like.shape[1:]:
             raise ValueError(
                 f"its weights have shape {tuple(weight.shape)}, but this head has "
-                f"dim={like.shape[1]}. Make the head with the checkpoint's width."
+                f"dim={like.shape[1]}. Create the head with the checkpoint's dim."
             )
         if any(saved[name].dtype != torch.int64 for name in ("ids", "seed", "draws")):
             raise ValueError(
-                "its ids or counters are no longer int64, and a cast can merge large ids. Load a "
+                "its ids or counters are no longer int64, and a cast can round large ids. Load a "
                 "copy that was not cast."
             )
         if not ids.shape == squares.shape == weight.shape[:1]:
@@ -64,12 +64,12 @@ class ClassRows:
         self._squares = self._squares.to(device, dtype)
 
     def find(self, ids: Index) -> Index:
-        """The classes' rows, with -1 for a class that has none."""
+        """Return each class's row number, or -1 if it has no row."""
         rows = map(self._row_of.get, ids.tolist(), itertools.repeat(-1))
         return np.fromiter(rows, np.int64, len(ids))
 
     def find_or_create(self, ids: Index, seed: int) -> Index:
-        """`ids` all differ."""
+        """`ids` must be distinct."""
         rows = self.find(ids)
         if (new := rows < 0).any():
             first, end = len(self), len(self) + int(new.sum())
@@ -77,7 +77,7 @@ class ClassRows:
                 size = max(end, len(self._ids) * 3 // 2)
                 grown = (_grown(used, size) for used in (self.ids, self.weight, self.squares))
                 self._ids, self._weight, self._squares = grown
-            # Drawn on the CPU from a generator of its own, so that all ranks and devices agree.
+            # A private CPU generator gives the same weights on all ranks and devices.
             generator = torch.Generator().manual_seed(derive_key(Purpose.ROW_SEEDS, seed, first))
             shape = end - first, self._weight.shape[1]
             noise = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -89,14 +89,14 @@ class ClassRows:
         return rows
 
     def update(self, rows: torch.Tensor, gradient: torch.Tensor, lr: float) -> None:
-        """One step of Adagrad with a single accumulator a row. `rows` all differ."""
+        """Take one Adagrad step, with one accumulator per row. `rows` must be distinct."""
         squares = self._squares[rows] + gradient.square().mean(1)
         self._squares[rows] = squares
         self._weight.index_add_(0, rows, gradient * (-lr / (squares + _EPSILON).sqrt())[:, None])
 
 
 def _grown(used: torch.Tensor, size: int) -> torch.Tensor:
-    with torch.inference_mode(False):  # or later steps could not write to it
+    with torch.inference_mode(False):  # otherwise later steps could not write to it
         grown = used.new_empty((size, *used.shape[1:]))
     grown[: len(used)] = used
     return grown
