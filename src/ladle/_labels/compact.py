@@ -17,6 +17,9 @@ def compact(
 ) -> tuple[Index, Index]:
     """Return sorted `classes` and dense `targets`, such that `classes[targets] == ids`.
 
+    >>> ladle.compact([900, 4, 900])
+    (array([  4, 900]), array([1, 0, 1]))
+
     Args:
         ids: Non-negative integer class ids, of any shape.
         negatives: Number of classes to add that are not in `ids`, sampled uniformly without

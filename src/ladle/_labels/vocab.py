@@ -32,6 +32,10 @@ class Vocab:
 
     Keys are strings, bytes, UUIDs or integers. As in a dict, "7" and 7 are different keys.
 
+    >>> vocab = ladle.Vocab("labels.db")
+    >>> vocab.add(["owl", "fox"]), vocab.decode([1])
+    (array([0, 1]), ['fox'])
+
     Args:
         location: A file (created if missing), or a `redis://`, `rediss://` or `unix://` URL.
         name: The vocabulary's name in Redis. Defaults to "default".
@@ -54,7 +58,11 @@ class Vocab:
 
     @classmethod
     def from_redis_hash(cls, url: str, name: str) -> "Vocab":
-        """Use an existing Redis hash of names to ids as a read-only Vocab, without loading it."""
+        """Use an existing Redis hash of names to ids as a read-only Vocab, without loading it.
+
+        >>> ladle.Vocab.from_redis_hash(url, "uuid_to_index").encode(["owl"])
+        array([7])
+        """
         url, name = _checked_str("url", url), _checked_str("name", name)
         vocab = cls.__new__(cls)
         vocab._store = _make_store("redis-hash", url, name)
@@ -86,16 +94,30 @@ class Vocab:
 
     @property
     def id_limit(self) -> int:
-        """The largest id plus one: the number of outputs that a dense classifier would need."""
+        """The largest id plus one: the number of outputs that a dense classifier would need.
+
+        >>> vocab = ladle.Vocab("labels.db")
+        >>> vocab.add(["owl", "fox"]), vocab.id_limit
+        (array([0, 1]), 2)
+        """
         return self._store.id_limit()
 
     def add(self, keys: Any) -> Index:
-        """Return ids in the shape of `keys`. New keys get the next free ids, in order."""
+        """Return ids in the shape of `keys`. New keys get the next free ids, in order.
+
+        >>> ladle.Vocab("labels.db").add(["owl", "fox", "owl"])
+        array([0, 1, 0])
+        """
         listed, shape = flatten_keys(keys)
         return self._deduplicated(self._store.add, listed).reshape(shape)
 
     def encode(self, keys: Any, unknown: int | None = None) -> Index:
-        """Return the keys' ids. A key that was never added gets `unknown`, or raises KeyError."""
+        """Return the keys' ids. A key that was never added gets `unknown`, or raises KeyError.
+
+        >>> vocab = ladle.Vocab("labels.db")
+        >>> vocab.add(["owl"]), vocab.encode(["owl", "eel"], unknown=-1)
+        (array([0]), array([ 0, -1]))
+        """
         unknown = unknown_id(unknown)
         listed, shape = flatten_keys(keys)
         ids = self._deduplicated(self._store.find, listed)
@@ -106,7 +128,12 @@ class Vocab:
         return ids.reshape(shape)
 
     def decode(self, ids: Any) -> Any:
-        """Return the keys, with their original types, in a list nested like `ids`."""
+        """Return the keys, with their original types, in a list nested like `ids`.
+
+        >>> vocab = ladle.Vocab("labels.db")
+        >>> vocab.decode(vocab.add(["owl", 7]))
+        ['owl', 7]
+        """
         given = id_array(ids)
         distinct, inverse = np.unique(given.ravel(), return_inverse=True)
         found = self._store.keys_of(distinct[distinct >= 0])

@@ -18,6 +18,12 @@ Part = tuple[torch.Tensor, dict[str, torch.Tensor]]
 class Collector:
     """Collects per-row outputs during evaluation, so that each row counts once across all ranks.
 
+    >>> collector = ladle.torch.Collector()
+    >>> for batch in ladle.torch.Loader(ladle.open(np.arange(3)), 2, shuffle=True):
+    ...     collector.add(batch, batch["data"] * 2)
+    >>> collector.gather()
+    tensor([0, 2, 4])
+
     Args:
         group: The process group to gather over. Defaults to all ranks.
     """
@@ -29,7 +35,11 @@ class Collector:
         self._parts: list[Part] = []
 
     def add(self, batch: Mapping[str, Any], outputs: Any) -> None:
-        """Store a CPU copy of a tensor or a dict of tensors, with one entry per row of `batch`."""
+        """Store a CPU copy of a tensor or a dict of tensors, with one entry per row of `batch`.
+
+        >>> batch = ladle.torch.Loader(ladle.open(np.arange(4)), 4)[0]
+        >>> ladle.torch.Collector().add(batch, {"loss": torch.zeros(4)})
+        """
         named = outputs if isinstance(outputs, Mapping) else {_UNNAMED: outputs}
         real = _on_cpu(batch[WEIGHT]) > 0
         for name, values in named.items():
@@ -45,6 +55,11 @@ class Collector:
         """Return all ranks' outputs in dataset order, without filler rows, as a tensor or a dict.
 
         Every rank must call it, and every rank gets the result. It empties the collector.
+
+        >>> collector = ladle.torch.Collector()
+        >>> collector.add(ladle.torch.Loader(ladle.open(np.arange(2)), 2)[0], torch.tensor([5, 7]))
+        >>> collector.gather()
+        tensor([5, 7])
         """
         parts, self._parts = self._parts, []
         if distributed.is_available() and distributed.is_initialized():

@@ -31,6 +31,10 @@ class SampledSoftmax(torch.nn.Module):
     In training mode, a call scores the batch's classes and a sample of the others. The rows are not
     parameters, so call `head.step()` after `backward()`, in addition to `optimiser.step()`.
 
+    >>> head = ladle.torch.SampledSoftmax(16)
+    >>> head(torch.randn(2, 16), [4, 112_378_570]).backward()
+    >>> head.step()
+
     Args:
         dim: Number of features per row.
         negatives: Number of classes to score besides those of the batch, in total over all ranks.
@@ -79,6 +83,9 @@ class SampledSoftmax(torch.nn.Module):
         """Return the cross-entropy loss. `reduction` is "mean", "sum" or "none" (one per row).
 
         In eval mode, the loss is exact over all classes seen, has no margin and changes no state.
+
+        >>> ladle.torch.SampledSoftmax(16)(torch.randn(2, 16), [4, 900], reduction="none").shape
+        torch.Size([2])
         """
         checked_choice("reduction", reduction, ("mean", "sum", "none"))
         features = self._checked_features(features)
@@ -97,7 +104,12 @@ class SampledSoftmax(torch.nn.Module):
 
     @torch.no_grad()
     def step(self) -> None:
-        """Update the rows that were used since the last step, and clear their gradients."""
+        """Update the rows that were used since the last step, and clear their gradients.
+
+        >>> head = ladle.torch.SampledSoftmax(16)
+        >>> head(torch.randn(2, 16), [4, 112_378_570]).backward()
+        >>> head.step()
+        """
         lr = _checked_float("lr", self.lr)
         used, self._used = self._used, []
         if not used:
@@ -122,13 +134,25 @@ class SampledSoftmax(torch.nn.Module):
             )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the gradients accumulated since the last step."""
+        """Discard the gradients accumulated since the last step.
+
+        >>> head = ladle.torch.SampledSoftmax(16)
+        >>> head(torch.randn(2, 16), [4, 112_378_570]).backward()
+        >>> head.zero_grad()
+        """
         for _, weight in self._used:
             weight.grad = None
 
     @torch.no_grad()
     def predict(self, features: torch.Tensor) -> torch.Tensor:
-        """Return the id of each row's highest-scoring class, among all classes seen."""
+        """Return the id of each row's highest-scoring class, among all classes seen.
+
+        >>> head = ladle.torch.SampledSoftmax(2, lr=1.0)
+        >>> head(torch.eye(2), [4, 900]).backward()
+        >>> head.step()
+        >>> head.predict(torch.eye(2))
+        tensor([  4, 900])
+        """
         features = self._checked_features(features)
         if not len(self._rows):
             raise RuntimeError("The head has seen no class yet. Train it, or load a checkpoint.")
