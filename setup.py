@@ -17,7 +17,7 @@ kernel = Extension(
     define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],
     py_limited_api=STABLE_ABI,
     extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-ffp-contract=off"],
-    # Without a compiler ladle still installs, and runs on the NumPy twin.
+    # Without a compiler ladle still installs, and runs on the NumPy fallback.
     optional=True,
 )
 

@@ -22,8 +22,8 @@ from benchmarks.report import Targets, table
 from benchmarks.rows import read_ahead
 from benchmarks.scale import in_fresh_process, median_seconds
 from benchmarks.workloads import IMAGES, TABULAR, Workload
-from ladle._loader.block_prefetch import BlockPrefetcher
-from ladle._storage import tuning
+from ladle._loader.block_prefetch import PrefetchPlan
+from ladle._native import tuning
 from ladle._storage.local import LocalReader
 
 SMALL_ROWS = replace(TABULAR, rows=16_000_000, files=64)
@@ -184,7 +184,7 @@ def _global_shuffle(workload: Workload, folder: Path, least: float, targets: Tar
 
 
 def _cost_when_warm(folder: Path, shuffle: bool | str) -> float:
-    """The time of a stretch of batches, over that with no watching and no announcing."""
+    """The time of a stretch of batches, over that with no read-ahead at all."""
     loader = ladle.Loader(ladle.open(folder), SMALL_ROWS.batch_size, shuffle=shuffle)
     for _ in itertools.chain(loader, loader):
         pass
@@ -195,13 +195,14 @@ def _cost_when_warm(folder: Path, shuffle: bool | str) -> float:
         for _ in itertools.islice(loader, 2500):
             pass
 
-    def unwatched(self: LocalReader, index: np.ndarray, columns: list, planned: bool) -> None:
-        self._raise(tuning.gather(self._mapped.for_reading(), index, columns, False))
+    def unwatched(self: LocalReader, index: np.ndarray, requests: list) -> bool:
+        self._raise(tuning.gather(self._mapped.for_reading(), index, requests, False))
+        return True
 
     def without() -> None:
         with (
             mock.patch.object(LocalReader, "gather", unwatched),
-            mock.patch.object(BlockPrefetcher, "create", return_value=None),
+            mock.patch.object(PrefetchPlan, "create", return_value=None),
         ):
             stretch()
 

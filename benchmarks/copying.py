@@ -9,7 +9,7 @@ from benchmarks.race import Plan, race
 from benchmarks.report import Targets, figure, table
 from benchmarks.workloads import WORKLOADS, Workload
 from ladle._native import fallback, kernel
-from ladle._storage.tuning import Tuner
+from ladle._native.tuning import Tuner
 
 CHOSEN = "chosen by ladle"
 PLAN = Plan(rounds=21, turn_seconds=0.25, whole_epochs=True)

@@ -22,7 +22,7 @@ from benchmarks.report import Targets, figure, machine, table
 from benchmarks.rows import mapped_shards
 from benchmarks.workloads import MEAN, STD, WORKLOAD_NAMES, WORKLOADS, Workload
 from ladle._native import KERNEL_NAME
-from ladle._storage.tuning import chosen_methods
+from ladle._native.tuning import chosen_methods
 
 WORKERS = (1, 2, 4, 8, 16)
 TURNS, TARGET_PERCENT = 3, 90

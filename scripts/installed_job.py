@@ -25,7 +25,7 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def check_installation(kernel: str) -> None:
     assert Path(sysconfig.get_path("platlib")) in Path(ladle.__file__).parents, ladle.__file__
-    for name in ("py.typed", "_labels/redis_store.lua", "_native/_kernel.pyi"):
+    for name in ("py.typed", "_labels/redis_store.lua"):
         assert resources.files("ladle").joinpath(name).is_file(), f"{name} is not installed"
     said = [str(warning.message) for warning in on_import]
     compiled = ladle._native.kernel.__file__.endswith(".so")
@@ -35,7 +35,7 @@ def check_installation(kernel: str) -> None:
     else:
         assert not compiled, "a kernel was compiled"
         assert len(said) == 1, said
-        assert "NumPy twin" in said[0], said
+        assert "NumPy fallback" in said[0], said
 
 
 def check_epoch(folder: Path) -> None:

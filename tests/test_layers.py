@@ -42,3 +42,12 @@ def test_a_part_imports_only_from_those_before_it_in_the_manual():
 
     for place, part in enumerate(layers):
         assert not reached(part) & set(layers[place + 1 :]), part
+
+
+def test_only_the_platform_modules_depend_on_the_operating_system():
+    calls = "O_NO|pread|pwrite|writev|getuid|sysconf|sched_|posix_|register_at_fork"
+    python = rf"fcntl|import resource$|/proc/|sys\.platform|os\.({calls})"
+    c = r"#include <(unistd|fcntl|pthread|signal|sys/\w+)\.h>"
+    sources = [*SOURCE.rglob("*.py"), *SOURCE.rglob("*.[ch]")]
+    found = {path.name for path in sources if re.search(f"{python}|{c}", path.read_text(), re.M)}
+    assert found == {"_platform.py", "posix.c"}

@@ -46,7 +46,7 @@ def public_names():
     }
     for shown, owner in owners.items():
         for name, member in vars(owner).items():
-            if isinstance(member, classmethod):
+            if isinstance(member, classmethod) and not name.startswith("_"):
                 yield f"ladle.{owner.__name__}.{name}{parameters(getattr(owner, name))}"
             elif not name.startswith("_") and name != "extra_repr":  # which is for PyTorch to call
                 called = shown if name == "forward" else f"{shown}.{name}"

@@ -20,6 +20,11 @@ def starts_of(lengths: Sequence[int] | Array) -> Index:
     return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
 
 
+def join_starts(each: Sequence[Index]) -> Index:
+    """The starts of several series of ranges, laid end to end."""
+    return starts_of(np.concatenate([np.diff(starts) for starts in each]))
+
+
 def groups(labels: Index) -> Iterator[tuple[int, Index]]:
     """Each distinct label with its indices, so that Python runs per group and not per row."""
     if len(labels):

@@ -8,7 +8,7 @@ class DataError(Exception):
     """Something is wrong with the data. The message names the file, the cause and the fix.
 
     >>> ladle.open({"x": np.ones(3), "y": np.ones(4)})
-    Traceback (limit recent call last):
+    Traceback (most recent call last):
     ladle.DataError: Field 'x' has 3 rows ...
     """
 

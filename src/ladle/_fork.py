@@ -4,12 +4,13 @@ ladle's own locks are replaced in the child. Those of a user's transform, of Num
 generator or of an import cannot be, so a fork also waits until ladle's threads are between tasks.
 """
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
+
+from ladle._platform import register_at_fork
 
 _WAIT_SECONDS = 2  # for a task to end, since it may be stuck
 
@@ -111,4 +112,4 @@ def _reset() -> None:
         reset(value)
 
 
-os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_reset)
+register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_reset)

@@ -5,9 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from ladle._arrays import Array, Index
-from ladle._grouping import groups
-from ladle._native import kernel
+from ladle._arrays import Index, groups, starts_of
+from ladle._native import locate
 from ladle._permutation import permute
 
 # A computed map is spelled out instead when that is cheap; when it is slow, and the list takes
@@ -30,19 +29,7 @@ class RowMap(Protocol):
         """The result may be `index` itself, which is never changed."""
 
 
-def starts_of(lengths: Sequence[int] | Array) -> Index:
-    """0, and then the running total."""
-    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
-
-
-def locate(starts: Index, index: Index) -> Index:
-    """Which of the ranges that `starts` bounds holds each row."""
-    found = np.empty(len(index), np.int64)
-    kernel.locate(starts[:-1], index, found)
-    return found
-
-
-def pieces(length: int, size: int = _PIECE_ROWS) -> Iterator[Index]:
+def aranges(length: int, size: int = _PIECE_ROWS) -> Iterator[Index]:
     """range(length) as arrays of bounded size."""
     for first in range(0, length, size):
         yield np.arange(first, min(first + size, length), dtype=np.int64)
@@ -160,7 +147,7 @@ def runs_of(rows: RowMap, view: Runs) -> Runs:
     if isinstance(rows, Runs):
         firsts, lengths = view.cut(rows.starts)
         return Runs(rows(firsts), lengths)
-    found = [Runs(rows(view(index)), np.ones_like(index)) for index in pieces(len(view))]
+    found = [Runs(rows(view(index)), np.ones_like(index)) for index in aranges(len(view))]
     return _end_to_end(found or [view], [0] * max(len(found), 1))
 
 
@@ -208,6 +195,6 @@ def _settled(rows: RowMap, spell_out: bool) -> RowMap:
     if not spell_out and len(rows) > most_listed and rows.depth <= _MAX_DEPTH:
         return rows
     listed = np.empty(len(rows), np.int64)
-    for index in pieces(len(rows)):
+    for index in aranges(len(rows)):
         listed[index] = rows(index)
     return Listed(listed)

@@ -1,81 +1,116 @@
-"""A pool of threads that nobody waits long for, so that Ctrl-C works while one of them is stuck.
+"""ladle's one thread pool.
 
-Results come by plain queues, which take far less Python than futures.
+concurrent.futures does not suit: it joins its threads at exit, so a stuck read would block Ctrl-C,
+and its futures take far more Python time, which the training loop has to share.
 """
 
 import atexit
+import collections
+import contextlib
 import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from typing import Any, Generic, TypeVar
 
-GRACE_SECONDS = 0.5  # for tasks under way when their pool is stopped, or Python exits
+GRACE_SECONDS = 0.5  # for running tasks, when their pool is shut down or Python exits
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
+T = TypeVar("T")
 
 
-class Future(Generic[_Result]):
-    __slots__ = ("_outcome",)
+class Future(Generic[T]):
+    """Any number of threads may wait for one."""
 
-    def __init__(self) -> None:
-        self._outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+    def __init__(self, function: Callable[..., T], arguments: Sequence[Any]) -> None:
+        self._call = [(function, arguments)]  # whichever of run and cancel pops it goes ahead
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+        self._error: BaseException | None = None
+        self.value: Any = None  # the result, once there is one
 
-    def result(self) -> _Result:
-        """Waits for it. It can be asked for once."""
-        result: _Result
-        result, error = self._outcome.get()
-        if error is not None:
-            raise error
-        return result
+    def run(self) -> None:
+        with contextlib.suppress(IndexError):
+            function, arguments = self._call.pop()
+            try:
+                self.value = function(*arguments)
+            except BaseException as error:
+                self._error = error
+            self._unfinished.release()
 
-    def peek(self) -> _Result | None:
-        """The result if it is ready, which can then still be asked for."""
-        if self._outcome.empty():
-            return None
-        outcome: tuple[_Result | None, Any] = self._outcome.get()
-        self._outcome.put(outcome)
-        return outcome[0]
+    def cancel(self, error: Exception | None = None) -> bool:
+        """Returns False if the task has already started."""
+        with contextlib.suppress(IndexError):
+            self._call.pop()
+            self._error = error or CancelledError()
+            self._unfinished.release()
+            return True
+        return False
+
+    def wait(self) -> None:
+        with self._unfinished:
+            pass
+
+    def result(self) -> T:
+        self.wait()
+        if self._error is not None:
+            raise self._error
+        value: T = self.value
+        return value
 
 
 class ThreadPool:
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._is_stopped = False
+    """Daemon threads that start on demand. Without `keep_alive`, they end as soon as they idle."""
 
-    def submit(self, work: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
-        future: Future[_Result] = Future()
-        self._tasks.put((future._outcome.put, work, arguments))
-        if len(self._threads) < self._count:
-            thread = threading.Thread(target=self._serve, name="ladle", daemon=True)
-            thread.start()
-            self._threads.append(thread)
-            _running.add(self)
+    def __init__(self, size: int, name: str = "ladle", keep_alive: bool = False) -> None:
+        self._size, self._name, self._keep_alive = size, name, keep_alive
+        self._queue: collections.deque[Future[Any]] = collections.deque()
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._lock, self._active = threading.Lock(), 0
+        self._threads: list[threading.Thread] = []
+        _pools.add(weakref.ref(self, _pools.discard))
+
+    def submit(self, function: Callable[..., T], *arguments: Any, first: bool = False) -> Future[T]:
+        """With `first`, the task goes to the front of the queue."""
+        future = Future(function, arguments)
+        (self._queue.appendleft if first else self._queue.append)(future)
+        if self._keep_alive:
+            self._wake_ups.put(None)
+        with self._lock:
+            if self._active < self._size:
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread.start()
+                self._active += 1
+                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         return future
 
     def _serve(self) -> None:
-        while (task := self._tasks.get()) is not None and not self._is_stopped:
-            report, work, arguments = task
+        while True:
             try:
-                report((work(*arguments), None))
-            except BaseException as error:
-                report((None, error))
-            del task, report, work, arguments  # or a delivered chunk's memory would be held
+                self._queue.popleft().run()
+            except IndexError:
+                if self._keep_alive:
+                    self._wake_ups.get()
+                    continue
+                with self._lock:
+                    if not self._queue:
+                        self._active -= 1
+                        return
 
     def cancel(self) -> None:
-        """Drops the tasks that have not begun."""
-        self._is_stopped = True
-        for _ in range(self._count):
-            self._tasks.put(None)
+        """Cancel the queued tasks. It takes no lock, since the garbage collector may call it."""
+        self._keep_alive = False
+        with contextlib.suppress(IndexError):
+            while True:
+                self._queue.pop().cancel()
+        for _ in self._threads:
+            self._wake_ups.put(None)
 
-    def stop(self, deadline: float | None = None) -> bool:
-        """Cancels, and waits a moment. Returns whether all have ended; the rest do so later."""
+    def shutdown(self, deadline: float | None = None) -> bool:
+        """Cancel, and wait briefly for running tasks. Returns whether all threads have ended."""
         self.cancel()
-        _running.discard(self)
+        _pools.discard(weakref.ref(self))
         # The garbage collector may close a pass on one of these threads, which cannot join itself.
         if threading.current_thread() in self._threads:
             return True
@@ -85,30 +120,29 @@ class ThreadPool:
         return not any(thread.is_alive() for thread in self._threads)
 
 
-def parallel_map(
-    work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int
-) -> list[_Result]:
-    """The results in order. The first failure is raised, and drops what has not begun."""
+def parallel_map(function: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+    """The results in order. The first error is raised, and cancels what has not started."""
     if min(len(items), threads) < 2:
-        return list(map(work, items))
-    pool = ThreadPool(min(len(items), threads))
+        return list(map(function, items))
+    pool = ThreadPool(threads, keep_alive=True)
     try:
-        results = [future.result() for future in [pool.submit(work, item) for item in items]]
+        results = [future.result() for future in [pool.submit(function, item) for item in items]]
     except BaseException:
         pool.cancel()
         raise
-    pool.stop()
+    pool.shutdown()
     return results
 
 
-_running: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
+_pools: set[weakref.ref[ThreadPool]] = set()
 
 
 @atexit.register
-def _end_all() -> None:
-    """A thread that is inside a library while Python shuts down can abort the process."""
-    pools, deadline = list(_running), time.monotonic() + GRACE_SECONDS
+def _shut_down_all() -> None:
+    """A thread that is inside a library while Python exits can abort the process."""
+    pools = [pool for ref in _pools.copy() if (pool := ref())]
     for pool in pools:
         pool.cancel()
+    deadline = time.monotonic() + GRACE_SECONDS
     for pool in pools:
-        pool.stop(deadline)
+        pool.shutdown(deadline)

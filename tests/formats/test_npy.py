@@ -99,7 +99,7 @@ def test_several_arrays_saved_to_one_handle_are_all_rows(tmp_path, either_kernel
 
 def test_a_large_fortran_array_is_transposed_tile_by_tile(tmp_path, monkeypatch):
     monkeypatch.setattr("ladle._storage.unpack._TILE", 1000)
-    monkeypatch.setattr("ladle._storage.unpack._PIECE", 16)
+    monkeypatch.setattr("ladle._storage.unpack._STEP", 16)
     rows = numbered(103, 5, 7)
     np.savez_compressed(tmp_path / "a.npz", data=np.asfortranarray(rows))
     assert_holds(ladle.open(tmp_path / "a.npz")[:]["data"], rows)

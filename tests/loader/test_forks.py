@@ -39,7 +39,7 @@ def test_a_fork_waits_for_a_transform_that_holds_a_lock(other):
 @pytest.mark.parametrize(
     ("stuck_in", "work"),
     [
-        ("ladle._storage.readahead.available_memory", "ladle.open(path, mmap=True)[::1000]"),
+        ("ladle._platform.available_memory", "ladle.open(path, mmap=True)[::1000]"),
         ("ladle._formats.literal.parse", "ladle.open(path)"),
         ("ladle._wrapping.generators.seeds_for", "ladle.wrap(range(3))"),
     ],

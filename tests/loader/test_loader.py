@@ -1,3 +1,4 @@
+import inspect
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -5,8 +6,10 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import pytest
 from making import assert_same, column, counting, numbered, write_shards
+from torch.utils.data import DataLoader
 
 import ladle
+import ladle.torch
 
 
 def add_noise(batch):
@@ -166,3 +169,28 @@ def test_a_loader_pickles_and_says_where_it_stands():
         "<ladle.Loader: 3 steps over 10 rows, batch_size=4, shuffle=True, seed=0, "
         "last_batch='keep', workers=1; rank 0 of 1, epoch 1, step 3>"
     )
+
+
+@pytest.mark.parametrize("kind", [ladle.Loader, ladle.torch.Loader])
+def test_each_dataloader_argument_is_refused_with_its_counterpart(kind):
+    ds = ladle.open(np.arange(4))
+    theirs = inspect.signature(DataLoader.__init__).parameters.keys()
+    for name in theirs - inspect.signature(kind.__init__).parameters.keys():
+        with pytest.raises(TypeError, match=rf"has no {name}=\. \w+"):
+            kind(ds, 2, **{name: None})
+    with pytest.raises(TypeError, match=r'Use workers=.* Use last_batch="drop"'):
+        kind(ds, 2, num_workers=2, drop_last=True)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'shufle'"):
+        kind(ds, 2, shufle=True)
+
+
+def test_the_torch_loader_lists_and_passes_on_every_argument(monkeypatch):
+    ours, theirs = (
+        dict(inspect.signature(k).parameters) for k in (ladle.torch.Loader, ladle.Loader)
+    )
+    del ours["device"]
+    assert ours == theirs
+    passed, keywords = {}, {name: object() for name in list(theirs)[2:]}
+    monkeypatch.setattr(ladle.Loader, "__init__", lambda *_, **given: passed.update(given))
+    ladle.torch.Loader(None, 2, **keywords)
+    assert passed == keywords

@@ -228,4 +228,4 @@ def test_without_the_kernel_the_twin_runs_with_a_warning():
         """
     )
     assert done.stdout == "numpy True\n"
-    assert "NumPy twin" in done.stderr
+    assert "NumPy fallback" in done.stderr

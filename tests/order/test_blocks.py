@@ -22,10 +22,10 @@ def blocked(rows, batch_size=64, **options):
 def test_every_row_comes_once_however_the_positions_are_asked_for(shape, key):
     length, block, lanes = shape
     shuffle = BlockShuffle(length, BlockSizes(block, block * lanes), key)
-    whole = shuffle(np.arange(length))
+    whole = shuffle.rows_at(np.arange(length))
     np.testing.assert_array_equal(np.sort(whole), np.arange(length))
     some = np.random.default_rng(length).integers(0, length, 50)
-    np.testing.assert_array_equal(shuffle(some.copy()), whole[some])
+    np.testing.assert_array_equal(shuffle.rows_at(some.copy()), whole[some])
 
 
 @pytest.mark.parametrize("first", [0, 77, 2**14 - 5000, 2**14 - 100, 70_000])
@@ -33,7 +33,7 @@ def test_every_row_comes_once_however_the_positions_are_asked_for(shape, key):
 def test_a_long_stretch_gets_the_same_rows_as_its_positions_one_by_one(first, key):
     shuffle = BlockShuffle(100_003, BlockSizes(512, 2**14), key)
     positions = np.arange(first, first + 5000)
-    np.testing.assert_array_equal(shuffle(positions.copy()), shuffle(positions[::-1].copy())[::-1])
+    np.testing.assert_array_equal(shuffle.rows_at(positions.copy()), shuffle.rows_at(positions[::-1].copy())[::-1])
 
 
 @given(SHAPES, st.integers(0, 99))
@@ -41,9 +41,9 @@ def test_the_runs_of_some_lanes_are_the_rows_that_they_give(shape, key):
     length, block, lanes = shape
     shuffle = BlockShuffle(length, BlockSizes(block, block * lanes), key)
     positions = np.arange(length - length % shuffle.lanes)
-    windows = np.minimum(positions // shuffle.window, shuffle.windows - 1)
-    rows, every = shuffle(positions.copy()), np.arange(shuffle.lanes)
-    for window in {0, shuffle.windows // 2, shuffle.windows - 1}:
+    windows = np.minimum(positions // shuffle.window, shuffle.window_count - 1)
+    rows, every = shuffle.rows_at(positions.copy()), np.arange(shuffle.lanes)
+    for window in {0, shuffle.window_count // 2, shuffle.windows - 1}:
         for some in (every[:3], every[-3:], every):
             firsts, lengths = shuffle.runs(window, some)
             listed = np.concatenate(list(map(np.arange, firsts, firsts + lengths)))
@@ -147,7 +147,7 @@ def test_a_view_whose_rows_are_scattered_gets_a_warning():
 
 
 def test_windows_that_do_not_fit_in_memory_get_a_warning(monkeypatch):
-    monkeypatch.setattr("ladle._loader.block_prefetch.available_memory", lambda: 1000)
+    monkeypatch.setattr("ladle._platform.available_memory", lambda: 1000)
     with pytest.warns(UserWarning, match="window_size below 128"):
         next(iter(blocked(3000)))
 
@@ -159,7 +159,7 @@ def test_windows_that_do_not_fit_in_memory_get_a_warning(monkeypatch):
 def test_the_kernel_gives_single_positions_the_same_rows(either_kernel, shape, key):
     length, block, lanes = shape
     positions = np.append(np.random.default_rng(length).integers(0, length, 20), [0, length - 1])
-    expected = BlockShuffle(length, BlockSizes(block, block * lanes), key)(positions.copy())
+    expected = BlockShuffle(length, BlockSizes(block, block * lanes), key).rows_at(positions.copy())
     lengths, keys = np.full(22, length), np.full(22, key, np.uint64)
     either_kernel.block_rows(positions, lengths, keys, block, block * lanes)
     np.testing.assert_array_equal(positions, expected)
@@ -174,7 +174,7 @@ def test_a_mix_of_very_many_sources_takes_python_for_few_of_them(monkeypatch):
     )
     options = {"shuffle": "block", "block_size": 4, "window_size": 32, "workers": 0}
     order = column(ladle.Loader(mixture, 256, **options), "data")
-    assert len(made) <= 256
+    assert len(made) <= 2 * 256  # to plan the pass, and to prefetch
     np.testing.assert_array_equal(np.sort(order), np.arange(300_000))
     np.testing.assert_array_equal(ladle.Loader(mixture, 300_000, **options)[0]["data"], order)
 

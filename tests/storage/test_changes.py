@@ -98,8 +98,8 @@ def test_a_change_to_a_file_outside_the_view_fails_no_pass_on_an_executor(tmp_pa
 
 
 def test_a_file_read_unmapped_for_lack_of_memory_is_checked_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("ladle._storage.local.LocalReader._reads_plainly", lambda *_: True)
-    monkeypatch.setattr("ladle._storage.readahead.ReadAhead.start", lambda *_: None)
+    monkeypatch.setattr("ladle._storage.local.LocalReader._needs_plain_reads", lambda *_: True)
+    monkeypatch.setattr("ladle._storage.readahead.ReadAhead.prefetch_rows", lambda *_: None)
     write_shards(tmp_path, [100] * 40, 50)
     next(batches := iter(ladle.Loader(ladle.open(tmp_path), 100, workers=0)))
     rewrite(tmp_path / "1.npy")
@@ -132,7 +132,7 @@ def test_zeros_past_a_cut_are_never_served(tmp_path, cut):
     write_shards(tmp_path, [5000] * 300)
     ds = ladle.open(tmp_path)
     ds[::5000]
-    ds._check()
+    ds._check_unchanged()
     os.truncate(tmp_path / "1.npy", 128 + 4 * 5000 - cut)
     with pytest.raises(ladle.DataError, match=r"1\.npy has shrunk"):
         ds[5000 - cut // 4]

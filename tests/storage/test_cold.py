@@ -11,6 +11,7 @@ from making import column, write_shards
 
 import ladle
 from ladle._native import kernel
+from ladle._storage.local import LocalReader
 
 ROWS, ROW_BYTES = 2**17, 256
 
@@ -50,7 +51,7 @@ def cost_of(shards, read, **options):
 def test_scattered_cold_rows_cost_a_page_or_two_each(
     shards, either_kernel, monkeypatch, mmap, memory
 ):
-    monkeypatch.setattr("ladle._storage.readahead.available_memory", lambda: memory)
+    monkeypatch.setattr("ladle._platform.available_memory", lambda: memory)
     assert 10 < cost_of(shards, lambda ds: [ladle.Loader(ds, 200, shuffle=True)[0]], mmap=mmap) < 64
 
 
@@ -87,8 +88,7 @@ def test_data_that_fits_is_read_whole_once_small_reads_have_cost_as_much(shards)
 def test_under_the_block_shuffle_a_machine_reads_about_its_own_share(
     shards, monkeypatch, mmap, memory
 ):
-    for user in ("_storage.readahead", "_loader.block_prefetch"):
-        monkeypatch.setattr(f"ladle.{user}.available_memory", lambda: memory)
+    monkeypatch.setattr("ladle._platform.available_memory", lambda: memory)
     options = {
         "shuffle": "block",
         "block_size": 1024,
@@ -99,67 +99,65 @@ def test_under_the_block_shuffle_a_machine_reads_about_its_own_share(
     assert 0.95 < cost_of(shards, lambda ds: list(ladle.Loader(ds, 4, **options)), mmap=mmap) < 1.2
 
 
-def test_blocks_are_announced_before_their_rows_are_read_and_the_scout_ends_with_the_pass(
+def watch_reader(monkeypatch, is_cold=True):
+    """Which rows are prefetched; and for each read, how many were not, and if it read ahead."""
+    prefetched, reads, gather = np.zeros(ROWS, bool), [], LocalReader.gather
+
+    def mark(ranges, value):
+        for file, offset, size, _ in ranges.tolist():
+            first = file * ROWS // 4 + offset // ROW_BYTES  # the header is shorter than a row
+            prefetched[first : first + size // ROW_BYTES] = value
+        return is_cold
+
+    def watched_gather(reader, index, requests):
+        reads.append((np.count_nonzero(~prefetched[index]), reader._reads_ahead))
+        return gather(reader, index, requests)
+
+    monkeypatch.setattr(LocalReader, "prefetch", lambda _, ranges: mark(ranges, True))
+    monkeypatch.setattr(LocalReader, "release", lambda _, ranges: mark(ranges, False))
+    monkeypatch.setattr(LocalReader, "gather", watched_gather)
+    return prefetched, reads
+
+
+def test_blocks_are_prefetched_before_their_rows_are_read_by_a_thread_that_ends_with_the_pass(
     shards, monkeypatch
 ):
     ds = ladle.open(shards[0]).select(slice(5120, None))
-    announced, read = np.zeros(ROWS, bool), ds._source.read
-
-    def expect(rows, wanted):
-        announced[rows(np.arange(len(rows)))] |= wanted
-        return True
-
-    def checked_read(index, reading):
-        assert announced[index].all()
-        assert reading.planned
-        return read(index, reading)
-
-    monkeypatch.setattr(ds._source, "expect", expect)
-    monkeypatch.setattr(ds._source, "read", checked_read)
+    prefetched, reads = watch_reader(monkeypatch)
     loader = ladle.Loader(ds, 256, shuffle="block", block_size=64, window_size=2**13, workers=0)
     next(batches := iter(loader))
     batches.close()
-    assert 2**13 <= announced.sum() <= 2**14
-    assert not [thread for thread in threading.enumerate() if "scout" in thread.name]
-    assert len(column(loader)) == announced.sum() == len(ds)
+    assert 2**13 <= prefetched.sum() <= 2**14
+    assert not [thread for thread in threading.enumerate() if "prefetch" in thread.name]
+    assert len(column(loader)) == prefetched.sum() == len(ds)
+    assert set(reads) == {(0, False)}
 
 
-def test_a_mixtures_blocks_are_announced_before_their_rows_are_read(shards, monkeypatch):
+def test_a_mixtures_blocks_are_prefetched_before_their_rows_are_read(shards, monkeypatch):
     whole = ladle.open(shards[0])
     parts = [whole.select(slice(*ends)) for ends in ((0, 2**14), (2**15, 2**16), (2**16, 66_000))]
-    announced, read, late = np.zeros(ROWS, bool), whole._source.read, []
-
-    def expect(rows, wanted):
-        announced[rows(np.arange(len(rows)))] = wanted
-        return True
-
-    def checked_read(index, reading):
-        late.append(np.count_nonzero(~announced[index]))
-        return read(index, reading)
-
-    monkeypatch.setattr(whole._source, "expect", expect)
-    monkeypatch.setattr(whole._source, "read", checked_read)
+    prefetched, reads = watch_reader(monkeypatch)
     monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", 1)
-    monkeypatch.setattr("ladle._loader.block_prefetch.available_memory", lambda: 2**23)
+    monkeypatch.setattr("ladle._platform.available_memory", lambda: 2**23)
     mixture = ladle.mix(parts, [4, 3, 1], length=2**16)
     loader = ladle.Loader(
         mixture, 256, shuffle="block", block_size=16, window_size=2**12, workers=0
     )
     batches = iter(loader)
     next(batches)
-    assert announced.sum() <= 2 * 2 * 2**12 + len(parts[2])
+    assert prefetched.sum() <= 2 * 2 * 2**12 + len(parts[2])
     assert len(list(batches)) == len(loader) - 1
-    assert sum(late) < 0.01 * len(mixture)  # where one cycle of a source meets the next
+    assert sum(late for late, _ in reads) < 0.01 * len(
+        mixture
+    )  # where one cycle of a source meets the next
 
 
-def test_blocks_in_memory_are_looked_at_once_and_then_read_warily(shards, monkeypatch):
-    ds, looks, planned = ladle.open(shards[0]), [], []
-    read = ds._source.read
-    monkeypatch.setattr(ds._source, "expect", lambda rows, wanted: looks.append(wanted) or False)
-    monkeypatch.setattr(ds._source, "read", lambda i, r: planned.append(r.planned) or read(i, r))
-    list(ladle.Loader(ds, 256, shuffle="block", block_size=64, window_size=2**13, workers=0))
-    assert sum(looks) == 1
-    assert not any(planned[1:])
+def test_blocks_in_memory_are_sampled_once_and_then_left_to_read_ahead(shards, monkeypatch):
+    prefetched, reads = watch_reader(monkeypatch, is_cold=False)
+    sizes = {"block_size": 64, "window_size": 2**13}
+    list(ladle.Loader(ladle.open(shards[0]), 256, shuffle="block", workers=0, **sizes))
+    assert prefetched.sum() == 2**13 // 8
+    assert all(reads_ahead for _, reads_ahead in reads[1:])
 
 
 @pytest.mark.parametrize("mmap", [True, False])
@@ -167,8 +165,7 @@ def test_blocks_in_memory_are_looked_at_once_and_then_read_warily(shards, monkey
 def test_finished_windows_leave_the_page_cache_only_if_the_data_does_not_fit(
     shards, either_kernel, monkeypatch, mmap, memory, kept
 ):
-    for user in ("_storage.readahead", "_loader.block_prefetch"):
-        monkeypatch.setattr(f"ladle.{user}.available_memory", lambda: memory)
+    monkeypatch.setattr("ladle._platform.available_memory", lambda: memory)
     monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", 1)
     options = {"shuffle": "block", "block_size": 1024, "window_size": 2**13, "workers": 0}
     cost_of(shards, lambda ds: list(ladle.Loader(ds, 1024, **options)), mmap=mmap)
@@ -193,8 +190,7 @@ def test_plain_reads_map_nothing(tmp_path):
 def test_a_pass_that_evicts_its_windows_gives_the_batches_that_indexing_does(
     shards, monkeypatch, executor, mixed
 ):
-    for user in ("_storage.readahead", "_loader.block_prefetch"):
-        monkeypatch.setattr(f"ladle.{user}.available_memory", lambda: 2**23)
+    monkeypatch.setattr("ladle._platform.available_memory", lambda: 2**23)
     monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", 2)
     ds, rows = ladle.open(shards[0]), shards[1]
     if mixed:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ladle._native import fallback
 from ladle._storage.local import FileVersion
-from ladle._storage.ranges import merged
+from ladle._storage.reader import merged
 
 SIZE = 700_000
 RANGES = st.lists(

@@ -7,7 +7,6 @@ import gc
 import io
 import itertools
 import threading
-import time
 import weakref
 
 import numpy as np
@@ -17,7 +16,7 @@ from making import assert_same, column, numbered
 
 import ladle
 import ladle.torch
-from ladle._threads import Future
+from ladle._threads import ThreadPool
 
 ROWS = numbered(8000, 512)
 
@@ -219,15 +218,14 @@ def test_labels_do_not_keep_images_alive_and_tensors_are_independent(gpu):
 
 def test_the_next_chunks_copy_starts_before_the_step_on_this_one(gpu, monkeypatch):
     monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", 1)
-    monkeypatch.setattr("ladle._threads.Future.peek", peek_when_ready)
+    monkeypatch.setattr(ThreadPool, "submit", submit_and_wait)
     next(iter(on_gpu(ladle.open(ROWS), 40, workers=1)))
     assert gpu.copies == 2 * 3
 
 
-def peek_when_ready(promise, peek=Future.peek):
-    while (chunk := peek(promise)) is None:
-        time.sleep(0.001)
-    return chunk
+def submit_and_wait(pool, *task, submit=ThreadPool.submit):
+    (future := submit(pool, *task)).wait()
+    return future
 
 
 def test_on_mps_float64_is_rounded_with_a_warning_that_names_the_field(monkeypatch):

@@ -1,4 +1,5 @@
 import pickle
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 from making import assert_same, column, numbered, run_python
 
 import ladle
+from ladle._columns.fused_ops import run_kernel_ops
 from ladle.transforms import Cast, Normalize, RandomCrop, RandomFlip
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -35,7 +37,7 @@ def unchanged(batch):
 def test_normalize_is_per_channel_in_both_orders(
     either_kernel, monkeypatch, dtype, rows, method, width
 ):
-    monkeypatch.setattr("ladle._storage.tuning.Tuner.next_read", lambda self: (method, False))
+    monkeypatch.setattr("ladle._native.tuning.Tuner.next_read", lambda self: (method, False))
     values = pictures(rows, 3, 37, width, dtype=dtype)
     expected = (last(values) / np.float64(255 if dtype == "uint8" else 1) - MEAN) / STD
     for got in (
@@ -171,6 +173,24 @@ def test_leading_transforms_are_one_gather_and_one_output(monkeypatch):
     ((image, label),) = outputs
     assert image[3] is batch["image"]
     assert label[3] is batch["label"]
+
+
+def test_a_variable_length_field_leaves_the_other_fields_fused(monkeypatch):
+    from ladle._native import kernel
+
+    arrays = {"image": pictures(3, 3, 8, 8), "words": np.arange(7), "at": np.array([0, 1, 5, 7])}
+    ds = ladle.open(arrays, offsets={"words": "at"}, pad_value=-1)
+    steps = [Cast("f4", "words"), RandomFlip(), Normalize(1, 2, "words"), Normalize(MEAN, STD)]
+    expected = ladle.Loader(ds, 3, transform=[unchanged, *steps])[0]
+    requests, gather = [], kernel.gather
+    monkeypatch.setattr(kernel, "gather", lambda *a: requests.extend(a[2]) or gather(*a))
+    monkeypatch.setattr(
+        "ladle._columns.fused_ops.run_kernel_ops", watched := Mock(wraps=run_kernel_ops)
+    )
+    batch = ladle.Loader(ds, 3, transform=steps)[0]
+    assert_same(batch, expected)
+    assert any(request[3] is batch["image"] for request in requests)
+    assert [call.args[3].shape for call in watched.call_args_list] == [(3, 4)] * 2
 
 
 def test_under_a_memory_cap_files_are_read_unmapped_and_transformed_alike(tmp_path):

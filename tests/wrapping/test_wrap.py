@@ -178,3 +178,21 @@ def test_replaying_a_random_dataset_warns_even_unshuffled():
     loader = ladle.Loader(ladle.wrap(Made(draws)), 4)
     with pytest.warns(UserWarning, match="set_epoch"):
         column(loader[step] for step in [*range(5)] * 2)
+
+
+def test_a_rows_fields_come_from_one_call_through_any_views(tmp_path):
+    class Drawn(list):
+        calls = 0
+
+        def __getitem__(self, row):
+            Drawn.calls += 1
+            return {"x": (value := random.random()), "y": value, "key": "a"}
+
+    (vocab := ladle.Vocab(tmp_path / "keys.db")).add(["a"])
+    stored = [ladle.open({"x": np.ones(2), "y": np.ones(2), "key": np.array(["a", "a"])})] * 2
+    wrapped = [ladle.wrap(Drawn(range(4))) for _ in range(2)]
+    encoded = [part.encode("key", vocab) for part in (*stored, *wrapped)]
+    ds = ladle.concat([ladle.concat(encoded).windows(2), encoded[0].windows(2)])
+    Drawn.calls, rows = 0, ds[:]
+    assert (rows["x"] == rows["y"]).all()
+    assert (len(np.unique(rows["x"])), Drawn.calls) == (9, 8)

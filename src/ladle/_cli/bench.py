@@ -9,8 +9,8 @@ from ladle._cli.terminal import echo
 from ladle._errors import count_text, size_text
 from ladle._loader.loader import Loader
 from ladle._native import KERNEL_NAME
+from ladle._native.tuning import chosen_methods
 from ladle._order.epoch import INDEX
-from ladle._storage.tuning import chosen_methods
 
 _KERNELS = {"native": "native (C)", "numpy": "numpy (the slow twin of the C kernel)"}
 

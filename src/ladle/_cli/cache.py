@@ -27,7 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
         entries = cache.entries()
         in_use = " What is listed below is in use." if entries else ""
         echo(f"Freed {size_text(max(before - _total(entries), 0))}.{in_use}")
-    echo(f"{cache.location()} holds {size_text(_total(entries))} of {size_text(cache.cap())}")
+    echo(
+        f"{cache.location()} holds {size_text(_total(entries))} of {size_text(cache.size_limit())}"
+    )
     rows = [["size", "last opened", "from"]]
     by_key: dict[str, list[cache.Entry]] = {}  # a remote file's pieces share a line
     for entry in reversed(entries):

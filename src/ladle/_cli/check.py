@@ -5,21 +5,19 @@ import collections
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import IO
 
 import numpy as np
 
+from ladle import _formats
 from ladle._arrays import Array
 from ladle._cli.data_arguments import DataArguments, add_data_arguments, data_arguments
 from ladle._cli.diagnosis import diagnose
 from ladle._cli.terminal import echo
 from ladle._errors import DataError, count_text, size_text
-from ladle._formats import manifest, npz, read_contents
-from ladle._formats.layout import DEFAULT_FIELD, StoredArray
-from ladle._opening.listing import is_manifest
+from ladle._formats.format import DEFAULT_FIELD
+from ladle._opening.listing import FileSystem, is_manifest, read_manifest
+from ladle._opening.shards import open_data_file
 from ladle._progress import Advance, progress
-
-_PIECE = 2**23
 
 Counts = collections.Counter[tuple[str, str]]  # by field and "NaN" or "infinite"
 
@@ -30,19 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     target = data_arguments(arguments)
-    if target.has_urls:
-        raise ValueError(
-            "check reads local files only. Download the data, or check the headers behind a URL "
-            "with ladle inspect."
-        )
-    paths, _, faults = diagnose(target)
-    fields = {file: field for path in paths for file, field in _data_files(path).items()}
-    sizes = {path: os.path.getsize(path) for path in fields if os.path.isfile(path)}
+    listed, _, faults = diagnose(target)
+    files = [each for system, path in listed for each in _data_files(system, path)]
+    sizes = {path: system.size(path) for system, path, _ in files}
+    total = sum(filter(None, sizes.values()))
     counts: dict[str, Counts] = {}
-    with progress("ladle: checking", sum(sizes.values())) as advance:
-        for path in sizes:
+    with progress("ladle: checking", total) as advance:
+        for system, path, name in files:
             try:
-                counts[path] = _read_file(path, fields[path], target, advance)
+                if sizes[path] is not None and path not in counts:
+                    counts[path] = _read_file(system, path, name, target, advance)
             except (DataError, OSError) as error:
                 faults[path] = str(error) if path in str(error) else f"{path}: {error}"
     problems = list(faults.values())
@@ -55,57 +50,36 @@ def run(arguments: argparse.Namespace) -> int:
         echo(f"BAD  {problem}")
     _print_counts(counts)
     verdict = f"{len(faults):,} bad" if faults else "they do not go together" if problems else "OK"
-    echo(f"Read {count_text(len(fields), 'file')}, {size_text(sum(sizes.values()))}: {verdict}")
+    echo(f"Read {count_text(len(sizes), 'file')}, {size_text(total)}: {verdict}")
     return int(bool(problems))
 
 
-def _data_files(path: str) -> dict[str, str]:
-    """The files that a listed path stands for, each with the name of a bare array in it."""
+def _data_files(system: FileSystem, path: str) -> Iterator[tuple[FileSystem, str, str]]:
+    """The files that a listed path stands for, each with the field name of an unnamed array."""
     if not is_manifest(path):
-        return {path: DEFAULT_FIELD}
-    with contextlib.suppress(DataError):  # the survey has reported it
-        saved = manifest.read(path).files
-        return {os.path.join(os.path.dirname(path), file): name for name, file in saved.items()}
-    return {}
+        yield system, path, DEFAULT_FIELD
+        return
+    with contextlib.suppress(DataError):  # the diagnosis has reported it
+        for name, file in read_manifest(system, path).files.items():
+            yield system, os.path.join(os.path.dirname(path), file), name
 
 
-def _read_file(path: str, bare_name: str, target: DataArguments, advance: Advance) -> Counts:
-    """Streams the values as they are stored: counting needs neither rows nor the cache."""
-    status, members, is_archive = read_contents(path, target.open_options)
-    counts: Counts = collections.Counter()
-    reported = 0
-
-    def read(name: str, array: StoredArray, values: IO[bytes]) -> None:
-        nonlocal reported
-        for piece in _pieces(values, array, path):
-            _count(name, piece, counts)
-            advance(max(stream.tell() - reported, 0))
-            reported = max(stream.tell(), reported)
-
-    def visit(name: str, member: IO[bytes], size: int) -> None:
-        arrays = members.get(name)
-        if isinstance(arrays, list) and name in (target.wanted or members):
-            member.read(size - arrays[0].nbytes)
-            read(name, arrays[0], member)
-
-    with open(path, "rb") as stream:
-        if is_archive:
-            npz.visit_members(stream, path, visit)
-        elif isinstance(arrays := members[DEFAULT_FIELD], list):
-            for array in arrays:
-                stream.seek(array.offset)
-                read(bare_name, array, stream)
-    advance(status.st_size - reported)
+def _read_file(
+    system: FileSystem, path: str, unnamed: str, target: DataArguments, advance: Advance
+) -> Counts:
+    """Streams the values as they are stored, since counting needs neither rows nor the cache."""
+    counts, done = Counts(), 0
+    with open_data_file(system, path, target.open_options) as (_, file):
+        members = _formats.describe(file)
+        wanted = {
+            n: one for n, one in members.items() if n is None or n in (target.wanted or members)
+        }
+        for name, values in _formats.find_format(file).verify(file, wanted):
+            _count(unnamed if name is None else name, values, counts)
+            advance(step := max(file.stream.tell() - done, 0))
+            done += step
+    advance(file.size - done)
     return counts
-
-
-def _pieces(stream: IO[bytes], array: StoredArray, path: str) -> Iterator[Array]:
-    step = max(_PIECE - _PIECE % max(array.dtype.itemsize, 1), array.dtype.itemsize)
-    for at in range(0, array.nbytes, step):
-        size = min(step, array.nbytes - at)
-        if len(data := stream.read(size)) < size:
-            raise DataError(f"{path} ended early while it was read. Copy or write it again.")
-        yield np.frombuffer(data, array.dtype)
 
 
 def _count(name: str, values: Array, counts: Counts) -> None:

@@ -8,12 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle._arrays import DType, Shape
-from ladle._dataset.arrays import ArraySource
+from ladle._columns.column_set import ColumnSet
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.ragged import RaggedSource
-from ladle._formats.raw import OpenOptions
+from ladle._formats.format import OpenOptions
 from ladle._opening import checked_options, describe
-from ladle._storage.remote.urls import is_url
 
 
 class DataArguments(NamedTuple):
@@ -22,17 +20,12 @@ class DataArguments(NamedTuple):
     open_options: OpenOptions
     pad_value: float | dict[str, float] | None
 
-    @property
-    def has_urls(self) -> bool:
-        paths = self.source.values() if isinstance(self.source, dict) else self.source
-        return any(map(is_url, paths))
-
-    def describe(self) -> ArraySource | RaggedSource:
+    def describe(self) -> ColumnSet:
         return describe(*self)
 
     def open(self) -> Dataset:
         dataset = Dataset(self.describe())
-        dataset._check()  # unpacks
+        dataset._check_unchanged()  # unpacks
         return dataset
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ladle._cli.data_arguments import DataArguments
-from ladle._columns.fields import Field, RaggedField
-from ladle._dataset.columns import common_field
+from ladle._columns.fields import Field, RaggedField, common_field
 from ladle._errors import DataError, list_text
 from ladle._opening.builder import only_field
-from ladle._opening.listing import list_files
+from ladle._opening.listing import FileSystem
 from ladle._opening.ragged import Padding
-from ladle._opening.shards import Segment, pick, read_shard, rows_in
+from ladle._opening.shards import Segment, pick, read_shard, rows_in, split_structured
+from ladle._opening.specs import FileSystems, path_or_url
 
 
 class FileKind(NamedTuple):
@@ -29,22 +29,23 @@ class FileKind(NamedTuple):
 
 
 class Diagnosis(NamedTuple):
-    paths: list[str]
+    files: list[tuple[FileSystem, str]]
     kinds: list[FileKind]
     faults: dict[str, str]  # by path
 
 
 def diagnose(target: DataArguments) -> Diagnosis:
-    found = Diagnosis([], [], {})
+    found, systems = Diagnosis([], [], {}), FileSystems()
+    with_raw = target.open_options.dtype is not None
     for field, specs in _entries(target):
-        paths = [
-            p for spec in specs for p in list_files(spec, target.open_options.dtype is not None)
-        ]
-        found.paths.extend(paths)
+        listings = [systems.list_files(path_or_url(spec), with_raw) for spec in specs]
+        files = [(one.system, path) for one in listings for path in one.paths]
+        found.files.extend(files)
         kinds: list[FileKind] = []
-        for path in paths:
+        for system, path in files:
             try:
-                shard = read_shard(path, target.open_options, split_structured=field is None)
+                shard = read_shard(system, path, target.open_options)
+                shard = split_structured(shard) if field is None else shard
                 picked = pick(shard, target.wanted if field is None else only_field(shard, field))
                 _sort_into(kinds, path, picked, Padding(target.pad_value))
             except (DataError, OSError) as error:
@@ -71,8 +72,8 @@ def _sort_into(
     if not (rows := rows_in(next(iter(picked.values())))):
         return
     fields = {}
-    for name, pieces in picked.items():
-        first, *others = (piece.form.field() for piece in pieces if piece.rows)
+    for name, segments in picked.items():
+        first, *others = (segment.row_format.field() for segment in segments if segment.rows)
         if not all(common_field(first, other) for other in others):
             raise DataError(f"{path} holds several arrays whose rows disagree. Save them apart.")
         fields[name] = first

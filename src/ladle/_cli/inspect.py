@@ -9,10 +9,11 @@ from typing import Any
 from ladle._cli.data_arguments import DataArguments, add_data_arguments, data_arguments
 from ladle._cli.diagnosis import Diagnosis, diagnose
 from ladle._cli.terminal import echo, echo_table
+from ladle._columns.column_set import ColumnSet
 from ladle._columns.fields import Field, field_bytes
-from ladle._dataset.arrays import ArraySource
+from ladle._columns.ragged import RaggedColumn
+from ladle._columns.strided import StridedColumn
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.ragged import RaggedSource
 from ladle._errors import DataError, count_text, size_text
 from ladle._storage.remote.urls import path_of
 from ladle._storage.unpack import CachedArray
@@ -46,24 +47,28 @@ def _fields(fields: dict[str, Field]) -> dict[str, Any]:
     return {name: {"dtype": str(one.dtype), "shape": one.shape} for name, one in fields.items()}
 
 
-def _report(source: ArraySource | RaggedSource) -> dict[str, Any]:
-    packed = {n: one for n, one in source.files.special.items() if isinstance(one, CachedArray)}
-    fields = _fields(source.fields)
-    for field in fields.values():  # as it stays for a padded field's lengths, which no file holds
-        field |= {"bytes": 0, "in_place": True, "unpacked_because": []}
-    for name, column in source.columns.items():
-        unpacked = [packed[file] for file in column.segments[:, 0].tolist() if file in packed]
+def _report(columns: ColumnSet) -> dict[str, Any]:
+    fields, cached = _fields(columns.fields), {}
+    names: dict[tuple[str, ...], str] = {}
+    for name, column in columns.by_name.items():
+        fields[name] |= {"bytes": 0, "in_place": True, "unpacked_because": []}
+        column = column.values if isinstance(column, RaggedColumn) else column
+        if not isinstance(column, StridedColumn):  # the lengths, which no file holds
+            continue
+        if not names:  # all columns share their files
+            cached = {n: a for n, a in column.files.others.items() if isinstance(a, CachedArray)}
+            names = {path_of(path).parts: path for path in column.files.paths}
+        unpacked = [cached[file] for file in column.segments[:, 0].tolist() if file in cached]
         reasons = ["deflated"] * any(one.deflated for one in unpacked)
         reasons += ["Fortran order"] * any(one.fortran_shape for one in unpacked)
         size = column.length * field_bytes(column.field)
         fields[name] |= {"bytes": size, "in_place": not reasons, "unpacked_because": reasons}
-    not_in_place = {one.path for one in packed.values()}
-    names = {path_of(path).parts: path for path in source.files.paths}
-    files = [(names[one.path.parts], one.rows) for one in Dataset(source).files]
+    not_in_place = {one.path for one in cached.values()}
+    files = [(names[one.path.parts], one.rows) for one in Dataset(columns).files]
     return {
-        "rows": len(source),
+        "rows": len(columns),
         "bytes": sum(field["bytes"] for field in fields.values()),
-        "cache_bytes": sum(one.nbytes for one in packed.values()),
+        "cache_bytes": sum(one.nbytes for one in cached.values()),
         "fields": fields,
         "files": [
             {"path": path, "rows": rows, "in_place": path not in not_in_place}
@@ -74,9 +79,8 @@ def _report(source: ArraySource | RaggedSource) -> dict[str, Any]:
 
 def _refusal(target: DataArguments, error: Exception) -> dict[str, Any]:
     _, kinds, faults = Diagnosis([], [], {})
-    if not target.has_urls:
-        with contextlib.suppress(DataError, OSError):  # there is nothing to list
-            _, kinds, faults = diagnose(target)
+    with contextlib.suppress(DataError, OSError):  # there is nothing to list
+        _, kinds, faults = diagnose(target)
     return {
         "error": str(error),
         "kinds": [

@@ -7,10 +7,9 @@ import numpy as np
 from ladle._arrays import Array, Index
 from ladle._cli.data_arguments import add_data_arguments, data_arguments
 from ladle._cli.terminal import echo
-from ladle._columns.column import ReadContext
 from ladle._columns.fields import length_name
 from ladle._dataset.dataset import Dataset
-from ladle._extras import needs_extra
+from ladle._errors import needs_extra
 from ladle._permutation import Purpose, derive_key, permute
 
 _MAX_FIELDS = 12
@@ -52,7 +51,7 @@ def _sample(dataset: Dataset, name: str, most: int, seed: int) -> tuple[Index, A
     key = derive_key(Purpose.SAMPLE, seed)
     index = np.sort(permute(np.arange(count, dtype=np.int64), len(dataset), key))
     if not dataset.fields[name]._is_ragged:
-        return index, dataset._read(index, ReadContext([name]))[name]
+        return index, dataset._read(index, [name])[name]
     values = []  # end to end, since the padding is no part of the data
     for _, batch in dataset.select(index)._scan([name, length_name(name)]):
         is_real = np.arange(batch[name].shape[1]) < batch[length_name(name)][:, None]

@@ -1,91 +1,135 @@
-"""What a dataset asks of the thing that holds its rows."""
+"""The Column protocol, and the state that the columns of one read share."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from types import MappingProxyType
-from typing import NamedTuple, Protocol, runtime_checkable
+import copy
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from ladle._arrays import Allocate, Batch, Index, PathFilter
-from ladle._columns.fields import Classes, Field
+from ladle._arrays import Allocate, Array, Index, PathFilter
+from ladle._columns.fields import Field
 from ladle._columns.fused_ops import FusedOps
 from ladle._rowmaps import Runs
+from ladle._storage.files import FileSet
+from ladle._storage.reader import Ranges, Reader
 
+if TYPE_CHECKING:
+    from ladle._columns.concat import Concatenator
 
-@dataclass(frozen=True)
-class File:
-    """A file behind a dataset, and how many of the dataset's rows come from it."""
-
-    path: Path
-    rows: int
+T = TypeVar("T")
+ByteRanges = Iterable[tuple[FileSet, Ranges]]
 
 
 class Boundaries(NamedTuple):
-    """A field's rows by file: paths[i] has those from starts[i] up to starts[i + 1]."""
+    """paths[i] holds the rows from starts[i] up to starts[i + 1]."""
 
     paths: Sequence[str]  # "" for rows that are in no file
     starts: Index
-    is_distinct: bool = False  # known to be files that all differ, so they count without a look
-
-
-class ReadContext(NamedTuple):
-    """What to read of the rows that are asked for."""
-
-    names: Sequence[str]
-    allocate: Allocate = np.empty
-    seeds: Index | None = None  # one a row, under a loader
-    field_ops: Mapping[str, FusedOps] = MappingProxyType({})  # for the source to apply
-    planned: bool = False  # `expect` has been told of these rows
-
-    def empty_batch(self, fields: Mapping[str, Field], rows: int) -> Batch:
-        """Arrays to fill, for the named fields as they are before any recipe."""
-        return {
-            name: self.allocate((rows, *fields[name].shape), fields[name].dtype)
-            for name in self.names
-        }
-
-
-class Traits(NamedTuple):
-    is_slow: bool = False  # a row takes computing, not just copying
-    is_wrapped: bool = False  # reading runs the user's code, which may use global generators
-    is_random: bool = False  # and has been seen to
-    classes: Classes | None = None
-
-
-class Source(Protocol):
-    """Immutable, and pickles without its files' contents."""
-
-    @property
-    def fields(self) -> dict[str, Field]: ...
-
-    @property
-    def traits(self) -> Traits: ...
-
-    def __len__(self) -> int: ...
-
-    def read(self, index: Index, reading: ReadContext) -> Batch:
-        """The rows `index`, which are in range."""
-
-    def boundaries(self) -> list[Boundaries]:
-        """One for each field, or one for all."""
-
-    def check(self, also: PathFilter | None = None) -> None:
-        """Raise DataError if a file that was read here, or that `also` accepts, has changed."""
-
-
-@runtime_checkable
-class ReadsAhead(Protocol):
-    def expect(self, rows: Runs, wanted: bool) -> bool:
-        """As `Table.expect`, for rows."""
-
-
-def expect(source: Source, rows: Runs, wanted: bool) -> bool:
-    return isinstance(source, ReadsAhead) and source.expect(rows, wanted)
+    is_distinct: bool = False  # the paths are known to differ, so they can be counted unread
 
 
 def file_count(*boundaries: Boundaries) -> int:
     if len(boundaries) == 1 and boundaries[0].is_distinct:
         return len(boundaries[0].paths)
-    return len(set().union(*(partition.paths for partition in boundaries)) - {""})
+    return len(set().union(*(one.paths for one in boundaries)) - {""})
+
+
+class Traits(NamedTuple):
+    is_slow: bool = False  # a row takes computation, not just a copy
+    is_wrapped: bool = False  # reading runs the user's code, which may use the global generators
+    is_random: bool = False  # and has been seen to use them
+    checks: tuple[Callable[[PathFilter | None], None], ...] = ()  # like FileSet.check_unchanged
+
+    @classmethod
+    def union(cls, columns: Iterable["Column"]) -> "Traits":
+        slow, wrapped, random, checks = zip(*(column.traits for column in columns), strict=True)
+        distinct = dict.fromkeys(check for some in checks for check in some)
+        return cls(any(slow), any(wrapped), any(random), tuple(distinct))
+
+
+class Column(Protocol):
+    """One field of all rows. It is immutable, and pickles without its files' contents."""
+
+    field: Field
+    length: int
+    traits: Traits
+    merge_key: Hashable = None  # in a concatenation, neighbours with equal keys are merged
+
+    def read(self, context: "ReadContext") -> Array:
+        """An array for the context's rows. It need not be filled until `context.finish()`."""
+
+    def read_fused(self, context: "ReadContext", ops: FusedOps) -> Array | None:
+        """Like `read`, with `ops` applied during the copy. None if this column cannot do that."""
+        return None
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        """The bytes that reading these rows needs, for prefetching."""
+        return ()
+
+    def boundaries(self) -> list[Boundaries]:
+        """Which file holds each row. For columns derived from others, their ColumnSet says."""
+        return []
+
+    def merge(self, columns: Sequence[Any], concatenator: "Concatenator") -> "Column":
+        """One column with the rows of all of `columns`, which have this one's merge_key."""
+        raise TypeError("A column with a merge_key must define merge.")
+
+
+class ReadContext:
+    """One read of the rows `index`, which are in range. Under a loader, each has a seed."""
+
+    def __init__(
+        self,
+        index: Index,
+        seeds: Index | None = None,
+        allocate: Allocate = np.empty,
+        reader_of: Callable[[FileSet], Reader] = FileSet.reader,
+    ) -> None:
+        self.index, self.seeds, self.allocate, self.reader_of = index, seeds, allocate, reader_of
+        self._shared: dict[Hashable, Any] = {}
+        self._requests: dict[tuple[Any, Any, ReadContext], list[Any]] = {}
+        self._callbacks: list[Callable[[], object]] = []
+
+    def empty(self, field: Field) -> Array:
+        return self.allocate((len(self.index), *field.shape), field.dtype)
+
+    def for_rows(self, index: Index, seeds: Index | None = None) -> "ReadContext":
+        """The context for an inner column. It is finished together with this one."""
+        inner = copy.copy(self)
+        inner.index, inner.seeds, inner._shared = index, seeds, {}
+        return inner
+
+    def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """A value that is computed once for all the columns that ask for it."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        value: T = self._shared[key]
+        return value
+
+    def request(
+        self, fill: Callable[[T, "ReadContext", list[Any]], None], source: T, request: Any
+    ) -> None:
+        """`finish` calls fill(source, context, requests) once, with the requests of all columns."""
+        self._requests.setdefault((fill, source, self), []).append(request)
+
+    def after_fill(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+
+    def finish(self) -> None:
+        try:
+            for (fill, source, context), requests in self._requests.items():
+                fill(source, context, requests)
+            for callback in self._callbacks:
+                callback()
+        finally:  # reference cycles would keep the batch's memory from being reused
+            self._requests.clear()
+            self._callbacks.clear()
+
+
+def read_now(
+    column: Column, index: Index, reader_of: Callable[[FileSet], Reader] = FileSet.reader
+) -> Array:
+    """A separate read, for values that are needed at once."""
+    values = column.read(context := ReadContext(index, reader_of=reader_of))
+    context.finish()
+    return values

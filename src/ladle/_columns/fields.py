@@ -1,13 +1,14 @@
 """What describes a dataset's rows: fields, and the names of classes."""
 
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
 import numpy as np
 
-from ladle._arrays import Allocate, Array, DType, Shape
+from ladle._arrays import Array, DType, Shape
 from ladle._errors import DataError
 
 # A class's name by its label: a list where the labels are 0, 1, 2..., else a dict.
@@ -52,15 +53,6 @@ class RaggedField(Field):
         return True
 
 
-def padding(field: RaggedField, rows: int, width: int, allocate: Allocate) -> Array:
-    out = allocate((rows, width, *field.shape[1:]), field.dtype)
-    if any(field._pad):
-        out[...] = np.frombuffer(field._pad, field.dtype)[0]
-    else:
-        out.reshape(-1).view(np.uint8).fill(0)
-    return out
-
-
 def usual_shape(field: Field) -> Shape:
     return (field._mean_length, *field.shape[1:]) if isinstance(field, RaggedField) else field.shape
 
@@ -76,6 +68,35 @@ def field_bytes(field: Field) -> int:
 def value_bytes(field: Field) -> int:
     """Of one step along a row's first axis."""
     return math.prod(field.shape[1:]) * field.dtype.itemsize
+
+
+def common_field(one: Field, other: Field) -> Field | None:
+    """The field that holds the rows of both without changing a value, if they differ only so."""
+    if one._is_ragged or other._is_ragged:
+        return one if one == other else None
+    dtype = _widened(one.dtype, other.dtype)
+    return Field(dtype, one.shape) if dtype is not None and one.shape == other.shape else None
+
+
+def widest_field(fields: Sequence[Field]) -> Field:
+    """The common field of fields that are known to have one."""
+    return functools.reduce(lambda one, other: cast(Field, common_field(one, other)), fields)
+
+
+def _widened(one: DType, other: DType) -> DType | None:
+    if one == other:
+        return one
+    if one.kind == other.kind and one.kind in "SU":
+        return max(one, other, key=lambda dtype: dtype.itemsize)
+    if not one.names or one.names != other.names:
+        return None
+    parts = []
+    for name in one.names:
+        part = _widened(one[name].base, other[name].base)
+        if part is None or one[name].shape != other[name].shape:
+            return None
+        parts.append((name, part, one[name].shape))
+    return np.dtype(parts)
 
 
 def by_label(classes: Classes) -> dict[int, str]:

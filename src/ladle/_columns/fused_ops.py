@@ -8,8 +8,9 @@ import numpy as np
 
 from ladle._arrays import Allocate, Array, Batch, DType, Index
 from ladle._columns.fields import Field, field_bytes
+from ladle._errors import DataError
+from ladle._native import kernel, tuning
 from ladle._native.fallback import TYPES, KernelOps
-from ladle._storage.ranges import apply_ops
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _NO_GEOMETRY, _NO_SCALE = np.empty(0, np.int64), np.empty(0, np.float64)
@@ -96,7 +97,7 @@ class FusedOps(NamedTuple):
         )
         return known or not self._converts
 
-    def plain(self) -> KernelOps:
+    def for_kernel(self) -> KernelOps:
         shape, (mean, std) = self.stored.shape, self.scaling or (_NO_SCALE, _NO_SCALE)
         last = bool(self.channels_last)
         if self.geometry is not None:
@@ -131,8 +132,23 @@ class FusedOps(NamedTuple):
             return values
         stored = np.ascontiguousarray(values, self.stored.dtype).reshape(-1).view(np.uint8)
         out = allocate(shape, self.result.dtype)
-        apply_ops(stored, field_bytes(self.stored), self.plain(), out)
+        run_kernel_ops(stored, field_bytes(self.stored), self.for_kernel(), out)
         return out
+
+
+def run_kernel_ops(stored: Array, row_bytes: int, ops: KernelOps, out: Array) -> None:
+    """`stored` holds the bytes of consecutive rows."""
+    rows = len(stored) // row_bytes
+    files = kernel.open_files((stored.data,), np.zeros((1, 4), np.int64), True, np.zeros(1, bool))
+    request = np.array([0, rows]), np.array([[0, 0, row_bytes]]), row_bytes, out, ops
+    failure = tuning.gather(files, np.arange(rows), [request], False)
+    if failure and failure[1]:
+        raise MemoryError
+    if failure:
+        raise DataError(
+            "An array given to a built-in transform maps a file that has since shrunk. Write the "
+            "file again."
+        )
 
 
 def height_axis(field: Field, channels_last: bool) -> int:

@@ -1,15 +1,27 @@
 """A view's rows, told apart by the file that they lie in."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ladle._arrays import Array, Index
-from ladle._columns.column import Boundaries, File, Source, file_count
+from ladle._arrays import Array, Index, starts_of
+from ladle._columns.column import Boundaries, file_count
+from ladle._columns.column_set import ColumnSet
+from ladle._native import locate
 from ladle._permutation import Purpose, derive_key, permute
-from ladle._rowmaps import Listed, RowMap, Runs, locate, pieces, starts_of
+from ladle._rowmaps import Listed, RowMap, Runs, aranges
 from ladle._storage.remote.urls import path_of
+
+
+@dataclass(frozen=True)
+class File:
+    """A file behind a dataset, and how many of the dataset's rows come from it."""
+
+    path: Path
+    rows: int
 
 
 class FileRuns(NamedTuple):
@@ -20,15 +32,15 @@ class FileRuns(NamedTuple):
     lengths: Index
 
     @classmethod
-    def of(cls, rows: RowMap, partition: Boundaries) -> "FileRuns":
-        numbers = {path: number for number, path in enumerate(dict.fromkeys(partition.paths))}
-        file_of = np.array([numbers[path] for path in partition.paths], np.int64)
+    def of(cls, rows: RowMap, boundaries: Boundaries) -> "FileRuns":
+        numbers = {path: number for number, path in enumerate(dict.fromkeys(boundaries.paths))}
+        file_of = np.array([numbers[path] for path in boundaries.paths], np.int64)
         if isinstance(rows, Runs):
-            firsts, lengths = rows.cut(partition.starts)
-            return cls(list(numbers), file_of[locate(partition.starts, firsts)], lengths)
+            firsts, lengths = rows.cut(boundaries.starts)
+            return cls(list(numbers), file_of[locate(boundaries.starts, firsts)], lengths)
         files, sizes = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-        for index in pieces(len(rows)):
-            found = file_of[locate(partition.starts, rows(index))]
+        for index in aranges(len(rows)):
+            found = file_of[locate(boundaries.starts, rows(index))]
             begins = np.flatnonzero(np.diff(found, prepend=-1))
             files.append(found[begins])
             sizes.append(np.diff(begins, append=len(found)))
@@ -47,25 +59,25 @@ class FileRuns(NamedTuple):
         return self.take(np.isin(self.files, list(files)))
 
 
-def leading_file_runs(rows: RowMap, source: Source, purpose: str) -> FileRuns:
+def leading_file_runs(rows: RowMap, columns: ColumnSet, purpose: str) -> FileRuns:
     """Of fields that lie side by side, the one with the most files says which file a row is in."""
-    partition = max(source.boundaries(), key=file_count)
-    file_runs = FileRuns.of(rows, partition)
+    boundaries = max(columns.boundaries(), key=file_count)
+    file_runs = FileRuns.of(rows, boundaries)
     if "" in file_runs.paths and file_runs.rows_per_file()[file_runs.paths.index("")]:
         raise ValueError(f"{purpose} needs rows that lie in files, and some of these are in none.")
     return file_runs
 
 
-def list_files(rows: RowMap, source: Source) -> list[File]:
-    whole = isinstance(rows, Runs) and len(rows.firsts) == 1 and len(rows) == len(source)
+def list_files(rows: RowMap, columns: ColumnSet) -> list[File]:
+    whole = isinstance(rows, Runs) and len(rows.firsts) == 1 and len(rows) == len(columns)
     counts: dict[str, int] = {}
     previous = None
-    for partition in source.boundaries():
+    for boundaries in columns.boundaries():
         # The fields of an archive share their files, which saves going over the rows again.
-        if previous and partition.paths == previous.paths:
+        if previous and boundaries.paths == previous.paths:
             continue
-        previous = partition
-        file_runs = FileRuns.of(rows, partition)
+        previous = boundaries
+        file_runs = FileRuns.of(rows, boundaries)
         for path, count in zip(file_runs.paths, file_runs.rows_per_file().tolist(), strict=True):
             if path and (count or whole):
                 counts[path] = max(counts.get(path, 0), count)

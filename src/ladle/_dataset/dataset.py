@@ -1,4 +1,4 @@
-"""The Dataset: a source, and which of its rows it shows."""
+"""The Dataset: columns, and a map to the rows that it shows."""
 
 import copy
 import itertools
@@ -12,15 +12,18 @@ import numpy as np
 
 from ladle._arguments import checked_choice, checked_int, checked_seed, field_names, function
 from ladle._arrays import Array, Batch, Index
-from ladle._columns.column import File, ReadContext, Source, expect, file_count
+from ladle._columns.column import ReadContext, file_count
+from ladle._columns.column_set import ColumnSet
+from ladle._columns.encoded import encode_column
 from ladle._columns.fields import Classes, Field, field_bytes, length_name, value_bytes
+from ladle._columns.windows import window_columns
 from ladle._dataset import by_file, splitting
-from ladle._dataset.encoded import encoded_source
 from ladle._dataset.saving import save
-from ladle._dataset.windows import windows_source
 from ladle._errors import count_text, list_text, size_text
-from ladle._processors import default_workers
-from ladle._rowmaps import Listed, RowMap, Runs, compose, is_scattered, pieces, runs_of
+from ladle._order.epoch import Shuffle, shuffled_order
+from ladle._order.order import Order
+from ladle._platform import default_workers
+from ladle._rowmaps import Listed, RowMap, Runs, aranges, compose
 from ladle._storage.remote.urls import path_of
 from ladle._threads import parallel_map
 
@@ -36,14 +39,14 @@ class Dataset:
 
     __module__ = "ladle"
 
-    def __init__(self, source: Source, rows: RowMap | None = None) -> None:
-        self._source = source
-        self._rows = Runs([0], [len(source)]) if rows is None else rows
-        self._names = tuple(source.fields)
-        self._files: list[File] | None = None
+    def __init__(self, columns: ColumnSet, rows: RowMap | None = None) -> None:
+        self._columns = columns
+        self._rows = Runs([0], [len(columns)]) if rows is None else rows
+        self._names = tuple(columns.fields)
+        self._files: list[by_file.File] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self._source, self._rows)
+        return Dataset, (self._columns, self._rows)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -51,13 +54,13 @@ class Dataset:
     @property
     def fields(self) -> dict[str, Field]:
         """Each field's `.dtype` and `.shape`, for one row."""
-        return dict(self._source.fields)
+        return dict(self._columns.fields)
 
     @property
-    def files(self) -> list[File]:
+    def files(self) -> list[by_file.File]:
         """The files behind the dataset, each with its `.path` and the `.rows` that come from it."""
         if self._files is None:
-            self._files = by_file.list_files(self._rows, self._source)
+            self._files = by_file.list_files(self._rows, self._columns)
         return list(self._files)
 
     @property
@@ -66,16 +69,16 @@ class Dataset:
 
         It is a new copy each time, so keep it in a variable for a loop over very many classes.
         """
-        return copy.copy(self._source.traits.classes)
+        return copy.copy(self._columns.classes)
 
     def __repr__(self) -> str:
-        fields = list_text(f"{name}: {field}" for name, field in self._source.fields.items())
-        files = file_count(*self._source.boundaries())
+        fields = list_text(f"{name}: {field}" for name, field in self._columns.fields.items())
+        files = file_count(*self._columns.boundaries())
         rows = count_text(len(self), "row")
-        if len(self) < len(self._source):
-            rows += f" of {len(self._source):,}"
+        if len(self) < len(self._columns):
+            rows += f" of {len(self._columns):,}"
         place = f"in {count_text(files, 'file')}" if files else "in memory"
-        if self._source.traits.is_wrapped:
+        if self._columns.traits.is_wrapped:
             place = "wrapped"
         return (
             f"<ladle.Dataset: {rows} {place}, {size_text(len(self) * self._row_bytes())}; {fields}>"
@@ -91,7 +94,7 @@ class Dataset:
         return _as_rows(self._read(self._index(list(keys))))
 
     def __iter__(self) -> Iterator[Batch]:
-        ragged = [name for name, field in self._source.fields.items() if field._is_ragged]
+        ragged = [name for name, field in self._columns.fields.items() if field._is_ragged]
         for _, batch in self._scan(self._names):
             for row in _as_rows(batch):
                 yield row | {name: row[name][: row[length_name(name)]] for name in ragged}
@@ -128,14 +131,14 @@ class Dataset:
     def select_files(self, fn: Callable[[Path], object]) -> "Dataset":
         """A view of the rows in the files whose path `fn` accepts."""
         function("fn", fn)
-        file_runs = by_file.leading_file_runs(self._rows, self._source, "select_files")
+        file_runs = by_file.leading_file_runs(self._rows, self._columns, "select_files")
         present, paths = np.unique(file_runs.files).tolist(), file_runs.paths
         return self._view(file_runs.in_files(n for n in present if fn(path_of(paths[n]))))
 
     def sample_per_file(self, n: int, seed: int = 0) -> "Dataset":
         """A view of at most `n` rows from each file, drawn without replacement, kept in order."""
         n, seed = checked_int("n", n, 0), checked_seed(seed)
-        file_runs = by_file.leading_file_runs(self._rows, self._source, "sample_per_file")
+        file_runs = by_file.leading_file_runs(self._rows, self._columns, "sample_per_file")
         return self._view(by_file.sample(file_runs, n, seed))
 
     def split(self, fractions: Iterable[float], seed: int = 0, by: str = "row") -> list["Dataset"]:
@@ -147,7 +150,7 @@ class Dataset:
         if checked_choice("by", by, ("row", "file")) == "row":
             parts = splitting.by_row(len(self), shares, seed)
         else:
-            file_runs = by_file.leading_file_runs(self._rows, self._source, 'by="file"')
+            file_runs = by_file.leading_file_runs(self._rows, self._columns, 'by="file"')
             parts = splitting.by_file(file_runs, shares, seed)
         return [self._view(part) for part in parts]
 
@@ -158,64 +161,73 @@ class Dataset:
         """
         length = checked_int("length", length, 1)
         stride = length if stride is None else checked_int("stride", stride, 1)
-        return Dataset(windows_source(self._source, self._rows, length, stride))
+        return Dataset(window_columns(self._columns, self._rows, length, stride))
 
     def encode(self, field: str, vocab: Any, unknown: int | None = None) -> "Dataset":
         """A view in which a field of keys is their int64 ids in a `Vocab`. It adds no key.
 
         Reading a key that the vocabulary lacks is a KeyError, unless `unknown` gives it an id.
         """
-        return Dataset(encoded_source(self._source, field, vocab, unknown), self._rows)
+        return Dataset(encode_column(self._columns, field, vocab, unknown), self._rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write one .npy file a field, and a manifest, into a new or empty folder: all or nothing.
 
         `ladle.open(folder)` gives the same fields back.
         """
-        save(os.fspath(folder), self._source, len(self), self._scan)
+        save(os.fspath(folder), self._columns, len(self), self._scan)
 
     def _view(self, rows: RowMap) -> "Dataset":
-        return Dataset(self._source, compose(rows, self._rows))
+        return Dataset(self._columns, compose(rows, self._rows))
 
     def _row_bytes(self, names: Iterable[str] | None = None) -> int:
-        return sum(field_bytes(self._source.fields[name]) for name in names or self._names)
+        return sum(field_bytes(self._columns.fields[name]) for name in names or self._names)
 
-    def _read(self, index: Index, reading: ReadContext | None = None) -> Batch:
-        return self._source.read(self._rows(index), reading or ReadContext(self._names))
+    def _read(
+        self, index: Index, names: Iterable[str] | None = None, seeds: Index | None = None
+    ) -> Batch:
+        return self._columns.read(ReadContext(self._rows(index), seeds), names or self._names, {})
 
-    def _expect(self, firsts: Index, lengths: Index, wanted: bool) -> bool:
-        return expect(self._source, runs_of(self._rows, Runs(firsts, lengths)), wanted)
+    # A Loader reads a Dataset and a Mixture alike, through these three.
 
-    def _is_scattered(self) -> bool:
-        return is_scattered(self._rows)
+    @property
+    def _dataset(self) -> "Dataset":
+        return self
 
-    def _check(self, read_elsewhere: bool = False) -> None:
+    @property
+    def _longest_source(self) -> int:
+        return len(self)
+
+    def _order(self, shuffle: Shuffle, seed: int, epoch: int) -> Order:
+        return shuffled_order(len(self), shuffle, seed, epoch)
+
+    def _check_unchanged(self, read_elsewhere: bool = False) -> None:
         """Checks the files that this process has read from or, if others did, all the view's."""
-        self._source.check(self._has_rows_in if read_elsewhere else None)
+        self._columns.check_unchanged(self._has_rows_in if read_elsewhere else None)
 
     def _has_rows_in(self, path: str) -> bool:
         return any(file.path == path_of(path) for file in self.files)
 
     def _scan(self, names: Sequence[str]) -> Iterator[tuple[Index, Batch]]:
         """All rows in order, in pieces of bounded size."""
-        traits, reading = self._source.traits, ReadContext(names)
-        indices = pieces(len(self), max(_SCAN_BYTES // (self._row_bytes(names) + 16), 1))
+        traits = self._columns.traits
+        indices = aranges(len(self), max(_SCAN_BYTES // (self._row_bytes(names) + 16), 1))
         indices = (part for index in indices for part in self._cut_for_padding(index, names))
         threads = default_workers() if traits.is_slow and not traits.is_wrapped else 1
-        self._check()
+        self._check_unchanged()
         while several := list(itertools.islice(indices, threads)):
-            batches = parallel_map(lambda index: self._read(index, reading), several, threads)
+            batches = parallel_map(lambda index: self._read(index, names), several, threads)
             yield from zip(several, batches, strict=True)
-        self._check()
+        self._check_unchanged()
 
     def _cut_for_padding(self, index: Index, names: Sequence[str]) -> Iterator[Index]:
         """Parts of bounded size, where one long row would widen very many short ones."""
-        fields = self._source.fields
+        fields = self._columns.fields
         ragged = {length_name(name): fields[name] for name in names if fields[name]._is_ragged}
         if not ragged:
             yield index
             return
-        lengths = self._read(index, ReadContext(list(ragged)))
+        lengths = self._read(index, ragged)
         sizes = np.column_stack([lengths[n] * value_bytes(field) for n, field in ragged.items()])
         waiting = [(0, len(index))]
         while waiting:

@@ -14,30 +14,34 @@ from ladle._columns.fields import Classes, Field
 from ladle._dataset.concat import concat, listed_datasets
 from ladle._dataset.dataset import Dataset
 from ladle._errors import count_text, list_text
-from ladle._order.epoch import Shares
-from ladle._order.mixture import apportion
+from ladle._order.epoch import Shuffle
+from ladle._order.mixture import MixtureOrder, apportion
 from ladle._permutation import MAX_ROWS
 
 
 class Mixture:
     """What `ladle.mix` returns. Its rows differ from epoch to epoch, so only a Loader reads it."""
 
-    def __init__(self, dataset: Dataset, shares: Shares) -> None:
-        self._dataset, self._shares = dataset, shares
+    def __init__(self, dataset: Dataset, lengths: list[int], counts: list[int]) -> None:
+        self._dataset, self._lengths, self._counts = dataset, lengths, counts
+        self._longest_source = max(lengths)
+
+    def _order(self, shuffle: Shuffle, seed: int, epoch: int) -> MixtureOrder:
+        return MixtureOrder(self._lengths, self._counts, shuffle, seed, epoch)
 
     def __len__(self) -> int:
-        return sum(self._shares.counts)
+        return sum(self._counts)
 
     @property
     def fields(self) -> dict[str, Field]:
-        return self._columns.fields
+        return self._dataset.fields
 
     @property
     def classes(self) -> Classes | None:
         return self._dataset.classes
 
     def __repr__(self) -> str:
-        shares = zip(self._shares.counts, self._shares.lengths, strict=True)
+        shares = zip(self._counts, self._lengths, strict=True)
         parts = list_text(f"{count:,} of {length:,}" for count, length in shares)
         return f"<ladle.mix: {count_text(len(self), 'row')} an epoch: {parts}>"
 
@@ -76,7 +80,7 @@ def mix(
             "never seen. Raise its weight, or length.",
             stacklevel=2,
         )
-    return Mixture(together, Shares(tuple(map(len, parts)), tuple(counts)))
+    return Mixture(together, [*map(len, parts)], counts)
 
 
 def _checked_weights(weights: Any, datasets: int) -> list[Fraction]:

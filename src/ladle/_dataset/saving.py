@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ladle._arrays import Batch, Index
-from ladle._columns.column import Source
+from ladle._columns.column_set import ColumnSet
 from ladle._columns.fields import Field, field_bytes
 from ladle._formats import manifest, npy
+from ladle._platform import locked
 from ladle._progress import Advance, progress
-from ladle._storage.locks import locked
 
 Scan = Callable[[list[str]], Iterator[tuple[Index, Batch]]]
 
@@ -24,8 +24,8 @@ _LOCK = ".lock"
 _OPEN_FILES = 32  # fields that share one pass over the rows
 
 
-def save(folder: str, source: Source, rows: int, scan: Scan) -> None:
-    folder, fields = os.path.realpath(os.path.expanduser(folder)), source.fields
+def save(folder: str, columns: ColumnSet, rows: int, scan: Scan) -> None:
+    folder, fields = os.path.realpath(os.path.expanduser(folder)), columns.fields
     if not rows:
         raise ValueError("This dataset has no rows, so there is nothing to save.")
     if objects := [name for name, field in fields.items() if field.dtype.hasobject]:
@@ -38,7 +38,7 @@ def save(folder: str, source: Source, rows: int, scan: Scan) -> None:
             f"The rows of {ragged[0]!r} differ in length, and a saved field is one array. Save its "
             "values end to end with np.save, and open them with offsets=."
         )
-    if source.traits.is_random:
+    if columns.traits.is_random:
         warnings.warn(
             "The wrapped dataset draws random numbers, and saving it freezes one draw for every "
             "epoch. Save it without its augmentation, and augment in the loader.",
@@ -58,7 +58,7 @@ def save(folder: str, source: Source, rows: int, scan: Scan) -> None:
                 some = names[first : first + _OPEN_FILES]
                 paths = {name: os.path.join(staged, files[name]) for name in some}
                 _write_fields(paths, fields, rows, scan, advance)
-        manifest.write(staged, manifest.Manifest(rows, files, source.traits.classes))
+        manifest.write(staged, manifest.Manifest(rows, files, columns.classes))
         if exists:
             # The manifest goes first: until the rest has followed, it makes open refuse the folder.
             for file in (manifest.NAME, *files.values()):

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ladle._arrays import starts_of
 from ladle._dataset.by_file import FileRuns
 from ladle._permutation import Purpose, derive_key, permute
-from ladle._rowmaps import RowMap, Runs, Shuffled, compose, starts_of
+from ladle._rowmaps import RowMap, Runs, Shuffled, compose
 
 
 def checked_fractions(fractions: Any) -> list[Fraction]:

@@ -1,62 +1,44 @@
-"""From a file's header to where its rows lie."""
+"""The registry of file formats."""
 
-import os
-import stat
-import zipfile
-from typing import IO, NamedTuple
+import importlib
 
 from ladle._errors import DataError
-from ladle._formats import npy, npz, raw
-from ladle._formats.layout import DEFAULT_FIELD, Members, StoredArray
+from ladle._formats import raw
+from ladle._formats.format import DataFile, Format, Members
+
+_MODULES = ("npy", "npz", "raw")  # tried in this order
+
+FORMATS: list[Format] = [importlib.import_module(f"{__name__}.{name}") for name in _MODULES]
+HEADER_SUFFIXES = tuple(suffix for one in FORMATS if one is not raw for suffix in one.SUFFIXES)
+SUFFIXES_TEXT = f"{', '.join(HEADER_SUFFIXES[:-1])} or {HEADER_SUFFIXES[-1]}"
 
 
-class Contents(NamedTuple):
-    status: os.stat_result
-    members: Members
-    is_archive: bool
+def folder_suffixes(with_raw: bool) -> list[tuple[str, ...]]:
+    """Which files to list in a folder: those of the first group that it has any of.
+
+    Model weights and metadata often lie beside NumPy data, and must not be taken for more rows.
+    """
+    numpy = (".npy", ".npz")
+    others = tuple(suffix for suffix in HEADER_SUFFIXES if suffix not in numpy)
+    return [numpy + raw.SUFFIXES if with_raw else numpy, others]
 
 
-def read_contents(path: str, options: raw.OpenOptions) -> Contents:
-    """What a file holds, going by its first bytes rather than its name."""
-    try:
-        with open(path, "rb", opener=_without_blocking) as stream:
-            status = os.fstat(stream.fileno())
-            if not stat.S_ISREG(status.st_mode):
-                raise DataError(f"{path} is a pipe or a device. Write its contents to a file.")
-            sidecar = raw.read_sidecar(path)
-            return Contents(status, *read_members(stream, status.st_size, path, sidecar, options))
-    except PermissionError as error:
+def find_format(file: DataFile) -> Format:
+    if not file.size and (not file.may_be_raw or file.path.lower().endswith(HEADER_SUFFIXES)):
+        raise DataError(f"{file.path} is empty (0 bytes). Copy or write it again, or remove it.")
+    found = next((one for one in FORMATS if one.sniff(file)), None)
+    if found is None and not file.may_be_raw:
         raise DataError(
-            f"{error.filename} cannot be read: permission denied. Give this user read access."
-        ) from None
+            f"{file.path} is not a {SUFFIXES_TEXT} file: it has no such header. If it holds raw "
+            "values, pass dtype= and shape= (of one row), or describe it in "
+            f"{file.path}{raw.SIDECAR}."
+        )
+    return found or raw
 
 
-def _without_blocking(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)
-
-
-def read_members(
-    stream: IO[bytes],
-    size: int,
-    path: str,
-    sidecar: StoredArray | None,
-    options: raw.OpenOptions,
-) -> tuple[Members, bool]:
-    """The arrays in a stream, and whether it is an archive."""
-    described = sidecar is not None or options.dtype is not None
-    suffix = os.path.splitext(path)[1].lower()
-    if size == 0 and (not described or suffix in (".npy", ".npz")):
-        raise DataError(f"{path} is empty (0 bytes). Copy or write it again, or remove it.")
-    start = stream.read(len(npy.MAGIC))
-    if start == npy.MAGIC:
-        arrays = npy.read_arrays(stream, size, path)
-    # Raw values can begin with zip's four bytes by chance.
-    elif suffix == ".npz" or (
-        start.startswith(npz.MAGICS) and (not described or zipfile.is_zipfile(stream))
-    ):
-        return npz.read_members(stream, size, path), True
-    else:
-        arrays = [raw.describe(size, path, sidecar, options)]
-    for array in arrays:
-        raw.refuse_disagreement(array, path, sidecar, options)
-    return {DEFAULT_FIELD: arrays}, False
+def describe(file: DataFile) -> Members:
+    members = find_format(file).describe(file)
+    if isinstance(unnamed := members.get(None), list):
+        for array in unnamed:
+            raw.check_agreement(array, file)
+    return members

@@ -32,11 +32,6 @@ def write(folder: str, manifest: Manifest) -> None:
         os.fsync(stream.fileno())
 
 
-def read(path: str) -> Manifest:
-    with open(path, "rb") as stream:
-        return parse(stream, os.fstat(stream.fileno()).st_size, path)
-
-
 def parse(stream: IO[bytes], size: int, path: str) -> Manifest:
     try:
         keys = json.loads(stream.read(min(size, _MAX_BYTES)))

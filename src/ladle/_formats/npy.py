@@ -1,7 +1,6 @@
 """NumPy's .npy format, versions 1 to 3."""
 
 import functools
-import math
 import warnings
 from typing import IO
 
@@ -11,21 +10,31 @@ from ladle._arrays import DType, Shape
 from ladle._errors import DataError, count_text, size_text
 from ladle._fork import ForkSafeLock
 from ladle._formats import literal
-from ladle._formats.layout import StoredArray
+from ladle._formats.format import (
+    PARSE_ERRORS,
+    ArrayLayout,
+    DataFile,
+    Members,
+    checked_shape,
+    stored_values,
+)
 
+SUFFIXES: tuple[str, ...] = (".npy",)
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 2**20
-_MAX_AXES = 31  # NumPy 1 allows 32, and row_per_file adds one
-_MAX_BYTES = 2**62
 _FILTERS = ForkSafeLock()  # two threads in catch_warnings can leave every warning ignored
-# What a damaged description can raise on its way to a dtype and a shape.
-PARSE_ERRORS = (ValueError, TypeError, SyntaxError, LookupError, OverflowError, RecursionError)
+
+verify = stored_values
 
 
-def read_arrays(stream: IO[bytes], size: int, name: str) -> list[StoredArray]:
+def sniff(file: DataFile) -> bool:
+    return file.head.startswith(MAGIC)
+
+
+def describe(file: DataFile) -> Members:
     """Every array in a file: np.save appends when it is given an open handle."""
-    arrays = []
-    end = 0
+    name, size, stream, *_ = file
+    arrays, end = [], 0
     while end < size:
         stream.seek(end)
         if stream.read(len(MAGIC)) != MAGIC:
@@ -38,10 +47,10 @@ def read_arrays(stream: IO[bytes], size: int, name: str) -> list[StoredArray]:
         refuse_objects(array, name)
         arrays.append(array)
         end = array.offset + array.nbytes
-    return arrays
+    return {None: arrays}
 
 
-def read_header(stream: IO[bytes], start: int, size: int, name: str) -> StoredArray:
+def read_header(stream: IO[bytes], start: int, size: int, name: str) -> ArrayLayout:
     """The array that begins at byte `start` of `size`. The stream stands just past its magic."""
     version = tuple(_read(stream, 2, name))
     if version not in ((1, 0), (2, 0), (3, 0)):
@@ -57,7 +66,7 @@ def read_header(stream: IO[bytes], start: int, size: int, name: str) -> StoredAr
         dtype, shape, fortran = _parse(_read(stream, length, name), version == (3, 0))
     except PARSE_ERRORS as error:
         raise _damaged(name, str(error)[:200]) from None
-    array = StoredArray(dtype, shape, start + len(MAGIC) + 2 + length_bytes + length, fortran)
+    array = ArrayLayout(dtype, shape, start + len(MAGIC) + 2 + length_bytes + length, fortran)
     if not dtype.hasobject:
         refuse_short(array, size, name, "its header")
     return array
@@ -73,7 +82,7 @@ def header(dtype: DType, shape: Shape) -> bytes:
     return MAGIC + bytes([version, 0]) + len(encoded).to_bytes(length_bytes, "little") + encoded
 
 
-def refuse_objects(array: StoredArray, name: str) -> None:
+def refuse_objects(array: ArrayLayout, name: str) -> None:
     if array.dtype.hasobject:
         raise DataError(
             f"{name} holds pickled Python objects (dtype object), and ladle never unpickles. If "
@@ -83,7 +92,7 @@ def refuse_objects(array: StoredArray, name: str) -> None:
         )
 
 
-def refuse_short(array: StoredArray, size: int, name: str, promiser: str) -> None:
+def refuse_short(array: ArrayLayout, size: int, name: str, promiser: str) -> None:
     held = size - array.offset
     if held < array.nbytes:
         rows = array.shape[0] if array.shape else 1
@@ -92,17 +101,6 @@ def refuse_short(array: StoredArray, size: int, name: str, promiser: str) -> Non
             f"({size_text(array.nbytes)}), but the file holds {held * rows // array.nbytes:,} "
             f"({size_text(held)}). Copy or write it again."
         )
-
-
-def checked_shape(shape: object, dtype: DType) -> Shape:
-    if not isinstance(shape, tuple | list) or any(type(n) is not int or n < 0 for n in shape):
-        raise ValueError("the shape is not a list of sizes")
-    whole = (*shape, *dtype.shape)
-    if len(whole) > _MAX_AXES:
-        raise ValueError(f"the shape has more than {_MAX_AXES} axes")
-    if math.prod(max(n, 1) for n in whole) * max(dtype.base.itemsize, 1) > _MAX_BYTES:
-        raise ValueError("the shape is impossibly large")
-    return whole
 
 
 @functools.lru_cache(maxsize=64)  # the files of one data set mostly share their header

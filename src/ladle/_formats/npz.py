@@ -5,15 +5,16 @@ import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
 from ladle._errors import DataError, size_text
 from ladle._formats import npy
-from ladle._formats.layout import Deflated, Members, StoredArray
+from ladle._formats.format import ArrayLayout, DataFile, Deflated, Members, Values, read_values
 
-MAGICS = (b"PK\x03\x04", b"PK\x05\x06")  # a first member, or the end of an empty archive
+SUFFIXES: tuple[str, ...] = (".npz",)
+_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")  # a first member, or the end of an empty archive
 MAX_MEMBERS = 50_000
 _MAX_DIRECTORY_BYTES = 2**24
 _MAX_INFLATION = 1032  # deflate cannot do better
@@ -21,8 +22,16 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 _ENCRYPTED = 1
 
 
-def read_members(stream: IO[bytes], size: int, name: str) -> Members:
+def sniff(file: DataFile) -> bool:
+    # Raw values can begin with zip's four bytes by chance.
+    return file.path.lower().endswith(SUFFIXES) or (
+        file.head.startswith(_MAGICS) and (not file.may_be_raw or zipfile.is_zipfile(file.stream))
+    )
+
+
+def describe(file: DataFile) -> Members:
     """The archive's arrays by name. Members that are not arrays are left out."""
+    name, size, stream, *_ = file
     members: Members = {}
     with _opened(stream, name) as archive:
         for info in archive.infolist():
@@ -42,15 +51,15 @@ def read_members(stream: IO[bytes], size: int, name: str) -> Members:
     return members
 
 
-def visit_members(
-    stream: IO[bytes], name: str, visit: Callable[[str, IO[bytes], int], None]
-) -> None:
-    """Pass on each member's key, stream and size. Then read to its end, which checks its CRC."""
-    with _opened(stream, name) as archive:
+def verify(file: DataFile, members: Members) -> Values:
+    with _opened(file.stream, file.path) as archive:
         for info in filter(_is_readable, archive.infolist()):
-            with _blamed_on(f"{name}, member {_key(info)!r},"), archive.open(info) as member:
-                visit(_key(info), member, info.file_size)
-                while member.read(2**20):
+            key = _key(info)
+            with _explained(f"{file.path}, member {key!r},"), archive.open(info) as member:
+                if isinstance(arrays := members.get(key), list):
+                    member.read(info.file_size - arrays[0].nbytes)
+                    yield from ((key, one) for one in read_values(member, arrays[0], file.path))
+                while member.read(2**20):  # zipfile checks the CRC at the end
                     pass
 
 
@@ -69,7 +78,7 @@ def _is_readable(info: zipfile.ZipInfo) -> bool:
 
 def _read_member(
     archive: zipfile.ZipFile, info: zipfile.ZipInfo, stream: IO[bytes], size: int, label: str
-) -> StoredArray | None:
+) -> ArrayLayout | None:
     if not _is_readable(info):
         if not _is_npy(info):
             return None
@@ -77,7 +86,7 @@ def _read_member(
             f"{label} is encrypted, or compressed by a method other than deflate. Unzip the "
             "archive, or write it again with np.savez or np.savez_compressed."
         )
-    with _blamed_on(label), archive.open(info) as member:
+    with _explained(label), archive.open(info) as member:
         if member.read(len(npy.MAGIC)) != npy.MAGIC:
             if _is_npy(info):
                 raise zipfile.BadZipFile("it has no .npy header")
@@ -105,7 +114,7 @@ def _read_member(
 
 
 @contextmanager
-def _blamed_on(label: str) -> Iterator[None]:
+def _explained(label: str) -> Iterator[None]:
     try:
         yield
     except (
@@ -126,7 +135,7 @@ def _blamed_on(label: str) -> Iterator[None]:
 
 def _opened(stream: IO[bytes], name: str) -> zipfile.ZipFile:
     limited = _DirectoryLimit(stream, name)
-    with _blamed_on(name):
+    with _explained(name):
         archive = zipfile.ZipFile(limited)
     limited.active = False
     return archive

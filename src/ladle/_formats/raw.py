@@ -2,57 +2,47 @@
 
 import json
 import math
-import os
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
-from ladle._arrays import DType, Shape
 from ladle._errors import DataError, count_text, size_text
 from ladle._formats import npy
-from ladle._formats.layout import StoredArray
+from ladle._formats.format import (
+    PARSE_ERRORS,
+    ArrayLayout,
+    DataFile,
+    Members,
+    checked_shape,
+    stored_values,
+)
 
-SUFFIXES = (".bin", ".dat", ".raw")
+SUFFIXES: tuple[str, ...] = (".bin", ".dat", ".raw")
 SIDECAR = ".conf"
 _MAX_SIDECAR_BYTES = 2**20
 
-
-class OpenOptions(NamedTuple):
-    """What the user said about the files."""
-
-    dtype: DType | None = None
-    row_shape: Shape | None = None
-    row_per_file: bool = False
-    padded: bool = False  # and the files may differ in length
-
-    @property
-    def shape_is_whole(self) -> bool:
-        """Whether `row_shape` includes a file's first axis."""
-        return self.row_per_file and not self.padded
+verify = stored_values
 
 
-def read_sidecar(path: str) -> StoredArray | None:
-    name = path + SIDECAR
-    if not os.access(name, os.F_OK):
-        return None
-    with open(name, "rb") as stream:
-        return parse_sidecar(stream, name)
+def sniff(file: DataFile) -> bool:
+    """With only dtype=, a file is raw if no other format recognises it."""
+    return file.sidecar is not None
 
 
-def parse_sidecar(stream: IO[bytes], name: str) -> StoredArray:
+def parse_sidecar(stream: IO[bytes], name: str) -> ArrayLayout:
     text = stream.read(_MAX_SIDECAR_BYTES + 1)
     try:
         if len(text) > _MAX_SIDECAR_BYTES:
             raise ValueError("it is over the limit of 1 MiB")
         return _described(json.loads(text))
-    except npy.PARSE_ERRORS as error:
+    except PARSE_ERRORS as error:
         raise DataError(
             f"{name} does not describe an array: {str(error)[:200]}. It should be JSON such as "
             '{"shape": [1000, 64], "dtype": "float32"}.'
         ) from None
 
 
-def _described(keys: Any) -> StoredArray:
+def _described(keys: Any) -> ArrayLayout:
     if not isinstance(keys, dict) or not keys.get("dtype") or "shape" not in keys:
         raise ValueError('"shape" or "dtype" is missing')
     dtype = np.lib.format.descr_to_dtype(keys["dtype"])
@@ -63,12 +53,11 @@ def _described(keys: Any) -> StoredArray:
     offset, order = keys.get("offset", 0), keys.get("order", "C")
     if type(offset) is not int or offset < 0 or order not in ("C", "F"):
         raise ValueError('"offset" must be a number of bytes, and "order" either "C" or "F"')
-    return StoredArray(dtype.base, npy.checked_shape(shape, dtype), offset, order == "F")
+    return ArrayLayout(dtype.base, checked_shape(shape, dtype), offset, order == "F")
 
 
-def describe(
-    size: int, name: str, sidecar: StoredArray | None, options: OpenOptions
-) -> StoredArray:
+def describe(file: DataFile) -> Members:
+    name, size, _, _, options, sidecar = file
     if sidecar is not None:
         npy.refuse_short(sidecar, max(size, sidecar.offset), name, "its sidecar")
         if size != sidecar.offset + sidecar.nbytes:
@@ -76,12 +65,8 @@ def describe(
                 f"{name} holds {size:,} bytes, but its sidecar describes "
                 f"{sidecar.offset + sidecar.nbytes:,}. Correct {name}{SIDECAR}."
             )
-        return sidecar
-    if options.dtype is None:
-        raise DataError(
-            f"{name} is not a .npy or .npz file: it has no such header. If it holds raw values, "
-            f"pass dtype= and shape= (of one row), or describe it in {name}{SIDECAR}."
-        )
+        return {None: [sidecar]}
+    assert options.dtype is not None
     row_shape = options.row_shape or ()
     row_bytes = math.prod(row_shape) * options.dtype.itemsize
     rows, left_over = divmod(size, row_bytes)
@@ -90,15 +75,14 @@ def describe(
         raise DataError(
             f"{name} holds {size:,} bytes: {count_text(rows, 'row')} of {options.dtype} {row_shape} "
             f"and {size_text(left_over)} over. Either it is cut short, or dtype= or shape= (of "
-            f"one row{', which is the whole file' if one_row else ''}) is wrong."
+            f"one row{', the whole file' * one_row}) is wrong."
         )
-    return StoredArray(options.dtype, row_shape if one_row else (rows, *row_shape), 0)
+    return {None: [ArrayLayout(options.dtype, row_shape if one_row else (rows, *row_shape), 0)]}
 
 
-def refuse_disagreement(
-    array: StoredArray, name: str, sidecar: StoredArray | None, options: OpenOptions
-) -> None:
+def check_agreement(array: ArrayLayout, file: DataFile) -> None:
     """A header is the truth. What the user says about the same file must match it."""
+    name, _, _, _, options, sidecar = file
     row_shape = array.shape if options.shape_is_whole else array.shape[1:]
     if sidecar is not None and (sidecar.dtype, sidecar.shape) != (array.dtype, array.shape):
         said = f"its sidecar says {sidecar.dtype} {sidecar.shape}. Correct or remove the sidecar"

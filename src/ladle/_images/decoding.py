@@ -5,8 +5,7 @@ import errno
 import numpy as np
 
 from ladle._arrays import Array
-from ladle._errors import DataError
-from ladle._extras import needs_extra
+from ladle._errors import DataError, needs_extra
 
 with needs_extra("images", "ladle.open_images"):
     import cykooz_resizer as resizing

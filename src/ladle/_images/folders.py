@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import checked_int, height_and_width
+from ladle._arrays import starts_of
+from ladle._columns.column_set import ColumnSet
+from ladle._columns.encoded import is_vocabulary
 from ladle._columns.fields import Classes, by_label
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.encoded import is_vocabulary
 from ladle._errors import DataError, count_text, list_text
 from ladle._images.paths import Paths
-from ladle._opening.listing import absolute, natural_key, visible_entries, walk
-from ladle._rowmaps import starts_of
+from ladle._opening.listing import natural_key, visible_entries, walk
+from ladle._opening.local import LocalFileSystem, absolute
 
 _SUFFIXES = tuple(
     f".{suffix}"
@@ -41,16 +43,18 @@ def open_images(
         classes: Another split's `ds.classes`, or a `Vocab`, so that labels agree. By default,
             the folders' names in sorted order.
     """
-    from ladle._images.source import ImageSource  # imports Pillow
+    from ladle._images.column import ImageColumn, LabelColumn  # imports Pillow
 
     sides = None if size is None else height_and_width("size", size, 1)
     is_vocab = is_vocabulary(classes)
     given = None if classes is None or is_vocab else _checked_classes(classes)
-    root = absolute(os.path.expanduser(folder))
+    root = absolute(folder)
     names = _class_folders(root)
     paths, counts = Paths(root), []
     for name in names:
-        found = walk(os.path.join(root, name), _SUFFIXES + _UNREADABLE, arrays=False)
+        found = walk(
+            LocalFileSystem(), os.path.join(root, name), _SUFFIXES + _UNREADABLE, arrays=False
+        )
         files = sorted(found, key=natural_key)
         if unreadable := [file for file in files if file.lower().endswith(_UNREADABLE)]:
             raise DataError(f"{unreadable[0]} is in a format that ladle cannot read. Convert it.")
@@ -77,7 +81,8 @@ def open_images(
             f"{list_text(map(repr, unknown))}. Add each to the classes, or rename or move it."
         )
     labels = np.array([label_of.get(name, -1) for name in names], np.int64)
-    return Dataset(ImageSource(paths, starts_of(counts), labels, given, sides))
+    images, labelled = ImageColumn(paths, sides), LabelColumn(starts_of(counts), labels)
+    return Dataset(ColumnSet({"image": images, "label": labelled}, given))
 
 
 def _checked_classes(classes: Any) -> Classes:
@@ -100,9 +105,9 @@ def _checked_classes(classes: Any) -> Classes:
 
 def _class_folders(root: str) -> list[str]:
     """Sorted as torchvision's ImageFolder sorts them, so that its labels carry over."""
-    entries = visible_entries(root)
-    names = sorted(name for name, one in entries.items() if one.is_dir() and name != "__MACOSX")
-    loose = [n for n, one in entries.items() if n.lower().endswith(_SUFFIXES) and one.is_file()]
+    entries = {one.name: one for one in visible_entries(LocalFileSystem(), root)}
+    names = sorted(name for name, one in entries.items() if one.is_folder and name != "__MACOSX")
+    loose = [n for n, one in entries.items() if n.lower().endswith(_SUFFIXES) and not one.is_folder]
     if names and loose:
         warnings.warn(
             f"{root} has {count_text(len(loose), 'image')} in no class's folder, which will not "

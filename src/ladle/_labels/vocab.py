@@ -69,7 +69,7 @@ class Vocab:
         return vocab
 
     def __reduce__(self) -> tuple[Any, ...]:
-        extra: Any = super().__reduce__()[2]  # a subclass's attributes, or its __getstate__()
+        extra: Any = getattr(self, "__getstate__", vars(self).copy)()  # what a subclass adds
         if isinstance(extra, dict):
             extra = {name: value for name, value in extra.items() if name != "_store"}
         return self._unpickle, (_PICKLE_VERSION, *self._store.pickle_data()), extra

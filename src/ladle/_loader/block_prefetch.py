@@ -1,88 +1,67 @@
-"""Tells the storage which blocks a block shuffle will want, a window before it does."""
+"""Under the block shuffle, prefetches each window's blocks while the one before it is read."""
 
-import functools
 import math
-import os
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ladle._arrays import Index
+from ladle import _platform
 from ladle._dataset.dataset import Dataset
 from ladle._errors import size_text
-from ladle._loader.backlog import Backlog
-from ladle._memory import available_memory, can_stay_cached
-from ladle._order.blocks import Draws
-from ladle._order.epoch import EpochOrder
+from ladle._fork import delaying_forks
+from ladle._order.blocks import WindowSpan
+from ladle._order.order import Order
 from ladle._order.schedule import Schedule
-from ladle._processors import local_ranks
+from ladle._rowmaps import Runs, runs_of
+from ladle._storage.reader import Ranges, Reader
+from ladle._threads import GRACE_SECONDS, Future, ThreadPool
 
-_SLICES = 8  # of a window, each announced at once
-_PACE = 2  # slices of the next window for each of this one, so that the last is let go in time
-_REST_BYTES = 2**28  # passed over, once a window was found to be in memory
-_WASTE_BYTES = 2**16  # read for other machines, for each row that this one wants
-
-Expect = Callable[[Index, Index, bool], bool]
-
-
-class _Lanes(NamedTuple):
-    """A rank reads `taken` lanes from `first` on, of each `cycle`."""
-
-    first: int
-    taken: int
-    cycle: int
-
-    def among(self, first: int, end: int) -> Index:
-        """A strip is one lane of one window. Strips are numbered through the epoch."""
-        strips = np.arange(first, end, dtype=np.int64)
-        return strips[(strips - self.first) % self.cycle < self.taken]
+_SLICES = 8  # a window is prefetched in this many parts
+_PACE = 2  # slices of the next window per slice of this one, so that it is there in time
+_SKIP_BYTES = 2**28  # assumed to be in memory, once a window was found to be
+_MAX_WASTE_BYTES = 2**16  # read for other machines, per row that this one needs
 
 
-class _Plan(NamedTuple):
-    order: EpochOrder
-    lanes: _Lanes
+class PrefetchPlan(NamedTuple):
+    """Of every `period` lanes, this rank reads `lanes`, starting at `first_lane`."""
+
+    first_lane: int
+    lanes: int
+    period: int
     row_bytes: int
-    stride: int  # positions from one look at the order to the next
-    lets_go: bool  # of finished windows, since the rows cannot all stay in memory
-    chunks: int  # that may be in the making at once
-    is_whole: bool  # whether it covers every source of a mixture
-
-
-class BlockPrefetcher:
-    """The workers of a process share one."""
-
-    def __init__(self, plan: _Plan) -> None:
-        self._plan = plan
-        self._tours: dict[int, _PrefetchState] = {}  # by process, since a fork copies no thread
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BlockPrefetcher, (self._plan,)
+    stride: int  # positions between two looks at the order
+    releases: bool  # whether to evict finished windows, since the data does not fit in memory
+    groups: int  # batch groups that may be in flight
+    is_complete: bool  # whether it covers every source of a mixture
 
     @classmethod
     def create(
-        cls, order: EpochOrder, schedule: Schedule, dataset: Dataset, chunks: int, may_warn: bool
-    ) -> "BlockPrefetcher | None":
-        """None if this machine wants too little of each block, or has no room for the windows."""
-        count, period, row_bytes = schedule.usual_rows, schedule.size, dataset._row_bytes()
-        lanes = _Lanes(schedule.own_first, count, math.gcd(period, order.lanes))
-        wanted = min(count * local_ranks(), period)
-        share = min(wanted / lanes.cycle, 1)  # of the blocks
-        if (share * period / wanted - 1) * row_bytes > _WASTE_BYTES:
+        cls, order: Order, schedule: Schedule, dataset: Dataset, groups: int, may_warn: bool
+    ) -> "PrefetchPlan | None":
+        """None if this machine needs too little of each block, or has no room for the windows."""
+        rows, size, row_bytes = schedule.usual_rows, schedule.size, dataset._row_bytes()
+        period, machine_rows = (
+            math.gcd(size, order.lanes),
+            min(rows * _platform.local_ranks(), size),
+        )
+        share = min(machine_rows / period, 1)  # of the blocks
+        if (share * size / machine_rows - 1) * row_bytes > _MAX_WASTE_BYTES:
             return None
-        shuffles, memory = [draws.blocks for draws in order.draws(0, 0)], available_memory()
-        needed = sum(min(one.windows, 2) * one.window for one in shuffles) * row_bytes * share
-        window = max(one.window for one in shuffles)
+        spans, memory = order.windows(0, 0), _platform.available_memory()
+        two_windows = sum(min(one.blocks.window_count, 2) * one.blocks.window for one in spans)
+        needed, window = two_windows * row_bytes * share, max(one.blocks.window for one in spans)
         if needed <= memory:
-            lets_go = not can_stay_cached(len(dataset) * row_bytes, memory)
-            counts = order.inputs.shares.counts if order.inputs.shares else (1,)
+            counts = [one.share for one in spans]
             # A source gets through its window only as fast as its share of the positions.
-            stride = max(window * sum(counts) // max(counts) // _SLICES, 1)
-            is_whole = len(shuffles) == len(counts) - counts.count(0)
-            return cls(_Plan(order, lanes, row_bytes, stride, lets_go, chunks, is_whole))
+            stride = max(window * schedule.length // max(counts) // _SLICES, 1)
+            releases = not _platform.fits_in_page_cache(len(dataset) * row_bytes)
+            lanes, is_complete = (schedule.own_first, rows, period), sum(counts) == schedule.length
+            return cls(*lanes, row_bytes, stride, releases, groups, is_complete)
         if may_warn:
             warnings.warn(
                 f'shuffle="block" keeps two windows in the page cache, {size_text(needed)} here, '
@@ -92,110 +71,104 @@ class BlockPrefetcher:
             )
         return None
 
-    def announce(self, first: int, last: int, expect: Expect) -> bool:
-        """Waits for the windows of these positions, and goes on with the next in the background.
-
-        Returns False if one of them was passed over, so that the read must look after itself.
-        """
-        if (tour := self._tours.get(os.getpid())) is None:
-            tour = self._tours.setdefault(os.getpid(), _PrefetchState(self._plan, expect))
-        return tour.advance(first, last)
-
-    def stop(self) -> None:
-        if tour := self._tours.pop(os.getpid(), None):
-            tour.backlog.cancel()
-
 
 @dataclass
 class _Window:
-    draws: Draws
+    span: WindowSpan
     number: int
-    is_passed_over: bool
-    is_cold: bool | None = None  # going by the first slice that is looked at: a fair sample
-    slices: int = 0  # that are announced, or in the backlog
-    ticket: int = 0
+    is_skipped: bool
+    is_cold: bool | None = None  # judged by its first slice, which is a fair sample
+    slices: list[Future[None]] = field(default_factory=list)  # that have been submitted
 
 
 @dataclass
-class _Progress:
-    """Through one source. Its windows go by their cycle and number."""
+class _SourceState:
+    """A source's windows are keyed by (cycle, number)."""
 
-    oldest: tuple[int, int]  # that is not over
+    oldest: tuple[int, int]  # that is still in use
     windows: dict[tuple[int, int], _Window] = field(default_factory=dict)
-    rest: int = 0  # bytes still to be passed over
+    skip_bytes: int = 0
 
 
-class _PrefetchState:
-    """What one process has announced so far."""
+class BlockPrefetcher:
+    """For one pass in one process. Its worker threads share it."""
 
-    def __init__(self, plan: _Plan, expect: Expect) -> None:
-        self._plan, self._expect = plan, expect
-        self.backlog, self._lock = Backlog(), threading.Lock()
-        self._progress: dict[int, _Progress] = {}  # by source
-        self._settled = range(0), False  # positions that need no other look, and the answer
+    def __init__(self, plan: PrefetchPlan, order: Order, dataset: Dataset) -> None:
+        self._plan, self._order, self._dataset = plan, order, dataset
+        self._pool, self._lock = ThreadPool(1, "ladle-prefetch"), threading.Lock()
+        self._sources: dict[int, _SourceState] = {}
+        self._settled = range(0), False  # positions that need no more work, and their answer
 
     def advance(self, first: int, last: int) -> bool:
-        positions, is_announced = self._settled
+        """Prefetch the windows of these positions, and start on the next in the background.
+
+        Returns False if any was skipped, so that the read still needs its own read-ahead.
+        """
+        positions, is_prefetched = self._settled
         if first in positions and last in positions:
-            return is_announced
-        order, stride = self._plan.order, self._plan.stride
-        positions = range(first, last - last % stride + stride)
-        # Other workers may still be reading from here on.
-        oldest = max(first - self._plan.chunks * (last + 1 - first), 0)
+            return is_prefetched
+        plan = self._plan
+        positions = range(first, last - last % plan.stride + plan.stride)
+        oldest = max(first - plan.groups * (last + 1 - first), 0)  # that other workers may need
         with self._lock:
-            for draws in order.draws(oldest, oldest):
-                self._let_go_before(draws)
-            sources = order.draws(first, positions[-1])
-            needed = [self._announced(one, n, _SLICES) for one in sources for n in one.windows]
-        self.backlog.wait(max(window.ticket for window in needed))
+            for span in self._order.windows(oldest, oldest):
+                self._release_before(span)
+            spans = self._order.windows(first, positions[-1])
+            needed = [self._submit(span, n, _SLICES) for span in spans for n in span.windows]
+        for window in needed:
+            for future in window.slices[-1:]:
+                future.wait()  # an error is ignored, since reading the rows will raise it too
         with self._lock:
-            for draws in sources:
-                self._look_ahead(draws)
-        is_announced = self._plan.is_whole and not any(window.is_passed_over for window in needed)
-        self._settled = positions, is_announced
-        return is_announced
+            for span in spans:
+                blocks, number = span.blocks, span.windows.stop
+                if number < blocks.window_count:
+                    done = (span.first - (number - 1) * blocks.window) * _SLICES // blocks.window
+                    self._submit(span, number, min(_PACE * max(done + 1, 1), _SLICES))
+        is_prefetched = plan.is_complete and not any(window.is_skipped for window in needed)
+        self._settled = positions, is_prefetched
+        return is_prefetched
 
-    def _look_ahead(self, draws: Draws) -> None:
-        blocks, number = draws.blocks, draws.windows.stop
-        if number < blocks.windows:
-            done = (draws.first - (number - 1) * blocks.window) * _SLICES // blocks.window
-            self._announced(draws, number, min(_PACE * max(done + 1, 1), _SLICES))
+    def shutdown(self) -> None:
+        self._pool.shutdown(time.monotonic() + GRACE_SECONDS / 2)
 
-    def _let_go_before(self, draws: Draws) -> None:
-        oldest = draws.cycle, draws.windows.start
-        progress = self._progress.setdefault(draws.source, _Progress(oldest))
-        progress.oldest = max(progress.oldest, oldest)
-        for window in [progress.windows.pop(key) for key in [*progress.windows] if key < oldest]:
-            # A new cycle's first window may have some of the same rows.
-            is_spent = window.draws.cycle == draws.cycle and not window.is_passed_over
-            if self._plan.lets_go and is_spent:
-                self.backlog.add(functools.partial(self._tell, window, range(_SLICES), False))
+    def _release_before(self, span: WindowSpan) -> None:
+        oldest = span.cycle, span.windows.start
+        source = self._sources.setdefault(span.source, _SourceState(oldest))
+        source.oldest = max(source.oldest, oldest)
+        for window in [source.windows.pop(key) for key in [*source.windows] if key < oldest]:
+            # The first window of a new cycle may have some of the same rows.
+            if self._plan.releases and window.span.cycle == span.cycle and not window.is_skipped:
+                self._pool.submit(self._apply, window, 0, _SLICES, lambda one, r: one.release(r))
 
-    def _announced(self, draws: Draws, number: int, slices: int) -> _Window:
-        key, progress = (draws.cycle, number), self._progress[draws.source]
-        if key < progress.oldest:  # a slow worker asks for it
-            return _Window(draws, number, True)
-        if (window := progress.windows.get(key)) is None:
-            progress.rest -= draws.blocks.window * self._plan.row_bytes
-            window = progress.windows[key] = _Window(draws, number, progress.rest > 0)
-        while window.slices < slices and not window.is_passed_over and window.is_cold is not False:
-            window.ticket = self.backlog.add(functools.partial(self._look, window, window.slices))
-            window.slices += 1
+    def _submit(self, span: WindowSpan, number: int, slices: int) -> _Window:
+        key, source = (span.cycle, number), self._sources[span.source]
+        if key < source.oldest:  # a slow worker asks for it
+            return _Window(span, number, True)
+        if (window := source.windows.get(key)) is None:
+            source.skip_bytes -= span.blocks.window * self._plan.row_bytes
+            window = source.windows[key] = _Window(span, number, source.skip_bytes > 0)
+        while len(window.slices) < slices and not window.is_skipped and window.is_cold is not False:
+            window.slices.append(self._pool.submit(self._prefetch, window, len(window.slices)))
         return window
 
-    def _look(self, window: _Window, place: int) -> None:
+    def _prefetch(self, window: _Window, part: int) -> None:
         if window.is_cold is not False:
-            is_cold = self._tell(window, range(place, place + 1), True)
+            is_cold = self._apply(window, part, part + 1, lambda one, r: one.prefetch(r))
             if window.is_cold is None and is_cold is not None:
                 window.is_cold = is_cold
-                self._progress[window.draws.source].rest = 0 if is_cold else _REST_BYTES
+                self._sources[window.span.source].skip_bytes = 0 if is_cold else _SKIP_BYTES
 
-    def _tell(self, window: _Window, slices: range, wanted: bool) -> bool | None:
-        """Returns whether any block was missing, or None if this rank reads none of them."""
-        blocks = window.draws.blocks
-        base = window.number * blocks.lanes
-        first, end = (base + blocks.lanes * at // _SLICES for at in (slices.start, slices.stop))
-        if not len(strips := self._plan.lanes.among(first, end)):
+    def _apply(
+        self, window: _Window, first: int, end: int, call: Callable[[Reader, Ranges], object]
+    ) -> bool | None:
+        """Calls each reader with this rank's blocks in these slices. None if there are none."""
+        plan, blocks, dataset = self._plan, window.span.blocks, self._dataset
+        lanes = np.arange(blocks.lanes * first // _SLICES, blocks.lanes * end // _SLICES)
+        turns = window.number * blocks.lanes + lanes - plan.first_lane
+        if not len(lanes := lanes[turns % plan.period < plan.lanes]):
             return None
-        firsts, lengths = blocks.runs(window.number, strips - base)
-        return self._expect(firsts + window.draws.first_row, lengths, wanted)
+        with delaying_forks(is_urgent=True):
+            firsts, lengths = blocks.runs(window.number, lanes)
+            rows = runs_of(dataset._rows, Runs(firsts + window.span.first_row, lengths))
+            results = [call(*each) for each in dataset._columns.byte_ranges(rows)]
+        return any(results)

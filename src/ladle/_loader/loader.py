@@ -6,25 +6,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from time import perf_counter
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from ladle._arguments import checked_choice, checked_int
 from ladle._arrays import Batch
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.mixture import Mixture
 from ladle._errors import count_text
-from ladle._loader.block_prefetch import BlockPrefetcher
+from ladle._loader.block_prefetch import PrefetchPlan
 from ladle._loader.buffers import BufferPool
-from ladle._loader.cursor import Cursor
-from ladle._loader.fetching import BatchGroup, Fetcher, group_bytes
-from ladle._loader.ordering import Ordering
+from ladle._loader.cursor import Cursor, Stats
+from ladle._loader.dataloader_arguments import explain_dataloader_arguments
+from ladle._loader.fetching import BatchGroup, Fetcher, PassConfig, group_bytes
+from ladle._loader.ordering import Loadable, Ordering
 from ladle._loader.output import OutputConverter
 from ladle._loader.prefetch import prefetch
 from ladle._loader.ranks import find_ranks
-from ladle._loader.stats import Stats
-from ladle._loader.workers.config import WorkerConfig
-from ladle._order.epoch import ROW_KEYS, SEED, EpochOrder
-from ladle._order.schedule import LAST_BATCH_MODES, START, Position, Schedule
+from ladle._loader.workers import WorkerConfig
+from ladle._loader.workers.threads import ThreadWorkers
+from ladle._order.epoch import ROW_KEYS, SEED
+from ladle._order.schedule import START, LastBatch, Position, Schedule
 from ladle._transforms import draws
 from ladle._transforms.pipeline import Pipeline, Transform
 
@@ -65,6 +66,7 @@ class Loader:
 
     batch_sampler = None  # Lightning reads it from any validation loader that has a sampler
 
+    @explain_dataloader_arguments
     def __init__(
         self,
         dataset: Dataset | Mixture,
@@ -76,18 +78,15 @@ class Loader:
         window_size: int | None = None,
         bucket_by: str | None = None,
         seed: int = 0,
-        last_batch: str = "keep",
+        last_batch: LastBatch = "keep",
         rank: int | None = None,
         world_size: int | None = None,
         accumulate: int = 1,
         transform: Transform | Sequence[Transform] | None = None,
         workers: int | None = None,
-        executor: str | Executor | None = None,
+        executor: Literal["thread", "process"] | Executor | None = None,
     ) -> None:
-        self._given, shares = dataset, None
-        if isinstance(dataset, Mixture):
-            shares, dataset = dataset._shares, dataset._dataset
-        self._dataset = _checked_dataset(dataset)
+        self._data, self._dataset = dataset, _checked_dataset(dataset)
         self._is_global = global_batch_size is not None
         if self._is_global == (batch_size is not None):
             raise ValueError("Give either batch_size (rows a rank) or global_batch_size.")
@@ -96,19 +95,19 @@ class Loader:
             self._size_name, global_batch_size if self._is_global else batch_size, 1
         )
         sizes = block_size, window_size
-        self._ordering = Ordering(dataset, shares, shuffle, seed, sizes, bucket_by)
-        self._last_batch = checked_choice("last_batch", last_batch, LAST_BATCH_MODES)
+        self._ordering = Ordering(dataset, shuffle, seed, sizes, bucket_by)
+        self._last_batch = checked_choice("last_batch", last_batch, get_args(LastBatch))
         self._rank = None if rank is None else checked_int("rank", rank, 0)
         self._world_size = None if world_size is None else checked_int("world_size", world_size, 1)
         if rank is not None or world_size is not None:
             find_ranks(self._rank, self._world_size)
         self._accumulate = checked_int("accumulate", accumulate, 1)
         self._pipeline = Pipeline(transform, dataset.fields)
-        traits = dataset._source.traits
+        traits = self._dataset._columns.traits
         self._worker_config = WorkerConfig(workers, executor, traits.is_wrapped)
         self._buffers = BufferPool(self._spare_bytes())
         is_random = bool(shuffle) or traits.is_random or not self._pipeline.is_empty
-        self._cursor = Cursor(len(self._given), is_random)
+        self._cursor = Cursor(len(self._data), is_random)
         self._has_begun = False
 
     def __copy__(self) -> "Loader":
@@ -121,7 +120,7 @@ class Loader:
 
     @property
     def dataset(self) -> Dataset | Mixture:
-        return self._given
+        return self._data
 
     @property
     def epoch(self) -> int:
@@ -146,15 +145,19 @@ class Loader:
         return self._schedule().steps
 
     def __repr__(self) -> str:
-        schedule, (length, seed, order, *_) = self._schedule(), self._ordering.inputs
+        schedule, length, (order, seed, _) = (
+            self._schedule(),
+            len(self._data),
+            self._ordering.config,
+        )
         shuffle = order if isinstance(order, bool) else "block"
         rank, world_size = find_ranks(self._rank, self._world_size)
         return (
             f"<{type(self).__module__}.{type(self).__name__}: {count_text(schedule.steps, 'step')} "
             f"over {count_text(length, 'row')}, {self._size_name}={self._size}, "
             f"shuffle={shuffle!r}, seed={seed}, last_batch={self._last_batch!r}, "
-            f"workers={self._worker_config.workers}; rank {rank} of {world_size}, epoch {self.epoch}, "
-            f"step {self.step}>"
+            f"workers={self._worker_config.workers}; rank {rank} of {world_size}, "
+            f"epoch {self.epoch}, step {self.step}>"
         )
 
     def set_epoch(self, epoch: int) -> None:
@@ -164,17 +167,20 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so that the epoch and the ranks are settled at the first next().
         asked = perf_counter()
-        self._dataset._check()
+        self._dataset._check_unchanged()
         cursor, converter = self._cursor, self._converter()
         run = cursor.begin(self._begin)
         stats = run.stats
         try:
-            fetcher = self._with_prefetcher(self._fetcher(run.epoch, run.schedule, converter))
-            with closing(
-                prefetch(lambda: self._worker_config.backend(fetcher, converter))
-            ) as chunks:
-                for chunk in chunks:
-                    for batch in _delivered(chunk, converter):
+            config = self._pass_config(run.epoch, run.schedule)
+
+            def start_workers() -> ThreadWorkers:
+                fetcher = Fetcher(self._data, self._pipeline, converter.allocate, config)
+                return self._worker_config.start(fetcher, converter)
+
+            with closing(prefetch(start_workers)) as groups:
+                for group in groups:
+                    for batch in _delivered(group, converter):
                         cursor.note_delivery(run)
                         stats.batches += 1
                         given = perf_counter()
@@ -182,8 +188,8 @@ class Loader:
                         yield batch
                         asked = perf_counter()
                         stats.worked += asked - given
-                    if chunk.error is not None:
-                        raise chunk.error
+                    if group.error is not None:
+                        raise group.error
         finally:
             cursor.end(run)
 
@@ -204,8 +210,10 @@ class Loader:
             self._cursor.note_indexed(step, schedule.steps)
         epoch = self.epoch if epoch is None else checked_int("epoch", epoch, 0)
         converter = self._converter()
-        chunk = self._fetcher(epoch, schedule, converter).fetch(range(step, step + 1))
-        return next(_delivered(chunk._replace(batches=converter.prepare(chunk.batches)), converter))
+        config = PassConfig(self._ordering.config, epoch, schedule)
+        fetcher = Fetcher(self._data, self._pipeline, converter.allocate, config)
+        group = fetcher.fetch(range(step, step + 1))
+        return next(_delivered(group._replace(batches=converter.prepare(group.batches)), converter))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, after the batches delivered so far. The same on every rank."""
@@ -221,7 +229,7 @@ class Loader:
     def _schedule(self, start: Position = START) -> Schedule:
         rank, world_size = find_ranks(self._rank, self._world_size)
         size = self._size if self._is_global else self._size * world_size
-        length = self._ordering.inputs.length
+        length = len(self._data)
         return Schedule(length, size, self._last_batch, self._accumulate, rank, world_size, start)
 
     def _begin(self, start: Position) -> Schedule:
@@ -229,30 +237,25 @@ class Loader:
         self._ordering.begin(start, schedule.size)
         return schedule
 
-    def _with_prefetcher(self, fetcher: Fetcher) -> Fetcher:
-        prefetcher, chunks = None, self._worker_config.max_groups
+    def _pass_config(self, epoch: int, schedule: Schedule) -> PassConfig:
+        config, plan, groups = self._ordering.config, None, self._worker_config.max_groups
         if self._ordering.is_sequential:
-            prefetcher = BlockPrefetcher.create(
-                fetcher.order, fetcher.schedule, self._dataset, chunks, not self._has_begun
-            )
+            order = config.build(self._data, epoch, schedule.size)
+            plan = PrefetchPlan.create(order, schedule, self._dataset, groups, not self._has_begun)
         self._has_begun = True
-        return fetcher._replace(prefetcher=prefetcher, name=uuid.uuid4().hex)
+        return PassConfig(config, epoch, schedule, plan, uuid.uuid4().hex)
 
     def _spare_bytes(self) -> int:
         """What a pass has in use at once, and an eighth for the rounding of its sizes."""
         return self._worker_config.max_groups * group_bytes(self._pipeline, self._size) * 9 // 8
 
-    def _fetcher(self, epoch: int, schedule: Schedule, converter: OutputConverter) -> Fetcher:
-        order = EpochOrder(self._ordering.inputs, epoch, schedule.size)
-        return Fetcher(self._dataset, self._pipeline, order, schedule, converter.allocate)
-
     def _converter(self) -> OutputConverter:
         return OutputConverter(self._buffers)
 
 
-def _delivered(chunk: BatchGroup, converter: OutputConverter) -> Iterator[Batch]:
-    batches = converter.deliver(chunk.batches)
-    return map(_with_draws, batches, chunk.draws) if chunk.draws else batches
+def _delivered(group: BatchGroup, converter: OutputConverter) -> Iterator[Batch]:
+    batches = converter.deliver(group.batches)
+    return map(_with_draws, batches, group.draws) if group.draws else batches
 
 
 def _with_draws(batch: Batch, taken: draws.Counts) -> Batch:
@@ -262,7 +265,7 @@ def _with_draws(batch: Batch, taken: draws.Counts) -> Batch:
 
 
 def _checked_dataset(dataset: Any) -> Dataset:
-    if not isinstance(dataset, Dataset):
+    if not isinstance(dataset, Loadable):
         raise TypeError(
             f"Loader takes a ladle dataset, not {type(dataset).__name__}. ladle.wrap makes one of "
             "anything with len() and [i]."
@@ -274,4 +277,4 @@ def _checked_dataset(dataset: Any) -> Dataset:
             f"The field {taken[0]!r} has the name of a key that the loader adds to each batch. "
             f"Rename it: ladle.open(..., fields={{{taken[0][1:]!r}: {taken[0]!r}, ...}})."
         )
-    return dataset
+    return dataset._dataset

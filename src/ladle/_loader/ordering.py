@@ -1,48 +1,72 @@
-"""A loader's arguments that decide the order, and what a resume may change about them."""
+"""The arguments that decide a loader's order, and what a resume may change about them."""
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ladle._arguments import checked_int, checked_seed
+from ladle._arrays import Array, Index
 from ladle._columns.fields import length_name
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.mixture import Mixture
 from ladle._loader import state as state_format
 from ladle._order.blocks import BlockSizes
-from ladle._order.epoch import OrderInputs, Shares
+from ladle._order.buckets import BucketOrder
+from ladle._order.epoch import Shuffle
+from ladle._order.order import Order
 from ladle._order.schedule import Position
+from ladle._permutation import Purpose, derive_key
+from ladle._rowmaps import is_scattered
+
+Loadable = Dataset | Mixture
+
+
+class OrderConfig(NamedTuple):
+    shuffle: Shuffle
+    seed: int
+    bucket_by: str | None  # an integer field
+
+    def build(self, data: Loadable, epoch: int, global_batch_size: int) -> Order:
+        order = data._order(self.shuffle, self.seed, epoch)
+        if (name := self.bucket_by) is None:
+            return order
+
+        def lengths_of(index: Index) -> Array:
+            # These seeds are the same on all ranks, so that all sort a wrapped dataset alike.
+            return np.asarray(data._dataset._read(index, [name], seeds=index)[name])
+
+        key = derive_key(Purpose.BUCKETS, self.seed, epoch) if self.shuffle else None
+        return BucketOrder(order, len(data), global_batch_size, key, name, lengths_of)
+
+    def fingerprint(self, data: Loadable) -> dict[str, Any]:
+        return {"length": len(data), "seed": self.seed, **self.build(data, 0, 1).fingerprint()}
 
 
 class Ordering:
     def __init__(
-        self,
-        dataset: Dataset,
-        shares: Shares | None,
-        shuffle: Any,
-        seed: Any,
-        sizes: tuple[Any, Any],
-        bucket_by: Any,
+        self, data: Loadable, shuffle: Any, seed: Any, sizes: tuple[Any, Any], bucket_by: Any
     ) -> None:
+        self._data = data
         self._given = {
             name: checked_int(name, size, 1)
             for name, size in zip(BlockSizes._fields, sizes, strict=True)
             if size is not None
         }
-        self.is_sequential = False  # whether blocks of the order lie together in the files
+        self.is_sequential = False  # whether the order's blocks are contiguous in the files
         if isinstance(shuffle, str) and shuffle == "block":
-            shuffle = self._block_sizes(dataset, max(shares.lengths) if shares else len(dataset))
+            shuffle = self._block_sizes(data._dataset, data._longest_source)
         elif not isinstance(shuffle, bool | np.bool_):
             raise ValueError(f'shuffle must be True, False or "block", not {shuffle!r}.')
         elif self._given:
             raise ValueError(f'{next(iter(self._given))} applies only to shuffle="block".')
         else:
             shuffle = bool(shuffle)
-        length = sum(shares.counts) if shares else len(dataset)
-        field = None if bucket_by is None else _length_field(dataset, bucket_by)
-        self.inputs = OrderInputs(length, checked_seed(seed), shuffle, shares, field)
-        self._bucket_rows: int | None = None  # of the pass that the position belongs to
+        field = None if bucket_by is None else _length_field(data._dataset, bucket_by)
+        self.config = OrderConfig(shuffle, checked_seed(seed), field)
+        self._fingerprint = self.config.fingerprint(data)
+        self._bucket_rows: int | None = None  # the global batch size that the position belongs to
 
     def _block_sizes(self, dataset: Dataset, length: int) -> BlockSizes:
         given = map(self._given.get, BlockSizes._fields)
@@ -52,34 +76,38 @@ class Ordering:
                 f"window_size ({sizes.window_size:,} rows) must be at least block_size "
                 f"({sizes.block_size:,} rows)."
             )
-        self.is_sequential = not dataset._is_scattered()
+        self.is_sequential = not is_scattered(dataset._rows)
         if not self.is_sequential and sizes.block_size > 1 and len(dataset) > sizes.window_size:
             warnings.warn(
                 'shuffle="block" cannot make long reads here: the rows of this view lie scattered '
                 'through its files, as after a split by row. Split with by="file", or select '
                 "slices.",
-                stacklevel=4,
+                stacklevel=5,
             )
         return sizes
 
     def state(self, epoch: int, position: Position) -> dict[str, Any]:
-        rows = self._bucket_rows if self._is_inside(position) else None
-        return state_format.encode(self.inputs, epoch, position, rows)
+        state = state_format.encode(self._fingerprint, epoch, position)
+        if self.config.bucket_by is not None:
+            state[state_format.BUCKET_ROWS] = (
+                self._bucket_rows if self._is_inside(position) else None
+            )
+        return state
 
     def load(self, state: Any, global_batch_size: Callable[[], int]) -> tuple[int, Position]:
         """The ranks are looked up only if they matter, since they may not be known yet."""
         state_format.check_version(state)
-        inputs = self.inputs
-        if isinstance(inputs.shuffle, BlockSizes) and state["shuffle"] == "block":
+        config = self.config
+        if isinstance(config.shuffle, BlockSizes) and state["shuffle"] == "block":
             # Sizes left to the defaults follow the state, since the rows may have widened.
-            inputs = inputs._replace(
+            config = config._replace(
                 shuffle=state_format.block_sizes(state)._replace(**self._given)
             )
-        epoch, position = state_format.decode(state, inputs)
+        epoch, position = state_format.decode(state, fingerprint := config.fingerprint(self._data))
         bucket_rows = state.get(state_format.BUCKET_ROWS)
-        if inputs.bucket_by is not None:
+        if config.bucket_by is not None:
             self._refuse_other_buckets(position, bucket_rows, global_batch_size())
-        self.inputs, self._bucket_rows = inputs, bucket_rows
+        self.config, self._fingerprint, self._bucket_rows = config, fingerprint, bucket_rows
         return epoch, position
 
     def begin(self, position: Position, global_batch_size: int) -> None:
@@ -88,10 +116,10 @@ class Ordering:
         self._bucket_rows = global_batch_size
 
     def _is_inside(self, position: Position) -> bool:
-        return 0 < position.rows < self.inputs.length
+        return 0 < position.rows < len(self._data)
 
     def _refuse_other_buckets(self, position: Position, before: Any, now: int) -> None:
-        if self.inputs.bucket_by is not None and self._is_inside(position) and before != now:
+        if self.config.bucket_by is not None and self._is_inside(position) and before != now:
             raise ValueError(
                 f"This state was saved with a global batch size of {before!r}, and it is now "
                 f"{now}. Under bucket_by the order depends on it, so resuming would repeat some "

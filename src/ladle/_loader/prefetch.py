@@ -1,93 +1,87 @@
-"""Keeps a few chunks of batches in flight, and hands them over in order."""
+"""Keeps a few groups of batches in flight, and yields them in order."""
 
 import collections
 import os
 import sys
 from collections.abc import Callable, Generator
 
-from ladle._loader.fetching import BatchGroup
-from ladle._loader.workers.backends import ThreadWorkers
+from ladle._loader.fetching import BatchGroup, batch_bytes
+from ladle._loader.workers.threads import ThreadWorkers
 from ladle._threads import Future
 
 _MAX_GROUP_STEPS = 128
-_GROUP_SECONDS = 0.01  # of computing: enough to make a chunk's own cost small
+_GROUP_SECONDS = 0.01  # of computation: enough to make a group's own overhead small
 
 
 class _GroupSize:
-    """How many steps to fetch at once, going by the chunks so far."""
+    """How many steps to fetch at once, judging by the groups so far."""
 
-    def __init__(self, backend: ThreadWorkers) -> None:
-        self._fetcher, self._is_inline = backend.fetcher, not backend.ahead
+    def __init__(self, workers: ThreadWorkers) -> None:
+        self._config, self._pipeline = workers.fetcher.config, workers.fetcher.pipeline
+        self._is_inline = not workers.in_flight
         self._batches = self._nbytes = 0
         self.steps = 1  # the first batch should not wait for others
 
-    def learn_from(self, chunk: BatchGroup) -> None:
-        self._batches += len(chunk.batches)
-        self._nbytes += chunk.nbytes
-        pipeline = self._fetcher.pipeline
-        batch_bytes = max(self._fetcher.batch_bytes, self._nbytes // self._batches)
-        # Padded batches vary in size, and a chunk that ends early costs a second fetch.
-        fitting = self._fetcher.max_bytes // (batch_bytes * (2 if pipeline.is_ragged else 1))
-        most = min(max(fitting, 1), _MAX_GROUP_STEPS)
-        if not chunk.computing_seconds:
-            self.steps = most
-        elif not self._is_inline or pipeline.is_all_fused:  # inline, transforms stay lazy
-            # Cheap work shares a chunk. Slow work is spread over the workers.
-            affordable = _GROUP_SECONDS * len(chunk.batches) / chunk.computing_seconds
-            self.steps = min(1 << (max(int(affordable), 1).bit_length() - 1), 4 * self.steps, most)
+    def update(self, group: BatchGroup) -> None:
+        self._batches += len(group.batches)
+        self._nbytes += group.nbytes
+        config, pipeline = self._config, self._pipeline
+        size = max(batch_bytes(pipeline, config.schedule.usual_rows), self._nbytes // self._batches)
+        # Padded batches vary in size, and a group that ends early costs a second fetch.
+        fitting = config.max_bytes // (size * (2 if pipeline.is_ragged else 1))
+        limit = min(max(fitting, 1), _MAX_GROUP_STEPS)
+        if not group.compute_seconds:
+            self.steps = limit
+        elif not self._is_inline or pipeline.is_all_fused:  # inline transforms stay lazy
+            # Cheap batches share a group. Slow ones are spread over the workers.
+            affordable = max(int(_GROUP_SECONDS * len(group.batches) / group.compute_seconds), 1)
+            self.steps = min(1 << (affordable.bit_length() - 1), 4 * self.steps, limit)
 
 
 def prefetch(start_workers: Callable[[], ThreadWorkers]) -> Generator[BatchGroup, None, None]:
-    """The rest of the crew's schedule. Closing the generator ends its threads."""
-    backend = start_workers()
+    """The remaining steps of a pass. Closing the generator ends its threads."""
+    workers = start_workers()
     is_finalizing = sys.is_finalizing  # by then the threads have ended, and globals may be gone
-    schedule, size, is_shut_down = backend.fetcher.schedule, _GroupSize(backend), False
+    schedule, size, is_shut_down = workers.fetcher.config.schedule, _GroupSize(workers), False
     pending: collections.deque[tuple[range, Future[BatchGroup]]] = collections.deque()
     delivered = submitted = schedule.first_step
 
     def steps_from(first: int) -> range:
-        # The last step is a chunk by itself, so that the files are checked just before it.
+        # The last step is a group by itself, so that the files are checked just before it.
         return range(first, max(min(first + size.steps, schedule.steps - 1), first + 1))
 
     def top_up() -> None:
         nonlocal submitted
-        while submitted < schedule.steps and len(pending) < backend.ahead:
+        while submitted < schedule.steps and len(pending) < workers.in_flight:
             steps = steps_from(submitted)
-            pending.append((steps, backend.submit(steps)))
+            pending.append((steps, workers.submit(steps)))
             submitted = steps.stop
 
     try:
         while delivered < schedule.steps:
-            if backend.process != os.getpid():  # a fork copies the promises, but not their threads
-                backend, submitted = start_workers(), delivered
+            if workers.process != os.getpid():  # a fork copies the futures, but not their threads
+                workers, submitted = start_workers(), delivered
                 pending.clear()
-            if backend.ahead:
+            if workers.in_flight:
                 top_up()
                 steps, future = pending.popleft()
-                chunk = future.result()
-                if (rest := steps[len(chunk.batches) :]) and chunk.error is None:
-                    pending.appendleft((rest, backend.submit(rest)))
+                group = future.result()
+                if (rest := steps[len(group.batches) :]) and group.error is None:
+                    pending.appendleft((rest, workers.submit(rest)))
             else:
-                chunk = backend.make(steps_from(delivered))
-            delivered += len(chunk.batches)
-            size.learn_from(chunk)
+                group = workers.fetch(steps_from(delivered))
+            delivered += len(group.batches)
+            size.update(group)
             if delivered == schedule.steps:
-                # Lightning, for one, takes the last batch and never asks for another.
+                # Not after the yield: Lightning takes the last batch and never asks for another.
                 is_shut_down = True
-                backend.shutdown()
-                backend.check()
-            elif chunk.error is None:
+                workers.shutdown()
+                workers.check_unchanged()
+            elif group.error is None:
                 top_up()
-                if (
-                    backend.converter.starts_early
-                    and pending
-                    and (following := pending[0][1].peek())
-                ):
-                    backend.converter.start(chunk.batches, following.batches)
-            yield chunk
+                if pending and (following := pending[0][1].value):
+                    workers.converter.start(group.batches, following.batches)
+            yield group
     finally:
-        if not is_finalizing() and backend.process == os.getpid():
-            if not is_shut_down:
-                backend.shutdown()
-            if backend.fetcher.prefetcher is not None:
-                backend.fetcher.prefetcher.stop()
+        if not is_finalizing() and workers.process == os.getpid() and not is_shut_down:
+            workers.shutdown()

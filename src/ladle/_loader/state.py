@@ -1,11 +1,9 @@
 """Loader state as JSON primitives. A stored format: see docs/formats.md."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 from ladle._order.blocks import BlockSizes
-from ladle._order.epoch import OrderInputs
 from ladle._order.schedule import Position
 
 _VERSION = 1
@@ -15,23 +13,8 @@ _SAME = {"length": "data", "mixture": "datasets and weights"}
 BUCKET_ROWS = "global_batch_size"
 
 
-def _fingerprint(inputs: OrderInputs) -> dict[str, Any]:
-    keys: dict[str, Any] = {"length": inputs.length, "seed": inputs.seed, "shuffle": inputs.shuffle}
-    if isinstance(inputs.shuffle, BlockSizes):
-        keys |= {"shuffle": "block", **inputs.shuffle._asdict()}
-    if inputs.shares is not None:
-        numbers = " ".join(map(str, (*inputs.shares.lengths, *inputs.shares.counts)))
-        keys["mixture"] = hashlib.sha256(numbers.encode()).hexdigest()[:16]
-    if inputs.bucket_by is not None:
-        keys["bucket_by"] = inputs.bucket_by
-    return keys
-
-
-def encode(
-    inputs: OrderInputs, epoch: int, position: Position, global_batch_size: int | None
-) -> dict[str, Any]:
-    state = {"version": _VERSION, "epoch": epoch, **position._asdict(), **_fingerprint(inputs)}
-    return state if inputs.bucket_by is None else state | {BUCKET_ROWS: global_batch_size}
+def encode(fingerprint: Mapping[str, Any], epoch: int, position: Position) -> dict[str, Any]:
+    return {"version": _VERSION, "epoch": epoch, **position._asdict(), **fingerprint}
 
 
 def check_version(state: Any) -> None:
@@ -55,8 +38,7 @@ def block_sizes(state: Mapping[str, Any]) -> BlockSizes:
     return BlockSizes(block, window)
 
 
-def decode(state: Mapping[str, Any], inputs: OrderInputs) -> tuple[int, Position]:
-    fingerprint = _fingerprint(inputs)
+def decode(state: Mapping[str, Any], fingerprint: Mapping[str, Any]) -> tuple[int, Position]:
     for name in _INPUTS:
         theirs, ours = state.get(name), fingerprint.get(name)
         if theirs != ours:
@@ -67,10 +49,10 @@ def decode(state: Mapping[str, Any], inputs: OrderInputs) -> tuple[int, Position
             )
     epoch, rows, window_rows = numbers = state["epoch"], state["rows"], state["window_rows"]
     if any(type(number) is not int or number < 0 for number in numbers) or not (
-        window_rows <= rows <= inputs.length
+        window_rows <= rows <= state["length"]
     ):
         raise ValueError(
             f"This state is damaged: epoch {epoch!r}, rows {rows!r} and window_rows "
-            f"{window_rows!r} are no place in {inputs.length:,} rows."
+            f"{window_rows!r} are no place in {state['length']:,} rows."
         )
     return epoch, Position(rows, window_rows)

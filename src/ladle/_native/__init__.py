@@ -1,21 +1,22 @@
-"""Kernels over plain buffers: the compiled ones where they were built, else their NumPy twins."""
+"""Kernels over plain buffers: the C extension where it was built, else its NumPy fallback."""
 
 import os
 import warnings
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from ladle._arrays import Index
 from ladle._native import fallback
 
-if TYPE_CHECKING:
-    from ladle._native import _kernel as kernel
-elif os.environ.get("LADLE_KERNEL") == "numpy":
-    kernel = fallback
+if TYPE_CHECKING or os.environ.get("LADLE_KERNEL") == "numpy":
+    from ladle._native import fallback as kernel
 else:
     try:
         import ladle._native._kernel as kernel
     except ImportError as error:
         warnings.warn(
-            f"ladle's C kernel is not available ({error}), so its NumPy twin runs instead: the "
+            f"ladle's C kernel is not available ({error}), so its NumPy fallback runs instead: the "
             "same batches, many times slower. Install a C compiler and reinstall ladle.",
             RuntimeWarning,
             stacklevel=2,
@@ -24,4 +25,11 @@ else:
 
 KERNEL_NAME = "numpy" if kernel is fallback else "native"
 
-__all__ = ["KERNEL_NAME", "kernel"]
+__all__ = ["KERNEL_NAME", "kernel", "locate"]
+
+
+def locate(starts: Index, index: Index) -> Index:
+    """For each row, the s for which starts[s] <= row < starts[s + 1]."""
+    found = np.empty(len(index), np.int64)
+    kernel.locate(starts[:-1], index, found)
+    return found

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ladle._arrays import Array, Index
-from ladle._grouping import groups
+from ladle import _platform
+from ladle._arrays import Array, Index, groups
 
 # How a file is checked for changes: the last number of its stamp.
 CHECK_ALL, CHECK_SIZE, CHECK_ALWAYS = range(3)
@@ -19,7 +19,6 @@ _ROUNDS = 8
 _FEW_FILES = 8  # up to here, every read is followed by a sweep
 _SHORT = 1024  # a mixture's sources up to this length are shuffled like a deck of cards
 _SMALL_READ = 1024  # a larger buffer would read pages that are not wanted
-_ADVICE = 2**17
 _LOW_32 = np.uint64(0xFFFFFFFF)
 
 # A file's number or one of these two, and errno (0: the file changed).
@@ -274,7 +273,7 @@ def gather(
     """Copy the rows `index` of each column.
 
     Segment s is (file, offset, stride), and holds the rows from starts[s] up to starts[s + 1]. If
-    `detect_cold`, it may give up with COLD on finding that it waits for a disk, as the twin never does.
+    `detect_cold`, the C kernel gives up with COLD if it finds itself waiting for a disk.
     """
     for starts, segments, row_bytes, out, *field_ops in columns:
         if not row_bytes or not len(index):
@@ -320,7 +319,7 @@ def _apply_ops(ops: KernelOps, rows: Array) -> Array:
 
 
 def copy(files: Any, ranges: Index, out: Array, detect_cold: bool, /) -> ReadFailure | None:
-    """Fill `out` from ranges of (file, offset, bytes, place in `out`). `detect_cold` is as in gather."""
+    """Fill `out` from ranges of (file, offset, size, offset in `out`)."""
     target = out.reshape(-1).view(np.uint8)
     for file, own in _by_file(ranges):
         if not _are_inside(files, file, own).all() or not (
@@ -341,13 +340,10 @@ def advise(files: Any, ranges: Index, wanted: bool, /) -> None:
     """
     for file, own in _by_file(ranges):
         own = own[_are_inside(files, file, own)]
-        if len(own) and isinstance(files.sources[file], bytes) and hasattr(os, "posix_fadvise"):
+        if len(own) and isinstance(files.sources[file], bytes):
             with contextlib.suppress(OSError), open(files.sources[file], "rb") as stream:
                 for _, offset, size, _ in own.tolist():
-                    step = _ADVICE if wanted else size + 1
-                    advice = os.POSIX_FADV_WILLNEED if wanted else os.POSIX_FADV_DONTNEED
-                    for at in range(offset, offset + size, step):
-                        os.posix_fadvise(stream.fileno(), at, min(step, offset + size - at), advice)
+                    _platform.advise(stream.fileno(), offset, size, wanted)
 
 
 def load_huge_pages(files: Any, extents: Index, /) -> None:

@@ -8,14 +8,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ladle._arguments import checked_int, wanted_fields
-from ladle._dataset.arrays import ArraySource
+from ladle._columns.column_set import ColumnSet
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.ragged import RaggedSource
-from ladle._formats.raw import OpenOptions
+from ladle._formats.format import OpenOptions
 from ladle._opening import ragged
 from ladle._opening.builder import ColumnBuilder, Wanted
 from ladle._opening.specs import Spec
-from ladle._storage.files import FileSet
 
 
 def open(
@@ -56,7 +54,7 @@ def open(
         raise TypeError(f"mmap must be True or False, not {mmap!r}.")
     wanted, open_options = wanted_fields(fields), checked_options(dtype, shape, row_per_file)
     described = describe(source, wanted, open_options, pad_value, offsets, mmap, storage_options)
-    described.files.table()  # what must be unpacked is unpacked now, not in the first batch
+    described.check_unchanged()  # which unpacks what must be unpacked, ahead of the first batch
     return Dataset(described)
 
 
@@ -68,21 +66,18 @@ def describe(
     offsets: Any = None,
     mmap: bool = True,
     storage_options: Mapping[str, Any] | None = None,
-) -> ArraySource | RaggedSource:
+) -> ColumnSet:
     """Reads headers and, but for the two ends of any offsets, nothing else."""
-    if pad_value is None and offsets is None:
-        builder = ColumnBuilder(open_options, storage_options)
-        columns = builder.columns(source, wanted)
-        return ArraySource(FileSet.of(builder.holders, mmap), columns, builder.classes)
-    if open_options.row_per_file == (offsets is not None):
-        raise ValueError("Rows of unequal length need either row_per_file=True or offsets=.")
-    padding = ragged.Padding(pad_value)
-    builder = ColumnBuilder(
-        open_options._replace(padded=open_options.row_per_file), storage_options, padding.covers
-    )
+    padding, is_ragged = ragged.Padding(pad_value), pad_value is not None or offsets is not None
+    if is_ragged and open_options.row_per_file == (offsets is not None):
+        raise ValueError("Variable-length rows need either row_per_file=True or offsets=.")
+    open_options = open_options._replace(padded=is_ragged and open_options.row_per_file)
+    builder = ColumnBuilder(open_options, storage_options, mmap, padding.covers)
+    if not is_ragged:
+        return ColumnSet(dict(builder.columns(source, wanted)), builder.classes)
     if offsets is None:
-        return ragged.from_files(builder, source, wanted, padding, mmap)
-    return ragged.from_offsets(builder, source, wanted, offsets, padding, mmap)
+        return ragged.from_files(builder, source, wanted, padding)
+    return ragged.from_offsets(builder, source, wanted, offsets, padding)
 
 
 def checked_options(dtype: Any, shape: Any, row_per_file: Any) -> OpenOptions:

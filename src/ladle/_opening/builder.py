@@ -2,25 +2,25 @@
 
 import functools
 import itertools
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ladle._arguments import field_names
-from ladle._arrays import Array
 from ladle._columns.fields import Classes, common_classes
-from ladle._dataset.columns import Column
+from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError, list_text
-from ladle._formats.raw import OpenOptions
-from ladle._opening.listing import Listings, list_files
+from ladle._formats.format import OpenOptions
+from ladle._opening.listing import FileSystem, Listing
 from ladle._opening.pairing import FieldFiles, FileGroups, distinct, refuse_misaligned
-from ladle._opening.remote import Listed, Stores
-from ladle._opening.shards import Shard, pick, read_shard
-from ladle._opening.specs import is_item, items_of, spec_text
-from ladle._opening.stacking import Holders, Stack
+from ladle._opening.shards import Shard, memory_shard, pick, read_shard, split_structured
+from ladle._opening.specs import FileSystems, is_item, items_of, spec_text
+from ladle._opening.stacking import Stack
+from ladle._storage.files import FileSet, Storage
+from ladle._storage.remote.store import CONNECTIONS
 from ladle._storage.remote.urls import Url
+from ladle._threads import parallel_map
 
 Wanted = dict[str, str]  # each new name, with the name in the data
 _MANY_FIELDS, _KEPT_FIELDS = 16, 2**18
@@ -32,26 +32,27 @@ class ColumnBuilder:
     def __init__(
         self,
         open_options: OpenOptions,
-        storage_options: Mapping[str, Any] | None = None,
-        pads: Callable[[str], bool] = lambda name: False,
+        storage_options: Mapping[str, Any] | None,
+        mmap: bool,
+        pads: Callable[[str], bool],
     ) -> None:
-        self.open_options, self._pads, self._stores = open_options, pads, Stores(storage_options)
-        self.holders = Holders()
+        self.open_options, self._pads, self.files = open_options, pads, FileSet(mmap)
+        self._systems = FileSystems(storage_options)
+        self._numbers: dict[int, tuple[int, Storage]] = {}
         self.classes: Classes | None = None
-        self.unequal: set[str] = set()  # fields whose column has a segment for each row
+        self.ragged: set[str] = set()  # fields whose column has a segment for each row
         self.sides: list[FieldFiles] = []  # of every call to `columns`
         # Many fields may name one archive, whose directory is as long as there are fields.
         self._archives: dict[tuple[object, ...], Shard] = {}
-        self._listings: Listings = {}
 
     def columns(
         self, source: Any, wanted: Wanted | None, are_offsets: bool = False
-    ) -> dict[str, Column]:
+    ) -> dict[str, StridedColumn]:
         if isinstance(source, Mapping):
             return self._side_by_side(source, wanted, are_offsets)
         stack = self._stacked(source, lambda shard: wanted, True, are_offsets)
         self.classes = common_classes(stack.classes)
-        columns = stack.columns(spec_text(source))
+        columns = stack.columns(self.files, spec_text(source))
         self.sides.append(FieldFiles(next(iter(columns)), stack.shard_rows, not is_item(source)))
         return columns
 
@@ -59,29 +60,38 @@ class ColumnBuilder:
         """Going by the first file."""
         if isinstance(source, Mapping):
             return list(field_names(source))
-        ((_, _, shards),) = self._listed(items_of(source)[:1], split_structured=True)
-        return list(next(iter(shards)).fields)
+        ((_, shards),) = self._shards(items_of(source)[:1])
+        return list(split_structured(next(iter(shards))).fields)
 
-    def _listed(self, items: list[str | Url | Array], split_structured: bool) -> Iterator[Listed]:
+    def file_number(self, storage: Storage) -> int:
+        if id(storage) not in self._numbers:  # the entry keeps it alive, and so its id unique
+            self._numbers[id(storage)] = self.files.add(storage), storage
+        return self._numbers[id(storage)][0]
+
+    def _shards(self, items: list[Any]) -> Iterator[tuple[Listing | None, Iterable[Shard]]]:
+        """URLs are listed and read many at once, and local files one by one as they are needed."""
+        list_files = functools.partial(
+            self._systems.list_files, with_raw=self.open_options.dtype is not None
+        )
         urls = [item for item in items if isinstance(item, Url)]
-        remote = self._stores.read(urls, self.open_options, split_structured)
+        for url in urls:
+            self._systems.store(url)  # on this thread, so that each is created once
+        listings = dict(zip(urls, parallel_map(list_files, urls, CONNECTIONS), strict=True))
+        files = [(one.system, path) for one in listings.values() for path in one.paths]
+        remote = iter(parallel_map(lambda file: self._shard(*file), files, CONNECTIONS))
         for item in items:
-            yield remote[item] if isinstance(item, Url) else self._local(item, split_structured)
+            if isinstance(item, np.ndarray):
+                yield None, [memory_shard(item)]
+            elif isinstance(item, Url):
+                yield listings[item], itertools.islice(remote, len(listings[item].paths))
+            else:
+                listing = list_files(item)
+                yield listing, (self._shard(listing.system, path) for path in listing.paths)
 
-    def _local(self, item: str | Array, split_structured: bool) -> Listed:
-        if isinstance(item, np.ndarray):
-            return Listed(None, [], [read_shard(item, self.open_options, split_structured)])
-        paths = list_files(item, self.open_options.dtype is not None, self._listings)
-        folder = item if os.path.isdir(os.path.expanduser(item)) else None
-        return Listed(folder, paths, (self._shard(path, split_structured) for path in paths))
-
-    def _shard(self, path: str, split_structured: bool) -> Shard:
-        key = path, self.open_options, split_structured
-        shard = self._archives.get(key) or read_shard(path, self.open_options, split_structured)
-        if (
-            len(shard.fields) > _MANY_FIELDS
-            and len(self._archives) * len(shard.fields) < _KEPT_FIELDS
-        ):
+    def _shard(self, system: FileSystem, path: str) -> Shard:
+        key = system, path, self.open_options
+        shard = self._archives.get(key) or read_shard(*key)
+        if _MANY_FIELDS < len(shard.fields) < _KEPT_FIELDS / (len(self._archives) or 1):
             self._archives[key] = shard
         return shard
 
@@ -89,38 +99,38 @@ class ColumnBuilder:
         self,
         spec: Any,
         choose: Callable[[Shard], Wanted | None],
-        split_structured: bool,
+        splits_structured: bool,
         are_offsets: bool,
     ) -> Stack:
-        stack = Stack(self.holders, self.open_options, self._pads, are_offsets)
-        for folder, paths, shards in self._listed(items_of(spec), split_structured):
-            all_bare = True
-            for shard in shards:
-                all_bare = all_bare and shard.is_bare
+        stack = Stack(self.file_number, self.open_options, self._pads, are_offsets)
+        for listing, shards in self._shards(items_of(spec)):
+            all_unnamed, (_, paths, folder) = True, listing or (None, [], None)
+            for shard in map(split_structured, shards) if splits_structured else shards:
+                all_unnamed = all_unnamed and shard.is_unnamed
                 picked = pick(shard, choose(shard))
                 try:
                     stack.add(shard, picked)
                 except DataError as error:
-                    advice = FileGroups(folder or "", paths).advice() if paths and all_bare else ""
+                    advice = FileGroups(paths).advice() if paths and all_unnamed else ""
                     raise DataError(f"{error}{advice}") from None
-            if folder and all_bare:
-                FileGroups(folder, paths).refuse_mixture(dict(stack.shard_rows[-len(paths) :]))
-        self.unequal.update(stack.unequal)
+            if folder and all_unnamed:
+                FileGroups(paths).refuse_mixture(folder, dict(stack.shard_rows[-len(paths) :]))
+        self.ragged.update(stack.ragged)
         return stack
 
     def _side_by_side(
         self, specs: Mapping[str, Any], wanted: Wanted | None, are_offsets: bool
-    ) -> dict[str, Column]:
+    ) -> dict[str, StridedColumn]:
         if wanted is None or not self.sides:  # with offsets, there is a call for each field
             field_names(specs)
-        columns: dict[str, Column] = {}
+        columns: dict[str, StridedColumn] = {}
         sides: list[FieldFiles] = []
         for new_name, name in (wanted or {name: name for name in specs}).items():
             if name not in specs:
                 raise ValueError(f"fields= names {name!r}, but the dict has only {list(specs)}.")
             choose = functools.partial(only_field, field=name, new_name=new_name)
             stack = self._stacked(specs[name], choose, False, are_offsets)
-            columns.update(stack.columns(spec_text(specs[name])))
+            columns.update(stack.columns(self.files, spec_text(specs[name])))
             sides.append(FieldFiles(name, stack.shard_rows, is_listed=not is_item(specs[name])))
         for one, other in itertools.combinations(distinct(sides), 2):
             refuse_misaligned(one, other)

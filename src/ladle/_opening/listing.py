@@ -1,108 +1,122 @@
-"""From a path, a folder or a glob to data files in natural order."""
+"""The folder walker: from a path, a folder or a glob to data files in natural order."""
 
-import bisect
-import errno
-import fnmatch
-import glob
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
+from contextlib import AbstractContextManager
+from typing import IO, Literal, NamedTuple, Protocol
 
 from ladle._errors import DataError
-from ladle._formats import manifest, raw
+from ladle._formats import SUFFIXES_TEXT, folder_suffixes, manifest, raw
+from ladle._storage.local import LocalFile
+from ladle._storage.remote.store import RemoteFile
 
-_ARRAY_SUFFIXES = (".npy", ".npz")
 _NUMBER = re.compile(r"0*([0-9]+)")
 WILDCARD = re.compile(r"[*?\[]")
 
-
-Listings = dict[str, list[str]]  # the sorted names in each folder
-
-
-def list_files(path: str, with_raw: bool, listings: Listings | None = None) -> list[str]:
-    """Absolute paths. A saved dataset is listed as its manifest.
-
-    `listings` is filled and used by globs, so that thousands of them list their folder once.
-    """
-    if not path:
-        raise FileNotFoundError(errno.ENOENT, "ladle.open was given an empty path", path)
-    path = absolute(os.path.expanduser(path))
-    suffixes = data_suffixes(with_raw)
-    if os.path.isdir(path):
-        found = list(walk(path, suffixes))
-    elif os.path.lexists(path) or not WILDCARD.search(path):
-        os.stat(path)
-        return [path]
-    else:
-        found = list(dict.fromkeys(_matches(path, suffixes, {} if listings is None else listings)))
-    if not found:
-        raise no_data_files(path)
-    return sorted(found, key=natural_key)
+Kind = Literal["file", "folder", "glob"]
+OpenFile = tuple[LocalFile | RemoteFile, IO[bytes]]
 
 
-def data_suffixes(with_raw: bool) -> tuple[str, ...]:
-    return _ARRAY_SUFFIXES + raw.SUFFIXES if with_raw else _ARRAY_SUFFIXES
+class Entry(NamedTuple):
+    name: str
+    path: str
+    is_folder: bool
+    is_link: bool = False
 
 
-def no_data_files(path: str) -> DataError:
-    return DataError(
-        f"{path} has no data files: no .npy or .npz, and nothing with a {raw.SIDECAR} sidecar. "
+class FileSystem(Protocol):
+    """Local files, or the objects at one URL. Paths are absolute, or URLs without credentials."""
+
+    def classify(self, path: str) -> Kind:
+        """What the user's path is. Raises FileNotFoundError if it is none of the three."""
+
+    def glob(self, pattern: str) -> list[tuple[str, bool]]:
+        """Each match, and whether it is a folder. Raises FileNotFoundError if there is none."""
+
+    def entries(self, folder: str) -> list[Entry]: ...
+
+    def identity(self, folder: str) -> Hashable:
+        """The same for all paths that lead to this folder."""
+
+    def size(self, path: str) -> int | None:
+        """None if there is no such file."""
+
+    def open(self, path: str) -> AbstractContextManager[OpenFile]: ...
+
+
+class Listing(NamedTuple):
+    system: FileSystem
+    paths: list[str]  # a saved dataset is listed as its manifest
+    folder: str | None = None  # that was listed, if the user named one
+
+
+def list_files(system: FileSystem, path: str, with_raw: bool) -> Listing:
+    if (kind := system.classify(path)) == "file":
+        return Listing(system, [path])
+    matches = [(path, True)] if kind == "folder" else sorted(system.glob(path))
+    for suffixes in folder_suffixes(with_raw):
+        if found := set(_data_files(system, matches, suffixes, with_any_case(path)[1])):
+            return Listing(
+                system, sorted(found, key=natural_key), path if kind == "folder" else None
+            )
+    raise DataError(
+        f"{path} has no data files: no {SUFFIXES_TEXT}, and nothing with a {raw.SIDECAR} sidecar. "
         f"For headerless {', '.join(raw.SUFFIXES)} files, pass dtype= and shape=."
     )
 
 
-def natural_key(path: str) -> str:
-    """1, 2, 10, folder by folder, whatever the letter case or the locale."""
-    # A number becomes its length and its digits, behind a mark that sorts before any letter.
-    spelled = _NUMBER.sub(lambda number: f"\2{len(number[1]):03}{number[1]}", path.lower())
-    return f"{spelled.replace(os.sep, chr(1))}\0{path}"
-
-
-def absolute(path: str) -> str:
-    # abspath would drop "link/..", which is not where the system goes.
-    if os.pardir in path.split(os.sep):
-        above, _, below = f"{path}{os.sep}".rpartition(os.pardir + os.sep)
-        path = os.path.join(os.path.realpath(above + os.pardir), below)
-    return os.path.abspath(path)
+def _data_files(
+    system: FileSystem, matches: list[tuple[str, bool]], suffixes: tuple[str, ...], take_all: bool
+) -> Iterator[str]:
+    seen: dict[Hashable, str] = {}
+    saved = set()
+    for folder in (path for path, is_folder in matches if is_folder):
+        for path in walk(system, folder, suffixes, seen=seen):
+            if is_manifest(path):
+                saved.add(os.path.dirname(path))
+            yield path
+    for path in (path for path, is_folder in matches if not is_folder):
+        if os.path.dirname(path) not in saved and (
+            take_all or path.lower().endswith(suffixes) or has_sidecar(system, path)
+        ):
+            yield path
 
 
 def walk(
+    system: FileSystem,
     top: str,
     suffixes: tuple[str, ...],
     arrays: bool = True,
-    seen: dict[tuple[int, int], str] | None = None,
+    seen: dict[Hashable, str] | None = None,
 ) -> Iterator[str]:
     """Files with these suffixes and, with `arrays`, saved datasets and files with a sidecar."""
     seen = {} if seen is None else seen
-    # Real folders go before links to folders, so that one reached twice has its real name.
-    folders, links, files = [top], [], set()
+    # Real folders go before links to folders, so that one that is reached twice has its real name.
+    folders, links, files = [top], set[str](), set[str]()
     linked_folders: list[str] = []
     while folders or linked_folders:
         folder = (folders or linked_folders).pop()
-        status = os.stat(folder)
-        if seen.setdefault((status.st_dev, status.st_ino), folder) != folder:
+        if seen.setdefault(system.identity(folder), folder) != folder:
             continue
-        entries = visible_entries(folder)
-        if arrays and manifest.NAME in entries:
-            yield _saved_dataset(entries, suffixes)
+        entries = visible_entries(system, folder)
+        names = {entry.name for entry in entries} if arrays else set()
+        if manifest.NAME in names:
+            yield _saved_dataset(system, os.path.join(folder, manifest.NAME), entries, suffixes)
             continue
-        described = described_files(entries) if arrays else set()
-        yield from (os.path.join(folder, name) for name in described - entries.keys())
-        for name, entry in entries.items():
-            if entry.is_dir():
-                (linked_folders if entry.is_symlink() else folders).append(entry.path)
+        described = _described_files(names)
+        yield from (os.path.join(folder, name) for name in described - names)
+        for name, path, is_folder, is_link in entries:
+            if is_folder:
+                (linked_folders if is_link else folders).append(path)
             elif name.lower().endswith(suffixes) or name in described:
-                if entry.is_symlink():
-                    links.append(entry.path)
-                else:
-                    files.add(entry.path)
-                    yield entry.path
-    for link in links:
+                (links if is_link else files).add(path)
+    yield from files
+    for link in sorted(links):  # which only a local file system has
+        os.stat(link)  # raises for a broken one
         folder, name = os.path.split(os.path.realpath(link))
-        status = os.stat(folder if os.path.exists(link) else link)
-        target = os.path.join(seen.get((status.st_dev, status.st_ino), ""), name)
-        if target not in files:
+        if (target := os.path.join(seen.get(system.identity(folder), ""), name)) not in files:
             yield link
             continue
         warnings.warn(
@@ -112,87 +126,56 @@ def walk(
         )
 
 
-def described_files(names: Collection[str]) -> set[str]:
-    """Files with a sidecar. Their like that lack either half are included, for open to refuse."""
+def visible_entries(system: FileSystem, folder: str) -> list[Entry]:
+    entries = sorted(system.entries(folder), reverse=True)
+    return [one for one in entries if not one.name.startswith(".") and one.name != "lost+found"]
+
+
+def _described_files(names: Collection[str]) -> set[str]:
+    """Files with a sidecar. Similar ones that lack either half are included, for open to refuse."""
     sidecars = {name.removesuffix(raw.SIDECAR) for name in names if name.endswith(raw.SIDECAR)}
     described = {name for name in sidecars if name in names}
     kinds = tuple({os.path.splitext(name)[1] for name in described} - {""})
     return described | {name for name in (*sidecars, *names) if name.endswith(kinds)}
 
 
-def visible_entries(folder: str) -> dict[str, os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name, reverse=True)
-    except PermissionError:
-        raise DataError(
-            f"{folder} cannot be listed: permission denied. Give this user access, or leave the "
-            "folder out with a glob."
-        ) from None
-    return {one.name: one for one in entries if one.name[0] != "." and one.name != "lost+found"}
-
-
-def _saved_dataset(entries: dict[str, os.DirEntry[str]], suffixes: tuple[str, ...]) -> str:
-    path = entries[manifest.NAME].path
-    listed = set(manifest.read(path).files.values())
-    for name, entry in entries.items():
-        if name not in listed and (entry.is_dir() or name.lower().endswith(suffixes)):
-            raise not_saved(entry.path, path)
+def _saved_dataset(
+    system: FileSystem, path: str, entries: list[Entry], suffixes: tuple[str, ...]
+) -> str:
+    listed = set(read_manifest(system, path).files.values())
+    for entry in entries:
+        if entry.name not in listed and (entry.is_folder or entry.name.lower().endswith(suffixes)):
+            raise DataError(
+                f"{entry.path} is not part of the dataset saved in its folder, so its rows would "
+                f"be left out. Move it elsewhere, or open {path} for the saved dataset alone."
+            )
     return path
 
 
-def not_saved(stray: str, manifest_path: str) -> DataError:
-    return DataError(
-        f"{stray} is not part of the dataset saved in its folder, so its rows would be left out. "
-        f"Move it elsewhere, or open {manifest_path} for the saved dataset alone."
-    )
-
-
-def with_any_case(pattern: str) -> tuple[str, bool]:
-    """A glob whose suffix matches in any letter case, and whether it names one."""
-    stem, suffix = os.path.splitext(pattern)
-    if not suffix or WILDCARD.search(suffix):
-        return pattern, False
-    return stem + re.sub(
-        "[a-zA-Z]", lambda one: f"[{one[0].lower()}{one[0].upper()}]", suffix
-    ), True
-
-
-def _glob(pattern: str, root: str, listings: Listings) -> list[str]:
-    if os.sep in pattern or "**" in pattern:
-        return glob.glob(pattern, root_dir=root, recursive=True)
-    if root not in listings:
-        listings[root] = sorted(os.listdir(root))
-    names, prefix = listings[root], WILDCARD.split(pattern, 1)[0]
-    first = bisect.bisect_left(names, prefix)
-    end = bisect.bisect_right(names, prefix, first, key=lambda name: name[: len(prefix)])
-    return [name for name in fnmatch.filter(names[first:end], pattern) if prefix or name[0] != "."]
-
-
-def _matches(pattern: str, suffixes: tuple[str, ...], listings: Listings) -> Iterator[str]:
-    # The folders that exist are taken as they are spelled, brackets and all.
-    root = os.path.dirname(pattern)
-    while not os.path.isdir(root):
-        root = os.path.dirname(root)
-    below, names_a_suffix = with_any_case(pattern[len(root) :].lstrip(os.sep))
-    matches = _glob(below, root, listings)
-    if not matches:
-        raise FileNotFoundError(errno.ENOENT, "No file matches", pattern)
-    seen: dict[tuple[int, int], str] = {}
-    files = []
-    saved: set[str] = set()
-    for match in sorted(matches):
-        path = os.path.normpath(os.path.join(root, match))
-        if os.path.isdir(path):
-            found = list(walk(path, suffixes, seen=seen))
-            saved.update(os.path.dirname(one) for one in found if is_manifest(one))
-            yield from found
-        elif (
-            names_a_suffix or path.lower().endswith(suffixes) or os.path.exists(path + raw.SIDECAR)
-        ):
-            files.append(path)
-    yield from (path for path in files if os.path.dirname(path) not in saved)
+def has_sidecar(system: FileSystem, path: str) -> bool:
+    return system.size(path + raw.SIDECAR) is not None
 
 
 def is_manifest(path: str) -> bool:
     return os.path.basename(path) == manifest.NAME
+
+
+def read_manifest(system: FileSystem, path: str) -> manifest.Manifest:
+    with system.open(path) as (file, stream):
+        return manifest.parse(stream, file.size, path)
+
+
+def natural_key(path: str) -> str:
+    """1, 2, 10, folder by folder, whatever the letter case or the locale."""
+    # A number becomes its length and its digits, behind a mark that sorts before any letter.
+    spelled = _NUMBER.sub(lambda number: f"\2{len(number[1]):03}{number[1]}", path.lower())
+    return f"{spelled.replace(os.sep, chr(1))}\0{path}"
+
+
+def with_any_case(pattern: str) -> tuple[str, bool]:
+    """The glob with a suffix that matches in any letter case, and whether it has a suffix."""
+    stem, suffix = os.path.splitext(pattern)
+    if not suffix or WILDCARD.search(suffix):
+        return pattern, False
+    any_case = re.sub("[a-zA-Z]", lambda one: f"[{one[0].lower()}{one[0].upper()}]", suffix)
+    return stem + any_case, True

@@ -153,8 +153,7 @@ def _refuse_gaps(
 class FileGroups:
     """A folder's files, grouped by their names with the numbers left out: X_*.npy, y_*.npy."""
 
-    def __init__(self, folder: str, paths: list[str]) -> None:
-        self._folder = folder
+    def __init__(self, paths: list[str]) -> None:
         ends = min(paths).split("/")[:-1], max(paths).split("/")[:-1]  # commonpath spoils a URL
         self._root = "/".join([*ends[0][: _shared(list(ends))], ""])
         self._members: dict[str, list[str]] = {}
@@ -179,13 +178,13 @@ class FileGroups:
             f"  ladle.open({{{entries}}})"
         )
 
-    def refuse_mixture(self, rows: dict[str, int]) -> None:
+    def refuse_mixture(self, folder: str, rows: dict[str, int]) -> None:
         """FileGroups whose rows agree would be served end to end, and nobody would notice."""
         for one, other in itertools.combinations(self._members, 2):
             if self._look_like_fields(one, other, rows):
                 everything = os.path.join(glob.escape(self._root), "**", "*")
                 raise DataError(
-                    f"{self._folder} mixes two families of files, such as {self._members[one][0]} "
+                    f"{folder} mixes two families of files, such as {self._members[one][0]} "
                     f"and {self._members[other][0]}.{self.advice()}\nIf they are all rows of one "
                     f"field, say so with a glob:\n  ladle.open({everything!r})"
                 )

@@ -1,5 +1,6 @@
 """Fields whose rows differ in length: a file for each row, or flat values with offsets."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -7,21 +8,20 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import constant_for, wanted_fields
-from ladle._arrays import Index
+from ladle._arrays import starts_of
+from ladle._columns.column import Column, read_now
+from ladle._columns.column_set import ColumnSet, boundaries_of
 from ladle._columns.fields import RaggedField, length_name
-from ladle._dataset.arrays import read_column
-from ladle._dataset.columns import Column, RowFormat
-from ladle._dataset.ragged import BOUNDS, Ragged, RaggedSource
-from ladle._dataset.windows import windowed
+from ladle._columns.ragged import BOUNDS, LengthColumn, RaggedColumn
+from ladle._columns.strided import RowFormat, StridedColumn
 from ladle._errors import DataError, count_text
-from ladle._formats.raw import OpenOptions
+from ladle._formats.format import OpenOptions
 from ladle._opening.builder import ColumnBuilder, Wanted
 from ladle._opening.pairing import distinct, refuse_misnamed
 from ladle._opening.shards import IN_MEMORY
 from ladle._opening.specs import repeatable
-from ladle._opening.stacking import Holders
-from ladle._rowmaps import starts_of
-from ladle._storage.files import FileSet
+
+_Columns = dict[str, StridedColumn | RaggedColumn]
 
 
 class Padding:
@@ -40,8 +40,8 @@ class Padding:
         pad = constant_for("pad_value", given, name, values.field.dtype)
         return RaggedField.of(values.field, pad, -(-values.length // rows))
 
-    def source(self, files: FileSet, columns: dict[str, Column | Ragged]) -> RaggedSource:
-        ragged = [name for name, column in columns.items() if isinstance(column, Ragged)]
+    def column_set(self, columns: _Columns) -> ColumnSet:
+        ragged = [name for name, column in columns.items() if isinstance(column, RaggedColumn)]
         named = list(self._given) if isinstance(self._given, Mapping) else []
         if not ragged or set(named) - set(ragged):
             raise ValueError(
@@ -53,31 +53,31 @@ class Padding:
                 f"The field {taken[0]!r} has the name under which ladle gives a padded field's "
                 "lengths. Leave it out or rename it, with fields=."
             )
-        return RaggedSource(files, columns)
+        by_name: dict[str, Column] = {}
+        for name, column in columns.items():
+            by_name[name] = column
+            if isinstance(column, RaggedColumn):
+                by_name[length_name(name)] = column.lengths
+        # On a tie, a fixed-shape field says which file a row is in.
+        ranked = sorted(by_name.values(), key=lambda column: not isinstance(column, StridedColumn))
+        return ColumnSet(by_name, boundaries=functools.partial(boundaries_of, ranked))
 
 
 def from_files(
-    builder: ColumnBuilder, source: Any, wanted: Wanted | None, padding: Padding, mmap: bool
-) -> RaggedSource:
-    columns: dict[str, Column | Ragged] = {
-        name: _by_file(name, column, padding, builder.holders)
-        if name in builder.unequal
-        else column
+    builder: ColumnBuilder, source: Any, wanted: Wanted | None, padding: Padding
+) -> ColumnSet:
+    columns: _Columns = {
+        name: _by_file(name, column, padding) if name in builder.ragged else column
         for name, column in builder.columns(source, wanted).items()
     }
-    return padding.source(FileSet.of(builder.holders, mmap), columns)
+    return padding.column_set(columns)
 
 
 def from_offsets(
-    builder: ColumnBuilder,
-    source: Any,
-    wanted: Wanted | None,
-    offsets: Any,
-    padding: Padding,
-    mmap: bool,
-) -> RaggedSource:
-    flat: dict[str, tuple[Column, Column]] = {}
-    columns: dict[str, Column | Ragged] = {}
+    builder: ColumnBuilder, source: Any, wanted: Wanted | None, offsets: Any, padding: Padding
+) -> ColumnSet:
+    flat: dict[str, tuple[StridedColumn, StridedColumn]] = {}
+    columns: _Columns = {}
     if isinstance(offsets, Mapping):
         source, pairs = repeatable(source), wanted_fields(offsets) or {}
         of_offsets = set(pairs.values())
@@ -99,20 +99,22 @@ def from_offsets(
         flat = {name: (values, starts) for name, values in every.items()}
     for one, other in itertools.combinations(distinct(builder.sides), 2):
         refuse_misnamed(one, other)
-    files = FileSet.of(builder.holders, mmap)
-    columns.update({name: _by_offsets(name, *pair, padding, files) for name, pair in flat.items()})
-    _refuse_other_rows(columns, files)
-    return padding.source(files, {name: columns[name] for name in wanted or columns})
+    columns.update({name: _by_offsets(name, *pair, padding) for name, pair in flat.items()})
+    _refuse_other_rows(columns)
+    return padding.column_set({name: columns[name] for name in wanted or columns})
 
 
-def _refuse_other_rows(columns: dict[str, Column | Ragged], files: FileSet) -> None:
-    by_row = {n: one.bounds if isinstance(one, Ragged) else one for n, one in columns.items()}
+def _refuse_other_rows(columns: _Columns) -> None:
+    by_row = {
+        n: one.lengths.bounds if isinstance(one, RaggedColumn) else one
+        for n, one in columns.items()
+    }
     for (name, one), (other_name, other) in itertools.pairwise(by_row.items()):
         sizes = np.diff(one.starts), np.diff(other.starts)
         if len(sizes[0]) != len(sizes[1]):
             sizes = one.starts[-1:], other.starts[-1:]
         for part in np.flatnonzero(sizes[0] != sizes[1])[:1]:
-            paths = [files.paths[side.segments[part, 0]] or IN_MEMORY for side in (one, other)]
+            paths = [_paths(side)[part] for side in (one, other)]
             raise DataError(
                 f"Field {name!r} has {count_text(int(sizes[0][part]), 'row')} ({paths[0]}), but "
                 f"field {other_name!r} has {sizes[1][part]:,} ({paths[1]}). Fields need the same "
@@ -120,24 +122,22 @@ def _refuse_other_rows(columns: dict[str, Column | Ragged], files: FileSet) -> N
             )
 
 
-def _by_file(name: str, values: Column, padding: Padding, holders: Holders) -> Ragged:
+def _by_file(name: str, values: StridedColumn, padding: Padding) -> RaggedColumn:
     """Each segment of the values is a row."""
-    rows = len(values.segments)
-    segment = np.array([[holders.number(values.starts.view(np.uint8)), 0, 8]], np.int64)
-    form = RowFormat(BOUNDS.dtype, BOUNDS.shape)
-    bounds = Column(BOUNDS, starts_of([rows]), segment, (form,), np.zeros(1, np.int64))
-    field = padding.field(name, values, rows)
-    return _ragged(field, values, bounds, starts_of([values.length]), np.arange(rows + 1))
+    rows, formats = len(values.segments), [RowFormat(BOUNDS.dtype, BOUNDS.shape)]
+    segment = np.array([[values.files.add(values.starts.view(np.uint8)), 0, 8]], np.int64)
+    bounds = StridedColumn(
+        BOUNDS, values.files, starts_of([rows]), segment, formats, np.zeros(1, np.int64)
+    )
+    lengths = LengthColumn(bounds, starts_of([values.length]))
+    return RaggedColumn(padding.field(name, values, rows), values, lengths, np.arange(rows + 1))
 
 
 def _by_offsets(
-    name: str, values: Column, offsets: Column, padding: Padding, files: FileSet
-) -> Ragged:
+    name: str, values: StridedColumn, offsets: StridedColumn, padding: Padding
+) -> RaggedColumn:
     """Each segment of the offsets counts within the same segment of the values."""
-    value_paths, paths = (
-        [files.paths[file] or IN_MEMORY for file in column.segments[:, 0].tolist()]
-        for column in (values, offsets)
-    )
+    value_paths, paths = _paths(values), _paths(offsets)
     if offsets.field.shape or offsets.field.dtype.kind not in "iu" or not offsets.is_contiguous:
         raise DataError(
             f"{paths[0]} has rows of {offsets.field}, but offsets are a plain array of integers, "
@@ -152,7 +152,8 @@ def _by_offsets(
     entries, sizes = np.diff(offsets.starts), np.diff(values.starts)
     for part in np.flatnonzero(entries == 0)[:1]:
         raise DataError(f"{paths[part]} is empty, but offsets start with a 0. Write it again.")
-    ends = _at(files, offsets, np.column_stack([offsets.starts[:-1], offsets.starts[1:] - 1]))
+    first_and_last = np.column_stack([offsets.starts[:-1], offsets.starts[1:] - 1]).ravel()
+    ends = read_now(offsets, first_and_last).astype(np.int64).reshape(-1, 2)
     for part in np.flatnonzero((ends[:, 0] != 0) | (ends[:, 1] != sizes))[:1]:
         raise DataError(
             f"The offsets in {paths[part]} run from {ends[part, 0]:,} to {ends[part, 1]:,}, but "
@@ -162,18 +163,9 @@ def _by_offsets(
     starts = starts_of(entries - 1)
     if not starts[-1]:
         raise DataError(f"{paths[0]} is empty: it has no rows. Write it again with data in it.")
-    bounds = windowed(offsets, offsets.starts[:-1], starts, 2, 1)
-    field = padding.field(name, values, bounds.length)
-    return _ragged(field, values, bounds, values.starts, starts)
+    lengths = LengthColumn(offsets.windows(offsets.starts[:-1], starts, 2, 1), values.starts)
+    return RaggedColumn(padding.field(name, values, lengths.length), values, lengths, starts)
 
 
-def _ragged(
-    field: RaggedField, values: Column, bounds: Column, parts: Index, starts: Index
-) -> Ragged:
-    return Ragged(field, values, bounds, parts, starts, values.is_plain and values.is_contiguous)
-
-
-def _at(files: FileSet, column: Column, index: Index) -> Index:
-    found = np.empty(index.size, column.field.dtype)
-    read_column(files.table(), column, index.reshape(-1), found, False)
-    return found.astype(np.int64).reshape(index.shape)
+def _paths(column: StridedColumn) -> list[str]:
+    return [path or IN_MEMORY for path in column.boundaries()[0].paths]

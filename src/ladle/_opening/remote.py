@@ -1,98 +1,105 @@
-"""Shards from URLs. Their listings, and then their headers, are read many at once."""
+"""The FileSystem for a URL."""
 
-import itertools
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+import contextlib
+import errno
+import re
+from collections.abc import Hashable, Iterator
 
-from ladle._formats import manifest, raw, read_members
-from ladle._formats.raw import OpenOptions
-from ladle._opening.listing import is_manifest, not_saved
-from ladle._opening.objects import Found, list_objects
-from ladle._opening.shards import Shard, file_shard, saved_shard, split
-from ladle._storage.remote.s3 import S3Store
-from ladle._storage.remote.store import CONNECTIONS, RemoteFile, Store
-from ladle._storage.remote.stream import opened
+from ladle._errors import DataError
+from ladle._formats import HEADER_SUFFIXES, raw
+from ladle._opening.listing import WILDCARD, Entry, FileSystem, Kind, OpenFile, with_any_case
+from ladle._storage.remote.store import RemoteFile, Store
+from ladle._storage.remote.stream import open_remote
 from ladle._storage.remote.urls import WEB, Url
-from ladle._storage.remote.web import WebStore
-from ladle._threads import parallel_map
 
-_KINDS: dict[str, type[Store]] = {"s3": S3Store, "s3a": S3Store} | dict.fromkeys(WEB, WebStore)
-
-
-class Listed(NamedTuple):
-    """What one path or URL stands for."""
-
-    folder: str | None  # itself, if it is one
-    paths: list[str]
-    shards: Iterable[Shard]
+_PAGE = (
+    1000  # a listing up to this long is one request, so it is the cheap way to check for changes
+)
 
 
-class Stores:
-    """The connections of one call to open."""
+class RemoteFileSystem(FileSystem):
+    """Answers from one listing. If the URL is one object, its neighbours are looked up by name."""
 
-    def __init__(self, options: Mapping[str, Any] | None) -> None:
-        if not isinstance(options, Mapping | None):
-            raise TypeError(f"storage_options must be a dict, not {type(options).__name__}.")
-        self._options = options or {}
-        self._stores: dict[tuple[object, ...], Store] = {}
+    def __init__(self, store: Store, url: Url) -> None:
+        self._store, self._url, self._key = store, url, store.key(url)
+        self._files: dict[str, RemoteFile | None] = {}
+        self._folders: dict[str, list[Entry]] = {}
+        self._root: str | None = None  # of the listing, if there is one
 
-    def read(
-        self, urls: list[Url], open_options: OpenOptions, split_structured: bool
-    ) -> dict[Url, Listed]:
-        stores = {url: self._store(url) for url in urls}
-        with_raw = open_options.dtype is not None
-        listings = parallel_map(
-            lambda url: list_objects(stores[url], url, with_raw), urls, CONNECTIONS
-        )
-        everything = [one for found, _ in listings for one in found]
-        shards = iter(parallel_map(lambda one: _shard(one, open_options), everything, CONNECTIONS))
-        shards = map(split, shards) if split_structured else shards
-        return {
-            url: Listed(
-                url.name if is_folder else None,
-                [one.file.path for one in found],
-                list(itertools.islice(shards, len(found))),
+    def classify(self, path: str) -> Kind:
+        url = self._url
+        wildcard = None if url.protocol in WEB else WILDCARD.search(url.place)
+        if not wildcard and not url.name.endswith("/"):
+            if version := self._store.version(self._key, path):
+                self._files[path] = RemoteFile(self._store, self._key, path, version)
+                # A header needs no sidecar, and a signature is valid for one object only.
+                if url.query or path.lower().endswith(HEADER_SUFFIXES):
+                    self._files[path + raw.SIDECAR] = None
+                return "file"
+            if url.protocol in WEB:
+                raise FileNotFoundError(errno.ENOENT, "No such file", path)
+        self._list(path, url.place[wildcard.start() :].rstrip("/") if wildcard else "")
+        if path in self._folders or path in self._files:  # any brackets in it are no wildcard
+            return "folder" if path in self._folders else "file"
+        if not wildcard:
+            raise FileNotFoundError(errno.ENOENT, "No such object or prefix", url.name)
+        return "glob"
+
+    def _list(self, name: str, wild: str) -> None:
+        """`wild` is the URL from its first wildcard on."""
+        prefix, shown = (one.removesuffix(wild) if wild else f"{one}/" for one in (self._key, name))
+        deep = "/" in wild or "**" in wild or not with_any_case(wild)[1]
+        versions = self._store.list(prefix, deep, name)
+        is_cheap = len(versions) <= _PAGE and all(one.tag for one in versions.values())
+        root = self._root = shown.rpartition("/")[0]
+        for key, version in versions.items():
+            if "/." not in (path := shown + key.removeprefix(prefix))[len(root) :]:
+                folder, _, leaf = path.rpartition("/")
+                entries = self._folder(folder, root)
+                if leaf:  # consoles create an empty object to represent a folder
+                    listing = (prefix, deep) if is_cheap else None
+                    self._files[path] = RemoteFile(self._store, key, path, version, listing)
+                    entries.append(Entry(leaf, path, False))
+
+    def _folder(self, path: str, root: str) -> list[Entry]:
+        if path not in self._folders and len(path) > len(root):
+            above, _, leaf = path.rpartition("/")
+            self._folder(above, root).append(Entry(leaf, path, True))
+        return self._folders.setdefault(path, [])
+
+    def glob(self, pattern: str) -> list[tuple[str, bool]]:
+        from fsspec.utils import glob_translate
+
+        below = with_any_case(pattern.removeprefix(f"{self._root}/"))[0]
+        below = re.sub(r"(?<=[^/])\*\*|\*\*(?=[^/])", "*", below)  # as the glob module reads it
+        matches = re.compile(re.escape(f"{self._root}/") + glob_translate(below)).match
+        found = [(path, True) for path in filter(matches, self._folders)]
+        if not (found := found + [(path, False) for path in filter(matches, self._files)]):
+            raise FileNotFoundError(errno.ENOENT, "No object matches", pattern)
+        return found
+
+    def entries(self, folder: str) -> list[Entry]:
+        return self._folders[folder]
+
+    def identity(self, folder: str) -> Hashable:
+        return folder
+
+    def _find(self, path: str) -> RemoteFile | None:
+        if self._root is None and path not in self._files:
+            key = f"{self._key.rpartition('/')[0]}/{path.rpartition('/')[2]}"
+            version = self._store.version(key, path)
+            self._files[path] = version and RemoteFile(self._store, key, path, version)
+        return self._files.get(path)
+
+    def size(self, path: str) -> int | None:
+        return file.size if (file := self._find(path)) else None
+
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[OpenFile]:
+        if (file := self._find(path)) is None:
+            raise DataError(
+                f"{path} is missing, though its sidecar is there. Copy it again, or remove the "
+                "sidecar."
             )
-            for url, (found, is_folder) in zip(urls, listings, strict=True)
-        }
-
-    def _store(self, url: Url) -> Store:
-        place = (url.protocol, url.login, url.place.partition("/")[0], "%" in url.query)
-        if place not in self._stores:
-            kind = _KINDS.get(url.protocol, Store)
-            if kind is S3Store and self._options.get("session"):  # which only s3fs itself can use
-                if url.login:
-                    raise ValueError(
-                        f"{url} was given both a login and a session. Take the login out of the "
-                        "URL, or the session out of storage_options."
-                    )
-                kind = Store
-            self._stores[place] = kind(url, self._options)
-        return self._stores[place]
-
-
-def _shard(found: Found, open_options: OpenOptions) -> Shard:
-    file = found.file
-    if not is_manifest(file.path):
-        return _file_shard(file, found.sidecar, open_options)
-    with opened(file) as stream:
-        saved = manifest.parse(stream, file.size, file.path)
-    for stray in found.strays:
-        if stray not in saved.files.values():
-            raise not_saved(file.path.removesuffix(manifest.NAME) + stray, file.path)
-
-    def read(path: str) -> Shard | None:
-        field = found.beside(path.rpartition("/")[2])
-        return field and _file_shard(field, None, OpenOptions())
-
-    return saved_shard(file.path, saved, open_options, read)
-
-
-def _file_shard(file: RemoteFile, sidecar: RemoteFile | None, open_options: OpenOptions) -> Shard:
-    described = None
-    if sidecar:
-        with opened(sidecar) as stream:
-            described = raw.parse_sidecar(stream, sidecar.path)
-    with opened(file) as stream:
-        members, is_archive = read_members(stream, file.size, file.path, described, open_options)
-    return file_shard(file, members, is_archive, open_options)
+        with open_remote(file) as stream:
+            yield file, stream

@@ -1,5 +1,6 @@
 """What the user points at, as a list of paths, URLs and arrays."""
 
+import errno
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,12 +9,53 @@ import numpy as np
 
 from ladle._arrays import Array
 from ladle._dataset.dataset import Dataset
-from ladle._opening.listing import natural_key
+from ladle._opening.listing import Listing, list_files, natural_key
+from ladle._opening.local import LocalFileSystem, absolute
+from ladle._opening.remote import RemoteFileSystem
 from ladle._opening.shards import IN_MEMORY
-from ladle._storage.remote.urls import Url, is_url
+from ladle._storage.remote.s3 import S3Store
+from ladle._storage.remote.store import Store
+from ladle._storage.remote.urls import WEB, Url, is_url
+from ladle._storage.remote.web import WebStore
 
 Item = str | os.PathLike[str] | Array
 Spec = Item | Iterable[Item]
+
+_STORES: dict[str, type[Store]] = {"s3": S3Store, "s3a": S3Store} | dict.fromkeys(WEB, WebStore)
+
+
+class FileSystems:
+    """The file systems and connections of one call to open."""
+
+    def __init__(self, storage_options: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(storage_options, Mapping | None):
+            raise TypeError(
+                f"storage_options must be a dict, not {type(storage_options).__name__}."
+            )
+        self._options, self._local = storage_options or {}, LocalFileSystem()
+        self._stores: dict[tuple[object, ...], Store] = {}
+
+    def list_files(self, item: str | Url, with_raw: bool) -> Listing:
+        if isinstance(item, Url):
+            system = RemoteFileSystem(self.store(item), item)
+            return list_files(system, item.name.rstrip("/"), with_raw)
+        if not item:
+            raise FileNotFoundError(errno.ENOENT, "ladle.open was given an empty path", item)
+        return list_files(self._local, absolute(item), with_raw)
+
+    def store(self, url: Url) -> Store:
+        key = (url.protocol, url.login, url.place.partition("/")[0], "%" in url.query)
+        if key not in self._stores:
+            kind = _STORES.get(url.protocol, Store)
+            if kind is S3Store and self._options.get("session"):  # which only s3fs itself can use
+                if url.login:
+                    raise ValueError(
+                        f"{url} was given both a login and a session. Take the login out of the "
+                        "URL, or the session out of storage_options."
+                    )
+                kind = Store
+            self._stores[key] = kind(url, self._options)
+        return self._stores[key]
 
 
 def is_item(spec: Any) -> bool:
@@ -51,10 +93,10 @@ def items_of(spec: Any) -> list[str | Url | Array]:
             raise TypeError(
                 f"ladle.open takes paths and NumPy arrays, not {type(item).__name__}. {advice}."
             )
-    return [item if isinstance(item, np.ndarray) else _place(item) for item in items]
+    return [item if isinstance(item, np.ndarray) else path_or_url(item) for item in items]
 
 
-def _place(item: str | os.PathLike[str]) -> str | Url:
+def path_or_url(item: str | os.PathLike[str]) -> str | Url:
     path = os.fspath(item)
     if not is_url(path):
         return path
@@ -63,5 +105,5 @@ def _place(item: str | os.PathLike[str]) -> str | Url:
 
 def spec_text(spec: Any) -> str:
     if isinstance(spec, str | os.PathLike):
-        return str(_place(spec))
+        return str(path_or_url(spec))
     return IN_MEMORY if isinstance(spec, np.ndarray) else "Each of the files"

@@ -5,13 +5,13 @@ so it is a fair sample even of sorted files. Each of its blocks has a lane, and 
 positions take a row from each lane in turn: a round.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ladle._arrays import Index
-from ladle._grouping import groups
+from ladle._arrays import Index, groups
 from ladle._native import fallback
+from ladle._order.order import Order
 from ladle._permutation import permute
 
 _MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2**16, 2**20
@@ -43,36 +43,45 @@ class BlockSizes(NamedTuple):
             window = block * min(max(lanes, _MIN_LANES), _MAX_LANES)
         return cls(block, window)
 
+    def fingerprint(self) -> dict[str, Any]:
+        return {"shuffle": "block", **self._asdict()}
+
 
 def _power_of_two_below(number: int) -> int:
     return 1 << (max(number, 1).bit_length() - 1)
 
 
-class BlockShuffle:
+class BlockShuffle(Order):
     def __init__(self, length: int, sizes: BlockSizes, key: int) -> None:
-        self._length, self.block = length, min(sizes.block_size, length)
+        self._length, self._sizes, self.block = length, sizes, min(sizes.block_size, length)
         self.lanes = min(sizes.window_size // sizes.block_size, length // self.block, 2**31)
         self.window = self.lanes * self.block
         # Rows that fill no round come last. The last window's blocks take all other leftovers.
         self._rounds, self._spare = divmod(length, self.lanes)
-        self.windows = self._rounds // self.block
+        self.window_count = self._rounds // self.block
         keys = fallback.splitmix64(key, np.arange(6)).tolist()
         self._lane_key, self._block_key, self._round_key, self._shift_key = keys[:4]
         self._spare_key, self._turn = keys[4], keys[5] % length
         self._latest: tuple[int, tuple[Index, Index]] | None = None
 
-    def __call__(self, positions: Index) -> Index:
+    def rows_at(self, positions: Index) -> Index:
         if len(positions) >= 4 * self.lanes and (rows := self._grid(positions)) is not None:
             return rows
         rounds, lanes = _divmod(positions, self.lanes)
         first, last = (self._window_at(int(pick(rounds))) for pick in (np.min, np.max))
         if first == last:
             return self._in_window(first, rounds, lanes)
-        windows = np.minimum(rounds // self.block, self.windows - 1) + (rounds == self._rounds)
+        windows = np.minimum(rounds // self.block, self.window_count - 1) + (rounds == self._rounds)
         rows = np.empty_like(positions)
         for window, slots in groups(windows):
             rows[slots] = self._in_window(window, rounds[slots], lanes[slots])
         return rows
+
+    def fingerprint(self) -> dict[str, Any]:
+        return self._sizes.fingerprint()
+
+    def windows(self, first: int, last: int) -> list["WindowSpan"]:
+        return [WindowSpan(0, 0, 0, self._length, self, first, min(last, self._length - 1))]
 
     def _grid(self, positions: Index) -> Index | None:
         """Consecutive positions of one window are a grid of rounds by lanes: one sum a row."""
@@ -98,10 +107,10 @@ class BlockShuffle:
 
     def _window_at(self, round_: int) -> int:
         """The spare rows count as one more."""
-        return min(round_ // self.block, self.windows - 1) + (round_ == self._rounds)
+        return min(round_ // self.block, self.window_count - 1) + (round_ == self._rounds)
 
     def _in_window(self, window: int, rounds: Index, lanes: Index) -> Index:
-        if window == self.windows:
+        if window == self.window_count:
             spare = permute(lanes, self._spare, self._spare_key)
             strata = ((spare + 1) * self.lanes - 1) // self._spare
             return (self._first_rows(strata) + self._rounds) % self._length
@@ -122,7 +131,7 @@ class BlockShuffle:
         return np.asarray(firsts)
 
     def _size(self, window: int) -> int:
-        return self._rounds - window * self.block if window == self.windows - 1 else self.block
+        return self._rounds - window * self.block if window == self.window_count - 1 else self.block
 
     def _first_rows(self, strata: Index) -> Index:
         firsts = strata * self._rounds + strata * self._spare // self.lanes
@@ -131,7 +140,7 @@ class BlockShuffle:
     def _blocks(self, window: int, lanes: Index) -> tuple[Index, Index]:
         """Each lane's stratum, by its first row, and where in that its block begins."""
         key = fallback.splitmix64(self._lane_key, np.array([window])).item()
-        strata, early = permute(lanes.copy(), self.lanes, key), self.windows - 1
+        strata, early = permute(lanes.copy(), self.lanes, key), self.window_count - 1
         blocks = np.full(len(strata), early)
         if window < early:
             blocks = permute((strata + window) % early, early, self._block_key)
@@ -150,19 +159,20 @@ class BlockShuffle:
         return np.append(begins, 0), np.append(sizes - wrapped, wrapped.sum())
 
 
-class Draws(NamedTuple):
+class WindowSpan(NamedTuple):
     """The positions from `first` to `last`, of the shuffle for one cycle of one source."""
 
     source: int
     cycle: int
     first_row: int  # of the source, in the dataset
+    share: int  # the source's positions per epoch
     blocks: BlockShuffle
     first: int
     last: int
 
     @property
     def windows(self) -> range:
-        size, final = self.blocks.window, self.blocks.windows - 1
+        size, final = self.blocks.window, self.blocks.window_count - 1
         return range(min(self.first // size, final), min(self.last // size, final) + 1)
 
 

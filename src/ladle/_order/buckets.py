@@ -9,45 +9,53 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Array, Index
+from ladle._order.blocks import WindowSpan
+from ladle._order.order import Order
 from ladle._permutation import Purpose, derive_key, permute
 
 _POOL_BATCHES = 128
 _KEPT_POOLS = 3  # the chunks that are in the making lie in neighbouring ones
 
-LengthsOf = Callable[[Index], Array]
 
+class BucketOrder(Order):
+    """`lengths_of` reads the field `field` of some rows. With no `key`, batches stay sorted."""
 
-class Buckets:
-    def __init__(self, length: int, batch: int, shuffle: bool, seed: int, epoch: int) -> None:
-        self._length, self._batch = length, batch
-        self._pool_rows = _POOL_BATCHES * batch
-        self._pools = max(length // self._pool_rows, 1)  # the last takes what is left over too
-        self._key = derive_key(Purpose.BUCKETS, seed, epoch) if shuffle else None
+    def __init__(
+        self,
+        inner: Order,
+        length: int,
+        batch: int,
+        key: int | None,
+        field: str,
+        lengths_of: Callable[[Index], Array],
+    ) -> None:
+        self._inner, self._length, self._batch, self._key = inner, length, batch, key
+        self._field, self._lengths_of, self._pool_rows = field, lengths_of, _POOL_BATCHES * batch
+        self._pools = max(length // self._pool_rows, 1)  # the last also takes the remainder
         self._kept: dict[int, Index] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_kept": {}}
+    def fingerprint(self) -> dict[str, Any]:
+        return self._inner.fingerprint() | {"bucket_by": self._field}
 
-    def rows(
-        self, positions: Index, unsorted: Callable[[Index], Index], lengths_of: LengthsOf
-    ) -> Index:
+    def windows(self, first: int, last: int) -> list[WindowSpan]:
+        return self._inner.windows(first, last)
+
+    def rows_at(self, positions: Index) -> Index:
         pools = np.minimum(positions // self._pool_rows, self._pools - 1)
         rows = np.empty_like(positions)
         for number in range(int(pools.min()), int(pools.max()) + 1):
             if (pool := self._kept.get(number)) is None:
-                pool = self._pool(number, unsorted, lengths_of)
+                pool = self._pool(number)
                 self._kept = dict([*self._kept.items(), (number, pool)][-_KEPT_POOLS:])
             inside = pools == number
             rows[inside] = pool[positions[inside] - number * self._pool_rows]
         return rows
 
-    def _pool(
-        self, number: int, unsorted: Callable[[Index], Index], lengths_of: LengthsOf
-    ) -> Index:
+    def _pool(self, number: int) -> Index:
         first = number * self._pool_rows
         end = self._length if number == self._pools - 1 else first + self._pool_rows
-        rows = unsorted(np.arange(first, end, dtype=np.int64))
-        rows = rows[np.argsort(lengths_of(rows), kind="stable")]
+        rows = self._inner.rows_at(np.arange(first, end, dtype=np.int64))
+        rows = rows[np.argsort(self._lengths_of(rows), kind="stable")]
         if self._key is None:
             return rows
         # A short last batch is cut out anywhere, so that "drop" does not always lose the longest.

@@ -1,16 +1,18 @@
 """The order of a mixture: whose turn each position is. A stored format: see docs/formats.md."""
 
+import hashlib
 import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
-from ladle._arrays import Index
-from ladle._grouping import groups
+from ladle._arrays import Index, groups
 from ladle._native import fallback, kernel
-from ladle._order.blocks import BlockShuffle, BlockSizes, Draws
+from ladle._order.blocks import BlockShuffle, BlockSizes, WindowSpan
+from ladle._order.order import Order
 from ladle._permutation import MAX_ROWS, Purpose, derive_key
 
 _MANY_ROWS = 64
@@ -29,7 +31,7 @@ def apportion(length: int, weights: Sequence[Fraction]) -> list[int]:
     return counts
 
 
-class MixtureOrder:
+class MixtureOrder(Order):
     """Source s has lengths[s] rows, and counts[s] of each epoch's positions.
 
     Gives row numbers in the sources' concatenation.
@@ -54,11 +56,17 @@ class MixtureOrder:
         self._sources = np.array(table, np.uint64).view(np.int64)
         self._latest: dict[int, tuple[int, BlockShuffle]] = {}  # by source, with its cycle
 
-    def __call__(self, positions: Index) -> Index:
+    def rows_at(self, positions: Index) -> Index:
         if isinstance(self._shuffle, BlockSizes):
             return self._by_blocks(positions, self._shuffle)
         kernel.mixture_rows(positions, self._sources, self._phase_key, self._shuffle)
         return positions
+
+    def fingerprint(self) -> dict[str, Any]:
+        shuffle, lengths_and_counts = self._shuffle, self._sources[:, [2, 0]].T.ravel().tolist()
+        digest = hashlib.sha256(" ".join(map(str, lengths_and_counts)).encode()).hexdigest()
+        keys = shuffle.fingerprint() if isinstance(shuffle, BlockSizes) else {"shuffle": shuffle}
+        return keys | {"mixture": digest[:16]}
 
     def _by_blocks(self, positions: Index, sizes: BlockSizes) -> Index:
         # Sources that are exactly as long as their counts reveal each position's source and draw.
@@ -78,7 +86,7 @@ class MixtureOrder:
             first, length, drawn = self._sources[source, 1:4].tolist()
             laps, draws = np.divmod(positions[slots] - starts[source] + drawn, length)
             for lap, some in groups(laps):
-                positions[slots[some]] = first + self._blocks(source, lap)(draws[some])
+                positions[slots[some]] = first + self._blocks(source, lap).rows_at(draws[some])
         return positions
 
     def _one_by_one(self, sources: Index, turns: Index, sizes: BlockSizes) -> Index:
@@ -100,7 +108,7 @@ class MixtureOrder:
             latest = self._latest[source] = lap, BlockShuffle(length, self._shuffle, cycle_key)
         return latest[1]
 
-    def draws(self, first: int, last: int) -> list[Draws]:
+    def windows(self, first: int, last: int) -> list[WindowSpan]:
         """For the sources with the largest shares. By proportion, as the turns nearly are."""
         found, total = [], int(self._sources[:, 0].sum())
         for source in np.sort(
@@ -113,5 +121,6 @@ class MixtureOrder:
             begin = min(max(drawn + first * count // total - lap * length, 0), end)
             blocks = self._blocks(source, lap)
             # A source that is all one window is the same window in each cycle.
-            found.append(Draws(source, lap * (blocks.windows > 1), first_row, blocks, begin, end))
+            cycle = lap * (blocks.window_count > 1)
+            found.append(WindowSpan(source, cycle, first_row, count, blocks, begin, end))
         return found

@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-LAST_BATCH_MODES = ("keep", "pad", "merge", "drop")
+LastBatch = Literal["keep", "pad", "merge", "drop"]
 
 Span = tuple[int, int, float]  # first position, count, weight
 
@@ -38,7 +38,7 @@ class Schedule:
         world_size: int,
         start: Position = START,
     ) -> None:
-        self._length, self.size, self._accumulate = length, global_batch_size, accumulate
+        self.length, self.size, self._accumulate = length, global_batch_size, accumulate
         self._rank, self._world_size, self._start = rank, world_size, start
         full, tail = divmod(length, global_batch_size)
         self._end = length - tail if last_batch == "drop" else length
@@ -98,6 +98,6 @@ class Schedule:
 
     def position_after(self, step: int) -> Position:
         if step + 1 >= self.steps:
-            return Position(self._length)
+            return Position(self.length)
         rows = (step + 1) * self.size
         return Position(rows, rows - self._window_start(step + 1))

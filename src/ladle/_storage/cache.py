@@ -1,25 +1,25 @@
-"""The cache of unpacked arrays and remote files: private, capped, and filled by rename."""
+"""The disk cache of unpacked arrays and remote files: private, size-limited, filled by rename."""
 
 import contextlib
 import errno
+import functools
 import os
 import shutil
-import stat
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ladle._errors import DataError, size_text
-from ladle._progress import Advance, progress
+from ladle._platform import is_private_folder, locked, read_at, user_id, write_at
+from ladle._progress import progress
 from ladle._storage.leases import Lease, leased_keys
-from ladle._storage.locks import locked
 from ladle._storage.unpack import CachedArray, unpack
 
-HEADER_BYTES = 4096  # an entry begins with where it came from, for `ladle cache list`
-TRAILER_BYTES = 256  # and a piece ends with it
+HEADER_BYTES = 4096  # an unpacked array begins with its origin, for `ladle cache list`
+TRAILER_BYTES = 256  # and a piece of a remote file ends with it
 PIECES = "pieces"
 _SUFFIX = ".rows"
 _BLOCK = 4096
-_DEFAULT_CAP_GB = 200
+_DEFAULT_LIMIT_GB = 200
 
 
 class Entry(NamedTuple):
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The pieces of one remote file share theirs."""
+        """All pieces of one remote file have the same key."""
         return os.path.basename(self.path).partition(".")[0]
 
     @property
@@ -44,37 +44,66 @@ class Entry(NamedTuple):
 
 
 class Usage:
-    """The cache's size, which spares each new piece a scan. `used` is None if it is unknown."""
+    """The cache's size, stored so that a new piece needs no scan. `used` is None if unknown."""
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        count = os.pread(descriptor, 8, 0)
-        self.used = int.from_bytes(count, "little") if count else None
+        self._descriptor, stored = descriptor, read_at(descriptor, 8, 0)
+        self.used = int.from_bytes(stored, "little") if stored else None
 
     def set(self, used: int) -> None:
         self.used = max(used, 0)
-        os.pwrite(self._descriptor, self.used.to_bytes(8, "little"), 0)
-
-    def add(self, size: int) -> None:
-        self.set((self.used or 0) + size)
+        write_at(self._descriptor, self.used.to_bytes(8, "little"), 0)
 
     def forget(self) -> None:
+        self.used = None
         os.ftruncate(self._descriptor, 0)
 
 
 @contextlib.contextmanager
-def ledger(folder: str) -> Iterator[Usage]:
+def locked_usage(folder: str) -> Iterator[Usage]:
     """No other thread or process stores a piece while the caller is inside."""
     with locked(os.path.join(folder, "ledger.lock")) as descriptor:
         yield Usage(descriptor)
 
 
-def on_disk(size: int) -> int:
+class Evictor:
+    """The eviction policy: least recently used first, but never an array that is leased."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self.limit = folder, size_limit()
+        self._newest_first: list[Entry] = []  # a scan is slow, so its result is used up first
+
+    def make_room(self, usage: Usage, size: int, spare_disk: int) -> bool:
+        """Evict until `size` more bytes fit, and count them. Returns False if they cannot."""
+        if size > self.limit:
+            return False
+        short, has_scanned = size + spare_disk - shutil.disk_usage(self._folder).free, False
+        with contextlib.ExitStack() as stack:
+            leased = functools.cache(lambda: stack.enter_context(leased_keys(self._folder)))
+            while usage.used is None or max(usage.used + size - self.limit, short) > 0:
+                if usage.used is not None and self._newest_first:
+                    entry = self._newest_first.pop()
+                    with contextlib.suppress(FileNotFoundError):
+                        is_unused = os.stat(entry.path).st_mtime == entry.last_used
+                        if is_unused and (entry.is_piece or entry.key not in leased()):
+                            os.unlink(entry.path)
+                            usage.set(usage.used - entry.size)
+                            short -= entry.size
+                elif has_scanned:
+                    return False
+                else:
+                    self._newest_first, has_scanned = entries(self._folder)[::-1], True
+                    usage.set(sum(entry.size for entry in self._newest_first))
+        usage.set(usage.used + size)  # before writing, so that a crash can only leave it too high
+        return True
+
+
+def size_on_disk(size: int) -> int:
     return -(-size // _BLOCK) * _BLOCK
 
 
-def cap() -> int:
-    text = os.environ.get("LADLE_CACHE_MAX_GB") or str(_DEFAULT_CAP_GB)
+def size_limit() -> int:
+    text = os.environ.get("LADLE_CACHE_MAX_GB") or str(_DEFAULT_LIMIT_GB)
     with contextlib.suppress(ValueError, OverflowError):
         if float(text) >= 0:
             return int(float(text) * 1e9)
@@ -82,24 +111,31 @@ def cap() -> int:
 
 
 def location() -> str:
-    """A folder of our own, even where LADLE_CACHE_DIR names one that others share."""
+    """Each user gets a subfolder, since LADLE_CACHE_DIR may name a shared folder."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     root = os.environ.get("LADLE_CACHE_DIR") or os.path.join(user_cache, "ladle")
-    return os.path.join(os.path.abspath(os.path.expanduser(root)), f"unpacked-v1-{os.getuid()}")
+    return os.path.join(os.path.abspath(os.path.expanduser(root)), f"unpacked-v1-{user_id()}")
 
 
 def private_folder() -> str:
     folder = location()
     os.makedirs(os.path.dirname(folder), mode=0o700, exist_ok=True)
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    status = os.lstat(folder)
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
+    if not is_private_folder(folder):
         raise PermissionError(errno.EACCES, "another user can write there")
     return folder
 
 
+def folder_error(error: OSError, what: str) -> OSError:
+    return OSError(
+        error.errno,
+        f"{what} the cache at {location()}: {error.strerror}. Fix that, or set LADLE_CACHE_DIR to "
+        "another folder.",
+    )
+
+
 def provide(arrays: Sequence[CachedArray]) -> tuple[list[str], Lease]:
-    """The path of each array's entry, unpacking those that have none, and a lease on them."""
+    """Unpack the arrays that are not cached yet. Returns all their paths, and a lease on them."""
     keys = [array.key() for array in arrays]
     try:
         folder = private_folder()
@@ -109,33 +145,27 @@ def provide(arrays: Sequence[CachedArray]) -> tuple[list[str], Lease]:
         try:
             if _missing(wanted):
                 with _filling(folder):
-                    _fill(folder, _missing(wanted))  # another process may have been first
+                    if missing := _missing(wanted):  # another process may have been first
+                        _fill(folder, missing)
         except BaseException:
             lease.end()
             raise
     except OSError as error:
-        if error.errno is None:  # a remote store's failure, which is in words already
+        if error.errno is None:  # from a remote store, and already explained
             raise
-        raise OSError(
-            error.errno,
-            f"{arrays[0].label} could not be unpacked into the cache at {location()}: "
-            f"{error.strerror}. Mend that, or set LADLE_CACHE_DIR to another folder.",
-        ) from None
+        raise folder_error(error, f"{arrays[0].label} could not be unpacked into") from None
     return paths, lease
 
 
-def entries() -> list[Entry]:
-    return everything(location())
-
-
-def everything(folder: str) -> list[Entry]:
+def entries(folder: str | None = None) -> list[Entry]:
     """Least recently used first."""
-    unpacked = _scan(folder, _SUFFIX)
-    pieces = [one._replace(size=on_disk(one.size)) for one in _scan(os.path.join(folder, PIECES))]
-    return sorted([*unpacked, *pieces], key=lambda entry: entry.last_used)
+    folder = folder or location()
+    pieces = _scan(os.path.join(folder, PIECES), "")
+    found = [*_scan(folder, _SUFFIX), *(p._replace(size=size_on_disk(p.size)) for p in pieces)]
+    return sorted(found, key=lambda entry: entry.last_used)
 
 
-def _scan(folder: str, suffix: str = "") -> Iterator[Entry]:
+def _scan(folder: str, suffix: str) -> Iterator[Entry]:
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as listing:
         for item in listing:
             if item.name.endswith(suffix):
@@ -147,91 +177,77 @@ def clear() -> None:
     """Remove every piece, and every unpacked array that no live process is reading."""
     folder = private_folder()
     with _filling(folder), leased_keys(folder) as leased:
-        for entry in entries():
-            if entry.key not in leased:
-                _remove(entry.path)
+        _remove(*(entry.path for entry in entries(folder) if entry.key not in leased))
 
 
 def _missing(wanted: dict[str, CachedArray]) -> dict[str, CachedArray]:
-    missing = {}
-    for path, array in wanted.items():
-        with contextlib.suppress(FileNotFoundError):
-            os.utime(path)
-            if os.stat(path).st_size == HEADER_BYTES + array.nbytes:
-                continue
-        missing[path] = array
-    return missing
+    return {p: one for p, one in wanted.items() if not touch(p, HEADER_BYTES + one.nbytes)}
+
+
+def touch(path: str, size: int) -> bool:
+    """Mark an entry as used. Returns whether it exists and has this size."""
+    try:
+        os.utime(path)
+        return os.stat(path).st_size == size
+    except FileNotFoundError:
+        return False
 
 
 @contextlib.contextmanager
 def _filling(folder: str) -> Iterator[None]:
-    """One process at a time changes the cache, so any partial file found is a dead one's."""
+    """One process unpacks at a time, so any partial file found here was left by a crash."""
     with locked(os.path.join(folder, "fill.lock")):
-        _remove_partial_files(folder)
+        _remove(*_partial_files(folder))
         try:
             yield
         finally:
-            _remove_partial_files(folder)
-            with ledger(folder) as count:
-                count.forget()
+            _remove(*_partial_files(folder))
+            with locked_usage(folder) as usage:
+                usage.forget()
 
 
 def _partial_files(folder: str) -> tuple[str, str]:
     return os.path.join(folder, "entry.partial"), os.path.join(folder, "scratch.partial")
 
 
-def _remove_partial_files(folder: str) -> None:
-    for path in _partial_files(folder):
-        _remove(path)
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+def _remove(*paths: str) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
 
 
 def _fill(folder: str, missing: dict[str, CachedArray]) -> None:
-    if not missing:
-        return
-    _make_room(folder, list(missing.values()))
-    work = sum(array.nbytes + array.scratch_bytes for array in missing.values())
-    with progress("ladle: unpacking", work) as advance:
+    arrays, (partial, scratch) = list(missing.values()), _partial_files(folder)
+    size = sum(HEADER_BYTES + array.nbytes for array in arrays)
+    scratch_bytes = max(array.scratch_bytes for array in arrays)
+    _check_can_fit(folder, arrays, size, scratch_bytes)
+    with locked_usage(folder) as usage:
+        usage.forget()
+        Evictor(folder).make_room(usage, size, scratch_bytes)
+    with progress("ladle: unpacking", sum(a.nbytes + a.scratch_bytes for a in arrays)) as advance:
         for path, array in missing.items():
-            _write_entry(folder, path, array, advance)
+            with open(partial, "xb", opener=functools.partial(os.open, mode=0o600)) as out:
+                origin = os.fsencode(array.label.rstrip(","))
+                out.write(origin[:HEADER_BYTES].ljust(HEADER_BYTES, b"\0"))
+                unpack(array, out, scratch, advance)
+                out.flush()
+                os.fsync(out.fileno())
+            os.replace(partial, path)
 
 
-def _write_entry(folder: str, path: str, array: CachedArray, advance: Advance) -> None:
-    partial, scratch = _partial_files(folder)
-    with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as out:
-        out.write(os.fsencode(array.label.rstrip(","))[:HEADER_BYTES].ljust(HEADER_BYTES, b"\0"))
-        unpack(array, out, scratch, advance)
-        out.flush()
-        os.fsync(out.fileno())
-    os.replace(partial, path)
-
-
-def _make_room(folder: str, arrays: list[CachedArray]) -> None:
-    needed = sum(HEADER_BYTES + array.nbytes for array in arrays)
-    scratch = max(array.scratch_bytes for array in arrays)
+def _check_can_fit(folder: str, arrays: list[CachedArray], size: int, scratch_bytes: int) -> None:
+    """Refuses before anything has been evicted in vain."""
     with leased_keys(folder) as leased:
-        present = entries()
-        idle = [entry for entry in present if entry.key not in leased]
-        total, evictable = (sum(entry.size for entry in some) for some in (present, idle))
-        over_cap = total + needed - cap()
-        over_disk = needed + scratch - shutil.disk_usage(folder).free
-        if over_cap > evictable:
-            largest = max(arrays, key=lambda array: array.nbytes)
-            others = f" with {len(arrays) - 1:,} more" if len(arrays) > 1 else ""
-            raise DataError(
-                f"{largest.label}{others} unpacks to {size_text(needed)}, but the cache's size "
-                f"limit is {size_text(cap())}, of which {size_text(total - evictable)} is being "
-                "read. Raise LADLE_CACHE_MAX_GB, or save the data uncompressed and in C order, "
-                "which needs no cache."
-            )
-        if over_disk > evictable:
-            raise OSError(errno.ENOSPC, f"the disk has no space for {size_text(needed + scratch)}")
-        excess = max(over_cap, over_disk)
-        for entry in idle:
-            if excess > 0:
-                _remove(entry.path)
-                excess -= entry.size
+        present = entries(folder)
+    in_use = sum(entry.size for entry in present if entry.key in leased)
+    if in_use + size > size_limit():
+        largest = max(arrays, key=lambda array: array.nbytes)
+        others = f" with {len(arrays) - 1:,} more" if len(arrays) > 1 else ""
+        raise DataError(
+            f"{largest.label}{others} unpacks to {size_text(size)}, but the cache's size limit is "
+            f"{size_text(size_limit())}, of which {size_text(in_use)} is being read. Raise "
+            "LADLE_CACHE_MAX_GB, or save the data uncompressed and in C order, which needs none."
+        )
+    evictable = sum(entry.size for entry in present) - in_use
+    if size + scratch_bytes > shutil.disk_usage(folder).free + evictable:
+        raise OSError(errno.ENOSPC, f"the disk has no space for {size_text(size + scratch_bytes)}")

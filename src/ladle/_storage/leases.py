@@ -6,14 +6,13 @@ descriptor however many entries it reads, and the lock ends with the process.
 
 import collections
 import contextlib
-import fcntl
 import glob
 import os
-import tempfile
+import secrets
 import weakref
 from collections.abc import Iterator
 
-from ladle._storage.locks import locked
+from ladle._platform import lock_file, locked
 
 _SUFFIX = ".lease"
 _descriptors: dict[tuple[int, str], int] = {}  # by process and folder
@@ -27,10 +26,10 @@ class Lease:
         with _guard(folder):
             if owner not in _descriptors or not os.fstat(_descriptors[owner]).st_nlink:
                 _live_leases(folder)
-                descriptor, _ = tempfile.mkstemp(_SUFFIX, dir=folder)
-                fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                _descriptors[owner] = descriptor
+                path = os.path.join(folder, secrets.token_hex(8) + _SUFFIX)
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+                _descriptors[owner] = os.open(path, flags, 0o600)
+                lock_file(_descriptors[owner])
             _append(_descriptors[owner], "+", keys)
         self.end = weakref.finalize(self, _release, os.getpid(), _descriptors[owner], keys)
 

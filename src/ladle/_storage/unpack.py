@@ -12,28 +12,31 @@ import numpy as np
 
 from ladle._arrays import Shape
 from ladle._errors import DataError
+from ladle._native.fallback import CHECK_ALL
 from ladle._progress import Advance
-from ladle._storage.local import FileVersion, LocalReader, changed, single_file
+from ladle._storage.local import FileVersion, LocalFile, LocalReader, read_error
+from ladle._storage.reader import row_ranges
 from ladle._storage.remote.store import RemoteFile
-from ladle._storage.remote.stream import opened
+from ladle._storage.remote.stream import open_remote
 
-_PIECE = 2**20
+_STEP = 2**20
 _TILE = 2**24
 _REQUEST = 2**24
 
 
 class CachedArray(NamedTuple):
-    """An array that cannot be read by row where it lies."""
+    """An array that cannot be read by row in place, so is unpacked into the cache."""
 
-    path: str
-    file_version: FileVersion
+    file: LocalFile | RemoteFile
     member: str | None
     offset: int  # of the values: in the file or, if deflated, in the inflated bytes
     nbytes: int
     deflated: tuple[int, int, int] | None  # the stream's offset, size and CRC
     fortran_shape: Shape | None
-    ctime_ns: int
-    remote: RemoteFile | None = None
+
+    @property
+    def path(self) -> str:
+        return self.file.path
 
     @property
     def label(self) -> str:
@@ -41,111 +44,113 @@ class CachedArray(NamedTuple):
 
     @property
     def scratch_bytes(self) -> int:
-        return self.nbytes if (self.deflated or self.remote) and self.fortran_shape else 0
+        is_mappable = isinstance(self.file, LocalFile) and not self.deflated
+        return self.nbytes if self.fortran_shape and not is_mappable else 0
 
     def key(self) -> str:
-        # A rewrite can put the mtime back. A CRC shows that; failing one, the ctime does.
-        content = tuple(self.deflated or [self.ctime_ns])
-        file = self.remote.identity() if self.remote else os.path.realpath(self.path)
-        place = (file, *self.file_version, self.offset, self.nbytes)
-        identity = ascii((place, self.fortran_shape, content))
+        if isinstance(file := self.file, LocalFile):
+            name, version, ctime_ns = os.path.realpath(file.path), file.version, file.ctime_ns
+        else:
+            name, version, ctime_ns = file.identity(), FileVersion(file.size, 0, 0), 0
+        # A rewrite can restore the mtime. The CRC shows that or, if there is none, the ctime.
+        content = tuple(self.deflated or [ctime_ns])
+        identity = ascii(((name, *version, self.offset, self.nbytes), self.fortran_shape, content))
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
-def unpack(packed: CachedArray, out: IO[bytes], scratch_path: str, advance: Advance) -> None:
+def unpack(array: CachedArray, out: IO[bytes], scratch_path: str, advance: Advance) -> None:
     """Write the values to `out` in C order. Progress adds up to nbytes + scratch_bytes."""
-    if packed.fortran_shape is None:
-        _inflate(packed, out, advance)
-    elif not packed.scratch_bytes:
-        _transpose(
-            packed, single_file(packed.path, packed.file_version), packed.offset, out, advance
-        )
+    if array.fortran_shape is None:
+        _inflate(array, out, advance)
+    elif isinstance(array.file, LocalFile) and not array.deflated:
+        _transpose(array, array.file, array.offset, out, advance)
     else:
         with open(scratch_path, "wb") as scratch:
-            (_inflate if packed.deflated else _download)(packed, scratch, advance)
-        inflated = single_file(scratch_path, FileVersion.of(os.stat(scratch_path)))
-        _transpose(packed, inflated, 0, out, advance)
+            (_inflate if array.deflated else _download)(array, scratch, advance)
+        _transpose(array, LocalFile.of(scratch_path, os.stat(scratch_path)), 0, out, advance)
 
 
-def _download(packed: CachedArray, out: IO[bytes], advance: Advance) -> None:
-    assert packed.remote is not None
-    end = packed.offset + packed.nbytes
-    for at in range(packed.offset, end, _REQUEST):
-        advance(out.write(packed.remote.read(at, min(at + _REQUEST, end))))
+def _download(array: CachedArray, out: IO[bytes], advance: Advance) -> None:
+    assert isinstance(array.file, RemoteFile)
+    end = array.offset + array.nbytes
+    for at in range(array.offset, end, _REQUEST):
+        advance(out.write(array.file.read(at, min(at + _REQUEST, end))))
 
 
 @contextlib.contextmanager
-def _unchanged(packed: CachedArray, size: int) -> Iterator[IO[bytes]]:
-    """The array's file, for reading `size` bytes in sequence."""
-    if packed.remote:
-        with opened(packed.remote, min(size, _REQUEST)) as stream:
+def _open_unchanged(file: LocalFile | RemoteFile, size: int) -> Iterator[IO[bytes]]:
+    """For reading `size` bytes sequentially."""
+    if isinstance(file, RemoteFile):
+        with open_remote(file, min(size, _REQUEST)) as stream:
             yield stream
         return
     try:
-        stream = open(packed.path, "rb")  # noqa: SIM115
+        stream = open(file.path, "rb")  # noqa: SIM115
     except OSError as error:
-        raise changed(packed.path, packed.file_version, error.errno or 0) from None
+        raise read_error(file.path, file.version, error.errno or 0) from None
     with stream:
         yield stream
-        if FileVersion.of(os.fstat(stream.fileno())) != packed.file_version:
-            raise changed(packed.path, packed.file_version)
+        if FileVersion.of(os.fstat(stream.fileno())) != file.version:
+            raise read_error(file.path, file.version)
 
 
-def _inflate(packed: CachedArray, out: IO[bytes], advance: Advance) -> None:
-    assert packed.deflated is not None
-    offset, size, promised_crc = packed.deflated
-    total = packed.offset + packed.nbytes
+def _inflate(array: CachedArray, out: IO[bytes], advance: Advance) -> None:
+    assert array.deflated is not None
+    offset, size, expected_crc = array.deflated
+    total = array.offset + array.nbytes
     crc = seen = 0
     cause = None
-    with _unchanged(packed, size) as archive:
+    with _open_unchanged(array.file, size) as archive:
         archive.seek(offset)
         try:
-            for piece in _inflated_pieces(archive, size):
-                values = memoryview(piece)[max(packed.offset - seen, 0) :]
-                seen += len(piece)
+            for data in _inflated(archive, size):
+                values = memoryview(data)[max(array.offset - seen, 0) :]
+                seen += len(data)
                 if seen > total:
                     break
-                crc = zlib.crc32(piece, crc)
+                crc = zlib.crc32(data, crc)
                 advance(out.write(values))
         except zlib.error as error:
             cause = f"it cannot be inflated, so its CRC cannot match: {error}"
-    if cause or seen != total or crc != promised_crc:
+    if cause or seen != total or crc != expected_crc:
         raise DataError(
-            f"{packed.label} is damaged ({cause or 'its contents fail their CRC check'}). Copy or "
+            f"{array.label} is damaged ({cause or 'its contents fail their CRC check'}). Copy or "
             "write the archive again."
         )
 
 
-def _inflated_pieces(archive: IO[bytes], size: int) -> Iterator[bytes]:
+def _inflated(archive: IO[bytes], size: int) -> Iterator[bytes]:
     inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     while not inflater.eof:
         data = inflater.unconsumed_tail
         if not data:
-            data = archive.read(min(size, _PIECE // 4))
+            data = archive.read(min(size, _STEP // 4))
             size -= len(data)
-        piece = inflater.decompress(data, _PIECE)
-        if not piece and not data:
+        output = inflater.decompress(data, _STEP)
+        if not output and not data:
             return
-        yield piece
+        yield output
 
 
 def _transpose(
-    packed: CachedArray, table: LocalReader, offset: int, out: IO[bytes], advance: Advance
+    array: CachedArray, file: LocalFile, offset: int, out: IO[bytes], advance: Advance
 ) -> None:
-    # In Fortran order each place in a row has a run of its own, with that value for all rows.
-    assert packed.fortran_shape is not None
-    rows, *row_shape = packed.fortran_shape
+    # In Fortran order, each element of a row has its own run, which holds it for all rows.
+    assert array.fortran_shape is not None
+    reader = LocalReader([file.path], np.array([[*file.version, CHECK_ALL]], np.int64))
+    rows, *row_shape = array.fortran_shape
     runs = math.prod(row_shape)
-    itemsize = packed.nbytes // (rows * runs)
+    itemsize = array.nbytes // (rows * runs)
     item = np.dtype(f"u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}")
     step = max(_TILE // (runs * itemsize), 1)
-    starts = np.array([0, runs], np.int64)
     for first in range(0, rows, step):
         count = min(step, rows - first)
         tile = np.empty((runs, count), item)
         segment = np.array([[0, offset + first * itemsize, rows * itemsize]], np.int64)
-        for run in range(0, runs, _PIECE):
-            index = np.arange(run, min(run + _PIECE, runs), dtype=np.int64)
-            table.gather(index, [(starts, segment, count * itemsize, tile[run : run + _PIECE])])
+        layout = np.array([0, runs], np.int64), segment, count * itemsize
+        for run in range(0, runs, _STEP):
+            index, part = np.arange(run, min(run + _STEP, runs)), tile[run : run + _STEP]
+            if not reader.gather(index, [(*layout, part)]):
+                reader.copy(row_ranges(index, *layout), part)
         in_c_order = np.ascontiguousarray(tile.reshape(*row_shape[::-1], count).T)
         advance(out.write(in_c_order.reshape(-1).view(np.uint8).data))

@@ -85,17 +85,23 @@ class Step(NamedTuple):
 
 def fuse(
     steps: Sequence[Step], fields: Mapping[str, Field], seeds: Index | None
-) -> tuple[dict[str, FusedOps], Sequence[Step]]:
-    """Recipes for as many of the first steps as one copy can do, and the steps that remain."""
+) -> tuple[dict[str, FusedOps], list[Step]]:
+    """The ops that one copy of each field can apply, and the steps that must run after it."""
     field_ops: dict[str, FusedOps] = {}
-    for done, (transform, place) in enumerate(steps):
+    later, blocked = [], {name for name, field in fields.items() if field._is_ragged}
+    for step in steps:
+        transform, place = step
         names = transform._targets({**fields, **{n: one.result for n, one in field_ops.items()}})
-        before = {name: field_ops.get(name) or FusedOps.empty(fields[name]) for name in names}
-        after = {n: one for n, one in transform._extend(before, seeds, place).items() if one}
-        if len(after) < len(before):
-            return field_ops, steps[done:]
-        field_ops |= after
-    return field_ops, ()
+        after = {}
+        if blocked.isdisjoint(names):
+            before = {name: field_ops.get(name) or FusedOps.empty(fields[name]) for name in names}
+            after = {n: one for n, one in transform._extend(before, seeds, place).items() if one}
+        if len(after) == len(names):
+            field_ops |= after
+        else:
+            later.append(step)
+            blocked.update(names)
+    return field_ops, later
 
 
 def run_steps(steps: Sequence[Step], batch: Batch, allocate: Allocate) -> Batch:

@@ -37,9 +37,9 @@ class Pipeline:
         self.is_ragged = any(field._is_ragged for field in fields.values())
         self._fused: Sequence[Step] = ()
         self._fixed: dict[str, FusedOps] = {}  # the recipes, if they draw nothing
-        if self._stages and isinstance(leading := self._stages[0], _Steps) and not self.is_ragged:
+        if self._stages and isinstance(leading := self._stages[0], _Steps):
             field_ops, unfused = fuse(leading, fields, np.empty(0, np.int64))
-            self._fused = leading[: len(leading) - len(unfused)]
+            self._fused = [step for step in leading if not any(step is other for other in unfused)]
             self._stages[:1] = [_Steps(unfused)] if unfused else []
             if all(ops.geometry is None for ops in field_ops.values()):
                 self._fixed = field_ops

@@ -1,4 +1,4 @@
-"""ladle.wrap: any map-style dataset as a source."""
+"""ladle.wrap: any map-style dataset as a ladle dataset."""
 
 import operator
 import secrets
@@ -9,8 +9,8 @@ import numpy as np
 
 from ladle._arguments import wanted_fields
 from ladle._arrays import Array, Batch, Index, PathFilter
-from ladle._columns.column import Boundaries, ReadContext, Traits
-from ladle._columns.fused_ops import apply_all_ops
+from ladle._columns.column import Boundaries, Column, ReadContext, Traits
+from ladle._columns.column_set import ColumnSet
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
 from ladle._wrapping import generators, items
@@ -35,12 +35,32 @@ def wrap(dataset: Any, fields: str | Iterable[str] | Mapping[str, str] | None = 
         raise TypeError(f"wrap takes a dataset with len() and [i], not {type(dataset).__name__}.")
     if not len(dataset):
         raise DataError(f"This {type(dataset).__name__} is empty: it has no rows to wrap.")
-    return Dataset(WrappedSource(dataset, wanted_fields(fields), isinstance(fields, Mapping)))
+    rows = _WrappedRows(dataset, wanted_fields(fields), isinstance(fields, Mapping))
+    classes = getattr(dataset, "classes", None)
+    are_names = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
+    columns: dict[str, Column] = {name: WrappedColumn(rows, name) for name in rows.fields}
+    return Dataset(ColumnSet(columns, classes if are_names else None))
 
 
-class WrappedSource:
+class WrappedColumn(Column):
+    def __init__(self, rows: "_WrappedRows", name: str) -> None:
+        self._rows, self._name = rows, name
+        self.field, self.length, self.traits = rows.fields[name], rows.length, rows.traits
+
+    def read(self, context: ReadContext) -> Array:
+        out = context.empty(self.field)
+        context.request(_WrappedRows.fill, self._rows, (self._name, out))
+        return out
+
+    def boundaries(self) -> list[Boundaries]:
+        return [Boundaries([""], np.array([0, self.length], np.int64))]
+
+
+class _WrappedRows:
+    """Fills all the columns at once, since one call to the user's dataset gives a whole row."""
+
     def __init__(self, dataset: Any, wanted: dict[str, str] | None, renames: bool) -> None:
-        self._dataset, self._length = dataset, len(dataset)
+        self._dataset, self.length = dataset, len(dataset)
         with generators.lock, generators.restored():
             (first, drew), (second, _) = (self._probe(seed) for seed in (0, 1))
         self._keys = items.find_keys(first, wanted, renames)
@@ -48,25 +68,19 @@ class WrappedSource:
             n: items.field_of(first if k is None else first[k]) for n, k in self._keys.items()
         }
         # Code that puts a generator's state back after drawing shows only in what it returns.
-        both = ReadContext(list(self.fields)).empty_batch(self.fields, 2)
+        both = {name: np.empty((2, *one.shape), one.dtype) for name, one in self.fields.items()}
         self._store([first, second], np.zeros(2, np.int64), slice(2), both)
         self._draws = drew or any(map(_rows_differ, both.values()))
-        classes = getattr(dataset, "classes", None)
-        named = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
-        self.traits = Traits(True, True, self._draws, classes if named else None)
+        self.traits = Traits(True, True, self._draws, (self._check_length,))
 
     def _probe(self, seed: int) -> tuple[Any, bool]:
         has_drawn = generators.watch(generators.seeds_for(np.array([seed]))[0])
         return self._dataset[0], has_drawn()
 
-    def __len__(self) -> int:
-        return self._length
-
-    def read(self, index: Index, reading: ReadContext) -> Batch:
-        seeds = reading.seeds
+    def fill(self, context: ReadContext, outputs: list[tuple[str, Array]]) -> None:
+        index, seeds, batch = context.index, context.seeds, dict(outputs)
         if seeds is None:  # with no loader to vary them, fixed seeds would freeze the augmentation
             seeds = secrets.randbits(62) + np.arange(len(index))
-        batch = reading.empty_batch(self.fields, len(index))
         draws = self._draws  # read once: if another thread changed it, both loops could be skipped
         with generators.lock, generators.restored():
             if len(index) and not draws:
@@ -77,7 +91,6 @@ class WrappedSource:
                 draws = self._draws = has_drawn()
             for part in _parts(len(index)) if draws else ():
                 self._store(self._seeded(index[part].tolist(), seeds[part]), index, part, batch)
-        return apply_all_ops(batch, reading.field_ops, reading.allocate)
 
     def _unseeded(self, rows: list[int]) -> list[Any]:
         if get_many := getattr(type(self._dataset), "__getitems__", None):
@@ -106,13 +119,10 @@ class WrappedSource:
                 ) from None
             items.stack(name, self.fields[name], values, index[part], out[part])
 
-    def boundaries(self) -> list[Boundaries]:
-        return [Boundaries([""], np.array([0, self._length], np.int64))]
-
-    def check(self, also: PathFilter | None = None) -> None:
-        if len(self._dataset) != self._length:
+    def _check_length(self, also: PathFilter | None) -> None:
+        if len(self._dataset) != self.length:
             raise DataError(
-                f"The wrapped dataset had {self._length:,} rows and now has "
+                f"The wrapped dataset had {self.length:,} rows and now has "
                 f"{len(self._dataset):,}. Wrap it again."
             )
 

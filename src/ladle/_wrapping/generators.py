@@ -47,7 +47,7 @@ def _draw() -> tuple[Any, ...]:
     return random.random(), np.random.random(), theirs
 
 
-def keep_dask_off() -> None:
+def isolate_dask() -> None:
     """A Dask worker's own thread draws from Python's generator for each message that it sends."""
     for name in ("dask.sizeof", "distributed.comm.core", "distributed.utils_comm"):
         names = getattr(sys.modules.get(name), "__dict__", {})

@@ -10,7 +10,7 @@ import numpy as np
 from ladle._arrays import Array, Index
 from ladle._columns.fields import Field
 from ladle._errors import DataError
-from ladle._formats.layout import DEFAULT_FIELD
+from ladle._formats.format import DEFAULT_FIELD
 
 _OBJECT = np.dtype(object)
 _DTYPE = operator.attrgetter("dtype")

@@ -1,6 +1,6 @@
 """ladle for PyTorch."""
 
-from ladle._extras import needs_extra as _needs_extra
+from ladle._errors import needs_extra as _needs_extra
 
 with _needs_extra("torch", "ladle.torch"):
     from ladle.torch._collector import Collector

@@ -58,8 +58,6 @@ _InFlight = collections.deque[tuple[Any, list[_Range]]]
 
 
 class CudaConverter(OutputConverter):
-    starts_early = True
-
     def __init__(self, spare_bytes: int, device: torch.device) -> None:
         self._device, self._memory = device, PinnedMemory()
         super().__init__(BufferPool(spare_bytes, self._memory.obtain))

@@ -1,7 +1,8 @@
 """The Loader that yields tensors, and its counterpart of split_batch."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from concurrent.futures import Executor
+from typing import Any, Literal
 
 import torch
 
@@ -9,7 +10,10 @@ import ladle
 from ladle._arrays import Batch
 from ladle._batches import count_rows
 from ladle._dataset.mixture import Mixture
+from ladle._loader.dataloader_arguments import explain_dataloader_arguments
 from ladle._loader.output import OutputConverter
+from ladle._order.schedule import LastBatch
+from ladle._transforms.pipeline import Transform
 from ladle.torch._cuda import CudaConverter
 from ladle.torch._tensors import TensorConverter, as_tensors, moved
 
@@ -25,15 +29,44 @@ class Loader(ladle.Loader):
 
     __module__ = "ladle.torch"
 
+    @explain_dataloader_arguments
     def __init__(
         self,
         dataset: ladle.Dataset | Mixture,
         batch_size: int | None = None,
         *,
         device: Device | None = None,
-        **options: Any,
+        global_batch_size: int | None = None,
+        shuffle: bool | Literal["block"] = False,
+        block_size: int | None = None,
+        window_size: int | None = None,
+        bucket_by: str | None = None,
+        seed: int = 0,
+        last_batch: LastBatch = "keep",
+        rank: int | None = None,
+        world_size: int | None = None,
+        accumulate: int = 1,
+        transform: Transform | Sequence[Transform] | None = None,
+        workers: int | None = None,
+        executor: Literal["thread", "process"] | Executor | None = None,
     ) -> None:
-        super().__init__(dataset, batch_size, **options)
+        super().__init__(
+            dataset,
+            batch_size,
+            global_batch_size=global_batch_size,
+            shuffle=shuffle,
+            block_size=block_size,
+            window_size=window_size,
+            bucket_by=bucket_by,
+            seed=seed,
+            last_batch=last_batch,
+            rank=rank,
+            world_size=world_size,
+            accumulate=accumulate,
+            transform=transform,
+            workers=workers,
+            executor=executor,
+        )
         self._device = None if device is None else _checked_device(device)
         self._to_gpu: dict[torch.device, CudaConverter] = {}
 

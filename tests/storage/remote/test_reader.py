@@ -105,7 +105,7 @@ def test_forked_ranks_that_start_together_share_each_download(bucket, proxy):
 
     def rank(number):
         loader = ladle.Loader(dataset, 1000, shuffle=True, rank=number, world_size=2)
-        dataset._check()
+        dataset._check_unchanged()
         both.wait(60)
         for batch in loader:
             np.testing.assert_array_equal(batch["data"], rows[batch["_index"]])
@@ -146,7 +146,7 @@ def test_data_streams_through_a_smaller_cache(stored, monkeypatch, cap, shuffle)
     url, rows = stored
 
     def stays_under_the_cap():
-        with cache.ledger(cache.location()):
+        with cache.locked_usage(cache.location()):
             assert cached_bytes() <= cap
 
     assert_epoch(ladle.Loader(ladle.open(url), 600, shuffle=shuffle), rows, stays_under_the_cap)
@@ -175,20 +175,20 @@ def test_pieces_that_vanish_or_shrink_under_a_reader_give_no_wrong_row(stored, m
 
 
 @pytest.mark.parametrize("cap", [8e6, 1e9])
-def test_announced_ranges_of_any_length_are_copied_without_another_request(
+def test_prefetched_ranges_of_any_length_are_copied_without_another_request(
     stored, monkeypatch, cap
 ):
     monkeypatch.setenv("LADLE_CACHE_MAX_GB", str(cap / 1e9))
     url, rows = stored
-    files = ladle.open(url)._source.files
+    files = ladle.open(url)._columns.by_name["data"].files
     ranges = np.array([[1, MIB - 7, 2 * MIB + 9, 5], [2, 3, 0, 0], [1, MIB - 2, 5, 0]])
-    table, out = files.table(), np.zeros(2 * MIB + 14, np.uint8)
-    assert table.expect(ranges)
+    reader, out = files.reader(), np.zeros(2 * MIB + 14, np.uint8)
+    assert reader.prefetch(ranges)
     for thread in threading.enumerate():
         if thread.name == "ladle-download":
             thread.join()
-    monkeypatch.delattr(type(files.special[1].store), "read")
-    table.copy(ranges, out, planned=True)
+    monkeypatch.delattr(type(files.others[1].store), "read")
+    reader.without_read_ahead().copy(ranges, out)
     data = npy_bytes(rows[1:7000])
     assert out.tobytes() == data[MIB - 2 : MIB + 3] + data[MIB - 7 : 3 * MIB + 2]
 

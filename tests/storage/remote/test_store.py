@@ -117,7 +117,13 @@ def test_no_credential_is_shown_or_stored(bucket, proxy, cache_dir, way):
     dataset = ladle.open(url, storage_options=options)
     loader = ladle.Loader(dataset, 2)
     loader[0]
-    said = [dataset, dataset.files, loader, loader.state_dict(), vars(dataset._source.files)]
+    said = [
+        dataset,
+        dataset.files,
+        loader,
+        loader.state_dict(),
+        vars(dataset._columns.by_name["data"].files),
+    ]
     said += [(path, path.read_bytes()) for path in cache_dir.rglob("*") if path.is_file()]
     for status in (400, 403):
         proxy.fault = lambda request, status=status: status

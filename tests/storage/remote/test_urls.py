@@ -156,14 +156,18 @@ def test_a_long_listing_is_paged_and_each_header_is_one_request_among_others(buc
     assert len(proxy.log) == 2 + 21
 
 
-def test_commands_take_urls_or_say_that_they_do_not(bucket, capsys):
+def test_commands_take_urls(bucket, capsys):
     url = bucket.put("a.npy", numbered(5, 2))
     assert main(["inspect", bucket.url, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["files"][0]["path"] == url
     assert main(["inspect", f"x={bucket.url}/b.npy"]) == 1
     assert "No such object" in capsys.readouterr().err
-    assert main(["check", url]) == 2
-    assert "local files" in capsys.readouterr().err
+    bucket.put("b.npy", np.full((1, 2), np.nan, "f4"))
+    bucket.put("c.npy", npy_bytes(numbered(5, 2))[:-1])
+    assert main(["check", bucket.url]) == 1
+    said = capsys.readouterr().out
+    assert f"{bucket.url}/b.npy: 2 NaN" in said
+    assert f"BAD  {bucket.url}/c.npy is cut short" in said
 
 
 @pytest.mark.parametrize(

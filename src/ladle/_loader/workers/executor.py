@@ -1,7 +1,7 @@
-"""Tasks for somebody else's executor, whose workers may be on other machines.
+"""Workers of a user's Executor, which may be on other machines.
 
-Such an executor cannot address one worker. So a task names its pass, each worker keeps the passes
-that it has been told of, and one that has not been told answers None and is asked again in full.
+An Executor cannot address one worker. So a task carries only the name of its pass, and a worker
+that does not know that pass answers None. The task is then sent again, with the pickled Fetcher.
 """
 
 import collections
@@ -9,92 +9,130 @@ import contextlib
 import functools
 import hashlib
 import pickle
+import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from concurrent import futures
+from typing import Any
 
-from ladle._dataset.dataset import Dataset
+import numpy as np
+
 from ladle._fork import ForkSafeLock
 from ladle._loader.fetching import BatchGroup, Fetcher
-from ladle._loader.workers import messages
+from ladle._loader.output import OutputConverter
+from ladle._loader.workers.messages import picklable_error
+from ladle._loader.workers.threads import ThreadWorkers
+from ladle._threads import Future
 from ladle._wrapping import generators
 
 _KEPT_PASSES = 4  # a worker may serve training and validation, for more than one program
 
-Dumps = Callable[[Any], bytes]
+
+class ExecutorWorkers(ThreadWorkers):
+    def __init__(
+        self, fetcher: Fetcher, converter: OutputConverter, workers: int, executor: futures.Executor
+    ) -> None:
+        # A Dask cluster's size is unrelated to this machine's. Two tasks per thread hide latency.
+        nthreads = getattr(getattr(executor, "_client", None), "nthreads", dict)
+        super().__init__(fetcher, converter, max(workers, 2 * sum(nthreads().values())))
+        # Dask has imported cloudpickle, and its users expect lambdas to work.
+        is_standard = isinstance(executor, futures.ProcessPoolExecutor)
+        pickler = pickle if is_standard else sys.modules.get("cloudpickle", pickle)
+        self._serialize = functools.cache(functools.partial(_serialize, fetcher, pickler.dumps))
+        self._executor, self._is_first, self._is_shut_down = executor, True, False
+        self._sent: set[futures.Future[BatchGroup | None]] = set()
+
+    def submit(self, steps: range) -> Future[BatchGroup]:
+        future, self._is_first = self._send(steps, with_fetcher=self._is_first), False
+        return self._threads.submit(self._collect, future, steps)
+
+    def _send(self, steps: range, with_fetcher: bool) -> "futures.Future[BatchGroup | None]":
+        task = FetchTask(self.fetcher, steps, self._serialize if with_fetcher else None)
+        self._sent.add(future := self._executor.submit(task))
+        if self._is_shut_down:
+            future.cancel()
+        return future
+
+    def _collect(self, future: "futures.Future[BatchGroup | None]", steps: range) -> BatchGroup:
+        while (group := future.result()) is None:
+            self._sent.discard(future)
+            future = self._send(steps, with_fetcher=True)
+        self._sent.discard(future)
+        batches = [{name: _owned(one) for name, one in batch.items()} for batch in group.batches]
+        return self._prepared(group._replace(batches=batches))
+
+    def check_unchanged(self) -> None:
+        self.fetcher.data._dataset._check_unchanged(read_elsewhere=True)
+
+    def shutdown(self) -> None:
+        self._is_shut_down = True
+        for future in self._sent.copy():
+            future.cancel()
+        super().shutdown()
 
 
-class SerializedFetcher:
-    """What a worker needs for one pass. It is pickled once, if ever."""
+def _owned(values: Any) -> Any:
+    """Dask's arrays are views of a network message, so may be read-only or misaligned."""
+    if isinstance(values, np.ndarray) and not (values.flags.writeable and values.flags.aligned):
+        return values.copy()
+    return values
 
-    def __init__(self, fetcher: Fetcher, dumps: Dumps) -> None:
-        self.fetcher, self._dumps = fetcher, dumps
-        self._pickled: tuple[bytes, bytes] | None = None
 
-    @property
-    def pickled(self) -> tuple[bytes, bytes]:
-        """The dataset apart, since it outlasts the pass and the transforms may not."""
-        if self._pickled is None:
-            rest = self.fetcher._asdict()
-            self._pickled = self._dumps(rest.pop("dataset")), self._dumps(rest)
-        return self._pickled
+def _serialize(fetcher: Fetcher, dumps: Callable[[Any], bytes]) -> tuple[bytes, bytes]:
+    """The dataset is pickled separately, so that a worker can reuse it in the next pass."""
+    return dumps(fetcher.data), dumps((fetcher.pipeline, fetcher.allocate, fetcher.config))
 
 
 class FetchTask:
-    """Runs as it is in this process, and pickles as little more than its steps."""
+    """In this process it calls the fetcher directly. Pickled, it becomes a call to `_run`."""
 
-    def __init__(self, serialized: SerializedFetcher, steps: range, in_full: bool) -> None:
-        self._serialized, self._steps, self._in_full = serialized, steps, in_full
-        self.__name__ = "ladle"  # by which Dask groups tasks
+    def __init__(self, fetcher: Fetcher, steps: range, serialize: Callable[[], Any] | None) -> None:
+        self._fetcher, self._steps, self._serialize = fetcher, steps, serialize
+        self.__name__ = "ladle"  # Dask groups tasks by it
 
     def __call__(self) -> BatchGroup | None:
-        return _fetch(self._serialized.fetcher, self._steps)
+        return _fetch(self._fetcher, self._steps)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        pickled = self._serialized.pickled if self._in_full else None
-        return functools.partial, (_run, self._serialized.fetcher.name, pickled, self._steps)
+        serialized = self._serialize() if self._serialize else None
+        return functools.partial, (_run, self._fetcher.config.name, serialized, self._steps)
 
 
-class _Pass(NamedTuple):
-    digest: bytes  # of the dataset
-    fetcher: Fetcher
-
-
-_passes: collections.OrderedDict[str, _Pass] = collections.OrderedDict()
+# In a worker: by the pass's name, a digest of its dataset and its fetcher.
+_passes: collections.OrderedDict[str, tuple[bytes, Fetcher]] = collections.OrderedDict()
 _lock = ForkSafeLock()
 
 
-def _run(name: str, pickled: tuple[bytes, bytes] | None, steps: range) -> BatchGroup | None:
+def _run(name: str, serialized: tuple[bytes, bytes] | None, steps: range) -> BatchGroup | None:
     with _lock:
         if name not in _passes:
-            if pickled is None:
+            if serialized is None:
                 return None
-            _passes[name] = _joined(*pickled)
+            _passes[name] = _deserialize(*serialized)
             if len(_passes) > _KEPT_PASSES:
                 _passes.popitem(last=False)
         _passes.move_to_end(name)
-        fetcher = _passes[name].fetcher
-    chunk = _fetch(fetcher, steps)
-    if chunk.error is not None:
+        _, fetcher = _passes[name]
+    group = _fetch(fetcher, steps)
+    if group.error is not None:
         try:
-            pickle.loads(pickle.dumps(chunk.error))
+            pickle.loads(pickle.dumps(group.error))
         except Exception:
-            chunk = chunk._replace(error=messages.portable(chunk.error))
-    return chunk
+            group = group._replace(error=picklable_error(group.error))
+    return group
 
 
-def _joined(dataset_bytes: bytes, rest: bytes) -> _Pass:
-    digest = hashlib.sha256(dataset_bytes).digest()
-    known = [one.fetcher.dataset for one in _passes.values() if one.digest == digest]
-    dataset: Dataset = known[0] if known else pickle.loads(dataset_bytes)
-    if dataset._source.traits.is_wrapped:
-        generators.keep_dask_off()
+def _deserialize(data: bytes, rest: bytes) -> tuple[bytes, Fetcher]:
+    digest = hashlib.sha256(data).digest()
+    known = [fetcher.data for other, fetcher in _passes.values() if other == digest]
+    fetcher = Fetcher(known[0] if known else pickle.loads(data), *pickle.loads(rest))
+    if fetcher.columns.traits.is_wrapped:
+        generators.isolate_dask()
     if known:  # its files are still mapped from an earlier pass
-        dataset._check()
-    return _Pass(digest, Fetcher(dataset=dataset, **pickle.loads(rest)))
+        fetcher.columns.check_unchanged()
+    return digest, fetcher
 
 
 def _fetch(fetcher: Fetcher, steps: range) -> BatchGroup:
-    # Transforms included: one on another thread might draw from a generator seeded for a row.
-    is_wrapped = fetcher.dataset._source.traits.is_wrapped
-    with generators.lock if is_wrapped else contextlib.nullcontext():
+    # Transforms are inside the lock too, or one could draw from a generator seeded for a row.
+    with generators.lock if fetcher.columns.traits.is_wrapped else contextlib.nullcontext():
         return fetcher.fetch(steps)

@@ -19,31 +19,31 @@ class Message(NamedTuple):
     is_error: bool = False
 
 
-def wrap(answer: Any, window: mmap.mmap) -> Message:
+def pack(answer: Any, shared_memory: mmap.mmap) -> Message:
     places = [(0, 0)]
 
     def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
         data = buffer.raw()
         start = -(-places[-1][1] // _ALIGNMENT) * _ALIGNMENT
-        if start + len(data) > len(window):
+        if start + len(data) > len(shared_memory):
             return True
-        window[start : start + len(data)] = data
+        shared_memory[start : start + len(data)] = data
         places.append((start, start + len(data)))
         return False
 
     return Message(pickle.dumps(answer, 5, buffer_callback=stays_in_pickle), places[1:])
 
 
-def wrap_error(error: Exception, window: mmap.mmap) -> Message:
-    return wrap(portable(error), window)._replace(is_error=True)
+def pack_error(error: Exception, shared_memory: mmap.mmap) -> Message:
+    return pack(picklable_error(error), shared_memory)._replace(is_error=True)
 
 
-def unwrap(message: Message, window: mmap.mmap, allocate: Allocate) -> Any:
+def unpack(message: Message, shared_memory: mmap.mmap, allocate: Allocate) -> Any:
     """Copies the arrays out, so they are the caller's to keep and the window is free at once."""
     buffers = []
     for start, end in message.places:
         buffers.append(allocate((end - start,), _BYTE))
-        buffers[-1][:] = np.frombuffer(window, _BYTE, end - start, start)
+        buffers[-1][:] = np.frombuffer(shared_memory, _BYTE, end - start, start)
     answer = pickle.loads(message.pickled, buffers=buffers)
     if message.is_error:
         raise answer
@@ -54,7 +54,7 @@ class WorkerTraceback(Exception):
     """Shows where in the worker an exception was raised."""
 
 
-class _Portable(Exception):
+class _PicklableError(Exception):
     """Pickles as another exception, with that one's traceback as its cause."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,11 +66,11 @@ def _with_cause(error: Exception, trace: str) -> Exception:
     return error
 
 
-def portable(error: Exception) -> Exception:
+def picklable_error(error: Exception) -> Exception:
     trace = "".join(["\n", *traceback.format_exception(error)]).rstrip()
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:  # as for any exception whose constructor takes other arguments than it keeps
         error = RuntimeError(f"{type(error).__name__}: {error}")
     # Once Dask has been imported, tblib gives an unpickled exception the cause of the pickled one.
-    return _with_cause(_Portable(error, trace), trace)
+    return _with_cause(_PicklableError(error, trace), trace)

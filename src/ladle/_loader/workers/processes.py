@@ -16,18 +16,20 @@ from typing import Any, NamedTuple
 from ladle._arrays import Allocate
 from ladle._fork import reset_in_child, tasks_paused
 from ladle._loader.fetching import BatchGroup, Fetcher
+from ladle._loader.output import OutputConverter
 from ladle._loader.workers import messages, process_main
+from ladle._loader.workers.threads import ThreadWorkers
+from ladle._platform import PROCESS_CONTEXT
 
 CHANNELS = 2  # tasks in flight to a worker, so that it has the next while its last is collected
 _SHARED_BYTES = 2**28  # only what a chunk touches takes memory; what does not fit goes by pipe
 _POLL_SECONDS = 0.2
-_OF_A_PASS = ("name", "order", "schedule", "scout", "most_bytes")  # the rest of a Fetcher is forked
 
 
 class _Channel(NamedTuple):
     process: BaseProcess
     pipe: Connection
-    window: mmap.mmap  # shared but nameless, so no crash can leave it behind
+    shared_memory: mmap.mmap  # shared but nameless, so no crash can leave it behind
 
 
 class ProcessPool:
@@ -42,16 +44,16 @@ class ProcessPool:
         self._cause = "The loader's worker processes were stopped in the middle of this pass."
         self.passes: set[str] = set()  # the names of those under way
         with tasks_paused():
-            lanes = [self._start(fetcher) for _ in range(workers)]
-        for turn in zip(*lanes, strict=True):
-            for lane in turn:
-                self._free.put(lane)
+            channels = [self._start(fetcher) for _ in range(workers)]
+        for turn in zip(*channels, strict=True):
+            for channel in turn:
+                self._free.put(channel)
 
     def _start(self, fetcher: Fetcher) -> list[_Channel]:
-        context = multiprocessing.get_context("fork")
+        context = PROCESS_CONTEXT
         ours, theirs = zip(*(context.Pipe() for _ in range(CHANNELS)), strict=True)
-        windows = [mmap.mmap(-1, _SHARED_BYTES) for _ in range(CHANNELS)]
-        arguments = (fetcher, dict(zip(theirs, windows, strict=True)), self._owner)
+        shared_memory = [mmap.mmap(-1, _SHARED_BYTES) for _ in range(CHANNELS)]
+        arguments = (fetcher, dict(zip(theirs, shared_memory, strict=True)), self._owner)
         process = context.Process(
             target=process_main.serve, args=arguments, name="ladle", daemon=True
         )
@@ -60,51 +62,53 @@ class ProcessPool:
         reset_in_child(process, _disown)
         for pipe in theirs:
             pipe.close()
-        return [_Channel(process, pipe, window) for pipe, window in zip(ours, windows, strict=True)]
+        return [
+            _Channel(process, pipe, shared_memory)
+            for pipe, shared_memory in zip(ours, shared_memory, strict=True)
+        ]
 
     @property
     def is_usable(self) -> bool:
         return self._owner == os.getpid() and self.close.alive
 
     def fetch(self, fetcher: Fetcher, steps: range) -> BatchGroup:
-        with self._lane() as lane:
-            task = process_main.Task(steps, {name: getattr(fetcher, name) for name in _OF_A_PASS})
-            chunk: BatchGroup = self._ask(lane, task, fetcher.allocate)
-        return chunk
+        with self._channel() as channel:
+            group: BatchGroup = self._ask(channel, (steps, fetcher.config), fetcher.allocate)
+        return group
 
-    def check(self, allocate: Allocate) -> None:
+    def check_unchanged(self, allocate: Allocate) -> None:
         """Have each worker check the files that it has mapped."""
         with self._checking, contextlib.ExitStack() as held:
-            lanes = [
-                held.enter_context(self._lane()) for _ in range(CHANNELS * len(self._processes))
+            channels = [
+                held.enter_context(self._channel()) for _ in range(CHANNELS * len(self._processes))
             ]
-            for lane in {lane.process: lane for lane in lanes}.values():
-                self._ask(lane, None, allocate)
+            for channel in {channel.process: channel for channel in channels}.values():
+                self._ask(channel, None, allocate)
 
     @contextlib.contextmanager
-    def _lane(self) -> Iterator[_Channel]:
-        lane = self._free.get()
+    def _channel(self) -> Iterator[_Channel]:
+        channel = self._free.get()
         try:
-            yield lane
+            yield channel
         finally:
-            self._free.put(lane)
+            self._free.put(channel)
 
-    def _ask(self, lane: _Channel, task: process_main.Task | None, allocate: Allocate) -> Any:
+    def _ask(self, channel: _Channel, task: process_main.Task | None, allocate: Allocate) -> Any:
         try:
             if not self.close.alive:
                 raise EOFError
-            lane.pipe.send(task)
+            channel.pipe.send(task)
             # A worker's own children may keep its end of the pipe open after it has died.
-            while not lane.pipe.poll(_POLL_SECONDS):
-                if not lane.process.is_alive():
+            while not channel.pipe.poll(_POLL_SECONDS):
+                if not channel.process.is_alive():
                     raise EOFError
-            message = lane.pipe.recv()
+            message = channel.pipe.recv()
         except (EOFError, OSError):
-            raise self._death(lane.process) from None
+            raise self._death(channel.process) from None
         except BaseException:  # such as Ctrl-C: the answer would be taken for the next task's
             self.close()
             raise
-        return messages.unwrap(message, lane.window, allocate)
+        return messages.unpack(message, channel.shared_memory, allocate)
 
     def _death(self, process: BaseProcess) -> RuntimeError:
         with self._reaping:
@@ -114,6 +118,29 @@ class ProcessPool:
                 self._cause = _cause_of_death(process)
                 self.close()
         return RuntimeError(self._cause)
+
+
+class ProcessWorkers(ThreadWorkers):
+    def __init__(
+        self, fetcher: Fetcher, converter: OutputConverter, workers: int, pool: ProcessPool
+    ) -> None:
+        super().__init__(fetcher, converter, CHANNELS * workers)
+        self._pool = pool
+        self.check_unchanged()
+        pool.passes.add(fetcher.config.name)
+
+    def fetch(self, steps: range) -> BatchGroup:
+        return self._prepared(self._pool.fetch(self.fetcher, steps))
+
+    def check_unchanged(self) -> None:
+        self._pool.check_unchanged(self.fetcher.allocate)
+
+    def shutdown(self) -> None:
+        self._pool.passes.discard(self.fetcher.config.name)
+        # Workers that are still busy would hold up the next pass, perhaps for ever.
+        if not self._threads.shutdown() and not self._pool.passes:
+            self._pool.close()
+            self._threads.shutdown()
 
 
 def _cause_of_death(process: BaseProcess) -> str:

@@ -1,4 +1,4 @@
-/* Python's view of the kernels: checks buffer sizes and lets go of the GIL. See _kernel.pyi. */
+/* Python's view of the kernels: checks buffer sizes and lets go of the GIL. See fallback.py. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <string.h>
@@ -28,6 +28,12 @@ static int64_t words(const Py_buffer *buffer) {
     if (buffer->len % 8 || (buffer->len && (uintptr_t)buffer->buf % 8)) return -1;
     return buffer->len / 8;
 }
+
+static void release_buffers(Py_buffer *const *buffers) {
+    while (*buffers) PyBuffer_Release(*buffers++);
+}
+
+#define RELEASE(...) release_buffers((Py_buffer *[]){__VA_ARGS__, NULL})
 
 static PyObject *none_unless_error(void) {
     if (PyErr_Occurred()) return NULL;
@@ -79,9 +85,7 @@ static PyObject *expand_spans(PyObject *Py_UNUSED(module), PyObject *args) {
         at += count;
     }
     if (ok) require(at == room, "the spans do not fill the outputs");
-    PyBuffer_Release(&positions);
-    PyBuffer_Release(&seeds);
-    PyBuffer_Release(&weights);
+    RELEASE(&positions, &seeds, &weights);
     return none_unless_error();
 }
 
@@ -98,8 +102,7 @@ static PyObject *mixture_rows(PyObject *Py_UNUSED(module), PyObject *args) {
         reacquire(thread);
         require(ok, "a value is out of range");
     }
-    PyBuffer_Release(&positions);
-    PyBuffer_Release(&sources);
+    RELEASE(&positions, &sources);
     return none_unless_error();
 }
 
@@ -120,9 +123,7 @@ static PyObject *block_rows(PyObject *Py_UNUSED(module), PyObject *args) {
         reacquire(thread);
         require(done == count, "a value is out of range");
     }
-    PyBuffer_Release(&positions);
-    PyBuffer_Release(&lengths);
-    PyBuffer_Release(&keys);
+    RELEASE(&positions, &lengths, &keys);
     return none_unless_error();
 }
 
@@ -135,9 +136,7 @@ static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *args) {
         ladle_locate(starts.buf, words(&starts), values.buf, count, found.buf);
         reacquire(thread);
     }
-    PyBuffer_Release(&starts);
-    PyBuffer_Release(&values);
-    PyBuffer_Release(&found);
+    RELEASE(&starts, &values, &found);
     return none_unless_error();
 }
 
@@ -154,8 +153,7 @@ static PyObject *used_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
         used = ladle_used_bytes(rows.buf, count, row_bytes, pad.buf, pad.len, used);
         reacquire(thread);
     }
-    PyBuffer_Release(&rows);
-    PyBuffer_Release(&pad);
+    RELEASE(&rows, &pad);
     return ok ? PyLong_FromLongLong(used) : NULL;
 }
 
@@ -172,9 +170,7 @@ static PyObject *prepend_rows(PyObject *Py_UNUSED(module), PyObject *args) {
         ladle_prepend_rows(rows.buf, count, row_bytes, front.buf, front.len, out.buf, out_bytes);
         reacquire(thread);
     }
-    PyBuffer_Release(&rows);
-    PyBuffer_Release(&front);
-    PyBuffer_Release(&out);
+    RELEASE(&rows, &front, &out);
     return none_unless_error();
 }
 
@@ -196,19 +192,17 @@ static void close_files(PyObject *capsule) {
 static int describe(ladle_file *file, PyObject *source, const int64_t *version, int may_map) {
     if (PyBytes_Check(source)) {
         file->path = PyBytes_AsString(source);
-        file->size = version[0];
-        file->mtime_ns = version[1];
-        file->inode = version[2];
+        file->version = (ladle_version){version[0], version[1], version[2]};
         file->check = (char)version[3];
         file->state = may_map ? FILE_UNTRIED : FILE_UNMAPPED;
-        return require(file->size >= 0, "a size is negative");
+        return require(file->version.size >= 0, "a size is negative");
     }
     Py_buffer buffer;
     if (!require(PyMemoryView_Check(source), "a source is neither bytes nor a memoryview") ||
         PyObject_GetBuffer(source, &buffer, PyBUF_SIMPLE))
         return 0;
     file->base = buffer.buf;
-    file->size = buffer.len;
+    file->version.size = buffer.len;
     file->state = FILE_BUFFER;
     PyBuffer_Release(&buffer);
     return 1;
@@ -333,7 +327,7 @@ static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
         ok = parse_column(PyList_GetItem(list, i), rows, held + i, columns + i);
     ladle_failure failure = {0, 0};
     if (ok) {
-        ladle_guard_install();
+        ladle_os_guard_install();
         Py_BEGIN_ALLOW_THREADS
         failed = ladle_gather(&self->table, index.buf, rows, columns, count, detect_cold, method, &failure);
         Py_END_ALLOW_THREADS
@@ -361,13 +355,12 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
     ladle_failure failure = {0, 0};
     int failed = 0;
     if (table) {
-        ladle_guard_install();
+        ladle_os_guard_install();
         Py_BEGIN_ALLOW_THREADS
         failed = ladle_copy(table, ranges.buf, words(&ranges) / 4, out.buf, out.len, detect_cold, &failure);
         Py_END_ALLOW_THREADS
     }
-    PyBuffer_Release(&ranges);
-    PyBuffer_Release(&out);
+    RELEASE(&ranges, &out);
     return report(failed, failure);
 }
 

@@ -64,9 +64,9 @@ INLINE double std_or_inverse(const ladle_ops *r, int64_t channel) {
 
 void *ladle_ops_scratch(const ladle_ops *r) {
     const int64_t values = tile_values(r);
-    void *scratch;
-    if (posix_memalign(&scratch, LINE, sizeof(scratch_head) + (size_t)(5 * WIDEST * values)))
-        return NULL;
+    const size_t bytes = sizeof(scratch_head) + (size_t)(5 * WIDEST * values);
+    void *scratch = aligned_alloc(LINE, (bytes + LINE - 1) / LINE * LINE);
+    if (!scratch) return NULL;
     scratch_head *head = scratch;
     head->scales_bytes = r->in_type == U8 && r->channels && r->channels <= FEW_CHANNELS;
     for (int64_t c = 0; head->scales_bytes && c < r->channels; c++)

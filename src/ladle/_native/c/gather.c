@@ -81,7 +81,7 @@ static int resolve(job *work, int64_t at, int count, copies *rows) {
             __builtin_add_overflow(offset, segment->offset, &offset))
             return out_of_bounds(work);
         ladle_file *file = work->table->files + segment->file;
-        if (offset < 0 || offset > file->size - bytes) return out_of_bounds(work);
+        if (offset < 0 || offset > file->version.size - bytes) return out_of_bounds(work);
         if (file->state == FILE_UNTRIED) ladle_file_map(work->table, file);
         if (file->state >= FILE_MAPPED) {
             rows->from[kept] = file->base + offset;
@@ -208,7 +208,7 @@ int ladle_gather(ladle_files *table, const int64_t *index, int64_t count,
         work.failed = 1;
         *failure = (ladle_failure){FAILURE_BOUNDS, ENOMEM};
         if (!column->ops || (work.scratch && work.stored_row)) {
-            const void *address = ladle_guarded(gather_column, &work);
+            const void *address = ladle_os_guarded(gather_column, &work);
             if (address) *failure = (ladle_failure){ladle_file_at(table, address), 0};
         }
         free(work.scratch);

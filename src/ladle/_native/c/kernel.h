@@ -53,6 +53,34 @@ typedef struct {
 int ladle_mixture_rows(int64_t *positions, int64_t count, const ladle_source *, int64_t source_count,
                 uint64_t phase_key, int shuffle);
 
+/* posix.c */
+
+typedef struct {
+    int64_t size, mtime_ns, inode;
+} ladle_version;
+
+int64_t ladle_os_now(void);
+int64_t ladle_os_page_size(void);
+/* Grows whenever this thread starts a disk read, or waits for one. */
+long ladle_os_disk_activity(void);
+int ladle_os_open(const char *path);
+void ladle_os_close(int fd);
+/* Of the path or, if that is NULL, the descriptor. Returns 0 or errno. */
+int ladle_os_version(const char *path, int fd, ladle_version *);
+/* Returns 0, errno, or -1 at the end of the file. */
+int ladle_os_read(int fd, int64_t offset, int64_t bytes, char *out);
+const char *ladle_os_map(int fd, int64_t offset, int64_t bytes);
+void ladle_os_unmap(const char *base, int64_t bytes);
+/* Starts to read a range, or evicts it. `base` is the file's mapping, or NULL. */
+void ladle_os_advise(const char *base, int fd, int64_t offset, int64_t bytes, int will_need);
+void ladle_os_load_huge_page(int fd, int64_t offset, int64_t bytes);
+/* Runs work(argument) on up to `count` threads, this one included, and waits for them. */
+void ladle_os_parallel(void *(*work)(void *), void *argument, int64_t count);
+/* Runs work(argument). Returns NULL, or the address at which it met a bus error. */
+const void *ladle_os_guarded(void (*work)(void *), void *argument);
+/* Puts the bus error handler in front of any other. Calls must not overlap. */
+void ladle_os_guard_install(void);
+
 /* files.c */
 
 enum { FILE_UNTRIED, FILE_UNMAPPED, FILE_MAPPED, FILE_BUFFER };
@@ -60,12 +88,11 @@ enum { CHECK_ALL, CHECK_SIZE, CHECK_ALWAYS };
 
 typedef struct {
     const char *base; /* valid once state is FILE_MAPPED or FILE_BUFFER */
-    int64_t size;
+    ladle_version version;
     const char *sentinel; /* see ladle_row_was_truncated */
     _Atomic int state;
     char sentinel_value;
     char check;
-    int64_t mtime_ns, inode;
     const char *path;
 } ladle_file;
 
@@ -97,8 +124,6 @@ int ladle_check_unchanged(ladle_files *, int force, ladle_failure *);
 /* Ends a call that read: closes its descriptor and, unless it has failed, checks the files. */
 int ladle_files_finish(ladle_files *, ladle_open_file *, int failed, ladle_failure *);
 
-int64_t ladle_now(void);
-int ladle_file_open(const ladle_file *);
 int64_t ladle_file_at(const ladle_files *, const void *address);
 void ladle_file_map(ladle_files *, ladle_file *);
 void ladle_files_unmap(ladle_files *);
@@ -111,32 +136,19 @@ INLINE int ladle_row_was_truncated(const ladle_file *file, const char *row, int6
            *(const volatile char *)file->sentinel != file->sentinel_value;
 }
 
-/* cold.c */
-
-/* Notices that a copy waits for a disk, at almost no cost while it does not. */
+/* Notices that a copy is waiting for a disk, by its own page faults. mincore would not do: it
+ * reports every page as present to a user who cannot write the file. */
 typedef struct {
-    int detect_cold;
+    int is_on;
     long disk_activity;
     int64_t checked_ns;
 } ladle_cold_detector;
 
-enum { COLD_CHECK_BYTES = 1 << 20, COLD_CHECK_ROWS = 256 }; /* the most to copy between two looks */
+enum { COLD_CHECK_BYTES = 1 << 20, COLD_CHECK_ROWS = 256 }; /* the most to copy between checks */
 
-ladle_cold_detector ladle_cold_detector_start(int detect_cold);
+ladle_cold_detector ladle_cold_detector_start(int is_on);
 /* Returns 0, or -1 after setting the failure to FAILURE_COLD. */
 int ladle_check_cold(ladle_cold_detector *, ladle_failure *);
-
-/* parallel.c */
-
-/* Runs work(argument) on this thread and on others, up to `count` in all, and waits for them. */
-void ladle_parallel(void *(*work)(void *), void *argument, int64_t count);
-
-/* guard.c */
-
-/* Runs work(argument). Returns NULL, or the address at which it met a bus error. */
-const void *ladle_guarded(void (*work)(void *), void *argument);
-/* Puts the guard's handler in front of any other. Calls must not overlap. */
-void ladle_guard_install(void);
 
 /* fused_ops.c */
 
@@ -203,12 +215,13 @@ typedef struct {
 
 INLINE int ladle_range_is_inside(const ladle_files *table, const ladle_range *range) {
     return (uint64_t)range->file < (uint64_t)table->count && range->offset >= 0 &&
-           range->bytes >= 0 && range->offset <= table->files[range->file].size - range->bytes;
+           range->bytes >= 0 && range->offset <= table->files[range->file].version.size - range->bytes;
 }
 
 int ladle_copy(ladle_files *, const ladle_range *, int64_t count, char *out, int64_t out_bytes,
                int detect_cold, ladle_failure *);
 void ladle_advise(ladle_files *, const ladle_range *, int64_t count, int wanted);
+void ladle_load_huge_pages(ladle_files *, const ladle_range *extents, int64_t count);
 
 /* sequences.c */
 
@@ -216,9 +229,5 @@ int64_t ladle_used_bytes(const char *rows, int64_t count, int64_t row_bytes, con
                          int64_t item, int64_t used);
 void ladle_prepend_rows(const char *rows, int64_t count, int64_t row_bytes, const char *front,
                   int64_t front_bytes, char *out, int64_t out_bytes);
-
-/* huge_pages.c */
-
-void ladle_load_huge_pages(ladle_files *, const ladle_range *extents, int64_t count);
 
 #endif

@@ -1,10 +1,7 @@
 /* Works on byte ranges of a table's files: copies them, or has the system start to read them. */
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "kernel.h"
 
@@ -12,7 +9,6 @@ enum {
     PREFETCH_ROWS = 8,
     GAP = 8 << 10,          /* copying this much costs less than another system call */
     LONGEST_READ = 1 << 19, /* of several ranges at once */
-    ADVICE = 128 << 10,     /* Linux ignores what exceeds a device's read-ahead, by default this */
 };
 
 typedef struct {
@@ -88,40 +84,54 @@ int ladle_copy(ladle_files *table, const ladle_range *ranges, int64_t count, cha
             one->place > out_bytes - one->bytes)
             return -1;
     job work = {table, ranges, ranges + count, out, NULL, {-1, -1}, failure, ladle_cold_detector_start(detect_cold), 1};
-    const void *address = ladle_guarded(copy_all, &work);
+    const void *address = ladle_os_guarded(copy_all, &work);
     if (address) *failure = (ladle_failure){ladle_file_at(table, address), 0};
     free(work.scratch);
     return ladle_files_finish(table, &work.reader, work.failed, failure);
 }
 
-#ifndef POSIX_FADV_WILLNEED /* as on macOS */
-#define posix_fadvise(...) (void)0
-#endif
-
-/* Only a hint, so nothing here can fail: the read that follows finds any failure. */
+/* Only a hint, so nothing here can fail: the read that follows reports any error. */
 void ladle_advise(ladle_files *table, const ladle_range *ranges, int64_t count, int wanted) {
-    const int64_t page = sysconf(_SC_PAGESIZE);
     ladle_open_file reader = {-1, -1};
     for (const ladle_range *range = ranges; range < ranges + count; range++) {
         if (!ladle_range_is_inside(table, range) || !range->bytes) continue;
         ladle_file *file = table->files + range->file;
         if (file->state == FILE_UNTRIED) ladle_file_map(table, file);
-        const int state = file->state, is_mapped = state == FILE_MAPPED;
-        const int64_t first = range->offset & -page, end = range->offset + range->bytes;
-        if (state == FILE_BUFFER) continue;
-        if (!(wanted && is_mapped) && reader.file != range->file) {
-            if (reader.fd >= 0) close(reader.fd);
-            reader = (ladle_open_file){ladle_file_open(file), range->file};
+        if (file->state == FILE_BUFFER) continue;
+        const char *base = file->state == FILE_MAPPED ? file->base : NULL;
+        if (!(wanted && base) && reader.file != range->file) {
+            ladle_os_close(reader.fd);
+            reader = (ladle_open_file){ladle_os_open(file->path), range->file};
         }
-        if (!wanted) { /* a page stays if it is partly outside, or if another process maps it */
-            if (is_mapped) madvise((void *)(file->base + first), (size_t)(end - first), MADV_DONTNEED);
-            posix_fadvise(reader.fd, range->offset, range->bytes, POSIX_FADV_DONTNEED);
-        }
-        for (int64_t at = first; wanted && at < end; at += ADVICE) {
-            const int64_t bytes = end - at < ADVICE ? end - at : ADVICE;
-            if (is_mapped) madvise((void *)(file->base + at), (size_t)bytes, MADV_WILLNEED);
-            else posix_fadvise(reader.fd, at, bytes, POSIX_FADV_WILLNEED);
-        }
+        ladle_os_advise(base, reader.fd, range->offset, range->bytes, wanted);
     }
-    if (reader.fd >= 0) close(reader.fd);
+    ladle_os_close(reader.fd);
+}
+
+typedef struct {
+    ladle_files *table;
+    const ladle_range *extents;
+    int64_t count;
+    _Atomic int64_t next;
+} loading;
+
+static void *load_some(void *argument) {
+    loading *work = argument;
+    for (int64_t i; (i = work->next++) < work->count;) {
+        const ladle_range *extent = work->extents + i;
+        if (!ladle_range_is_inside(work->table, extent)) continue;
+        const ladle_file *file = work->table->files + extent->file;
+        const int fd = file->state == FILE_MAPPED ? ladle_os_open(file->path) : -1;
+        if (fd >= 0) ladle_os_load_huge_page(fd, extent->offset, extent->bytes);
+        ladle_os_close(fd);
+    }
+    return NULL;
+}
+
+/* Huge pages take a tenth of the processor time to load, and rows are copied from them faster.
+ * Linux reads one only for a page fault, which blocks, so several threads take the faults. */
+void ladle_load_huge_pages(ladle_files *table, const ladle_range *extents, int64_t count) {
+    for (const ladle_range *one = extents; one < extents + count; one++)
+        if (ladle_range_is_inside(table, one)) ladle_file_map(table, table->files + one->file);
+    ladle_os_parallel(load_some, &(loading){table, extents, count, 0}, count);
 }

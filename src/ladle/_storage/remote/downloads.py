@@ -1,6 +1,5 @@
-"""Brings pieces into the cache on threads, each piece once for all the processes of a machine."""
+"""Downloads pieces into the cache on threads, each piece once per machine."""
 
-import collections
 import itertools
 import threading
 from collections.abc import Callable
@@ -9,32 +8,21 @@ import numpy as np
 
 from ladle._arrays import Index
 from ladle._errors import DataError
-from ladle._storage.remote.layout import Layout, Run
+from ladle._storage.remote.layout import PieceLayout, Run
 from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import CONNECTIONS
+from ladle._threads import Future, ThreadPool
 
 REQUEST_BYTES = 2**25
 _MIN_REQUEST_BYTES = 2**21
 
 
-class _Job:
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.is_awaited = False
-        self.done = threading.Event()
-        self.error: Exception | None = None
-
-
 class Downloads:
-    """Its threads end when idle, and are daemons: nobody waits at exit for a read ahead."""
-
-    def __init__(self, layout: Layout, kept: PieceCache) -> None:
-        self._layout, self._kept = layout, kept
-        self._lock = threading.Lock()
-        self._queue: collections.deque[_Job] = collections.deque()
-        self._pending: dict[int, _Job] = {}  # by piece
-        self._threads = 0
-        self._is_abandoned = False
+    def __init__(self, layout: PieceLayout, pieces: PieceCache) -> None:
+        self._layout, self._pieces = layout, pieces
+        self.pool, self._lock = ThreadPool(CONNECTIONS, "ladle-download"), threading.Lock()
+        self._pending: dict[int, tuple[Run, Future[None]]] = {}  # by piece
+        self._awaited: set[Future[None]] = set()
 
     @property
     def pending_bytes(self) -> int:
@@ -45,90 +33,59 @@ class Downloads:
 
     def missing(self, numbers: Index) -> Index:
         """Those of the pieces that are not in the cache."""
-        places = zip(numbers.tolist(), self._layout.places(numbers), strict=True)
-        absent = [n for n, place in places if n in self._pending or not self._kept.has(*place)]
+        files = zip(numbers.tolist(), self._layout.paths_and_sizes(numbers), strict=True)
+        absent = [n for n, file in files if n in self._pending or not self._pieces.has(*file)]
         return np.array(absent, np.int64)
 
     def start(self, numbers: Index, request_bytes: int = 0) -> None:
         with self._lock:
-            self._queue.extend(self._new_jobs(numbers, request_bytes or self._share(numbers)))
-            self._hire()
+            for run in self._new_runs(numbers, request_bytes):
+                self._submit(run, first=False)
 
-    def obtain(self, numbers: Index) -> None:
-        """Returns once the pieces have been offered to the cache, ahead of all others."""
+    def wait_for(self, numbers: Index) -> None:
+        """Download these pieces ahead of all others, and wait until that is done."""
         with self._lock:
-            self._queue.extendleft(reversed(self._new_jobs(numbers, self._share(numbers))))
-            jobs = dict.fromkeys(self._pending[number] for number in numbers.tolist())
-            for job in jobs:
-                job.is_awaited = True
-            self._hire()
-        for job in jobs:
-            job.done.wait()
-            if job.error:
-                raise job.error
+            for run in reversed(self._new_runs(numbers, 0)):
+                self._submit(run, first=True)
+            futures = dict.fromkeys(self._pending[number][1] for number in numbers.tolist())
+            self._awaited.update(futures)
+        for future in futures:
+            future.result()
 
-    def drop_unawaited(self) -> None:
-        self._drop(lambda job: not job.is_awaited, None)
+    def cancel_prefetches(self) -> None:
+        self._cancel(lambda _, future: future not in self._awaited, None)
 
-    def abandon(self) -> None:
-        self._is_abandoned = True  # the garbage collector calls this, so it takes no lock
+    def _new_runs(self, numbers: Index, request_bytes: int) -> list[Run]:
+        share = len(numbers) * self._layout.piece_bytes // CONNECTIONS  # so that all are used
+        request_bytes = request_bytes or min(max(share, _MIN_REQUEST_BYTES), REQUEST_BYTES)
+        return list(self._layout.runs(self.unrequested(numbers), request_bytes))
 
-    def _share(self, numbers: Index) -> int:
-        """Bytes a request, so that a read is spread over the connections."""
-        share = len(numbers) * self._layout.piece_bytes // CONNECTIONS
-        return min(max(share, _MIN_REQUEST_BYTES), REQUEST_BYTES)
+    def _submit(self, run: Run, first: bool) -> None:
+        future = self.pool.submit(self._download, run, first=first)
+        self._pending.update(dict.fromkeys(run.numbers, (run, future)))
 
-    def _new_jobs(self, numbers: Index, max_bytes: int) -> list[_Job]:
-        jobs = list(map(_Job, self._layout.runs(self.unrequested(numbers), max_bytes)))
-        self._pending.update((number, job) for job in jobs for number in job.run.numbers)
-        return jobs
-
-    def _hire(self) -> None:
-        for _ in range(min(len(self._queue), CONNECTIONS - self._threads)):
-            threading.Thread(target=self._work, name="ladle-download", daemon=True).start()
-            self._threads += 1
-
-    def _work(self) -> None:
-        while True:
-            with self._lock:
-                if not self._queue or self._is_abandoned:
-                    self._threads -= 1
-                    return
-                job = self._queue.popleft()
-            failure = None
-            try:
-                self._download(job.run)
-            except Exception as error:
-                failure = error
-                self._fail_like(job, error)
-            with self._lock:
-                self._finish(job, failure)
-
-    def _fail_like(self, failed: _Job, error: Exception) -> None:
-        """In an outage each job would take as long to fail. One object's fault is no outage."""
-        is_outage = not isinstance(error, DataError | PermissionError)
-        self._drop(lambda job: is_outage or job.run.file is failed.run.file, error)
-
-    def _drop(self, which: Callable[[_Job], bool], error: Exception | None) -> None:
+    def _cancel(self, which: Callable[[Run, Future[None]], bool], error: Exception | None) -> None:
         with self._lock:
-            queued, self._queue = self._queue, collections.deque()
-            for job in queued:
-                if which(job):
-                    self._finish(job, error)
-                else:
-                    self._queue.append(job)
+            for run, future in set(self._pending.values()):
+                if which(run, future) and future.cancel(error):
+                    self._forget(run)
 
-    def _finish(self, job: _Job, error: Exception | None) -> None:
-        for number in job.run.numbers:
-            del self._pending[number]
-        job.error = error
-        job.done.set()
+    def _forget(self, run: Run) -> None:
+        self._awaited.difference_update([self._pending.pop(n)[1] for n in run.numbers])
 
     def _download(self, run: Run) -> None:
-        kept = self._kept
-        with kept.claimed(run.stem, run.first, len(run.numbers)):
-            by_presence = itertools.groupby(run.pieces(), lambda p: kept.has(p[1], p[3] - p[2]))
-            for pieces in [list(some) for is_there, some in by_presence if not is_there]:
-                parts = run.file.store.read(run.file, pieces[0][2], pieces[-1][3], run.piece_bytes)
-                paths = [path for _, path, _, _ in pieces]
-                kept.keep(zip(paths, parts, strict=True), run.file.path)
+        cached, file = self._pieces, run.file
+        try:
+            with cached.download_lock(run.prefix, run.first, len(run.numbers)):
+                groups = itertools.groupby(run.pieces(), lambda p: cached.has(p.path, p.size))
+                for some in [list(some) for is_cached, some in groups if not is_cached]:
+                    parts = file.store.read(file, some[0].start, some[-1].stop, run.piece_bytes)
+                    cached.store(zip([one.path for one in some], parts, strict=True), file.path)
+        except Exception as error:
+            # In an outage every queued request would take as long to fail, so fail them now.
+            is_outage = not isinstance(error, DataError | PermissionError)
+            self._cancel(lambda other, _: is_outage or other.file is file, error)
+            raise
+        finally:
+            with self._lock:
+                self._forget(run)

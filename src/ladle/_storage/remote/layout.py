@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle._arrays import Index
 from ladle._storage import cache
-from ladle._storage.ranges import Ranges
+from ladle._storage.reader import Ranges
 from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import RemoteFile
 
@@ -16,27 +16,35 @@ _KEPT_BITS = 20
 _STREAMED_BITS = (15, 18)
 
 
+class Piece(NamedTuple):
+    path: str
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
 class Run(NamedTuple):
     """Neighbouring pieces of one object."""
 
     file: RemoteFile
-    stem: str
+    prefix: str
     piece_bytes: int
     first: int  # counted within the object
     numbers: range
 
-    def pieces(self) -> Iterator[tuple[int, str, int, int]]:
-        """The number, path, start and stop of each."""
-        for place, number in enumerate(self.numbers, self.first):
-            start = place * self.piece_bytes
-            stop = min(start + self.piece_bytes, self.file.size)
-            yield number, f"{self.stem}{place}", start, stop
+    def pieces(self) -> Iterator[Piece]:
+        for n in range(self.first, self.first + len(self.numbers)):
+            start = n * self.piece_bytes
+            yield Piece(f"{self.prefix}{n}", start, min(start + self.piece_bytes, self.file.size))
 
 
-class Layout:
-    def __init__(self, files: Mapping[int, RemoteFile], count: int, kept: PieceCache) -> None:
-        self._files, self._kept = files, kept
-        self._stems: dict[int, str] = {}
+class PieceLayout:
+    def __init__(self, files: Mapping[int, RemoteFile], count: int, pieces: PieceCache) -> None:
+        self._files, self._pieces = files, pieces
+        self._prefixes: dict[int, str] = {}
         self._sizes = np.zeros(count, np.int64)
         self._sizes[list(files)] = [file.size for file in files.values()]
         self.total = int(self._sizes.sum())
@@ -44,7 +52,7 @@ class Layout:
         # be evicted unread, and downloaded again for its neighbour.
         low, high = _STREAMED_BITS
         streamed = min(max(self.total.bit_length() - 16, low), high)
-        self._bits = _KEPT_BITS if self.total <= cache.cap() else streamed
+        self._bits = _KEPT_BITS if self.total <= cache.size_limit() else streamed
         self.piece_bytes = 1 << self._bits
         self._firsts = np.append(0, np.cumsum(-(-self._sizes >> self._bits)))
         self.count = int(self._firsts[-1])
@@ -94,14 +102,13 @@ class Layout:
         for file, low, length in np.column_stack(
             [files[begins], numbers[begins], lengths]
         ).tolist():
-            if file not in self._stems:
-                self._stems[file] = self._kept.stem(self._files[file], self.piece_bytes)
+            if file not in self._prefixes:
+                self._prefixes[file] = self._pieces.prefix(self._files[file], self.piece_bytes)
             count = max(round(length / most), 1)
             for at, end in itertools.pairwise(low + length * n // count for n in range(count + 1)):
                 span, first = range(at, end), at - int(self._firsts[file])
-                yield Run(self._files[file], self._stems[file], self.piece_bytes, first, span)
+                yield Run(self._files[file], self._prefixes[file], self.piece_bytes, first, span)
 
-    def places(self, numbers: Index) -> list[tuple[str, int]]:
-        """The path and size of each piece."""
+    def paths_and_sizes(self, numbers: Index) -> list[tuple[str, int]]:
         runs = self.runs(numbers, self.total)
-        return [(path, stop - start) for run in runs for _, path, start, stop in run.pieces()]
+        return [(one.path, one.size) for run in runs for one in run.pieces()]

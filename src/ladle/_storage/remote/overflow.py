@@ -1,4 +1,4 @@
-"""Reads that the cache is too small for, which go through a bounded amount of memory instead."""
+"""A bounded LRU cache in memory, for reads that do not fit in the disk cache."""
 
 import collections
 import threading
@@ -7,9 +7,9 @@ import numpy as np
 
 from ladle._arrays import Array
 from ladle._storage.local import LocalReader
-from ladle._storage.ranges import Ranges
+from ladle._storage.reader import Ranges
 from ladle._storage.remote.downloads import REQUEST_BYTES
-from ladle._storage.remote.layout import Layout, Run
+from ladle._storage.remote.layout import PieceLayout, Run
 from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import CONNECTIONS
 from ladle._threads import parallel_map
@@ -18,8 +18,8 @@ _MAX_BYTES = 2**28
 
 
 class Overflow:
-    def __init__(self, layout: Layout, kept: PieceCache) -> None:
-        self._layout, self._kept = layout, kept
+    def __init__(self, layout: PieceLayout, cache: PieceCache) -> None:
+        self._layout, self._cache = layout, cache
         self._lock = threading.Lock()
         self._held: collections.OrderedDict[int, Array] = collections.OrderedDict()
 
@@ -27,7 +27,7 @@ class Overflow:
     def is_in_use(self) -> bool:
         return bool(self._held)
 
-    def release(self) -> None:
+    def clear(self) -> None:
         with self._lock:
             self._held.clear()
 
@@ -39,7 +39,7 @@ class Overflow:
             some = parts[inside]
             some[:, 0] = slots[inside] - first
             pieces = self._hold(numbers[first : first + most].tolist(), most)
-            LocalReader(pieces, np.zeros((len(pieces), 4), np.int64)).copy(some, out, True)
+            LocalReader(pieces, np.zeros((len(pieces), 4), np.int64)).copy(some, out)
 
     def _hold(self, numbers: list[int], most: int) -> list[Array]:
         with self._lock:
@@ -56,7 +56,9 @@ class Overflow:
 
     def _fetch(self, run: Run) -> list[Array]:
         pieces = list(run.pieces())
-        found = [self._kept.load(path, stop - start) for _, path, start, stop in pieces]
+        found = [self._cache.load(one.path, one.size) for one in pieces]
         if None in found:
-            found = [*run.file.store.read(run.file, pieces[0][2], pieces[-1][3], run.piece_bytes)]
+            found = [
+                *run.file.store.read(run.file, pieces[0].start, pieces[-1].stop, run.piece_bytes)
+            ]
         return [np.frombuffer(piece or b"", np.uint8) for piece in found]

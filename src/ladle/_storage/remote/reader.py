@@ -1,5 +1,7 @@
-"""The table for a dataset with remote files: ranges of objects become ranges of cached pieces."""
+"""The Reader for remote files: byte ranges of objects become byte ranges of cached pieces."""
 
+import copy
+import dataclasses
 import weakref
 from collections.abc import Mapping, Sequence
 
@@ -10,32 +12,32 @@ from ladle._errors import DataError
 from ladle._native import fallback, kernel
 from ladle._storage import cache
 from ladle._storage.local import LocalReader
-from ladle._storage.ranges import Ranges, Reader, column_ranges, gather_by_ranges, merged
+from ladle._storage.reader import Ranges, Reader, merged, request_ranges
+from ladle._storage.remote.changes import ChangeDetector
 from ladle._storage.remote.downloads import REQUEST_BYTES, Downloads
-from ladle._storage.remote.layout import Layout
+from ladle._storage.remote.layout import PieceLayout
 from ladle._storage.remote.overflow import Overflow
 from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import CONNECTIONS, RemoteFile
-from ladle._storage.remote.watch import Watch
 
-_MAX_PIECES = 2**18  # in one table of them all
-_MAX_ANNOUNCED = 2**16
+_MAX_OPEN_PIECES = 2**18
+_MAX_REMEMBERED = 2**16
 _FIRST_ALLOWANCE = 2**30
 
 
 class _OpenPieces:
-    """A table of some pieces. One is only read once it is `ready`: seen to be in the cache."""
+    """A LocalReader over some pieces. Each is read only once it is `ready`: seen in the cache."""
 
-    def __init__(self, layout: Layout, numbers: Index, mmap: bool) -> None:
+    def __init__(self, layout: PieceLayout, numbers: Index, mmap: bool) -> None:
         self._numbers, self._has_all = numbers, len(numbers) == layout.count
-        places = layout.places(numbers)
-        file_versions = np.full((len(places), 4), fallback.CHECK_SIZE, np.int64)
-        file_versions[:, 0] = [size + cache.TRAILER_BYTES for _, size in places]
-        self.table = LocalReader([path for path, _ in places], file_versions, mmap=mmap)
-        self.ready = np.zeros(len(places), bool)
+        files = layout.paths_and_sizes(numbers)
+        versions = np.full((len(files), 4), fallback.CHECK_SIZE, np.int64)
+        versions[:, 0] = [size + cache.TRAILER_BYTES for _, size in files]
+        self.reader = LocalReader([path for path, _ in files], versions, mmap)
+        self.ready = np.zeros(len(files), bool)
 
     def renumbered(self, parts: Ranges) -> Ranges | None:
-        """None if a piece is not here."""
+        """The ranges with this reader's file numbers, or None if it lacks one of the pieces."""
         if self._has_all:
             return parts
         wanted, slots = parts[:, 0].copy(), np.empty(len(parts), np.int64)
@@ -46,92 +48,102 @@ class _OpenPieces:
         parts[:, 0] = slots
         return parts
 
-    def unready(self, parts: Ranges) -> Index:
-        """The numbers of those pieces, of renumbered parts, that are not ready."""
+    def unready(self, renumbered: Ranges) -> Index:
         if self.ready.all():
             return self._numbers[:0]
         wanted = np.zeros_like(self.ready)
-        wanted[parts[:, 0]] = True
+        wanted[renumbered[:, 0]] = True
         return self._numbers[wanted & ~self.ready]
 
     def mark_ready(self, numbers: Index) -> None:
         self.ready[np.searchsorted(self._numbers, numbers)] = True
 
 
-class RemoteReader:
-    """`local` has all `count` files but those in `remote`. `unpacked` are only watched."""
+@dataclasses.dataclass
+class _State:
+    """What a reader shares with its copies."""
+
+    prefetched: Index  # pieces, the latest last
+    open: _OpenPieces | None = None
+    allowance: int = _FIRST_ALLOWANCE  # bytes that may be downloaded before they are asked for
+
+
+class RemoteReader(Reader):
+    """Of the `count` files, `local` reads all but the `remote`. `watched` are only checked."""
 
     def __init__(
         self,
         local: Reader,
         count: int,
         remote: Mapping[int, RemoteFile],
-        unpacked: Sequence[RemoteFile],
+        watched: Sequence[RemoteFile],
         mmap: bool,
     ) -> None:
-        self._local, self._mmap = local, mmap
+        self._local, self._mmap, self._reads_ahead = local, mmap, True
         self._is_remote = np.zeros(count, bool)
         self._is_remote[list(remote)] = True
-        self._watch = Watch([*remote.values(), *unpacked])
-        kept = PieceCache()
-        self._room = kept.room
-        self._layout = layout = Layout(remote, count, kept)
-        self._downloads, self._overflow = Downloads(layout, kept), Overflow(layout, kept)
-        self._fits = layout.total * 1.01 <= kept.room and layout.count <= _MAX_PIECES
-        self._open_pieces: _OpenPieces | None = None
-        self._announced = np.empty(0, np.int64)  # the latest last
-        self._allowance = _FIRST_ALLOWANCE  # bytes that may be downloaded before they are announced
-        weakref.finalize(self, self._downloads.abandon)
+        self._changes, pieces = ChangeDetector([*remote.values(), *watched]), PieceCache()
+        self._layout = layout = PieceLayout(remote, count, pieces)
+        self._downloads, self._overflow = Downloads(layout, pieces), Overflow(layout, pieces)
+        self._capacity, self._state = pieces.capacity, _State(np.empty(0, np.int64))
+        self._fits = layout.total * 1.01 <= pieces.capacity and layout.count <= _MAX_OPEN_PIECES
+        weakref.finalize(self._state, self._downloads.pool.cancel)
 
-    def gather(
-        self, index: Index, columns: list[fallback.GatherRequest], planned: bool = False
-    ) -> None:
+    def without_read_ahead(self) -> "RemoteReader":
+        other = copy.copy(self)
+        other._local, other._reads_ahead = self._local.without_read_ahead(), False
+        return other
+
+    def gather(self, index: Index, requests: list[fallback.GatherRequest]) -> bool:
         if not self._layout.count:
-            return self._local.gather(index, columns, planned)
-        if len(columns) > 1 and not planned and not self._is_all_ready():
-            self._announce(self._parts(column_ranges(index, columns))[1])  # the fields at once
-        gather_by_ranges(self, index, columns, planned)
+            return self._local.gather(index, requests)
+        if len(requests) > 1 and self._reads_ahead and not (self._fits and self._all().ready.all()):
+            self._start(self._split(request_ranges(index, requests))[1])  # all fields at once
+        return False
 
-    def copy(self, ranges: Ranges, out: Array, planned: bool = False) -> None:
-        local, parts = self._parts(ranges)
+    def copy(self, ranges: Ranges, out: Array) -> None:
+        local, parts = self._split(ranges)
         if len(local):
-            self._local.copy(local, out, planned)
+            self._local.copy(local, out)
         if not len(parts):
             return
-        # A piece may be evicted at any moment. That fails the copy, and never changes its bytes.
-        if self._overflow.is_in_use or not any(self._copy(parts, out, planned) for _ in range(2)):
+        # A piece may be evicted at any moment. That fails the copy, but never changes its bytes.
+        if self._overflow.is_in_use or not any(self._copy_cached(parts, out) for _ in range(2)):
             self._overflow.copy(parts, out)
-            if self._fits:  # so the trouble will pass
-                self._overflow.release()
+            if self._fits:  # so the shortage is temporary
+                self._overflow.clear()
 
-    def expect(self, ranges: Ranges, wanted: bool = True) -> bool:
-        local, parts = self._parts(merged(ranges, 0))
-        is_cold = bool(len(local)) and self._local.expect(local, wanted)
+    def prefetch(self, ranges: Ranges) -> bool:
+        local, parts = self._split(merged(ranges, 0))
+        is_cold = bool(len(local)) and self._local.prefetch(local)
         if not len(parts):
             return is_cold
         if self._fits:
-            open_pieces = self._shelf_of_all()
-            if wanted:
-                self._announce(parts, widens=True)
-            ready = open_pieces.ready[parts[:, 0]]
-            is_cold |= bool(ready.any()) and open_pieces.table.expect(parts[ready], wanted)
-            return is_cold or not open_pieces.ready.all()
-        if not wanted:
-            return is_cold
+            self._start(parts, widen=True)
+            pieces = self._all()
+            ready = pieces.ready[parts[:, 0]]
+            is_cold |= bool(ready.any()) and pieces.reader.prefetch(parts[ready])
+            return is_cold or not pieces.ready.all()
         self._remember(np.unique(parts[:, 0]))
-        if len(present := self._announce(parts)):  # they may be on the disk, but not in memory
-            open_pieces = _OpenPieces(self._layout, present, mmap=False)
-            if (there := open_pieces.renumbered(parts[np.isin(parts[:, 0], present)])) is not None:
-                open_pieces.table.expect(there)
+        if len(present := self._start(parts)):  # they are on the disk, but maybe not in memory
+            pieces = _OpenPieces(self._layout, present, mmap=False)
+            if (cached := pieces.renumbered(parts[np.isin(parts[:, 0], present)])) is not None:
+                pieces.reader.prefetch(cached)
         return True
 
-    def check_unchanged(self) -> None:
-        self._downloads.drop_unawaited()  # an abandoned pass announced them
-        self._overflow.release()
-        self._local.check_unchanged()
-        self._watch.check_unchanged()
+    def release(self, ranges: Ranges) -> None:
+        local, parts = self._split(merged(ranges, 0))
+        self._local.release(local)
+        if self._fits:
+            self._all().reader.release(parts[self._all().ready[parts[:, 0]]])
 
-    def _parts(self, ranges: Ranges) -> tuple[Ranges, Ranges]:
+    def check_unchanged(self) -> None:
+        self._downloads.cancel_prefetches()  # those of an abandoned pass
+        self._overflow.clear()
+        self._local.check_unchanged()
+        self._changes.check_unchanged()
+
+    def _split(self, ranges: Ranges) -> tuple[Ranges, Ranges]:
         """The ranges of local files, and those of pieces."""
         is_remote = self._is_remote.take(ranges[:, 0]) & (ranges[:, 2] > 0)
         local = ranges[:0]
@@ -139,73 +151,62 @@ class RemoteReader:
             local, ranges = ranges[~is_remote & (ranges[:, 2] > 0)], ranges[is_remote]
         return local, self._layout.split(ranges) if len(ranges) else ranges
 
-    def _is_all_ready(self) -> bool:
-        return self._fits and bool(self._shelf_of_all().ready.all())
-
-    def _announce(self, parts: Ranges, widens: bool = False) -> Index:
-        """Starts on the pieces that are missing. Returns those that it found in the cache."""
-        numbers = self._shelf_of_all().unready(parts) if self._fits else np.unique(parts[:, 0])
+    def _start(self, parts: Ranges, widen: bool = False) -> Index:
+        """Start to download the missing pieces. Returns those that it found in the cache."""
+        numbers = self._all().unready(parts) if self._fits else np.unique(parts[:, 0])
         ahead = self._downloads.pending_bytes + len(numbers) * self._layout.piece_bytes
         # Any further ahead, pieces would evict one another before they were read.
-        if self._overflow.is_in_use or not (self._fits or ahead <= self._room // 2):
+        if self._overflow.is_in_use or not (self._fits or ahead <= self._capacity // 2):
             return numbers[:0]
         missing = self._downloads.missing(numbers)
-        if widens:
-            self._start_around(missing)
+        if widen:
+            self._start_neighbours(missing)
         self._downloads.start(missing)
         present = np.setdiff1d(numbers, missing, assume_unique=True)
         if self._fits:
-            self._shelf_of_all().mark_ready(present)
+            self._all().mark_ready(present)
         return present
 
-    def _start_around(self, numbers: Index) -> None:
-        """Long requests cost less a byte. An allowance bounds how long they keep a batch."""
-        layout, downloads = self._layout, self._downloads
+    def _start_neighbours(self, numbers: Index) -> None:
+        """Long requests cost less per byte. The allowance bounds how long they delay a batch."""
+        layout, downloads, state = self._layout, self._downloads, self._state
         size = min(max(layout.total // CONNECTIONS, layout.piece_bytes), REQUEST_BYTES)
         numbers = downloads.unrequested(numbers)
         wide = downloads.missing(downloads.unrequested(layout.widened(numbers, size)))
-        self._allowance += len(numbers) * layout.piece_bytes
-        if (extra := (len(wide) - len(numbers)) * layout.piece_bytes) <= self._allowance:
-            self._allowance -= extra
+        state.allowance += len(numbers) * layout.piece_bytes
+        if (extra := (len(wide) - len(numbers)) * layout.piece_bytes) <= state.allowance:
+            state.allowance -= extra
             downloads.start(wide, size)
 
     def _remember(self, numbers: Index) -> None:
-        most = min(self._room // self._layout.piece_bytes, _MAX_ANNOUNCED)
-        self._announced = np.append(self._announced, numbers)[-max(most, 1) :]
+        limit = min(self._capacity // self._layout.piece_bytes, _MAX_REMEMBERED)
+        self._state.prefetched = np.append(self._state.prefetched, numbers)[-max(limit, 1) :]
 
-    def _shelf_of_all(self) -> _OpenPieces:
-        open_pieces = self._open_pieces
-        if open_pieces is None:
-            open_pieces = self._open_pieces = _OpenPieces(
-                self._layout, np.arange(self._layout.count), self._mmap
-            )
-        return open_pieces
+    def _all(self) -> _OpenPieces:
+        return self._state.open or self._open(np.arange(self._layout.count))
 
-    def _shelved(self, parts: Ranges, planned: bool) -> tuple[_OpenPieces, Ranges] | None:
-        """None if the pieces cannot all be in the cache at once."""
-        open_pieces = self._shelf_of_all() if self._fits else self._open_pieces
-        if open_pieces is None or (renumbered := open_pieces.renumbered(parts)) is None:
+    def _open(self, numbers: Index) -> _OpenPieces:
+        pieces = self._state.open = _OpenPieces(self._layout, numbers, self._mmap)
+        return pieces
+
+    def _copy_cached(self, parts: Ranges, out: Array) -> bool:
+        """Returns False if the pieces cannot all be in the cache at once, or one was evicted."""
+        pieces = self._all() if self._fits else self._state.open
+        while pieces is None or (renumbered := pieces.renumbered(parts)) is None:
             numbers = np.unique(parts[:, 0])
-            if len(numbers) * self._layout.piece_bytes > self._room * 0.9:
-                return None
-            if planned:  # one shelf then serves a whole window of the shuffle
-                self._remember(np.setdiff1d(numbers, self._announced))
-                numbers = np.union1d(numbers, self._announced)
-            open_pieces = self._open_pieces = _OpenPieces(self._layout, numbers, self._mmap)
-            renumbered = open_pieces.renumbered(parts)
-        assert renumbered is not None
-        return open_pieces, renumbered
-
-    def _copy(self, parts: Ranges, out: Array, planned: bool) -> bool:
-        if (shelved := self._shelved(parts, planned)) is None:
-            return False
-        open_pieces, parts = shelved
-        if len(unready := open_pieces.unready(parts)):
-            self._downloads.obtain(self._downloads.missing(unready))
-            open_pieces.mark_ready(unready)
+            if len(numbers) * self._layout.piece_bytes > self._capacity * 0.9:
+                return False
+            if not self._reads_ahead:  # open a whole shuffle window's pieces at once
+                self._remember(np.setdiff1d(numbers, self._state.prefetched))
+                numbers = np.union1d(numbers, self._state.prefetched)
+            pieces = self._open(numbers)
+        if len(unready := pieces.unready(renumbered)):
+            self._downloads.wait_for(self._downloads.missing(unready))
+            pieces.mark_ready(unready)
+        reader = pieces.reader if self._reads_ahead else pieces.reader.without_read_ahead()
         try:
-            open_pieces.table.copy(parts, out, planned)
+            reader.copy(renumbered, out)
         except DataError:
-            self._open_pieces = None  # which also lets go of the disk space of evicted pieces
+            self._state.open = None  # which also frees the disk space of evicted pieces
             return False
         return True

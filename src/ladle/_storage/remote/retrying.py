@@ -28,6 +28,16 @@ class Changed(Exception):
     """The object is no longer the version that was opened."""
 
 
+def check_range(content_range: str | None, length: int | None, span: range, size: int) -> None:
+    """Raises unless a response's headers describe the range that was requested."""
+    if content_range is None and len(span) < size:
+        raise BadResponse("the server ignores requests for ranges")
+    if content_range not in (None, f"bytes {span[0]}-{span[-1]}/{size}"):
+        raise BadResponse("it sent another range of bytes than was asked for")
+    if length not in (None, len(span)):
+        raise BadResponse("it sent too few or too many bytes")
+
+
 def retried(name: str, request: Callable[[], T]) -> T:
     for attempt in range(ATTEMPTS):
         if attempt:

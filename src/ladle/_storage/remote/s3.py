@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from ladle._storage.remote.answers import check_range
-from ladle._storage.remote.retrying import Changed
+from ladle._storage.remote.retrying import Changed, check_range
 from ladle._storage.remote.store import CONNECTIONS, Parts, RemoteFile, Store, Version
 from ladle._storage.remote.urls import Url
 
@@ -99,7 +98,7 @@ class S3Store(Store):
             if Version.of(answer | {"size": file.size}).tag != file.version.tag:
                 raise Changed
             said = answer.get("ContentRange"), answer.get("ContentLength")
-            check_range(*said, file, range(start, stop))
+            check_range(*said, range(start, stop), file.size)
             for at in range(start, stop, size):
                 yield answer["Body"].read(min(size, stop - at))
         finally:

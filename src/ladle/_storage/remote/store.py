@@ -8,10 +8,10 @@ import weakref
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from ladle._errors import DataError
-from ladle._extras import needs_extra
+from ladle._errors import needs_extra
 from ladle._fork import ForkSafeLock
-from ladle._storage.local import FileVersion
+from ladle._platform import register_at_fork
+from ladle._storage.reader import changed_error
 from ladle._storage.remote.retrying import BadResponse, Changed, retried
 from ladle._storage.remote.urls import Url
 
@@ -26,7 +26,7 @@ Parts = Generator[bytes, None, None]
 # A forked child must not close its parent's connections, as it would by letting go of them.
 _connected: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _inherited: list[Any] = []
-os.register_at_fork(after_in_child=lambda: _inherited.extend(_connected.values()))
+register_at_fork(after_in_child=lambda: _inherited.extend(_connected.values()))
 
 
 class Version(NamedTuple):
@@ -56,10 +56,6 @@ class RemoteFile(NamedTuple):
     def size(self) -> int:
         return self.version.size
 
-    @property
-    def file_version(self) -> FileVersion:
-        return FileVersion(self.size, 0, 0)
-
     def identity(self) -> str:
         # A time is too coarse to show every rewrite, so without a tag no other open is trusted.
         salt = "" if self.version.tag else self.store.salt
@@ -68,17 +64,6 @@ class RemoteFile(NamedTuple):
 
     def read(self, start: int, stop: int) -> bytes:
         return b"".join(self.store.read(self, start, stop, stop - start))
-
-    def changed(self, has_vanished: bool) -> DataError:
-        if has_vanished:
-            return DataError(
-                f"{self.path} has vanished since the dataset was opened. Put it back, or open the "
-                "dataset again without it."
-            )
-        return DataError(
-            f"{self.path} has been rewritten since the dataset was opened. Wait until it is "
-            "completely written, then open the dataset again."
-        )
 
 
 class Store:
@@ -134,8 +119,10 @@ class Store:
             while start < stop:
                 yield self._ask(file.path, next_part)
                 start += size
-        except (FileNotFoundError, Changed) as error:
-            raise file.changed(isinstance(error, FileNotFoundError)) from None
+        except FileNotFoundError:
+            raise changed_error(file.path, None) from None
+        except Changed:
+            raise changed_error(file.path) from None
         finally:
             if parts:
                 parts.close()

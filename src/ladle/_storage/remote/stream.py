@@ -12,7 +12,7 @@ _HEADER_BYTES = 2**13
 
 
 @contextmanager
-def opened(file: RemoteFile, minimum: int = _HEADER_BYTES) -> Iterator[IO[bytes]]:
+def open_remote(file: RemoteFile, minimum: int = _HEADER_BYTES) -> Iterator[IO[bytes]]:
     """Each request takes `least` bytes or more."""
     stream = _Stream(file, minimum)
     try:

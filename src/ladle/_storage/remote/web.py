@@ -3,8 +3,7 @@
 from typing import Any
 
 from ladle._errors import DataError
-from ladle._storage.remote.answers import check_range
-from ladle._storage.remote.retrying import BadResponse, Changed
+from ladle._storage.remote.retrying import BadResponse, Changed, check_range
 from ladle._storage.remote.store import Parts, RemoteFile, Store, Version
 from ladle._storage.remote.urls import Url
 
@@ -43,7 +42,7 @@ class WebStore(Store):
             if _version_in(answer) != file.version:
                 raise Changed
             said = answer.headers.get("Content-Range"), answer.content_length
-            check_range(*said, file, range(start, stop))
+            check_range(*said, range(start, stop), file.size)
             for at in range(start, stop, size):
                 yield sync(fs.loop, answer.content.readexactly, min(size, stop - at))
         finally:

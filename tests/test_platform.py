@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from ladle import _memory
+from ladle import _platform
 
 
 @pytest.mark.parametrize(
@@ -24,4 +24,4 @@ def test_the_lowest_limit_of_a_cgroup_or_those_above_it_counts(monkeypatch, grou
         return files[str(path)]
 
     monkeypatch.setattr(Path, "read_text", read_text)
-    assert _memory.available_memory() == 5000
+    assert _platform.available_memory() == 5000

@@ -5,8 +5,7 @@ import pytest
 from making import column, numbered
 
 import ladle
-from ladle._native import kernel
-from ladle._storage import tuning
+from ladle._native import kernel, tuning
 
 
 def run(tuner, cost_of, reads):

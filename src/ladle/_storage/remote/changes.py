@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Iterable
 
+from ladle._storage.reader import changed_error
 from ladle._storage.remote.store import RemoteFile
 from ladle._threads import parallel_map
 
-_REQUESTS = 16  # a sweep; with more to ask, sweeps take turns
+_REQUESTS = 16  # per check; if more are needed, later checks make them
 
 
-class Watch:
+class ChangeDetector:
     def __init__(self, files: Iterable[RemoteFile]) -> None:
         groups: dict[object, list[RemoteFile]] = {}  # what one request answers for
         for file in files:
@@ -29,4 +30,4 @@ def _check(files: list[RemoteFile]) -> None:
         now = {}
     for file in files:
         if now.get(file.key) != file.version:
-            raise file.changed(now.get(file.key) is None)
+            raise changed_error(file.path) if now.get(file.key) else changed_error(file.path, None)

@@ -1,0 +1,62 @@
+"""The columns of a dataset, side by side."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from ladle._arrays import Batch, PathFilter
+from ladle._columns.column import Boundaries, Column, ReadContext, Traits
+from ladle._columns.fields import Classes
+from ladle._columns.fused_ops import FusedOps, apply_all_ops
+from ladle._rowmaps import Runs
+from ladle._storage.reader import Ranges, Reader
+
+
+class ColumnSet:
+    """Views share one. `boundaries` defaults to the columns' own, and is computed on demand."""
+
+    parts: Sequence["ColumnSet"] = ()  # if this is their concatenation
+
+    def __init__(
+        self,
+        by_name: dict[str, Column],
+        classes: Classes | None = None,
+        boundaries: Callable[[], list[Boundaries]] | None = None,
+    ) -> None:
+        self.by_name, self.classes = by_name, classes
+        self.fields = {name: column.field for name, column in by_name.items()}
+        self.traits = Traits.union(by_name.values())
+        self.boundaries = boundaries or functools.partial(boundaries_of, [*by_name.values()])
+
+    def __len__(self) -> int:
+        return next(iter(self.by_name.values())).length
+
+    def read(
+        self, context: ReadContext, names: Iterable[str], field_ops: Mapping[str, FusedOps]
+    ) -> Batch:
+        batch, unfused = {}, {}
+        for name in names:
+            column, ops = self.by_name[name], field_ops.get(name)
+            if ops is None or (values := column.read_fused(context, ops)) is None:
+                values = column.read(context)
+                unfused.update({name: ops} if ops else {})
+            batch[name] = values
+        context.finish()
+        return apply_all_ops(batch, unfused, context.allocate)
+
+    def byte_ranges(self, rows: Runs) -> list[tuple[Reader, Ranges]]:
+        by_files = collections.defaultdict(list)
+        for column in self.by_name.values():
+            for files, ranges in column.byte_ranges(rows):
+                by_files[files].append(ranges)
+        return [(files.reader(), np.concatenate(each)) for files, each in by_files.items()]
+
+    def check_unchanged(self, also: PathFilter | None = None) -> None:
+        for check in self.traits.checks:
+            check(also)
+
+
+def boundaries_of(columns: Iterable[Column]) -> list[Boundaries]:
+    return [one for column in columns for one in column.boundaries()]

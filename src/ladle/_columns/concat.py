@@ -1,0 +1,96 @@
+"""Columns one after another."""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from ladle._arrays import Array, Index, groups, join_starts, starts_of
+from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits, file_count
+from ladle._columns.column_set import ColumnSet
+from ladle._columns.fields import Classes, widest_field
+from ladle._columns.strided import StridedColumn
+from ladle._native import locate
+from ladle._rowmaps import Runs
+from ladle._storage.files import FileSet
+
+
+class ConcatColumn(Column):
+    """For fixed-shape columns that cannot be merged, such as images followed by arrays."""
+
+    def __init__(self, parts: Sequence[Column]) -> None:
+        self._parts, self._starts = parts, starts_of([part.length for part in parts])
+        self.field = widest_field([part.field for part in parts])
+        self.length, self.traits = int(self._starts[-1]), Traits.union(parts)
+
+    def read(self, context: ReadContext) -> Array:
+        out = context.empty(self.field)
+        for part, slots in groups(locate(self._starts, context.index)):
+            first, end = self._starts[part : part + 2].tolist()
+            # Shared, so that a wrapped part is still asked once for all of a row's fields.
+            inner = context.shared((first, end), functools.partial(_part, context, slots, first))
+            values = self._parts[part].read(inner)
+            context.after_fill(functools.partial(out.__setitem__, slots, values))
+        return out
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        firsts, lengths = rows.cut(self._starts)
+        for part, slots in groups(locate(self._starts, firsts)):
+            inner = Runs(firsts[slots] - self._starts[part], lengths[slots])
+            yield from self._parts[part].byte_ranges(inner)
+
+
+def _part(context: ReadContext, slots: Index, first: int) -> ReadContext:
+    seeds = None if context.seeds is None else context.seeds[slots]
+    return context.for_rows(context.index[slots] - first, seeds)
+
+
+class Concatenator:
+    """Remembers its results, so that what columns shared before, they still share after."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Any] = {}
+
+    def files(self, sets: Sequence[FileSet]) -> Any:
+        return self._once(FileSet.concat, sets)
+
+    def columns(self, columns: Sequence[Column]) -> Any:
+        return self._once(self._concat, columns)
+
+    def _once(self, concat: Callable[[Any], Any], parts: Sequence[object]) -> Any:
+        if (key := tuple(parts)) not in self._results:
+            self._results[key] = concat(parts)
+        return self._results[key]
+
+    def _concat(self, columns: Sequence[Column]) -> Column:
+        # A read costs Python time per part, so neighbours of the same kind become one part.
+        runs = [
+            list(run) for _, run in itertools.groupby(columns, lambda c: c.merge_key or object())
+        ]
+        parts = [run[0].merge(run, self) if len(run) > 1 else run[0] for run in runs]
+        return parts[0] if len(parts) == 1 else ConcatColumn(parts)
+
+
+def concat_columns(sets: Sequence[ColumnSet], classes: Classes | None) -> ColumnSet:
+    """Their fields must agree."""
+    parts = [
+        part for one in sets for part in one.parts or [one]
+    ]  # flat, however often it is called
+    concatenator = Concatenator()
+    by_name = {n: concatenator.columns([part.by_name[n] for part in parts]) for n in sets[0].fields}
+    if all(isinstance(column, StridedColumn) for column in by_name.values()):
+        return ColumnSet(by_name, classes)
+    joined = ColumnSet(by_name, classes, functools.partial(_joined_boundaries, parts))
+    joined.parts = parts
+    return joined
+
+
+def _joined_boundaries(parts: Sequence[ColumnSet]) -> list[Boundaries]:
+    # The field with the most files says which file a row is in, and it may differ between parts.
+    each = [sorted(part.boundaries(), key=file_count, reverse=True) for part in parts]
+    joined = []
+    for rank in range(max(map(len, each))):
+        picked = [ranked[min(rank, len(ranked) - 1)] for ranked in each]
+        paths = [path for one in picked for path in one.paths]
+        joined.append(Boundaries(paths, join_starts([one.starts for one in picked])))
+    return joined

@@ -1,0 +1,151 @@
+"""The column for fixed-size rows at regular offsets: in files, in the cache or in memory."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ladle._arrays import Array, DType, Index, Shape, groups, join_starts, starts_of
+from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits
+from ladle._columns.fields import Field, widest_field
+from ladle._columns.fused_ops import FusedOps, run_kernel_ops
+from ladle._native import locate
+from ladle._native.fallback import GatherRequest
+from ladle._rowmaps import Runs
+from ladle._storage.files import FileSet
+from ladle._storage.reader import row_ranges
+
+if TYPE_CHECKING:
+    from ladle._columns.concat import Concatenator
+
+
+class RowFormat(NamedTuple):
+    """How a row is stored."""
+
+    dtype: DType
+    shape: Shape
+    name: str | None = None  # the member of a structured dtype that is wanted
+    fortran: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def field(self) -> Field:
+        dtype = self.dtype if self.name is None else self.dtype[self.name]
+        return Field(dtype.base.newbyteorder("="), self.shape + dtype.shape)
+
+    def decode(self, stored: Array) -> Array:
+        """The field's values, as a view of rows that were copied byte for byte."""
+        if self.fortran:
+            axes = (0, *range(len(self.shape), 0, -1))
+            stored = stored.reshape(len(stored), *self.shape[::-1]).transpose(axes)
+        return stored if self.name is None else stored[self.name]
+
+
+class StridedColumn(Column):
+    """Segment s is (file, offset, stride), and has the rows from starts[s] up to starts[s + 1].
+
+    They are stored as formats[format_of[s]].
+    """
+
+    merge_key = "strided"
+
+    def __init__(
+        self,
+        field: Field,
+        files: FileSet,
+        starts: Index,
+        segments: Index,
+        formats: Sequence[RowFormat],
+        format_of: Index,
+    ) -> None:
+        self.field, self.files, self.starts, self.segments = field, files, starts, segments
+        self._formats, self._format_of = formats, format_of
+        self.length, self.traits = int(starts[-1]), Traits(checks=(files.check_unchanged,))
+        self.is_plain = [*formats] == [RowFormat(field.dtype, field.shape)]  # so a read is a copy
+        self._row_bytes = formats[0].nbytes
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether consecutive rows of a segment are one range of bytes, in C order."""
+        sizes = np.array([-1 if one.fortran else one.nbytes for one in self._formats])
+        is_empty = np.diff(self.starts) == 0
+        return bool(((self.segments[:, 2] == sizes[self._format_of]) | is_empty).all())
+
+    def read(self, context: ReadContext) -> Array:
+        index, out = context.index, context.empty(self.field)
+        if self.is_plain:
+            context.request(_gather, self.files, (self.starts, self.segments, self._row_bytes, out))
+            return out
+        for number, slots in groups(self._format_of[locate(self.starts, index)]):
+            row_format = self._formats[number]
+            stored = np.empty((len(slots), *row_format.shape), row_format.dtype)
+            request = self.starts, self.segments, row_format.nbytes, stored
+            _gather(self.files, context.for_rows(index[slots]), [request])
+            out[slots] = row_format.decode(stored)
+        return out
+
+    def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
+        if not (self.is_plain and ops.is_native):
+            return None
+        out = context.empty(ops.result)
+        request = self.starts, self.segments, self._row_bytes, out, ops.for_kernel()
+        context.request(_gather, self.files, request)
+        return out
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        firsts, lengths = rows.cut(self.starts)
+        found = locate(self.starts, firsts)
+        ranges = row_ranges(firsts, self.starts, self.segments, 0)
+        last_rows = np.array([one.nbytes for one in self._formats])[self._format_of[found]]
+        ranges[:, 2] = (lengths - 1) * self.segments[found, 2] + last_rows
+        return [(self.files, ranges)]
+
+    def boundaries(self) -> list[Boundaries]:
+        return [
+            Boundaries([self.files.paths[n] for n in self.segments[:, 0].tolist()], self.starts)
+        ]
+
+    def merge(
+        self,
+        columns: Sequence["StridedColumn"],
+        concatenator: "Concatenator",
+        field: Field | None = None,
+    ) -> "StridedColumn":
+        formats = list(dict.fromkeys(one for column in columns for one in column._formats))
+        first_files = starts_of([len(column.files.paths) for column in columns])[:-1]
+        segments = np.concatenate([column.segments for column in columns])
+        segments[:, 0] += first_files.repeat([len(column.segments) for column in columns])
+        format_of = [np.take([*map(formats.index, c._formats)], c._format_of) for c in columns]
+        return StridedColumn(
+            field or widest_field([column.field for column in columns]),
+            concatenator.files([column.files for column in columns]),
+            join_starts([column.starts for column in columns]),
+            segments,
+            formats,
+            np.concatenate(format_of),
+        )
+
+    def windows(self, firsts: Index, starts: Index, length: int, stride: int) -> "StridedColumn":
+        """Longer rows, which may overlap. The run from each of `firsts` lies in one segment."""
+        found = locate(self.starts, firsts)
+        segments = row_ranges(firsts, self.starts, self.segments, 0)[:, :3].copy()
+        segments[:, 2] = self.segments[found, 2] * stride
+        formats = [one._replace(shape=(length, *one.shape)) for one in self._formats]
+        field = Field(self.field.dtype, (length, *self.field.shape))
+        return StridedColumn(field, self.files, starts, segments, formats, self._format_of[found])
+
+
+def _gather(files: FileSet, context: ReadContext, requests: list[GatherRequest]) -> None:
+    """All strided columns of a dataset share this one call."""
+    index, reader = context.index, context.reader_of(files)
+    if reader.gather(index, requests):
+        return
+    for starts, segments, row_bytes, out, *ops in requests:
+        if row_bytes and len(index):
+            stored = np.empty(len(index) * row_bytes, np.uint8) if ops else out
+            reader.copy(row_ranges(index, starts, segments, row_bytes), stored)
+            for kernel_ops in ops:
+                run_kernel_ops(stored, row_bytes, kernel_ops, out)

@@ -1,0 +1,104 @@
+"""Sliding windows over consecutive rows."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ladle._arrays import Array, Index, starts_of
+from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext
+from ladle._columns.column_set import ColumnSet
+from ladle._columns.fields import Field
+from ladle._columns.strided import StridedColumn
+from ladle._errors import count_text
+from ladle._native import locate
+from ladle._rowmaps import RowMap, Runs, is_scattered, runs_of, share_in_runs
+
+_SCANNED_ROWS = 2**18
+
+
+@dataclass(frozen=True, eq=False)
+class _Windows:
+    """Run r of consecutive rows begins at row firsts[r], and has the windows from starts[r] on."""
+
+    firsts: Index
+    starts: Index
+    length: int
+    stride: int
+
+    def first_rows(self, index: Index) -> Index:
+        run = locate(self.starts, index)
+        return self.firsts[run] + (index - self.starts[run]) * self.stride
+
+    def context_of_rows(self, context: ReadContext) -> ReadContext:
+        steps = np.arange(self.length)
+        seeds = None if context.seeds is None else (context.seeds[:, None] ^ steps).reshape(-1)
+        return context.for_rows((self.first_rows(context.index)[:, None] + steps).ravel(), seeds)
+
+    def boundaries(self, inner: ColumnSet) -> list[Boundaries]:
+        return [
+            Boundaries([paths[n] for n in locate(starts, self.firsts).tolist()], self.starts)
+            for paths, starts, _ in inner.boundaries()
+        ]
+
+
+class WindowColumn(Column):
+    """Windows that are read row by row, since they are not one range of bytes."""
+
+    def __init__(self, inner: Column, windows: _Windows) -> None:
+        self._inner, self._windows = inner, windows
+        self.field = Field(inner.field.dtype, (windows.length, *inner.field.shape))
+        self.length, self.traits = int(windows.starts[-1]), inner.traits
+
+    def read(self, context: ReadContext) -> Array:
+        rows = context.shared(self._windows, lambda: self._windows.context_of_rows(context))
+        return self._inner.read(rows).reshape(len(context.index), *self.field.shape)
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        windows = self._windows
+        firsts, counts = rows.cut(windows.starts)
+        lengths = (counts - 1) * windows.stride + windows.length
+        return self._inner.byte_ranges(Runs(windows.first_rows(firsts), lengths))
+
+
+def window_columns(columns: ColumnSet, rows: RowMap, length: int, stride: int) -> ColumnSet:
+    if ragged := [name for name, field in columns.fields.items() if field._is_ragged]:
+        raise ValueError(
+            f"The rows of {ragged[0]!r} differ in length, so they make no windows. For windows "
+            "within each file, open the files without row_per_file and pad_value."
+        )
+    # Finding the stretches of a computed view takes a look at every row, so a sample goes first.
+    is_large = len(rows) > _SCANNED_ROWS and not isinstance(rows, Runs)
+    if is_large and is_scattered(rows) and share_in_runs(rows, length) < 0.005:
+        raise _scattered("hardly any", len(rows))
+    ends = np.unique(np.concatenate([one.starts for one in columns.boundaries()]))
+    firsts, sizes = runs_of(rows, Runs([0], [len(rows)])).cut(ends)
+    longest, covered = int(sizes.max(initial=0)), int(sizes[sizes >= length].sum())
+    # A shuffle leaves a few neighbours together by chance, and those are no dataset.
+    if covered and covered * 100 < len(rows) and is_scattered(rows):
+        raise _scattered(f"only {covered:,}", len(rows))
+    if length > longest:
+        raise ValueError(
+            f"No window of {count_text(length, 'row')} fits: windows cross no file's end and no "
+            f"gap in a view, and the longest stretch here has {longest:,}. Take shorter windows, "
+            "or take them before splitting or sampling."
+        )
+    stride = min(stride, longest)
+    firsts, sizes = firsts[sizes >= length], sizes[sizes >= length]
+    starts = starts_of((sizes - length) // stride + 1)
+    windows = _Windows(firsts, starts, length, stride)
+    windowed: dict[str, Column] = {
+        name: column.windows(firsts, starts, length, stride)
+        if isinstance(column, StridedColumn) and column.is_contiguous
+        else WindowColumn(column, windows)
+        for name, column in columns.by_name.items()
+    }
+    return ColumnSet(windowed, columns.classes, functools.partial(windows.boundaries, columns))
+
+
+def _scattered(covered: str, rows: int) -> ValueError:
+    return ValueError(
+        f"The rows of this view lie scattered, as after a split by row, so {covered} of {rows:,} "
+        'would be in a window. Take windows before splitting, split with by="file", or select '
+        "slices."
+    )

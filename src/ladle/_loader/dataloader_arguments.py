@@ -1,0 +1,36 @@
+"""Tells users of torch's DataLoader what its arguments are called in ladle."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec
+
+P = ParamSpec("P")
+
+_COUNTERPARTS = {
+    "num_workers": "Use workers=.",
+    "drop_last": 'Use last_batch="drop".',
+    "generator": "Use seed=.",
+    "collate_fn": "Use transform=, which gets the stacked rows as a dict of NumPy arrays.",
+    "sampler": "Use shuffle=, ds.select or ladle.mix. Ranks are found without a sampler.",
+    "batch_sampler": "Use batch_size= with shuffle=, or bucket_by= to group rows by length.",
+    "pin_memory": "Use ladle.torch.Loader with device=, which pins and copies batches itself.",
+    "pin_memory_device": "Use ladle.torch.Loader with device=.",
+    "worker_init_fn": "For seeding, use ladle.rng(batch). Open a handle on its first use.",
+    "multiprocessing_context": "Pass a ProcessPoolExecutor with that context as executor=.",
+    "prefetch_factor": "Leave it out: the prefetch depth follows from workers=.",
+    "persistent_workers": "Leave it out: worker processes always persist.",
+    "timeout": "Leave it out: a worker that dies is an error, and a slow one is waited for.",
+    "in_order": "Leave it out: batches always come in order.",
+}
+
+
+def explain_dataloader_arguments(init: Callable[P, None]) -> Callable[P, None]:
+    """A decorator, since **kwargs in the signature would hide typos from type checkers."""
+
+    @functools.wraps(init)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> None:
+        if found := [f"{k}=. {_COUNTERPARTS[k]}" for k in keywords if k in _COUNTERPARTS]:
+            raise TypeError(" ".join(f"ladle's Loader has no {one}" for one in found))
+        init(*arguments, **keywords)
+
+    return checked

@@ -1,0 +1,38 @@
+"""Worker threads. The other back ends subclass this, and wait for their workers on its threads."""
+
+import os
+
+from ladle._loader.fetching import BatchGroup, Fetcher
+from ladle._loader.output import OutputConverter
+from ladle._threads import Future, ThreadPool
+
+SPARE_GROUPS = 2  # in flight, beyond one per thread
+_IN_FLIGHT_BYTES = 2**25  # for all groups together, unless single batches are larger
+
+
+class ThreadWorkers:
+    """For one pass. With no workers, the caller runs `fetch` itself."""
+
+    def __init__(self, fetcher: Fetcher, converter: OutputConverter, workers: int) -> None:
+        self.fetcher, self.converter, self.process = fetcher, converter, os.getpid()
+        self.in_flight = workers + SPARE_GROUPS if workers else 0
+        max_bytes = _IN_FLIGHT_BYTES // max(self.in_flight, 4)
+        fetcher.config = fetcher.config._replace(max_bytes=max_bytes)
+        self._threads = ThreadPool(workers, keep_alive=True)
+
+    def submit(self, steps: range) -> Future[BatchGroup]:
+        return self._threads.submit(self.fetch, steps)
+
+    def fetch(self, steps: range) -> BatchGroup:
+        return self._prepared(self.fetcher.fetch(steps))
+
+    def _prepared(self, group: BatchGroup) -> BatchGroup:
+        return group._replace(batches=self.converter.prepare(group.batches))
+
+    def check_unchanged(self) -> None:
+        self.fetcher.columns.check_unchanged()
+
+    def shutdown(self) -> None:
+        self._threads.shutdown()
+        if self.fetcher.prefetcher is not None:
+            self.fetcher.prefetcher.shutdown()

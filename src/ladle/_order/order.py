@@ -1,0 +1,24 @@
+"""The Order protocol: from the positions of one epoch to row numbers."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ladle._arrays import Index
+
+if TYPE_CHECKING:
+    from ladle._order.blocks import WindowSpan
+
+
+class Order(Protocol):
+    """A pure function of its arguments. Loader states point into it, so it must never change."""
+
+    lanes: int = 1  # under a block shuffle, positions this far apart read from the same block
+
+    def rows_at(self, positions: Index) -> Index:
+        """It may overwrite `positions`."""
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What it depends on besides the length, the seed and the epoch, for the loader's state."""
+
+    def windows(self, first: int, last: int) -> list["WindowSpan"]:
+        """Under a block shuffle, roughly the windows that these positions use, for prefetching."""
+        return []

@@ -1,0 +1,40 @@
+import threading
+from concurrent.futures import CancelledError
+
+import pytest
+
+from ladle._threads import ThreadPool
+
+
+@pytest.mark.parametrize("keep_alive", [False, True])
+def test_tasks_run_in_order_but_for_urgent_and_cancelled_ones(keep_alive):
+    pool, done = ThreadPool(1, keep_alive=keep_alive), []
+    started, go = threading.Event(), threading.Event()
+    running = pool.submit(lambda: started.set() or go.wait())
+    started.wait()
+    futures = {name: pool.submit(done.append, name, first=name == "c") for name in "abcd"}
+    assert (running.cancel(), futures["b"].cancel(KeyError("why"))) == (False, True)
+    go.set()
+    futures["d"].wait()
+    assert done == ["c", "a", "d"]
+    with pytest.raises(KeyError, match="why"):
+        futures["b"].result()
+    assert pool.shutdown()
+
+
+def test_no_task_is_lost_as_idle_threads_end():
+    pool = ThreadPool(2)
+    assert [pool.submit(int, n).result() for n in range(2000)] == list(range(2000))
+    assert pool.shutdown()
+
+
+def test_shutdown_wakes_those_who_wait_and_leaves_a_stuck_task_behind(monkeypatch):
+    monkeypatch.setattr("ladle._threads.GRACE_SECONDS", 0.01)
+    pool, started, go = ThreadPool(1, keep_alive=True), threading.Event(), threading.Event()
+    stuck, queued = pool.submit(lambda: started.set() or go.wait()), pool.submit(int)
+    started.wait()
+    assert not pool.shutdown()
+    with pytest.raises(CancelledError):
+        queued.result()
+    go.set()
+    assert stuck.result()
