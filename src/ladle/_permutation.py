@@ -11,7 +11,7 @@ from ladle._native import fallback, kernel
 MAX_ROWS = 2**62
 
 # A Feistel network's halves are too small here to be uniform, and a table costs next to nothing.
-_SHORT = 1024
+_MAX_TABLE_LENGTH = 1024
 
 
 class Purpose(enum.IntEnum):
@@ -42,7 +42,7 @@ def _mix(x: int) -> int:
 
 def permute(positions: Index, length: int, key: int) -> Index:
     """Overwrite `positions` with the rows that the permutation puts there, and return them."""
-    if length > _SHORT:
+    if length > _MAX_TABLE_LENGTH:
         kernel.permute(positions, length, key)
     else:
         positions[:] = _table(length, key)[positions]

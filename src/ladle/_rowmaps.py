@@ -14,9 +14,9 @@ from ladle._permutation import permute
 _CHEAP_ROWS = 2**16
 _SLOW_STEPS, _SMALL_ROWS = 8, 2**20
 _MAX_DEPTH = 100
-_PIECE_ROWS = 2**18
-_SAMPLES, _NEAR_ROWS = 255, 16
-_PROBES = 2**14
+_ARANGE_ROWS = 2**18
+_SCATTER_SAMPLES, _NEAR_ROWS = 255, 16
+_RUN_SAMPLES = 2**14
 
 
 class RowMap(Protocol):
@@ -29,7 +29,7 @@ class RowMap(Protocol):
         """The result may be `index` itself, which is never changed."""
 
 
-def aranges(length: int, size: int = _PIECE_ROWS) -> Iterator[Index]:
+def aranges(length: int, size: int = _ARANGE_ROWS) -> Iterator[Index]:
     """range(length) as arrays of bounded size."""
     for first in range(0, length, size):
         yield np.arange(first, min(first + size, length), dtype=np.int64)
@@ -43,10 +43,10 @@ class Runs:
     def __init__(self, firsts: Sequence[int] | Index, lengths: Sequence[int] | Index) -> None:
         has_rows = np.asarray(lengths) > 0
         begin, size = (np.asarray(part, np.int64)[has_rows] for part in (firsts, lengths))
-        fresh = np.ones(len(begin), bool)  # not the continuation of the run before
-        fresh[1:] = begin[1:] != begin[:-1] + size[:-1]
-        self.firsts = begin[fresh]
-        self.starts = starts_of(size)[np.append(fresh, True)]
+        is_new = np.ones(len(begin), bool)  # not the continuation of the run before
+        is_new[1:] = begin[1:] != begin[:-1] + size[:-1]
+        self.firsts = begin[is_new]
+        self.starts = starts_of(size)[np.append(is_new, True)]
         self._shifts = self.firsts - self.starts[:-1]
 
     def __len__(self) -> int:
@@ -139,7 +139,7 @@ def compose(view: RowMap, of: RowMap) -> RowMap:
     if isinstance(view, Runs) and isinstance(of, Runs):
         return runs_of(of, view)
     listed = isinstance(view, Listed) or isinstance(of, Listed)
-    return _settled(_Composed(view, of), listed)
+    return _maybe_materialize(_Composed(view, of), listed)
 
 
 def runs_of(rows: RowMap, view: Runs) -> Runs:
@@ -148,10 +148,10 @@ def runs_of(rows: RowMap, view: Runs) -> Runs:
         firsts, lengths = view.cut(rows.starts)
         return Runs(rows(firsts), lengths)
     found = [Runs(rows(view(index)), np.ones_like(index)) for index in aranges(len(view))]
-    return _end_to_end(found or [view], [0] * max(len(found), 1))
+    return _concat_runs(found or [view], [0] * max(len(found), 1))
 
 
-def _end_to_end(runs: Sequence[Runs], shifts: Sequence[int]) -> Runs:
+def _concat_runs(runs: Sequence[Runs], shifts: Sequence[int]) -> Runs:
     return Runs(
         np.concatenate([one.firsts + shift for one, shift in zip(runs, shifts, strict=True)]),
         np.concatenate([np.diff(one.starts) for one in runs]),
@@ -162,7 +162,9 @@ def is_scattered(rows: RowMap) -> bool:
     """Whether neighbours in the view mostly lie far apart in the source, going by a sample."""
     if len(rows) < 2:
         return False
-    index = np.arange(_SAMPLES, dtype=np.int64) * max((len(rows) - 1) // _SAMPLES, 1)
+    index = np.arange(_SCATTER_SAMPLES, dtype=np.int64) * max(
+        (len(rows) - 1) // _SCATTER_SAMPLES, 1
+    )
     index = index[index < len(rows) - 1]
     return bool(np.median(np.abs(rows(index + 1) - rows(index))) > _NEAR_ROWS)
 
@@ -173,7 +175,7 @@ def share_in_runs(rows: RowMap, length: int) -> float:
     Such a row has half as many consecutive rows before it or after it.
     """
     half, last = min(length // 2, len(rows)), len(rows) - 1
-    index = np.random.default_rng(0).integers(0, len(rows), _PROBES)
+    index = np.random.default_rng(0).integers(0, len(rows), _RUN_SAMPLES)
     found = rows(index)
     ahead = rows(np.minimum(index + half, last)) - found == half
     behind = found - rows(np.maximum(index - half, 0)) == half
@@ -184,15 +186,15 @@ def join(maps: Sequence[RowMap], shifts: Sequence[int]) -> RowMap:
     """The maps one after another, each one's results shifted."""
     runs = [one for one in maps if isinstance(one, Runs)]
     if len(runs) == len(maps):
-        return _end_to_end(runs, shifts)
+        return _concat_runs(runs, shifts)
     joined = _Joined(maps, shifts)
     computed_rows = sum(len(one) for one in maps if not isinstance(one, Listed))
-    return _settled(joined, computed_rows <= _CHEAP_ROWS)
+    return _maybe_materialize(joined, computed_rows <= _CHEAP_ROWS)
 
 
-def _settled(rows: RowMap, spell_out: bool) -> RowMap:
-    most_listed = _SMALL_ROWS if rows.steps > _SLOW_STEPS else _CHEAP_ROWS
-    if not spell_out and len(rows) > most_listed and rows.depth <= _MAX_DEPTH:
+def _maybe_materialize(rows: RowMap, force: bool) -> RowMap:
+    max_rows = _SMALL_ROWS if rows.steps > _SLOW_STEPS else _CHEAP_ROWS
+    if not force and len(rows) > max_rows and rows.depth <= _MAX_DEPTH:
         return rows
     listed = np.empty(len(rows), np.int64)
     for index in aranges(len(rows)):

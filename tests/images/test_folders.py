@@ -209,7 +209,7 @@ def test_without_pillow_the_error_says_what_to_install(tmp_path):
     assert 'pip install ".[images]"' in run_python(code, tmp_path, check=False).stderr
 
 
-def test_repr_counts_the_files_without_spelling_out_their_paths(splits, monkeypatch):
+def test_repr_counts_the_files_without_building_their_paths(splits, monkeypatch):
     ds = ladle.open_images(splits[0])
     monkeypatch.delattr("ladle._images.paths.Paths._path")
     assert f"{len(ds)} rows in {len(ds)} files" in repr(ds)

@@ -13,14 +13,14 @@ KEYS = st.integers(0, 2**64 - 1)
 
 
 def in_memory(kernel, *buffers):
-    stamps = np.zeros((len(buffers), 4), np.int64)
+    versions = np.zeros((len(buffers), 4), np.int64)
     return kernel.open_files(
-        tuple(b.data for b in buffers), stamps, True, np.zeros(len(buffers), bool)
+        tuple(b.data for b in buffers), versions, True, np.zeros(len(buffers), bool)
     )
 
 
 @given(st.integers(2, 62), st.integers(-1, 1), KEYS, st.integers(0, 200))
-def test_permute_matches_its_twin(bits, off, key, count):
+def test_permute_matches_the_fallback(bits, off, key, count):
     length = min(max(2**bits + off, 4), 2**62)
     ours = np.random.default_rng(count).integers(0, length, count)
     theirs = ours.copy()
@@ -30,7 +30,7 @@ def test_permute_matches_its_twin(bits, off, key, count):
 
 
 @given(st.lists(st.tuples(st.integers(0, 2**62), st.integers(0, 70), st.floats(0, 9))), KEYS)
-def test_deal_matches_its_twin(spans, key):
+def test_expand_spans_matches_the_fallback(spans, key):
     rows = sum(count for _, count, _ in spans)
     results = []
     for kernel in (_kernel, fallback):
@@ -41,7 +41,7 @@ def test_deal_matches_its_twin(spans, key):
 
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=300))
-def test_locate_matches_its_twin(lengths):
+def test_locate_matches_the_fallback(lengths):
     starts, values = np.cumsum([0, *lengths[1:]]), np.arange(-1, sum(lengths) + 2)
     ours, theirs = np.empty_like(values), np.empty_like(values)
     _kernel.locate(starts, values, ours)
@@ -112,7 +112,7 @@ def test_many_scattered_rows_arrive_in_the_order_asked_for(either_kernel, spread
 
 
 @pytest.mark.parametrize("row", [-1, -(2**63), 200_000, 2**63 - 1])
-def test_one_stray_among_many_scattered_rows_is_refused(either_kernel, row):
+def test_one_out_of_bounds_row_among_many_scattered_rows_is_refused(either_kernel, row):
     [array], [layout] = scattered_columns([64])
     index = np.random.default_rng(1).integers(0, len(array), 10_000)
     index[777] = row
@@ -125,7 +125,7 @@ def test_one_stray_among_many_scattered_rows_is_refused(either_kernel, row):
     ("row", "segment"),
     [(-1, (0, 0, 1)), (10, (0, 0, 1)), (9, (0, 1, 1)), (0, (0, -1, 1)), (9, (0, 0, 2**62))],
 )
-def test_gather_refuses_what_lies_outside_a_file(either_kernel, row, segment):
+def test_gather_refuses_rows_outside_a_file(either_kernel, row, segment):
     column = (np.array([0, 10]), np.array([segment]), 1, np.empty(1, np.uint8))
     files = in_memory(either_kernel, np.ones(10, np.uint8))
     assert either_kernel.gather(files, np.array([row]), [column], True) == (-1, 0)
@@ -138,7 +138,7 @@ def test_gather_refuses_what_lies_outside_a_file(either_kernel, row, segment):
     st.booleans(),
 )
 @settings(max_examples=300)
-def test_a_recipe_matches_its_twin_wherever_its_window_lies(sides, in_type, change, moves):
+def test_fused_ops_match_the_fallback_for_any_crop(sides, in_type, change, moves):
     generator, stored = np.random.default_rng(sides), fallback.TYPES[in_type]
     planes, height, width, depth, *out_sides = sides
     planes, depth = planes % 4 + 1, depth % 4 + 1
@@ -148,7 +148,7 @@ def test_a_recipe_matches_its_twin_wherever_its_window_lies(sides, in_type, chan
     geometry = np.c_[generator.integers(-45, 45, (5, 2)), generator.choice([-1, 1], 5)] * moves
     scaling = generator.normal(size=(2, (depth if depth > 1 else planes) * (change == "scale")))
     out_sides = out_sides if moves else [height, width]
-    recipe = fallback.KernelOps(
+    ops = fallback.KernelOps(
         *(planes, height, width, depth, *out_sides, stored.itemsize, result.itemsize),
         *(in_type, fallback.TYPES.index(result), geometry[: 5 * moves], *scaling),
     )
@@ -159,10 +159,10 @@ def test_a_recipe_matches_its_twin_wherever_its_window_lies(sides, in_type, chan
         column = np.array([0, 5]), np.array([[0, 1, values[0].nbytes]]), values[0].nbytes
         files = in_memory(kernel, misaligned)
         assert not kernel.gather(
-            files, np.arange(5)[::-1].copy(), [(*column, outputs[-1], recipe)], True
+            files, np.arange(5)[::-1].copy(), [(*column, outputs[-1], ops)], True
         )
     assert outputs[0].tobytes() == outputs[1].tobytes()
-    for wrong in (recipe._replace(width=width + 1), recipe._replace(geometry=np.zeros(3, int))):
+    for wrong in (ops._replace(width=width + 1), ops._replace(geometry=np.zeros(3, int))):
         with pytest.raises(ValueError, match="does not fit"):
             _kernel.gather(
                 in_memory(_kernel, misaligned), np.arange(5), [(*column, outputs[0], wrong)], True
@@ -217,7 +217,7 @@ def test_the_compiled_kernel_is_the_default_and_no_framework_is_imported():
     assert done.stdout == "native set() set()\n"
 
 
-def test_without_the_kernel_the_twin_runs_with_a_warning():
+def test_without_the_kernel_the_fallback_runs_with_a_warning():
     done = run_python(
         """
         import sys

@@ -24,24 +24,26 @@ def files(tmp_path_factory):
     paths = [tmp_path_factory.mktemp("ranges") / "a.bin" for _ in range(2)]
     for path, values in zip(paths, data, strict=False):
         values.tofile(path)
-    stamps = [(*FileVersion.of(path.stat()), fallback.CHECK_ALL) for path in paths] + [(0, 0, 0, 0)]
-    return data, (*map(os.fsencode, paths), data[2].data), np.array(stamps)
+    versions = [(*FileVersion.of(path.stat()), fallback.CHECK_ALL) for path in paths] + [
+        (0, 0, 0, 0)
+    ]
+    return data, (*map(os.fsencode, paths), data[2].data), np.array(versions)
 
 
 @given(RANGES, st.booleans(), st.booleans())
 def test_copy_fills_its_places_from_any_ranges(files, either_kernel, wanted, may_map, in_order):
-    data, sources, stamps = files
+    data, sources, versions = files
     wanted = sorted(wanted) if in_order else wanted
     places = np.cumsum([1, *(size + 1 for _, _, size in wanted)])
     ranges = np.column_stack([np.array(wanted, int).reshape(-1, 3), places[:-1]])
     out, expected = np.zeros((2, places[-1]), np.uint8)
     for file, offset, size, place in ranges:
         expected[place : place + size] = data[file, offset : offset + size]
-    table = either_kernel.open_files(sources, stamps, may_map, np.zeros(3, bool))
+    handle = either_kernel.open_files(sources, versions, may_map, np.zeros(3, bool))
     for hint in (True, False):  # neither may change a byte, not even of the buffer
-        either_kernel.advise(table, ranges, hint)
-    either_kernel.load_huge_pages(table, ranges)
-    assert either_kernel.copy(table, ranges, out, False) is None
+        either_kernel.advise(handle, ranges, hint)
+    either_kernel.load_huge_pages(handle, ranges)
+    assert either_kernel.copy(handle, ranges, out, False) is None
     assert np.array_equal(out, expected)
 
 
@@ -58,11 +60,11 @@ def test_copy_fills_its_places_from_any_ranges(files, either_kernel, wanted, may
         (0, 2**63 - 1, 2, 0),
     ],
 )
-def test_copy_refuses_a_range_out_of_bounds_and_hints_pass_it_over(files, either_kernel, wrong):
-    table = either_kernel.open_files(*files[1:], True, np.zeros(3, bool))
-    either_kernel.advise(table, np.array([wrong]), True)
-    either_kernel.load_huge_pages(table, np.array([wrong]))
-    assert either_kernel.copy(table, np.array([wrong]), np.empty(9, np.uint8), False) == (-1, 0)
+def test_copy_refuses_a_range_out_of_bounds_and_hints_skip_it(files, either_kernel, wrong):
+    handle = either_kernel.open_files(*files[1:], True, np.zeros(3, bool))
+    either_kernel.advise(handle, np.array([wrong]), True)
+    either_kernel.load_huge_pages(handle, np.array([wrong]))
+    assert either_kernel.copy(handle, np.array([wrong]), np.empty(9, np.uint8), False) == (-1, 0)
 
 
 @given(

@@ -14,7 +14,7 @@ with needs_extra("images", "ladle.open_images"):
 # Left to itself Pillow tries every format it knows, and runs Ghostscript for one of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 MAX_PIXELS = 178_956_970  # where Pillow itself refuses, unless a program has lifted its limit
-_ORIENTATION, _TURNED = 0x0112, (5, 6, 7, 8)
+_ORIENTATION, _SWAPS_SIDES = 0x0112, (5, 6, 7, 8)
 
 Size = tuple[int, int]  # height, width
 
@@ -41,8 +41,8 @@ def _load(path: str, size: Size | None) -> Image.Image:
             raise Image.DecompressionBombError
         if size and image.format in ("JPEG", "MPO"):
             # A JPEG at least twice the size that is wanted can be decoded at a fraction of it.
-            turned = image.getexif().get(_ORIENTATION) in _TURNED
-            image.draft(None, size if turned else size[::-1])
+            is_swapped = image.getexif().get(_ORIENTATION) in _SWAPS_SIDES
+            image.draft(None, size if is_swapped else size[::-1])
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
     return _as_rgb(image)
@@ -71,7 +71,7 @@ def _resized(pixels: bytes, before: tuple[int, int], after: tuple[int, int]) -> 
     return resized
 
 
-def _fault(error: Exception) -> str:
+def _describe_failure(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         return "has vanished, or is a broken link. Put it back, or open the folder again."
     if isinstance(error, Image.DecompressionBombError):

@@ -17,8 +17,8 @@ CHECK_ALL, CHECK_SIZE, CHECK_ALWAYS = range(3)
 GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = 8
 _FEW_FILES = 8  # up to here, every read is followed by a sweep
-_SHORT = 1024  # a mixture's sources up to this length are shuffled like a deck of cards
-_SMALL_READ = 1024  # a larger buffer would read pages that are not wanted
+_MAX_TABLE_LENGTH = 1024  # a mixture's sources up to this length are shuffled like a deck of cards
+_BUFFER_BYTES = 1024  # a larger buffer would read pages that are not wanted
 _LOW_32 = np.uint64(0xFFFFFFFF)
 
 # A file's number or one of these two, and errno (0: the file changed).
@@ -122,28 +122,28 @@ def mixture_rows(positions: Index, sources: Index, phase_key: int, shuffle: bool
     if positions.size and not 0 <= positions.min() <= positions.max() < starts[-1]:
         raise ValueError("a value is out of range")
     turns = positions.astype(object if starts[-1] > 2**31 else np.int64)
-    waiting = [(0, len(sources), np.arange(len(positions)), turns)]
-    while waiting:
-        low, high, slots, turns = waiting.pop()
+    stack = [(0, len(sources), np.arange(len(positions)), turns)]
+    while stack:
+        low, high, slots, turns = stack.pop()
         if len(slots) and high - low == 1:
             positions[slots] = _draw(sources[low], turns.astype(np.int64), shuffle)
         elif len(slots):
             middle = (low + high) // 2
-            all_, lower = starts[high] - starts[low], starts[middle] - starts[low]
-            line = turns * lower + splitmix64(phase_key, np.array([middle])).item() % all_
-            before = line // all_
-            is_lower = (line + lower) // all_ > before
-            waiting.append((low, middle, slots[is_lower], before[is_lower]))
-            waiting.append((middle, high, slots[~is_lower], (turns - before)[~is_lower]))
+            total, lower = starts[high] - starts[low], starts[middle] - starts[low]
+            line = turns * lower + splitmix64(phase_key, np.array([middle])).item() % total
+            before = line // total
+            is_lower = (line + lower) // total > before
+            stack.append((low, middle, slots[is_lower], before[is_lower]))
+            stack.append((middle, high, slots[~is_lower], (turns - before)[~is_lower]))
 
 
 def _draw(source: Index, turns: Index, shuffle: bool) -> Index:
     _, first, length, drawn, cycle, key = source.view(np.uint64).tolist()
-    laps, draws = np.divmod(turns + drawn, length)
-    for lap, slots in groups(laps) if shuffle else ():
-        cycle_key = splitmix64(key, np.array([(cycle + lap) % 2**64], np.uint64)).item()
+    cycles, draws = np.divmod(turns + drawn, length)
+    for nth, slots in groups(cycles) if shuffle else ():
+        cycle_key = splitmix64(key, np.array([(cycle + nth) % 2**64], np.uint64)).item()
         rows = draws[slots]
-        if length > _SHORT:
+        if length > _MAX_TABLE_LENGTH:
             permute(rows, length, cycle_key)
         else:
             deck = list(range(length))
@@ -192,7 +192,7 @@ def _block_row(position: int, length: int, key: int, block_size: int, window_siz
 
 
 def _row_at(position: int, length: int, key: int) -> int:
-    if length <= _SHORT:
+    if length <= _MAX_TABLE_LENGTH:
         return int(np.argsort(splitmix64(key, np.arange(length)))[position])
     permute(row := np.array([position]), length, key)
     return int(row[0])
@@ -212,15 +212,15 @@ def used_bytes(rows: Array, count: int, pad: bytes, minimum: int, /) -> int:
     return max(minimum, (int(real.max(initial=-1)) + 1) * len(pad))
 
 
-def prepend_rows(rows: Array, count: int, front: bytes, out: Array, /) -> None:
+def prepend_rows(rows: Array, count: int, prefix: bytes, out: Array, /) -> None:
     """Fill each of the `count` rows of `out` with `front`, and then as much of its row as fits."""
     if out.size:
         source, target = (
             one.reshape(-1).view(np.uint8).reshape(count, one.nbytes // count)
             for one in (rows, out)
         )
-        target[:, : len(front)] = np.frombuffer(front, np.uint8)
-        target[:, len(front) :] = source[:, : target.shape[1] - len(front)]
+        target[:, : len(prefix)] = np.frombuffer(prefix, np.uint8)
+        target[:, len(prefix) :] = source[:, : target.shape[1] - len(prefix)]
 
 
 class _Files(NamedTuple):
@@ -240,7 +240,7 @@ def open_files(
     return _Files(sources, file_versions.reshape(-1, 4), was_read)
 
 
-def limit_mappings(files: Any, most: int, /) -> int:
+def limit_mappings(files: Any, limit: int, /) -> int:
     """Map no further file once `most` are mapped. Returns how many are."""
     return 0
 
@@ -250,17 +250,17 @@ def copy_methods() -> int:
     return 1
 
 
-def _is_same(found: os.stat_result, file_version: Index) -> bool:
+def _has_version(found: os.stat_result, file_version: Index) -> bool:
     size, mtime_ns, inode, check = file_version.tolist()
-    unmoved = (found.st_mtime_ns - mtime_ns) % 2**64 == (found.st_ino - inode) % 2**64 == 0
-    return bool(found.st_size == size and (check == CHECK_SIZE or unmoved))
+    is_same = (found.st_mtime_ns - mtime_ns) % 2**64 == (found.st_ino - inode) % 2**64 == 0
+    return bool(found.st_size == size and (check == CHECK_SIZE or is_same))
 
 
 def check_unchanged(files: Any, /) -> ReadFailure | None:
     """Check that the files read so far, and those marked CHECK_ALWAYS, are as stamped."""
     for file in np.flatnonzero(files.read | (files.file_versions[:, 3] == CHECK_ALWAYS)).tolist():
         try:
-            if not _is_same(os.stat(files.sources[file]), files.file_versions[file]):
+            if not _has_version(os.stat(files.sources[file]), files.file_versions[file]):
                 return file, 0
         except OSError as error:
             return file, error.errno or 0
@@ -285,10 +285,10 @@ def gather(
         offsets = offsets + (index - starts[found]) * strides
         target = out.reshape(-1).view(np.uint8).reshape(len(index), -1)
         rows = np.empty((len(index), row_bytes), np.uint8) if field_ops else target
-        places = np.arange(len(index)) * row_bytes
-        ranges = np.column_stack([file_of, offsets, np.full(len(index), row_bytes), places])
-        if fault := copy(files, ranges, rows, detect_cold):
-            return fault
+        out_offsets = np.arange(len(index)) * row_bytes
+        ranges = np.column_stack([file_of, offsets, np.full(len(index), row_bytes), out_offsets])
+        if failure := copy(files, ranges, rows, detect_cold):
+            return failure
         for ops in field_ops:
             target[:] = _apply_ops(ops, rows).reshape(len(index), -1).view(np.uint8)
     return _check_if_few(files)
@@ -321,29 +321,29 @@ def _apply_ops(ops: KernelOps, rows: Array) -> Array:
 def copy(files: Any, ranges: Index, out: Array, detect_cold: bool, /) -> ReadFailure | None:
     """Fill `out` from ranges of (file, offset, size, offset in `out`)."""
     target = out.reshape(-1).view(np.uint8)
-    for file, own in _by_file(ranges):
-        if not _are_inside(files, file, own).all() or not (
-            own[:, 3].min() >= 0 and (own[:, 3] <= len(target) - own[:, 2]).all()
+    for file, in_file in _by_file(ranges):
+        if not _are_inside(files, file, in_file).all() or not (
+            in_file[:, 3].min() >= 0 and (in_file[:, 3] <= len(target) - in_file[:, 2]).all()
         ):
             return OUT_OF_BOUNDS, 0
         if isinstance(source := files.sources[file], memoryview):
-            _copy_buffer(np.frombuffer(source, np.uint8), own, target)
-        elif fault := _copy_file(files, file, own, target):
-            return fault
+            _copy_buffer(np.frombuffer(source, np.uint8), in_file, target)
+        elif failure := _copy_file(files, file, in_file, target):
+            return failure
     return _check_if_few(files)
 
 
-def advise(files: Any, ranges: Index, wanted: bool, /) -> None:
+def advise(files: Any, ranges: Index, will_need: bool, /) -> None:
     """Have the system start to read these ranges or, if they are not wanted, evict their pages.
 
     Ranges that make no sense are passed over.
     """
-    for file, own in _by_file(ranges):
-        own = own[_are_inside(files, file, own)]
-        if len(own) and isinstance(files.sources[file], bytes):
+    for file, in_file in _by_file(ranges):
+        in_file = in_file[_are_inside(files, file, in_file)]
+        if len(in_file) and isinstance(files.sources[file], bytes):
             with contextlib.suppress(OSError), open(files.sources[file], "rb") as stream:
-                for _, offset, size, _ in own.tolist():
-                    _platform.advise(stream.fileno(), offset, size, wanted)
+                for _, offset, size, _ in in_file.tolist():
+                    _platform.advise(stream.fileno(), offset, size, will_need)
 
 
 def load_huge_pages(files: Any, extents: Index, /) -> None:
@@ -369,19 +369,19 @@ def _are_inside(files: _Files, file: int, ranges: Index) -> Array:
 def _copy_buffer(data: Array, ranges: Index, target: Array) -> None:
     windows = np.lib.stride_tricks.sliding_window_view
     for size in set(np.unique(ranges[:, 2]).tolist()) - {0}:
-        _, offsets, _, places = ranges[ranges[:, 2] == size].T
-        windows(target, size, writeable=True)[places] = windows(data, size)[offsets]
+        _, offsets, _, out_offsets = ranges[ranges[:, 2] == size].T
+        windows(target, size, writeable=True)[out_offsets] = windows(data, size)[offsets]
 
 
 def _copy_file(files: _Files, file: int, ranges: Index, target: Array) -> ReadFailure | None:
     view = target.data
     try:
-        with io.BufferedReader(io.FileIO(bytes(files.sources[file])), _SMALL_READ) as stream:
+        with io.BufferedReader(io.FileIO(bytes(files.sources[file])), _BUFFER_BYTES) as stream:
             for _, offset, size, place in ranges.tolist():
                 stream.seek(offset)
                 if stream.readinto(view[place : place + size]) != size:
                     return file, 0
-            if not _is_same(os.fstat(stream.fileno()), files.file_versions[file]):
+            if not _has_version(os.fstat(stream.fileno()), files.file_versions[file]):
                 return file, 0
             files.read[file] = True
             return None

@@ -11,11 +11,11 @@ from ladle._native import fallback, kernel
 LARGE_OUTPUT = 2**21  # less is written by plain stores, since it can stay in the cache until used
 # A method's turn is several reads long, and the first is not timed: plain stores look fast until
 # the cache is full of lines to write back.
-_TURN_READS = 3
+_READS_PER_TURN = 3
 _ROUNDS = 3
 # Trials are repeated, since the first reads also map pages, and since the machine's load changes.
 _FIRST_PERIOD, _LONGEST_PERIOD = 128, 4096  # reads from the start of one trial to that of the next
-_CLEAR_GAIN = 1.03
+_MIN_SPEEDUP = 1.03
 
 
 class Tuner:
@@ -31,7 +31,7 @@ class Tuner:
     def next_read(self) -> tuple[int, bool]:
         """The method to use, and whether to `record` its cost."""
         read = next(self._reads) - self._trial_start
-        turn, within = divmod(read, _TURN_READS)
+        turn, within = divmod(read, _READS_PER_TURN)
         if read >= 0 and turn < _ROUNDS * self._methods:
             return (self.best + turn) % self._methods, within > 0
         if read >= 0:
@@ -47,7 +47,7 @@ class Tuner:
         timed, self._costs = self._costs.copy(), {}
         costs = {method: statistics.median(each) for method, each in timed.items() if each}
         fastest = min(costs, key=costs.__getitem__, default=self.best)
-        if self.best in costs and costs[fastest] * _CLEAR_GAIN < costs[self.best]:
+        if self.best in costs and costs[fastest] * _MIN_SPEEDUP < costs[self.best]:
             self.best = fastest
 
 
@@ -64,10 +64,10 @@ def gather(
     tuner = tuner_for(largest[2], has_ops=len(largest) > 4)
     method, is_timed = tuner.next_read()
     began = time.thread_time() if is_timed else 0  # which leaves out waits for the GIL and a disk
-    fault = kernel.gather(files, index, columns, detect_cold, method)
-    if is_timed and not fault:
+    failure = kernel.gather(files, index, columns, detect_cold, method)
+    if is_timed and not failure:
         tuner.record(method, (time.thread_time() - began) / largest[3].nbytes)
-    return fault
+    return failure
 
 
 def tuner_for(row_bytes: int, has_ops: bool) -> Tuner:

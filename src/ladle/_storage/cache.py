@@ -77,10 +77,10 @@ class Evictor:
         """Evict until `size` more bytes fit, and count them. Returns False if they cannot."""
         if size > self.limit:
             return False
-        short, has_scanned = size + spare_disk - shutil.disk_usage(self._folder).free, False
+        shortfall, has_scanned = size + spare_disk - shutil.disk_usage(self._folder).free, False
         with contextlib.ExitStack() as stack:
             leased = functools.cache(lambda: stack.enter_context(leased_keys(self._folder)))
-            while usage.used is None or max(usage.used + size - self.limit, short) > 0:
+            while usage.used is None or max(usage.used + size - self.limit, shortfall) > 0:
                 if usage.used is not None and self._newest_first:
                     entry = self._newest_first.pop()
                     with contextlib.suppress(FileNotFoundError):
@@ -88,7 +88,7 @@ class Evictor:
                         if is_unused and (entry.is_piece or entry.key not in leased()):
                             os.unlink(entry.path)
                             usage.set(usage.used - entry.size)
-                            short -= entry.size
+                            shortfall -= entry.size
                 elif has_scanned:
                     return False
                 else:
@@ -134,7 +134,7 @@ def folder_error(error: OSError, what: str) -> OSError:
     )
 
 
-def provide(arrays: Sequence[CachedArray]) -> tuple[list[str], Lease]:
+def ensure_unpacked(arrays: Sequence[CachedArray]) -> tuple[list[str], Lease]:
     """Unpack the arrays that are not cached yet. Returns all their paths, and a lease on them."""
     keys = [array.key() for array in arrays]
     try:
@@ -144,7 +144,7 @@ def provide(arrays: Sequence[CachedArray]) -> tuple[list[str], Lease]:
         lease = Lease(folder, keys)
         try:
             if _missing(wanted):
-                with _filling(folder):
+                with _fill_lock(folder):
                     if missing := _missing(wanted):  # another process may have been first
                         _fill(folder, missing)
         except BaseException:
@@ -176,7 +176,7 @@ def _scan(folder: str, suffix: str) -> Iterator[Entry]:
 def clear() -> None:
     """Remove every piece, and every unpacked array that no live process is reading."""
     folder = private_folder()
-    with _filling(folder), leased_keys(folder) as leased:
+    with _fill_lock(folder), leased_keys(folder) as leased:
         _remove(*(entry.path for entry in entries(folder) if entry.key not in leased))
 
 
@@ -194,7 +194,7 @@ def touch(path: str, size: int) -> bool:
 
 
 @contextlib.contextmanager
-def _filling(folder: str) -> Iterator[None]:
+def _fill_lock(folder: str) -> Iterator[None]:
     """One process unpacks at a time, so any partial file found here was left by a crash."""
     with locked(os.path.join(folder, "fill.lock")):
         _remove(*_partial_files(folder))

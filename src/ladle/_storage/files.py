@@ -96,7 +96,7 @@ class FileSet:
         # The originals of cached arrays are no longer read, but a change must still be noticed.
         originals = [one.file for one in cached.values()]
         if cached:
-            entries, lease = cache.provide(list(cached.values()))
+            entries, lease = cache.ensure_unpacked(list(cached.values()))
             for (number, one), entry in zip(cached.items(), entries, strict=True):
                 sources[number] = entry
                 versions[number] = cache.HEADER_BYTES + one.nbytes, 0, 0, fallback.CHECK_SIZE

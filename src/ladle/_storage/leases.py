@@ -23,7 +23,7 @@ class Lease:
 
     def __init__(self, folder: str, keys: list[str]) -> None:
         owner = (os.getpid(), folder)
-        with _guard(folder):
+        with _leases_lock(folder):
             if owner not in _descriptors or not os.fstat(_descriptors[owner]).st_nlink:
                 _live_leases(folder)
                 path = os.path.join(folder, secrets.token_hex(8) + _SUFFIX)
@@ -49,7 +49,7 @@ def _release(process: int, descriptor: int, keys: list[str]) -> None:
 @contextlib.contextmanager
 def leased_keys(folder: str) -> Iterator[set[str]]:
     """The keys in use. No lease is taken while the caller is inside."""
-    with _guard(folder):
+    with _leases_lock(folder):
         lines: collections.Counter[str] = collections.Counter()
         for path in _live_leases(folder):
             with open(path, encoding="ascii") as stream:
@@ -57,7 +57,7 @@ def leased_keys(folder: str) -> Iterator[set[str]]:
         yield {line[1:] for line in lines if line[0] == "+" and lines[line] > lines[f"-{line[1:]}"]}
 
 
-def _guard(folder: str) -> contextlib.AbstractContextManager[int]:
+def _leases_lock(folder: str) -> contextlib.AbstractContextManager[int]:
     return locked(os.path.join(folder, "leases.lock"))
 
 

@@ -80,7 +80,7 @@ class LocalReader(Reader):
 
     def copy(self, ranges: Ranges, out: Array) -> None:
         if self._needs_plain_reads():
-            self._read_plainly(ranges, out)
+            self._read_unmapped(ranges, out)
         elif not self._read_mapped(kernel.copy, (ranges, out), lambda ranges, _: ranges):
             self.copy(ranges, out)
 
@@ -116,7 +116,7 @@ class LocalReader(Reader):
         disk.is_cold = disk_activity() != before or kernel is fallback
         return True
 
-    def _read_plainly(self, ranges: Ranges, out: Array) -> None:
+    def _read_unmapped(self, ranges: Ranges, out: Array) -> None:
         before, ranges = disk_activity(), in_file_order(ranges)  # so that neighbours share a read
         step = _READS_IN_FLIGHT if self._reads_ahead else len(ranges) + 1
         for at in range(0, len(ranges), step):

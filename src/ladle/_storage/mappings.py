@@ -9,41 +9,41 @@ from ladle._native import kernel
 
 _BUDGET = 40_000  # Linux allows a process 65,530
 _FEW_FILES = 64  # a table of so few is not counted, and has only the kernel's overall limit
-_REVIEW_SECONDS, _IDLE_SECONDS = 1, 10
+_REBALANCE_SECONDS, _IDLE_SECONDS = 1, 10
 
 
 class Mappings:
     """A kernel table that maps no more files than its share, and reads the others unmapped."""
 
-    def __init__(self, opened: Callable[[], Any], files: int) -> None:
-        self._opened, self._handle = opened, opened()
+    def __init__(self, open_handle: Callable[[], Any], files: int) -> None:
+        self._open_handle, self._handle = open_handle, open_handle()
         self.files, self.last_read = files, 0.0
-        self._next_review = 0.0 if files > _FEW_FILES else float("inf")
+        self._next_rebalance = 0.0 if files > _FEW_FILES else float("inf")
 
     def for_reading(self) -> Any:
         now = self.last_read = time.monotonic()
-        if now >= self._next_review:
+        if now >= self._next_rebalance:
             _counted.add(weakref.ref(self, _counted.discard))
-            self._next_review = now + _REVIEW_SECONDS
-            _share_out([one for ref in _counted.copy() if (one := ref())], now)
+            self._next_rebalance = now + _REBALANCE_SECONDS
+            _rebalance([one for ref in _counted.copy() if (one := ref())], now)
         return self._handle
 
-    def limit(self, most: int) -> None:
-        if kernel.limit_mappings(self._handle, most) > most + _FEW_FILES:
+    def limit(self, max_files: int) -> None:
+        if kernel.limit_mappings(self._handle, max_files) > max_files + _FEW_FILES:
             # The old table unmaps its files once no thread is reading from it.
-            handle = self._opened()
-            kernel.limit_mappings(handle, most)
+            handle = self._open_handle()
+            kernel.limit_mappings(handle, max_files)
             self._handle = handle
 
 
 _counted: set[weakref.ref[Mappings]] = set()
 
 
-def _share_out(tables: list[Mappings], now: float) -> None:
+def _rebalance(mappings: list[Mappings], now: float) -> None:
     """Those in use get equal shares, or all that they need. Idle ones keep what is left."""
-    left, busy = _BUDGET, {one for one in tables if now - one.last_read < _IDLE_SECONDS}
-    for group in (busy, set(tables) - busy):
-        for place, table in enumerate(sorted(group, key=lambda one: one.files)):
-            share = min(table.files, left // (len(group) - place))
-            table.limit(share)
+    left, busy = _BUDGET, {one for one in mappings if now - one.last_read < _IDLE_SECONDS}
+    for group in (busy, set(mappings) - busy):
+        for done, one in enumerate(sorted(group, key=lambda one: one.files)):
+            share = min(one.files, left // (len(group) - done))
+            one.limit(share)
             left -= share

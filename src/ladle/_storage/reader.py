@@ -67,8 +67,8 @@ def request_ranges(index: Index, requests: Sequence[GatherRequest]) -> Ranges:
 
 def in_file_order(ranges: Ranges) -> Ranges:
     # As floats, which cannot overflow. Only speed depends on this order being exact.
-    places = ranges[:, 0] * (ranges[:, 1].max(initial=0) + 1.0) + ranges[:, 1]
-    return ranges.take(np.argsort(places), axis=0)
+    keys = ranges[:, 0] * (ranges[:, 1].max(initial=0) + 1.0) + ranges[:, 1]
+    return ranges.take(np.argsort(keys), axis=0)
 
 
 def merged(ranges: Ranges, gap: int) -> Ranges:
@@ -86,7 +86,7 @@ def merged(ranges: Ranges, gap: int) -> Ranges:
     begins = (files - low) * width + offsets
     ends = np.sort(begins + sizes)
     begins.sort()
-    apart = begins[1:] > ends[:-1] + gap
-    begins, ends = begins[np.append(True, apart)], ends[np.append(apart, True)]
+    has_gap = begins[1:] > ends[:-1] + gap
+    begins, ends = begins[np.append(True, has_gap)], ends[np.append(has_gap, True)]
     files, offsets = np.divmod(begins, width)
     return np.column_stack([files + low, offsets, ends - begins, np.zeros_like(files)])

@@ -139,7 +139,9 @@ def test_a_store_without_tags_never_serves_an_older_version(memory):
         unread[0]
 
 
-def test_a_long_listing_is_paged_and_each_header_is_one_request_among_others(bucket, proxy):
+def test_a_long_listing_is_paged_and_headers_are_read_in_parallel_with_one_request_each(
+    bucket, proxy
+):
     for number in range(990):
         bucket.put(f"a{number}.txt", b"")
     rows = bucket.put_shards(20, 2)

@@ -7,7 +7,7 @@ from ladle._storage.reader import changed_error
 from ladle._storage.remote.store import RemoteFile
 from ladle._threads import parallel_map
 
-_REQUESTS = 16  # per check; if more are needed, later checks make them
+_MAX_REQUESTS = 16  # per check; if more are needed, later checks make them
 
 
 class ChangeDetector:
@@ -15,11 +15,11 @@ class ChangeDetector:
         groups: dict[object, list[RemoteFile]] = {}  # what one request answers for
         for file in files:
             groups.setdefault((file.store, file.listing or file.key), []).append(file)
-        self._turns = itertools.cycle(groups.values())
-        self._count = min(len(groups), _REQUESTS)
+        self._groups = itertools.cycle(groups.values())
+        self._count = min(len(groups), _MAX_REQUESTS)
 
     def check_unchanged(self) -> None:
-        parallel_map(_check, list(itertools.islice(self._turns, self._count)), _REQUESTS)
+        parallel_map(_check, list(itertools.islice(self._groups, self._count)), _MAX_REQUESTS)
 
 
 def _check(files: list[RemoteFile]) -> None:

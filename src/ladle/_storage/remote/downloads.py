@@ -78,9 +78,9 @@ class Downloads:
         try:
             with cached.download_lock(run.prefix, run.first, len(run.numbers)):
                 groups = itertools.groupby(run.pieces(), lambda p: cached.has(p.path, p.size))
-                for some in [list(some) for is_cached, some in groups if not is_cached]:
-                    parts = file.store.read(file, some[0].start, some[-1].stop, run.piece_bytes)
-                    cached.store(zip([one.path for one in some], parts, strict=True), file.path)
+                for group in [list(group) for is_cached, group in groups if not is_cached]:
+                    parts = file.store.read(file, group[0].start, group[-1].stop, run.piece_bytes)
+                    cached.store(zip([one.path for one in group], parts, strict=True), file.path)
         except Exception as error:
             # In an outage every queued request would take as long to fail, so fail them now.
             is_outage = not isinstance(error, DataError | PermissionError)

@@ -12,7 +12,7 @@ from ladle._storage.reader import Ranges
 from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import RemoteFile
 
-_KEPT_BITS = 20
+_CACHED_BITS = 20
 _STREAMED_BITS = (15, 18)
 
 
@@ -52,14 +52,14 @@ class PieceLayout:
         # be evicted unread, and downloaded again for its neighbour.
         low, high = _STREAMED_BITS
         streamed = min(max(self.total.bit_length() - 16, low), high)
-        self._bits = _KEPT_BITS if self.total <= cache.size_limit() else streamed
+        self._bits = _CACHED_BITS if self.total <= cache.size_limit() else streamed
         self.piece_bytes = 1 << self._bits
         self._firsts = np.append(0, np.cumsum(-(-self._sizes >> self._bits)))
         self.count = int(self._firsts[-1])
 
     def split(self, ranges: Ranges) -> Ranges:
         """The same bytes as ranges of pieces. None of the ranges may be empty."""
-        files, offsets, sizes, places = ranges.T
+        files, offsets, sizes, out_offsets = ranges.T
         if offsets.min() < 0 or (offsets + sizes > self._sizes.take(files)).any():
             raise IndexError("A row lies outside the dataset.")
         parts = ranges.copy()
@@ -71,13 +71,13 @@ class PieceLayout:
         parts[long, 2] = heads = self.piece_bytes - within[long]
         left = sizes[long] - heads
         counts = -(-left >> self._bits)
-        whose = np.repeat(np.arange(len(long)), counts)
-        step = np.arange(len(whose)) - (np.cumsum(counts) - counts)[whose]
+        owner = np.repeat(np.arange(len(long)), counts)
+        step = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
         done = step << self._bits
-        rest = np.zeros((len(whose), 4), np.int64)
-        rest[:, 0] = parts[long, 0][whose] + step + 1
-        rest[:, 2] = np.minimum(left[whose] - done, self.piece_bytes)
-        rest[:, 3] = (places[long] + heads)[whose] + done
+        rest = np.zeros((len(owner), 4), np.int64)
+        rest[:, 0] = parts[long, 0][owner] + step + 1
+        rest[:, 2] = np.minimum(left[owner] - done, self.piece_bytes)
+        rest[:, 3] = (out_offsets[long] + heads)[owner] + done
         return np.concatenate([parts, rest])
 
     def widened(self, numbers: Index, size: int) -> Index:
@@ -95,16 +95,16 @@ class PieceLayout:
     def runs(self, numbers: Index, max_bytes: int) -> Iterator[Run]:
         """The pieces `numbers`, which ascend, in runs of about this size at most."""
         files = np.searchsorted(self._firsts, numbers, side="right") - 1
-        apart = (np.diff(numbers, prepend=-2) > 1) | (np.diff(files, prepend=-1) > 0)
-        begins = np.flatnonzero(apart)
+        begins_run = (np.diff(numbers, prepend=-2) > 1) | (np.diff(files, prepend=-1) > 0)
+        begins = np.flatnonzero(begins_run)
         lengths = np.diff(begins, append=len(numbers))
-        most = max(max_bytes >> self._bits, 1)
+        max_pieces = max(max_bytes >> self._bits, 1)
         for file, low, length in np.column_stack(
             [files[begins], numbers[begins], lengths]
         ).tolist():
             if file not in self._prefixes:
                 self._prefixes[file] = self._pieces.prefix(self._files[file], self.piece_bytes)
-            count = max(round(length / most), 1)
+            count = max(round(length / max_pieces), 1)
             for at, end in itertools.pairwise(low + length * n // count for n in range(count + 1)):
                 span, first = range(at, end), at - int(self._firsts[file])
                 yield Run(self._files[file], self._prefixes[file], self.piece_bytes, first, span)

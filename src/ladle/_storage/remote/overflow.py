@@ -21,38 +21,38 @@ class Overflow:
     def __init__(self, layout: PieceLayout, cache: PieceCache) -> None:
         self._layout, self._cache = layout, cache
         self._lock = threading.Lock()
-        self._held: collections.OrderedDict[int, Array] = collections.OrderedDict()
+        self._pieces: collections.OrderedDict[int, Array] = collections.OrderedDict()
 
     @property
     def is_in_use(self) -> bool:
-        return bool(self._held)
+        return bool(self._pieces)
 
     def clear(self) -> None:
         with self._lock:
-            self._held.clear()
+            self._pieces.clear()
 
     def copy(self, parts: Ranges, out: Array) -> None:
         numbers, slots = np.unique(parts[:, 0], return_inverse=True)
-        most = _MAX_BYTES // self._layout.piece_bytes
-        for first in range(0, len(numbers), most):
-            inside = (slots >= first) & (slots < first + most)
-            some = parts[inside]
-            some[:, 0] = slots[inside] - first
-            pieces = self._hold(numbers[first : first + most].tolist(), most)
-            LocalReader(pieces, np.zeros((len(pieces), 4), np.int64)).copy(some, out)
+        limit = _MAX_BYTES // self._layout.piece_bytes
+        for first in range(0, len(numbers), limit):
+            inside = (slots >= first) & (slots < first + limit)
+            selected = parts[inside]
+            selected[:, 0] = slots[inside] - first
+            pieces = self._load(numbers[first : first + limit].tolist(), limit)
+            LocalReader(pieces, np.zeros((len(pieces), 4), np.int64)).copy(selected, out)
 
-    def _hold(self, numbers: list[int], most: int) -> list[Array]:
+    def _load(self, numbers: list[int], limit: int) -> list[Array]:
         with self._lock:
-            missing = [number for number in numbers if number not in self._held]
-            for number in self._held.keys() & numbers:
-                self._held.move_to_end(number)
-            while len(self._held) + len(missing) > most:
-                self._held.popitem(last=False)
+            missing = [number for number in numbers if number not in self._pieces]
+            for number in self._pieces.keys() & numbers:
+                self._pieces.move_to_end(number)
+            while len(self._pieces) + len(missing) > limit:
+                self._pieces.popitem(last=False)
             runs = list(self._layout.runs(np.array(missing, np.int64), REQUEST_BYTES))
             fetched = parallel_map(self._fetch, runs, CONNECTIONS)
             for run, pieces in zip(runs, fetched, strict=True):
-                self._held.update(zip(run.numbers, pieces, strict=True))
-            return [self._held[number] for number in numbers]
+                self._pieces.update(zip(run.numbers, pieces, strict=True))
+            return [self._pieces[number] for number in numbers]
 
     def _fetch(self, run: Run) -> list[Array]:
         pieces = list(run.pieces())

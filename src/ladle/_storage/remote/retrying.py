@@ -14,7 +14,7 @@ from typing import TypeVar
 ATTEMPTS = 8
 FIRST_PAUSE = 0.1  # seconds, doubling up to the longest
 _LONGEST_PAUSE = 5.0
-_WORTH_RETRYING = (408, 429)
+_RETRYABLE_STATUSES = (408, 429)
 _jitter = random.SystemRandom()  # the global generator is the user's
 
 T = TypeVar("T")
@@ -45,9 +45,9 @@ def retried(name: str, request: Callable[[], T]) -> T:
         try:
             return request()
         except Exception as error:
-            cause, lasting = _diagnose(name, error)
-        if lasting:
-            raise lasting
+            cause, fatal = _diagnose(name, error)
+        if fatal:
+            raise fatal
     raise OSError(
         f"{name} could not be read in {ATTEMPTS} attempts ({cause}). Check the network, and the "
         "store's address in storage_options."
@@ -84,7 +84,7 @@ def _diagnose(name: str, error: Exception) -> tuple[str, Exception | None]:
             f"{name} cannot be read: the server's certificate is not trusted. Name its authority "
             "in AWS_CA_BUNDLE for S3, or in SSL_CERT_FILE."
         )
-    is_refusal = 0 < status < 500 and status not in _WORTH_RETRYING and code != "RequestTimeout"
+    is_refusal = 0 < status < 500 and status not in _RETRYABLE_STATUSES and code != "RequestTimeout"
     is_misuse = isinstance(error, TypeError | ValueError | NotImplementedError)
     if is_refusal or is_misuse or kind in ("ParamValidationError", "ProfileNotFound"):
         return cause, OSError(

@@ -25,26 +25,30 @@ class _Client:
         config |= {"connect_timeout": fs.connect_timeout, "read_timeout": fs.read_timeout}
         config |= fs.config_kwargs | ({"signature_version": botocore.UNSIGNED} if fs.anon else {})
         config.pop("connector_args", None)  # which are for aiohttp
-        named = {
+        options = {
             "aws_access_key_id": fs.key,
             "aws_secret_access_key": fs.secret,
             "aws_session_token": fs.token,
             "endpoint_url": fs.endpoint_url,
         }
-        given = {name: value for name, value in named.items() if value is not None}
+        given = {name: value for name, value in options.items() if value is not None}
         self._client = botocore.session.Session(**fs.kwargs).create_client(
             "s3",
             config=botocore.config.Config(**config),
             **{"use_ssl": fs.use_ssl} | fs.client_kwargs | given,
         )
-        self._always = fs.s3_additional_kwargs | fs.req_kw
+        self._extra_arguments = fs.s3_additional_kwargs | fs.req_kw
         self.address = str(self._client.meta.endpoint_url)
 
     def call(self, method: str, **arguments: Any) -> Any:
         meta = self._client.meta
-        taken = meta.service_model.operation_model(meta.method_to_api_mapping[method]).input_shape
-        always = {name: value for name, value in self._always.items() if name in taken.members}
-        return getattr(self._client, method)(**always | arguments)
+        accepted = meta.service_model.operation_model(
+            meta.method_to_api_mapping[method]
+        ).input_shape
+        extra = {
+            name: value for name, value in self._extra_arguments.items() if name in accepted.members
+        }
+        return getattr(self._client, method)(**extra | arguments)
 
 
 class S3Store(Store):
@@ -61,15 +65,15 @@ class S3Store(Store):
         bucket, slash, start = prefix.partition("/")
         if not slash:
             raise ValueError(f"{name} has no bucket, or a wildcard in it. Name one bucket.")
-        asked = {"Bucket": bucket, "Prefix": start} | ({} if deep else {"Delimiter": "/"})
+        query = {"Bucket": bucket, "Prefix": start} | ({} if deep else {"Delimiter": "/"})
         found = {}
         while True:
-            page = self._ask(name, lambda fs: fs.call("list_objects_v2", **asked))
+            page = self._retry(name, lambda fs: fs.call("list_objects_v2", **query))
             for one in page.get("Contents", ()):
                 found[f"{bucket}/{one['Key']}"] = Version.of(one | {"size": one["Size"]})
             if not page.get("IsTruncated"):
                 return found
-            asked["ContinuationToken"] = page["NextContinuationToken"]
+            query["ContinuationToken"] = page["NextContinuationToken"]
 
     def _connect(self) -> Any:
         settings = self._settings()
@@ -85,21 +89,21 @@ class S3Store(Store):
         return str(fs.address)
 
     def _version(self, fs: Any, key: str) -> Version | None:
-        bucket, _, inside = key.partition("/")
-        if not inside:
+        bucket, _, name = key.partition("/")
+        if not name:
             return None
-        answer = fs.call("head_object", Bucket=bucket, Key=inside)
-        return Version.of(answer | {"size": answer["ContentLength"]})
+        reply = fs.call("head_object", Bucket=bucket, Key=name)
+        return Version.of(reply | {"size": reply["ContentLength"]})
 
     def _parts(self, fs: Any, file: RemoteFile, start: int, stop: int, size: int) -> Parts:
         bucket, _, key = file.key.partition("/")
-        answer = fs.call("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
+        reply = fs.call("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
         try:
-            if Version.of(answer | {"size": file.size}).tag != file.version.tag:
+            if Version.of(reply | {"size": file.size}).tag != file.version.tag:
                 raise Changed
-            said = answer.get("ContentRange"), answer.get("ContentLength")
-            check_range(*said, range(start, stop), file.size)
+            headers = reply.get("ContentRange"), reply.get("ContentLength")
+            check_range(*headers, range(start, stop), file.size)
             for at in range(start, stop, size):
-                yield answer["Body"].read(min(size, stop - at))
+                yield reply["Body"].read(min(size, stop - at))
         finally:
-            answer["Body"].close()
+            reply["Body"].close()

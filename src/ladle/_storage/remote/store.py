@@ -85,14 +85,14 @@ class Store:
     def version(self, key: str, name: str) -> Version | None:
         """None if there is no such object."""
         try:
-            return self._ask(name, self._version, key)
+            return self._retry(name, self._version, key)
         except FileNotFoundError:
             return None
 
     def list(self, prefix: str, deep: bool, name: str) -> dict[str, Version]:
         """The objects whose keys begin so. Unless `deep`, those in subfolders may be left out."""
         folder = prefix.rpartition("/")[0]
-        found = self._ask(name, lambda fs: fs.find(folder, None if deep else 1, detail=True))
+        found = self._retry(name, lambda fs: fs.find(folder, None if deep else 1, detail=True))
         versions = {}
         for key, info in found.items():
             if info["type"] == "file" and key.startswith(prefix):
@@ -117,7 +117,7 @@ class Store:
 
         try:
             while start < stop:
-                yield self._ask(file.path, next_part)
+                yield self._retry(file.path, next_part)
                 start += size
         except FileNotFoundError:
             raise changed_error(file.path, None) from None
@@ -127,7 +127,7 @@ class Store:
             if parts:
                 parts.close()
 
-    def _ask(self, name: str, request: Callable[..., T], *arguments: Any) -> T:
+    def _retry(self, name: str, request: Callable[..., T], *arguments: Any) -> T:
         fs = self._file_system(name)
 
         def attempt() -> T:

@@ -25,7 +25,7 @@ def open_remote(file: RemoteFile, minimum: int = _HEADER_BYTES) -> Iterator[IO[b
 class _Stream(io.RawIOBase):
     def __init__(self, file: RemoteFile, minimum: int) -> None:
         self._file, self._min_bytes, self._at = file, minimum, 0
-        self._held: collections.deque[tuple[int, bytes]] = collections.deque(maxlen=3)
+        self._recent: collections.deque[tuple[int, bytes]] = collections.deque(maxlen=3)
         self.failure: Exception | None = None
 
     def seekable(self) -> bool:
@@ -47,14 +47,14 @@ class _Stream(io.RawIOBase):
         if stop <= start:
             return b""
         self._at = stop
-        for first, data in self._held:
+        for first, data in self._recent:
             if first <= start and stop <= first + len(data):
                 return data[start - first : stop - first]
         first = max(
             min(start, end - self._min_bytes), 0
         )  # an archive is read backwards from its end
         data = self._fetch(first, min(max(stop, first + self._min_bytes), end))
-        self._held.append((first, data))
+        self._recent.append((first, data))
         return data[start - first : stop - first]
 
     def _fetch(self, start: int, stop: int) -> bytes:

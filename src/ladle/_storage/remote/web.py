@@ -7,7 +7,7 @@ from ladle._storage.remote.retrying import BadResponse, Changed, check_range
 from ladle._storage.remote.store import Parts, RemoteFile, Store, Version
 from ladle._storage.remote.urls import Url
 
-_CONNECT_SECONDS, _SILENT_SECONDS = 5, 15  # as s3fs has them
+_CONNECT_SECONDS, _READ_SECONDS = 5, 15  # as s3fs has them
 
 
 class WebStore(Store):
@@ -22,9 +22,9 @@ class WebStore(Store):
     def _settings(self) -> dict[str, Any]:
         import aiohttp
 
-        patience = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENT_SECONDS)
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_READ_SECONDS)
         settings = super()._settings()
-        settings["client_kwargs"] = {"timeout": patience} | (settings.get("client_kwargs") or {})
+        settings["client_kwargs"] = {"timeout": timeout} | (settings.get("client_kwargs") or {})
         # Quoting a signed URL afresh would break its signature.
         return {"encoded": "%" in self._url.query} | settings
 
@@ -37,31 +37,31 @@ class WebStore(Store):
     def _parts(self, fs: Any, file: RemoteFile, start: int, stop: int, size: int) -> Parts:
         from fsspec.asyn import sync
 
-        answer = sync(fs.loop, _request, fs, file.key, start, stop)
+        reply = sync(fs.loop, _request, fs, file.key, start, stop)
         try:
-            if _version_in(answer) != file.version:
+            if _version_in(reply) != file.version:
                 raise Changed
-            said = answer.headers.get("Content-Range"), answer.content_length
-            check_range(*said, range(start, stop), file.size)
+            described = reply.headers.get("Content-Range"), reply.content_length
+            check_range(*described, range(start, stop), file.size)
             for at in range(start, stop, size):
-                yield sync(fs.loop, answer.content.readexactly, min(size, stop - at))
+                yield sync(fs.loop, reply.content.readexactly, min(size, stop - at))
         finally:
-            fs.loop.call_soon_threadsafe(answer.close)
+            fs.loop.call_soon_threadsafe(reply.close)
 
 
 async def _request(fs: Any, url: str, start: int, stop: int) -> Any:
     ours = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
     settings = fs.kwargs | {"headers": {**fs.kwargs.get("headers", {}), **ours}}
-    answer = await (await fs.set_session()).get(fs.encode_url(url), **settings)
-    if start or answer.status != 416:  # which is the answer about an empty file
-        answer.raise_for_status()
-    return answer
+    reply = await (await fs.set_session()).get(fs.encode_url(url), **settings)
+    if start or reply.status != 416:  # which is the answer about an empty file
+        reply.raise_for_status()
+    return reply
 
 
-def _version_in(answer: Any) -> Version:
-    if answer.status == 416:
+def _version_in(reply: Any) -> Version:
+    if reply.status == 416:
         return Version(0, "")
-    headers = answer.headers
+    headers = reply.headers
     size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
     if not size.isdigit():
         raise BadResponse("it does not say how long the file is")
@@ -70,5 +70,5 @@ def _version_in(answer: Any) -> Version:
 
 async def _probe(fs: Any, url: str) -> Version:
     """Asks for one byte, since a signed URL allows no HEAD."""
-    async with await _request(fs, url, 0, 1) as answer:
-        return _version_in(answer)
+    async with await _request(fs, url, 0, 1) as reply:
+        return _version_in(reply)
