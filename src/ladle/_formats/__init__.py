@@ -6,7 +6,7 @@ from ladle._errors import DataError
 from ladle._formats import raw
 from ladle._formats.format import DataFile, Format, Members
 
-_MODULES = ("npy", "npz", "raw")  # tried in this order
+_MODULES = ("npy", "npz", "raw", "safetensors")  # tried in this order
 
 FORMATS: list[Format] = [importlib.import_module(f"{__name__}.{name}") for name in _MODULES]
 HEADER_SUFFIXES = tuple(suffix for one in FORMATS if one is not raw for suffix in one.SUFFIXES)
