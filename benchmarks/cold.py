@@ -184,13 +184,13 @@ def _global_shuffle(workload: Workload, folder: Path, least: float, targets: Tar
 
 
 def _cost_when_warm(folder: Path, shuffle: bool | str) -> float:
-    """The time of a stretch of batches, over that with no read-ahead at all."""
+    """The time of a run of batches, over that with no read-ahead at all."""
     loader = ladle.Loader(ladle.open(folder), SMALL_ROWS.batch_size, shuffle=shuffle)
     for _ in itertools.chain(loader, loader):
         pass
     before = bytes_from_disk()
 
-    def stretch() -> None:
+    def batches() -> None:
         loader.set_epoch(loader.epoch + 1)
         for _ in itertools.islice(loader, 2500):
             pass
@@ -204,9 +204,9 @@ def _cost_when_warm(folder: Path, shuffle: bool | str) -> float:
             mock.patch.object(LocalReader, "gather", unwatched),
             mock.patch.object(PrefetchPlan, "create", return_value=None),
         ):
-            stretch()
+            batches()
 
-    seconds = median_seconds({"with": stretch, "without": without}, 41)
+    seconds = median_seconds({"with": batches, "without": without}, 41)
     if bytes_from_disk() - before > 2**24:
         raise AssertionError(f"{folder} did not stay in memory")
     return 100 * (seconds["with"] / seconds["without"] - 1)

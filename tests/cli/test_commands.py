@@ -99,7 +99,7 @@ def test_raw_files_are_described_by_options(cli, tmp_path):
 
 
 @pytest.mark.parametrize("pad", ["-1", "x=-1"])
-def test_pad_value_takes_rows_of_unequal_length(cli, tmp_path, pad):
+def test_pad_value_takes_variable_length_rows(cli, tmp_path, pad):
     for number, length in enumerate([9, 30, 0]):
         np.savez(tmp_path / f"{number}.npz", x=np.full((length, 16), 7, "i2"), y=number)
     target = [".", "--row-per-file", "--pad-value", pad]

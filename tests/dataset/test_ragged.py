@@ -89,7 +89,7 @@ def test_archives_pad_each_member_with_its_own_value(tmp_path):
     assert ds[:]["y"].tolist() == list(range(8))
 
 
-def test_files_of_unequal_rows_lie_beside_an_array_of_labels(tmp_path):
+def test_variable_length_files_join_an_array_of_labels(tmp_path):
     rows, labels = rows_of(), np.eye(8)
     source = {"x": write_rows(tmp_path / "a", rows), "y": labels}
     ds = ladle.open(source, row_per_file=True, pad_value=0, fields={"tokens": "x", "y": "y"})
@@ -169,7 +169,7 @@ def test_fields_beside_offsets_need_as_many_rows():
         ladle.open(source, offsets={"x": "at"}, pad_value=0)
 
 
-def test_what_makes_no_sense_for_unequal_rows_is_refused(tmp_path):
+def test_what_makes_no_sense_for_variable_length_rows_is_refused(tmp_path):
     folder = write_rows(tmp_path / "a", rows_of(dtype="uint16"))
     for pad in (-1, 0.5, 2**16, "0", [0], {"other": 0}):
         with pytest.raises((ValueError, ladle.DataError), match="pad_value"):
@@ -183,7 +183,7 @@ def test_what_makes_no_sense_for_unequal_rows_is_refused(tmp_path):
         ladle.concat([ds, ladle.open(folder, row_per_file=True, pad_value=1)])
     with pytest.raises(ValueError, match="offsets="):
         ds.save(tmp_path / "saved")
-    with pytest.raises(ValueError, match="no windows"):
+    with pytest.raises(ValueError, match="cannot form windows"):
         ds.windows(2)
 
 

@@ -168,8 +168,8 @@ def test_filter_reads_only_the_named_fields_in_pieces(monkeypatch):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda ds: ds.filter(lambda batch: batch["data"]), ValueError, "one bool a row"),
-        (lambda ds: ds.filter(lambda batch: True), ValueError, "one bool a row"),
+        (lambda ds: ds.filter(lambda batch: batch["data"]), ValueError, "one bool per row"),
+        (lambda ds: ds.filter(lambda batch: True), ValueError, "one bool per row"),
         (lambda ds: ds.filter(len, fields="y"), ValueError, "no field 'y'"),
         (lambda ds: ds.select_files("*.npy"), TypeError, "callable"),
         (lambda ds: ds.sample_per_file(-1), ValueError, "at least 0"),
@@ -178,7 +178,7 @@ def test_filter_reads_only_the_named_fields_in_pieces(monkeypatch):
         (lambda ds: ds.split(0.8), TypeError, "list"),
         (lambda ds: ds.split([1], by="day"), ValueError, "'row', 'file'"),
         (lambda ds: ds.split([0.1] * 10, by="file"), ValueError, "there are 5"),
-        (lambda ds: counting(3).sample_per_file(1), ValueError, "lie in files"),
+        (lambda ds: counting(3).sample_per_file(1), ValueError, "stored in files"),
         (lambda ds: ladle.concat([]), ValueError, "at least one"),
         (lambda ds: ladle.concat([ds, "a.npy"]), TypeError, "not str"),
         (lambda ds: ladle.concat([ds, ladle.open(numbered(3))]), ladle.DataError, r"1\.npy"),

@@ -9,9 +9,9 @@ from ladle._native import kernel
 from ladle.transforms import Cast
 
 
-def windows_in(stretches, length, stride):
+def windows_in(runs, length, stride):
     return np.array(
-        [s[at : at + length] for s in stretches for at in range(0, len(s) - length + 1, stride)]
+        [s[at : at + length] for s in runs for at in range(0, len(s) - length + 1, stride)]
     )
 
 
@@ -84,7 +84,7 @@ def test_records_wrapped_rows_and_windows_make_windows_too(tmp_path):
     [((0,), ValueError), ((2, 0), ValueError), ((2.0,), TypeError), ((10,), ValueError)],
 )
 def test_impossible_windows_are_refused_at_once(arguments, error):
-    with pytest.raises(error, match=r"length|stride|longest stretch here has 9"):
+    with pytest.raises(error, match=r"length|stride|longest run of rows has 9"):
         ladle.open(np.arange(9)).windows(*arguments)
 
 
@@ -97,7 +97,7 @@ def test_neighbours_that_a_shuffle_left_together_make_no_windows():
 @pytest.mark.parametrize("length", [2, 1024, 2**70])
 def test_windows_of_a_huge_split_are_refused_without_a_look_at_every_row(length):
     train, _ = ten_billion_rows().split([0.9, 0.1])
-    with pytest.raises(ValueError, match=r"lie scattered.*before splitting"):
+    with pytest.raises(ValueError, match=r"are scattered.*before splitting"):
         train.windows(length)
 
 

@@ -61,7 +61,7 @@ def test_lists_may_pair_any_names_but_not_the_same_ones_crosswise(tmp_path):
         (("images/{}.npy", "masks/{}.npy"), [3, 3], (4,)),
     ],
 )
-def test_a_folder_of_mixed_families_shows_a_dict_that_works(tmp_path, names, lengths, second_shape):
+def test_a_folder_of_several_fields_shows_a_dict_that_works(tmp_path, names, lengths, second_shape):
     folder = tmp_path / "run [1]"
     expected = []
     for name, shape in zip(names, [(4,), second_shape], strict=True):

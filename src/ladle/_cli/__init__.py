@@ -17,7 +17,7 @@ _COMMANDS = {"inspect": inspect, "check": check, "bench": bench, "preview": prev
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="ladle",
-        description="Look at the files that you train from.",
+        description="Inspect, check and time your training data.",
         epilog="Exit codes: 0 all is well, 1 a fault in the data, 2 wrong usage, 130 interrupted.",
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("ladle"))

@@ -1,4 +1,4 @@
-"""Measure rows a second on your own data, in shuffled epochs."""
+"""Measure rows per second on your own data, in shuffled epochs."""
 
 import argparse
 import itertools
@@ -12,13 +12,13 @@ from ladle._native import KERNEL_NAME
 from ladle._native.tuning import chosen_methods
 from ladle._order.epoch import INDEX
 
-_KERNELS = {"native": "native (C)", "numpy": "numpy (the slow twin of the C kernel)"}
+_KERNELS = {"native": "native (C)", "numpy": "numpy (the slow fallback for the C kernel)"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_arguments(parser)
     parser.add_argument("--batch-size", type=positive_integer, default=256, help="(%(default)s)")
-    parser.add_argument("--workers", type=int, help="threads; one a processor, up to 8")
+    parser.add_argument("--workers", type=int, help="threads; one per CPU, up to 8")
     parser.add_argument("--seconds", type=float, default=3, help="how long to run (%(default)s)")
 
 

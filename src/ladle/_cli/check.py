@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     problems = list(faults.values())
     try:
         target.describe()
-    except (DataError, OSError) as error:  # which may lie between files rather than in one
+    except (DataError, OSError) as error:  # the files may disagree with each other
         if str(error) not in problems:
             problems.append(f"ladle.open says: {error}")
     for problem in problems:

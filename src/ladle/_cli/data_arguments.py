@@ -34,7 +34,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="a file, folder, glob or URL; or NAME=PATH for each field that lies side by side",
+        help="a file, folder, glob or URL; or NAME=PATH for each separately stored field",
     )
     parser.add_argument("--fields", metavar="A,B", help="only these fields")
     parser.add_argument("--dtype", type=dtype, help="of headerless files, such as uint16")
@@ -44,7 +44,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         "--pad-value",
         type=pad_value,
         metavar="V",
-        help="with --row-per-file, pads rows of unequal length; or NAME=V,NAME=V for some fields",
+        help="with --row-per-file, pads variable-length rows; or NAME=V,NAME=V for some fields",
     )
 
 

@@ -1,4 +1,4 @@
-"""Looks at each file by itself, to find every fault where ladle.open stops at the first."""
+"""Opens each file separately, to find all faults. ladle.open stops at the first."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class FileKind(NamedTuple):
     def __str__(self) -> str:
         return list_text(f"{name}: {field}" for name, field in self.fields.items())
 
-    def admits(self, fields: dict[str, Field]) -> bool:
+    def accepts(self, fields: dict[str, Field]) -> bool:
         return fields.keys() == self.fields.keys() and all(
             common_field(field, self.fields[name]) for name, field in fields.items()
         )
@@ -75,13 +75,15 @@ def _sort_into(
     for name, segments in picked.items():
         first, *others = (segment.row_format.field() for segment in segments if segment.rows)
         if not all(common_field(first, other) for other in others):
-            raise DataError(f"{path} holds several arrays whose rows disagree. Save them apart.")
+            raise DataError(
+                f"{path} holds several arrays whose rows disagree. Save them separately."
+            )
         fields[name] = first
         if first.shape and padding.covers(name):
-            if not first.shape[0]:  # np.save of an empty list gives float64, which open passes over
+            if not first.shape[0]:  # np.save of an empty list gives float64, which open skips
                 return
             fields[name] = RaggedField.shape_of(Field(first.dtype, first.shape[1:]))
-    kind = next((kind for kind in kinds if kind.admits(fields)), None)
+    kind = next((kind for kind in kinds if kind.accepts(fields)), None)
     if kind is None:
         kinds.append(kind := FileKind(fields, {}))
     kind.rows[path] = rows

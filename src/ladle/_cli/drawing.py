@@ -31,7 +31,7 @@ def is_image(field: Field) -> bool:
 def _canvas(width: int, height: int, title: str) -> tuple[Image.Image, ImageDraw.ImageDraw]:
     image = Image.new("RGB", (width, height), "white")
     draw = ImageDraw.Draw(image)
-    # Pillow's own font has few glyphs, so others are spelled out.
+    # Pillow's own font has few glyphs, so others are escaped.
     draw.text((_MARGIN, _MARGIN), ascii(title)[1:-1][:120], _INK, ImageFont.load_default(15))
     return image, draw
 
@@ -55,18 +55,18 @@ def contact_sheet(title: str, rows: Array, index: Index) -> Image.Image:
 
 
 def _as_pixels(rows: Array) -> Array:
-    """uint8 RGB, channels last. Values are stretched, but for bytes that use their range."""
+    """uint8 RGB, channels last. Values are rescaled, except bytes that already use their range."""
     if rows.ndim == 3:
         rows = rows[..., None]
     elif rows.shape[1] in _CHANNELS:
         rows = np.moveaxis(rows, 1, -1)
     rows = np.broadcast_to(rows[..., :3], (*rows.shape[:3], 3))
     if rows.dtype != np.uint8 or rows.max() < 64:
-        rows = np.nan_to_num(255 * _stretched(rows), nan=0, posinf=255, neginf=0).round()
+        rows = np.nan_to_num(255 * _rescaled(rows), nan=0, posinf=255, neginf=0).round()
     return np.ascontiguousarray(rows, np.uint8)
 
 
-def _stretched(values: Array) -> Array:
+def _rescaled(values: Array) -> Array:
     """The finite values spread over 0 to 1."""
     halves = values.astype(np.float64) / 2  # or the widest range would overflow
     finite = halves[np.isfinite(halves)]
@@ -114,7 +114,7 @@ def _bins(values: Array) -> tuple[Array, tuple[str, str], str]:
     bins = min(int(high) - int(low) + 1, _BINS) if kind in "bui" else _BINS
     ends = (f"{float(low):.6g}", f"{float(high):.6g}") if kind in "fc" else (str(low), str(high))
     numbers = values.view(np.int64) if kind in "mM" else values
-    return np.histogram(_stretched(numbers), bins, (0, 1))[0], ends, remark
+    return np.histogram(_rescaled(numbers), bins, (0, 1))[0], ends, remark
 
 
 def page(panels: list[Image.Image]) -> Image.Image:

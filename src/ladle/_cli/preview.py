@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.output.lower().endswith(".png"):  # so that a slip cannot overwrite data
+    if not arguments.output.lower().endswith(".png"):  # so that a typo cannot overwrite data
         raise ValueError(f"The output's name must end in .png, and {arguments.output} does not.")
     with needs_extra("images", "ladle preview"):
         from ladle._cli import drawing
@@ -46,13 +46,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _sample(dataset: Dataset, name: str, most: int, seed: int) -> tuple[Index, Array]:
-    count = min(most, len(dataset), max(_SAMPLE_BYTES // (dataset._row_bytes([name]) + 1), 1))
+def _sample(dataset: Dataset, name: str, max_rows: int, seed: int) -> tuple[Index, Array]:
+    count = min(max_rows, len(dataset), max(_SAMPLE_BYTES // (dataset._row_bytes([name]) + 1), 1))
     key = derive_key(Purpose.SAMPLE, seed)
     index = np.sort(permute(np.arange(count, dtype=np.int64), len(dataset), key))
     if not dataset.fields[name]._is_ragged:
         return index, dataset._read(index, [name])[name]
-    values = []  # end to end, since the padding is no part of the data
+    values = []  # end to end, since the padding is not part of the data
     for _, batch in dataset.select(index)._scan([name, length_name(name)]):
         is_real = np.arange(batch[name].shape[1]) < batch[length_name(name)][:, None]
         values.append(batch[name][is_real])

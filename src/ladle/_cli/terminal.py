@@ -5,7 +5,7 @@ from typing import TextIO
 
 
 def echo(text: str = "", file: TextIO | None = None) -> None:
-    """Control characters in a name are shown, not obeyed."""
+    """Control characters in a name are escaped."""
     print("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), file=file)
 
 

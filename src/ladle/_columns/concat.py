@@ -1,4 +1,4 @@
-"""Columns one after another."""
+"""Concatenation of columns."""
 
 import functools
 import itertools
@@ -73,9 +73,7 @@ class Concatenator:
 
 def concat_columns(sets: Sequence[ColumnSet], classes: Classes | None) -> ColumnSet:
     """Their fields must agree."""
-    parts = [
-        part for one in sets for part in one.parts or [one]
-    ]  # flat, however often it is called
+    parts = [part for one in sets for part in one.parts or [one]]  # flattens nested calls
     concatenator = Concatenator()
     by_name = {n: concatenator.columns([part.by_name[n] for part in parts]) for n in sets[0].fields}
     if all(isinstance(column, StridedColumn) for column in by_name.values()):

@@ -35,7 +35,7 @@ class EncodedColumn(Column):
 
 
 def is_vocabulary(value: Any) -> bool:
-    # Asked of the class, since reading an instance's id_limit goes to its store.
+    # Checked on the class, since reading an instance's id_limit goes to its store.
     return all(hasattr(type(value), name) for name in ("encode", "id_limit"))
 
 
@@ -47,7 +47,9 @@ def encode_column(columns: ColumnSet, field: str, vocab: Any, unknown: int | Non
     if not is_vocabulary(vocab):
         raise TypeError(f"vocab must be a ladle.Vocab, not {type(vocab).__name__}.")
     if columns.fields[field]._is_ragged:
-        raise TypeError(f"The rows of {field!r} are padded, and padding is no key. Store its ids.")
+        raise TypeError(
+            f"The rows of {field!r} are padded, and padding is not a key. Store its ids."
+        )
     dtype = columns.fields[field].dtype
     if dtype.kind not in "USOTiuV" or dtype.names:
         raise TypeError(

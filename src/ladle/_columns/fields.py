@@ -1,4 +1,4 @@
-"""What describes a dataset's rows: fields, and the names of classes."""
+"""The dtype and shape of a field, and the names of classes."""
 
 import functools
 import math
@@ -53,7 +53,7 @@ class RaggedField(Field):
         return True
 
 
-def usual_shape(field: Field) -> Shape:
+def mean_shape(field: Field) -> Shape:
     return (field._mean_length, *field.shape[1:]) if isinstance(field, RaggedField) else field.shape
 
 
@@ -62,16 +62,16 @@ def length_name(field: str) -> str:
 
 
 def field_bytes(field: Field) -> int:
-    return math.prod(usual_shape(field)) * field.dtype.itemsize
+    return math.prod(mean_shape(field)) * field.dtype.itemsize
 
 
 def value_bytes(field: Field) -> int:
-    """Of one step along a row's first axis."""
+    """The size of one element along a row's first axis."""
     return math.prod(field.shape[1:]) * field.dtype.itemsize
 
 
 def common_field(one: Field, other: Field) -> Field | None:
-    """The field that holds the rows of both without changing a value, if they differ only so."""
+    """The field that can hold the rows of both. They may differ only in the width of strings."""
     if one._is_ragged or other._is_ragged:
         return one if one == other else None
     dtype = _widened(one.dtype, other.dtype)

@@ -17,8 +17,8 @@ _NO_GEOMETRY, _NO_SCALE = np.empty(0, np.int64), np.empty(0, np.float64)
 
 
 class FusedOps(NamedTuple):
-    """Moves pixels, then converts values. Each method returns the recipe with one more change, or
-    None if one copy cannot make them all. A recipe that is still empty takes any change."""
+    """A crop and flip, then a conversion of values. Each method returns the ops with one more
+    added, or None if a single copy cannot apply them all. Empty ops accept any operation."""
 
     stored: Field
     result: Field
@@ -37,7 +37,7 @@ class FusedOps(NamedTuple):
         return self.geometry.copy()
 
     def _can_move(self, channels_last: bool) -> bool:
-        # In a row of two axes the channels, if there are several, lie along one that would move.
+        # In a 2-D row with several channels, a crop or flip would move the channel axis.
         along_channels = self.scaling and len(self.scaling[0]) > 1 and len(self.stored.shape) < 3
         return self.channels_last in (None, channels_last) and not along_channels
 
@@ -92,10 +92,8 @@ class FusedOps(NamedTuple):
         stored, result = self.stored.dtype, self.result.dtype
         if not field_bytes(self.stored):
             return False
-        known = (
-            stored in TYPES and result in TYPES[-4:] and (stored.kind, result.kind) != ("f", "i")
-        )
-        return known or not self._converts
+        known = stored in TYPES and result in TYPES[-4:]
+        return (known and (stored.kind, result.kind) != ("f", "i")) or not self._converts
 
     def for_kernel(self) -> KernelOps:
         shape, (mean, std) = self.stored.shape, self.scaling or (_NO_SCALE, _NO_SCALE)
@@ -106,7 +104,7 @@ class FusedOps(NamedTuple):
             out = self.result.shape
             sides = (shape[axis], shape[axis + 1], depth, out[axis], out[axis + 1])
         else:
-            # With nothing to move, a plane is one line: all that lies between changes of channel.
+            # Without a crop or flip, each run of values of one channel is treated as one line.
             axis = channel_axis(self.stored, last) if len(mean) > 1 else -1
             depth = len(mean) if axis == len(shape) - 1 >= 0 else 1
             planes = math.prod(shape[: axis + 1]) if depth == 1 else 1
@@ -121,7 +119,7 @@ class FusedOps(NamedTuple):
         return KernelOps(planes, *sides, *sizes, in_type, out_type, geometry, mean, std)
 
     def apply(self, values: Array, allocate: Allocate) -> Array:
-        """For rows that are in memory already. They are left as they are."""
+        """For rows that are in memory already. `values` is not modified."""
         shape = (len(values), *self.result.shape)
         if not values.size:
             return np.zeros(shape, self.result.dtype)
@@ -152,7 +150,7 @@ def run_kernel_ops(stored: Array, row_bytes: int, ops: KernelOps, out: Array) ->
 
 
 def height_axis(field: Field, channels_last: bool) -> int:
-    """The width's follows it. A row of two axes has no channels, whichever way they would lie."""
+    """The width axis follows it. A 2-D row has no channel axis."""
     return max(len(field.shape) - (3 if channels_last else 2), 0)
 
 

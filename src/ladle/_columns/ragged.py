@@ -82,9 +82,8 @@ class RaggedColumn(Column):
 
     def read(self, context: ReadContext) -> Array:
         (firsts, lengths), values = self.lengths.shared_extents(context), self.values
-        out = context.empty(
-            Field(self.field.dtype, (int(lengths.max(initial=0)), *values.field.shape))
-        )
+        longest = int(lengths.max(initial=0))
+        out = context.empty(Field(self.field.dtype, (longest, *values.field.shape)))
         if any(self.field._pad):
             out[...] = np.frombuffer(self.field._pad, out.dtype)[0]
         else:
@@ -96,10 +95,8 @@ class RaggedColumn(Column):
             ranges[:, 3] = slots * (out.nbytes // max(len(out), 1))
             context.reader_of(values.files).copy(ranges, out)
         else:
-            flat = read_now(
-                values, Runs(firsts, lengths)(np.arange(lengths.sum())), context.reader_of
-            )
-            out[np.arange(out.shape[1]) < lengths[:, None]] = flat
+            index = Runs(firsts, lengths)(np.arange(lengths.sum()))
+            out[np.arange(longest) < lengths[:, None]] = read_now(values, index, context.reader_of)
         return out
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:

@@ -104,9 +104,8 @@ class StridedColumn(Column):
         return [(self.files, ranges)]
 
     def boundaries(self) -> list[Boundaries]:
-        return [
-            Boundaries([self.files.paths[n] for n in self.segments[:, 0].tolist()], self.starts)
-        ]
+        paths = [self.files.paths[number] for number in self.segments[:, 0].tolist()]
+        return [Boundaries(paths, self.starts)]
 
     def merge(
         self,
@@ -129,7 +128,7 @@ class StridedColumn(Column):
         )
 
     def windows(self, firsts: Index, starts: Index, length: int, stride: int) -> "StridedColumn":
-        """Longer rows, which may overlap. The run from each of `firsts` lies in one segment."""
+        """Longer rows, which may overlap. The run from each of `firsts` is in one segment."""
         found = locate(self.starts, firsts)
         segments = row_ranges(firsts, self.starts, self.segments, 0)[:, :3].copy()
         segments[:, 2] = self.segments[found, 2] * stride

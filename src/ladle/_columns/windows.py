@@ -64,23 +64,23 @@ class WindowColumn(Column):
 def window_columns(columns: ColumnSet, rows: RowMap, length: int, stride: int) -> ColumnSet:
     if ragged := [name for name, field in columns.fields.items() if field._is_ragged]:
         raise ValueError(
-            f"The rows of {ragged[0]!r} differ in length, so they make no windows. For windows "
+            f"The rows of {ragged[0]!r} differ in length, so they cannot form windows. For windows "
             "within each file, open the files without row_per_file and pad_value."
         )
-    # Finding the stretches of a computed view takes a look at every row, so a sample goes first.
+    # Finding the runs of a shuffled view visits every row, so a sample is checked first.
     is_large = len(rows) > _SCANNED_ROWS and not isinstance(rows, Runs)
     if is_large and is_scattered(rows) and share_in_runs(rows, length) < 0.005:
         raise _scattered("hardly any", len(rows))
     ends = np.unique(np.concatenate([one.starts for one in columns.boundaries()]))
     firsts, sizes = runs_of(rows, Runs([0], [len(rows)])).cut(ends)
     longest, covered = int(sizes.max(initial=0)), int(sizes[sizes >= length].sum())
-    # A shuffle leaves a few neighbours together by chance, and those are no dataset.
+    # A shuffle leaves a few rows consecutive by chance. Windows of only those would mislead.
     if covered and covered * 100 < len(rows) and is_scattered(rows):
         raise _scattered(f"only {covered:,}", len(rows))
     if length > longest:
         raise ValueError(
             f"No window of {count_text(length, 'row')} fits: windows cross no file's end and no "
-            f"gap in a view, and the longest stretch here has {longest:,}. Take shorter windows, "
+            f"gap in a view, and the longest run of rows has {longest:,}. Take shorter windows, "
             "or take them before splitting or sampling."
         )
     stride = min(stride, longest)
@@ -98,7 +98,7 @@ def window_columns(columns: ColumnSet, rows: RowMap, length: int, stride: int) -
 
 def _scattered(covered: str, rows: int) -> ValueError:
     return ValueError(
-        f"The rows of this view lie scattered, as after a split by row, so {covered} of {rows:,} "
+        f"The rows of this view are scattered, as after a split by row, so {covered} of {rows:,} "
         'would be in a window. Take windows before splitting, split with by="file", or select '
         "slices."
     )

@@ -1,1 +1,1 @@
-"""Sources and views: from an array of row numbers to a dict of arrays."""
+"""The Dataset and its views."""

@@ -1,4 +1,4 @@
-"""A view's rows, told apart by the file that they lie in."""
+"""Views that depend on which file each row is in."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class File:
 
 
 class FileRuns(NamedTuple):
-    """The view's rows in order, as stretches: lengths[i] of them are in paths[files[i]]."""
+    """The view's rows in order, as runs: lengths[i] of them are in paths[files[i]]."""
 
     paths: list[str]
     files: Index
@@ -52,7 +52,7 @@ class FileRuns(NamedTuple):
         return rows
 
     def take(self, which: Array) -> Runs:
-        """The view's rows in these stretches."""
+        """The view's rows in these runs."""
         return Runs(starts_of(self.lengths)[:-1][which], self.lengths[which])
 
     def in_files(self, files: Iterable[int]) -> Runs:
@@ -60,11 +60,13 @@ class FileRuns(NamedTuple):
 
 
 def leading_file_runs(rows: RowMap, columns: ColumnSet, purpose: str) -> FileRuns:
-    """Of fields that lie side by side, the one with the most files says which file a row is in."""
+    """The field with the most files decides which file a row is in."""
     boundaries = max(columns.boundaries(), key=file_count)
     file_runs = FileRuns.of(rows, boundaries)
     if "" in file_runs.paths and file_runs.rows_per_file()[file_runs.paths.index("")]:
-        raise ValueError(f"{purpose} needs rows that lie in files, and some of these are in none.")
+        raise ValueError(
+            f"{purpose} needs rows that are stored in files, and some of these are not."
+        )
     return file_runs
 
 
@@ -73,7 +75,7 @@ def list_files(rows: RowMap, columns: ColumnSet) -> list[File]:
     counts: dict[str, int] = {}
     previous = None
     for boundaries in columns.boundaries():
-        # The fields of an archive share their files, which saves going over the rows again.
+        # The fields of an archive share their files, which saves another pass over the rows.
         if previous and boundaries.paths == previous.paths:
             continue
         previous = boundaries
@@ -84,13 +86,13 @@ def list_files(rows: RowMap, columns: ColumnSet) -> list[File]:
     return [File(path_of(path), count) for path, count in counts.items()]
 
 
-def sample(file_runs: FileRuns, most: int, seed: int) -> Listed:
+def sample(file_runs: FileRuns, limit: int, seed: int) -> Listed:
     counts = file_runs.rows_per_file()
     grouped = file_runs.take(np.argsort(file_runs.files, kind="stable"))
     chosen = [np.empty(0, np.int64)]
     for file, (first, count) in enumerate(zip(starts_of(counts), counts.tolist(), strict=False)):
-        picks = np.arange(min(most, count), dtype=np.int64)
-        if most < count:
+        picks = np.arange(min(limit, count), dtype=np.int64)
+        if limit < count:
             permute(picks, count, derive_key(Purpose.SAMPLE, seed, file))
         chosen.append(first + picks)
     return Listed(np.sort(grouped(np.concatenate(chosen))))

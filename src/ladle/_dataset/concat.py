@@ -1,4 +1,4 @@
-"""Datasets one after another."""
+"""ladle.concat."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,11 @@ from ladle._rowmaps import join
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """A view of the datasets' rows one after another. They must have the same fields."""
+    """A view that concatenates the datasets' rows. They must have the same fields.
+
+    >>> ladle.concat([ladle.open(np.arange(2)), ladle.open(np.arange(3))])[:]
+    {'data': array([0, 1, 0, 1, 2])}
+    """
     parts = listed_datasets("concat", datasets)
     _check_fields(parts)
     sets = list(dict.fromkeys(part._columns for part in parts))  # views share theirs

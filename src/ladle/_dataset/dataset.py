@@ -1,4 +1,4 @@
-"""The Dataset: columns, and a map to the rows that it shows."""
+"""The Dataset: columns, and a map from its row numbers to theirs."""
 
 import copy
 import itertools
@@ -32,9 +32,12 @@ _PADDED_BYTES = 2**25
 
 
 class Dataset:
-    """Rows that stay where they are until they are read. Made by `ladle.open`; immutable.
+    """An immutable table of rows that are read on demand. `ladle.open` returns one.
 
     `ds[i]` is one row as a dict. A slice, an array of row numbers or a mask gives a dict of arrays.
+
+    >>> ladle.open(np.arange(6))[[4, 1]]
+    {'data': array([4, 1])}
     """
 
     __module__ = "ladle"
@@ -53,12 +56,21 @@ class Dataset:
 
     @property
     def fields(self) -> dict[str, Field]:
-        """Each field's `.dtype` and `.shape`, for one row."""
+        """Each field's `.dtype` and `.shape`, for one row.
+
+        >>> ladle.open(np.ones((6, 3))).fields["data"].shape
+        (3,)
+        """
         return dict(self._columns.fields)
 
     @property
     def files(self) -> list[by_file.File]:
-        """The files behind the dataset, each with its `.path` and the `.rows` that come from it."""
+        """The files behind the dataset, each with its `.path` and the `.rows` that come from it.
+
+        >>> np.save("a.npy", np.arange(3)); np.save("b.npy", np.arange(3, 6))
+        >>> [(file.path.name, file.rows) for file in ladle.open("*.npy").files]
+        [('a.npy', 3), ('b.npy', 3)]
+        """
         if self._files is None:
             self._files = by_file.list_files(self._rows, self._columns)
         return list(self._files)
@@ -67,7 +79,10 @@ class Dataset:
     def classes(self) -> Classes | None:
         """Each class's name by its label: a list, or a dict if a `Vocab` gave the labels.
 
-        It is a new copy each time, so keep it in a variable for a loop over very many classes.
+        Each access makes a copy, so keep it in a variable if there are very many classes.
+
+        >>> ladle.open(np.arange(6)).classes is None  # only image folders and the like have classes
+        True
         """
         return copy.copy(self._columns.classes)
 
@@ -100,7 +115,11 @@ class Dataset:
                 yield row | {name: row[name][: row[length_name(name)]] for name in ragged}
 
     def select(self, indices: slice | Sequence[int] | Array) -> "Dataset":
-        """A view of these rows, in this order. Takes row numbers, a slice or a mask."""
+        """A view of these rows, in this order. Takes row numbers, a slice or a mask.
+
+        >>> ladle.open(np.arange(6)).select([4, 1])[:]
+        {'data': array([4, 1])}
+        """
         span = range(len(self))[indices] if isinstance(indices, slice) else None
         if span is not None and span.step == 1:
             return self._view(Runs([span.start], [len(span)]))
@@ -111,7 +130,10 @@ class Dataset:
     ) -> "Dataset":
         """A view of the rows that `fn` keeps. It takes a dict of arrays and returns a mask.
 
-        Reads the data once, a piece at a time: only the named `fields`, if any are.
+        Reads the data once, in batches. If `fields` is given, only those are read.
+
+        >>> ladle.open(np.arange(6)).filter(lambda rows: rows["data"] > 3)[:]
+        {'data': array([4, 5])}
         """
         function("fn", fn)
         names = self._names if fields is None else field_names(fields)
@@ -122,21 +144,31 @@ class Dataset:
             mask = np.asarray(fn(batch))
             if mask.dtype != bool or mask.shape != index.shape:
                 raise ValueError(
-                    f"filter's function must return one bool a row, with shape {index.shape}, but "
-                    f"it returned {mask.dtype} {mask.shape}."
+                    f"filter's function must return one bool per row, with shape {index.shape}, "
+                    f"but it returned {mask.dtype} {mask.shape}."
                 )
             kept.append(index[mask])
         return self._view(Listed(np.concatenate(kept)))
 
     def select_files(self, fn: Callable[[Path], object]) -> "Dataset":
-        """A view of the rows in the files whose path `fn` accepts."""
+        """A view of the rows in the files whose path `fn` accepts.
+
+        >>> np.save("a.npy", np.arange(3)); np.save("b.npy", np.arange(3, 6))
+        >>> ladle.open("*.npy").select_files(lambda path: path.stem == "b")[:]
+        {'data': array([3, 4, 5])}
+        """
         function("fn", fn)
         file_runs = by_file.leading_file_runs(self._rows, self._columns, "select_files")
         present, paths = np.unique(file_runs.files).tolist(), file_runs.paths
         return self._view(file_runs.in_files(n for n in present if fn(path_of(paths[n]))))
 
     def sample_per_file(self, n: int, seed: int = 0) -> "Dataset":
-        """A view of at most `n` rows from each file, drawn without replacement, kept in order."""
+        """A view of at most `n` rows from each file, drawn without replacement, kept in order.
+
+        >>> np.save("a.npy", np.arange(3)); np.save("b.npy", np.arange(3, 6))
+        >>> len(ladle.open("*.npy").sample_per_file(2))
+        4
+        """
         n, seed = checked_int("n", n, 0), checked_seed(seed)
         file_runs = by_file.leading_file_runs(self._rows, self._columns, "sample_per_file")
         return self._view(by_file.sample(file_runs, n, seed))
@@ -144,7 +176,10 @@ class Dataset:
     def split(self, fractions: Iterable[float], seed: int = 0, by: str = "row") -> list["Dataset"]:
         """Disjoint random views with these fractions of the rows, which add up to 1.
 
-        With `by="file"` no file is divided, so the fractions are met only roughly.
+        With `by="file"` no file is divided, so the fractions are approximate.
+
+        >>> [len(part) for part in ladle.open(np.arange(6)).split([2 / 3, 1 / 3])]
+        [4, 2]
         """
         shares, seed = splitting.checked_fractions(fractions), checked_seed(seed)
         if checked_choice("by", by, ("row", "file")) == "row":
@@ -157,7 +192,10 @@ class Dataset:
     def windows(self, length: int, stride: int | None = None) -> "Dataset":
         """A view whose rows are `length` consecutive rows each, never across a file's end.
 
-        They start every `stride` rows, by default `length`. What is left of a file is dropped.
+        They start every `stride` rows, by default `length`. A file's remainder is dropped.
+
+        >>> ladle.open(np.arange(6)).windows(3, stride=2)[:]["data"].tolist()
+        [[0, 1, 2], [2, 3, 4]]
         """
         length = checked_int("length", length, 1)
         stride = length if stride is None else checked_int("stride", stride, 1)
@@ -167,13 +205,19 @@ class Dataset:
         """A view in which a field of keys is their int64 ids in a `Vocab`. It adds no key.
 
         Reading a key that the vocabulary lacks is a KeyError, unless `unknown` gives it an id.
+
+        >>> _ = (vocab := ladle.Vocab("labels.db")).add(["fox", "owl"])
+        >>> ladle.open(np.array(["owl", "cat"])).encode("data", vocab, unknown=-1)[:]
+        {'data': array([ 1, -1])}
         """
         return Dataset(encode_column(self._columns, field, vocab, unknown), self._rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write one .npy file a field, and a manifest, into a new or empty folder: all or nothing.
+        """Write one .npy file per field and a manifest into a new or empty folder, atomically.
 
-        `ladle.open(folder)` gives the same fields back.
+        >>> ladle.open(np.arange(6)).select([4, 1]).save("saved")
+        >>> ladle.open("saved")[:]
+        {'data': array([4, 1])}
         """
         save(os.fspath(folder), self._columns, len(self), self._scan)
 
@@ -209,7 +253,7 @@ class Dataset:
         return any(file.path == path_of(path) for file in self.files)
 
     def _scan(self, names: Sequence[str]) -> Iterator[tuple[Index, Batch]]:
-        """All rows in order, in pieces of bounded size."""
+        """All rows in order, in batches of bounded size."""
         traits = self._columns.traits
         indices = aranges(len(self), max(_SCAN_BYTES // (self._row_bytes(names) + 16), 1))
         indices = (part for index in indices for part in self._cut_for_padding(index, names))
@@ -221,7 +265,7 @@ class Dataset:
         self._check_unchanged()
 
     def _cut_for_padding(self, index: Index, names: Sequence[str]) -> Iterator[Index]:
-        """Parts of bounded size, where one long row would widen very many short ones."""
+        """Splits a batch in which one long row would pad many short ones past the size limit."""
         fields = self._columns.fields
         ragged = {length_name(name): fields[name] for name in names if fields[name]._is_ragged}
         if not ragged:

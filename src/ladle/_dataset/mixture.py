@@ -34,10 +34,20 @@ class Mixture:
 
     @property
     def fields(self) -> dict[str, Field]:
+        """As for a Dataset.
+
+        >>> list(ladle.mix([ladle.open({"x": np.ones(3)})], [1]).fields)
+        ['x']
+        """
         return self._dataset.fields
 
     @property
     def classes(self) -> Classes | None:
+        """As for a Dataset.
+
+        >>> ladle.mix([ladle.open(np.ones(3))], [1]).classes is None
+        True
+        """
         return self._dataset.classes
 
     def __repr__(self) -> str:
@@ -47,7 +57,7 @@ class Mixture:
 
     def __getitem__(self, key: Any) -> NoReturn:
         raise TypeError(
-            "A mixture has other rows in each epoch, so it cannot be indexed. Give it to "
+            "A mixture has different rows in each epoch, so it cannot be indexed. Give it to "
             "ladle.Loader, whose batches can be."
         )
 
@@ -57,13 +67,17 @@ def mix(
 ) -> Mixture:
     """For a Loader: epochs that take rows from the datasets in exactly these proportions.
 
-    Each dataset carries on from one epoch to the next, and repeats no row until all have been seen.
+    Each dataset continues from one epoch to the next, and repeats no row until all have been seen.
     A batch's `_index` counts through the datasets one after another.
+
+    >>> mixed = ladle.mix([ladle.open(np.zeros(9)), ladle.open(np.ones(9))], [3, 1], length=4)
+    >>> sorted(ladle.Loader(mixed, 4).batch(0)["data"].tolist())
+    [0.0, 0.0, 0.0, 1.0]
 
     Args:
         datasets: They must have the same fields.
         weights: One for each dataset. They need not add up to 1.
-        length: Rows an epoch. By default, as many as the datasets have together.
+        length: Number of rows per epoch. Defaults to the sum of the datasets' lengths.
     """
     parts = listed_datasets("mix", datasets)
     exact = _checked_weights(weights, len(parts))
@@ -73,14 +87,14 @@ def mix(
     length = sum(map(len, parts)) if length is None else checked_int("length", length, 1)
     if length > MAX_ROWS:
         raise ValueError(f"length must be at most 2**62, not {length}.")
-    together, counts = concat(parts), apportion(length, exact)
-    if starved := [number for number, count in enumerate(counts) if exact[number] and not count]:
+    joined, counts = concat(parts), apportion(length, exact)
+    if unused := [number for number, count in enumerate(counts) if exact[number] and not count]:
         warnings.warn(
-            f"Dataset {starved[0]} gets none of an epoch's {count_text(length, 'row')}, so it is "
+            f"Dataset {unused[0]} gets none of an epoch's {count_text(length, 'row')}, so it is "
             "never seen. Raise its weight, or length.",
             stacklevel=2,
         )
-    return Mixture(together, [*map(len, parts)], counts)
+    return Mixture(joined, [*map(len, parts)], counts)
 
 
 def _checked_weights(weights: Any, datasets: int) -> list[Fraction]:

@@ -1,4 +1,4 @@
-"""Writes a dataset as plain .npy files: all of them, or nothing."""
+"""Writes a dataset as plain .npy files, atomically."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ from ladle._progress import Advance, progress
 
 Scan = Callable[[list[str]], Iterator[tuple[Index, Batch]]]
 
-_STAGE = ".ladle-saving"  # hidden, so that ladle.open passes over what a killed save leaves
+_STAGE = ".ladle-saving"  # hidden, so that ladle.open skips what a killed save leaves
 _LOCK = ".lock"
 _OPEN_FILES = 32  # fields that share one pass over the rows
 
@@ -46,7 +46,7 @@ def save(folder: str, columns: ColumnSet, rows: int, scan: Scan) -> None:
         )
     _refuse_occupied(folder)
     parent, name = os.path.split(folder)
-    # A folder that exists may be a mount point or somebody's working directory, so it stays.
+    # A folder that exists may be a mount point or somebody's working directory, so it is kept.
     exists = os.path.isdir(folder)
     stage = os.path.join(folder, _STAGE) if exists else os.path.join(parent, f".{name}{_STAGE}")
     files = _file_names(fields)

@@ -41,10 +41,10 @@ def by_file(file_runs: FileRuns, fractions: list[Fraction], seed: int) -> list[R
     """Shuffles the files, then cuts between the two that come closest to each share of the rows."""
     rows = file_runs.rows_per_file()
     files = np.flatnonzero(rows)
-    waiting = sum(one > 0 for one in fractions)
-    if len(files) < waiting:
+    remaining = sum(one > 0 for one in fractions)
+    if len(files) < remaining:
         raise ValueError(
-            f"A split by file into {waiting} parts needs as many files, and there are "
+            f"A split by file into {remaining} parts needs as many files, and there are "
             f'{len(files)}. Split with by="row".'
         )
     key = derive_key(Purpose.SPLIT, seed)
@@ -54,9 +54,9 @@ def by_file(file_runs: FileRuns, fractions: list[Fraction], seed: int) -> list[R
     first = 0
     for fraction, cut in zip(fractions, _cuts(fractions, int(reached[-1])), strict=True):
         end = first
-        if fraction:  # it gets a file at least, and leaves one for each that is waiting
-            waiting -= 1
-            end = min(max(int(np.abs(reached - cut).argmin()), first + 1), len(files) - waiting)
+        if fraction:  # it gets at least one file, and leaves one for each later part
+            remaining -= 1
+            end = min(max(int(np.abs(reached - cut).argmin()), first + 1), len(files) - remaining)
         parts.append(file_runs.in_files(files[first:end]))
         first = end
     return parts

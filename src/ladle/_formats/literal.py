@@ -1,7 +1,7 @@
 """The Python literals that .npy headers are written in.
 
-ast.literal_eval would do, but for Python 2's long integers, sizes such as np.int64(2), and that a
-damaged header can make it use hundreds of megabytes or overflow the C stack.
+ast.literal_eval rejects Python 2's long integers and sizes such as np.int64(2), and a damaged
+header can make it use hundreds of megabytes or overflow the C stack.
 """
 
 import ast

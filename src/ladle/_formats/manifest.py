@@ -36,7 +36,7 @@ def parse(stream: IO[bytes], size: int, path: str) -> Manifest:
     try:
         keys = json.loads(stream.read(min(size, _MAX_BYTES)))
         if keys["format"] != _FORMAT:
-            raise ValueError("its format is another")
+            raise ValueError("it names another format")
         if keys["version"] != _VERSION:
             raise DataError(
                 f"{path} has format version {keys['version']!r}, and this ladle reads version "
@@ -55,7 +55,7 @@ def parse(stream: IO[bytes], size: int, path: str) -> Manifest:
             classes = dict(zip(map(operator.index, keys["labels"]), classes or [], strict=True))
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise DataError(
-            f"{path} is not a whole ladle manifest ({error!s:.200}). Save the dataset again, or "
+            f"{path} is not a valid ladle manifest ({error!s:.200}). Save the dataset again, or "
             "open its .npy files as a dict of fields."
         ) from None
     return Manifest(keys["rows"], files, classes)

@@ -51,7 +51,7 @@ def describe(file: DataFile) -> Members:
 
 
 def read_header(stream: IO[bytes], start: int, size: int, name: str) -> ArrayLayout:
-    """The array that begins at byte `start` of `size`. The stream stands just past its magic."""
+    """The array that begins at byte `start` of `size`. The stream is just past its magic."""
     version = tuple(_read(stream, 2, name))
     if version not in ((1, 0), (2, 0), (3, 0)):
         raise _damaged(name, "format version {}.{} is unknown".format(*version))
@@ -73,7 +73,7 @@ def read_header(stream: IO[bytes], start: int, size: int, name: str) -> ArrayLay
 
 
 def header(dtype: DType, shape: Shape) -> bytes:
-    """The header for values in C order. NumPy's public writers stop short of version 3."""
+    """The header for values in C order. NumPy's public writers cannot write version 3."""
     descr = np.lib.format.dtype_to_descr(dtype)
     text = repr({"descr": descr, "fortran_order": False, "shape": shape})
     encoded = text.encode()
@@ -92,18 +92,18 @@ def refuse_objects(array: ArrayLayout, name: str) -> None:
         )
 
 
-def refuse_short(array: ArrayLayout, size: int, name: str, promiser: str) -> None:
+def refuse_short(array: ArrayLayout, size: int, name: str, declared_by: str) -> None:
     held = size - array.offset
     if held < array.nbytes:
         rows = array.shape[0] if array.shape else 1
         raise DataError(
-            f"{name} is cut short: {promiser} promises {count_text(rows, 'row')} "
+            f"{name} is cut short: {declared_by} promises {count_text(rows, 'row')} "
             f"({size_text(array.nbytes)}), but the file holds {held * rows // array.nbytes:,} "
             f"({size_text(held)}). Copy or write it again."
         )
 
 
-@functools.lru_cache(maxsize=64)  # the files of one data set mostly share their header
+@functools.lru_cache(maxsize=64)  # the files of one dataset mostly share their header
 def _parse(header: bytes, utf8: bool) -> tuple[DType, Shape, bool]:
     text = header.decode("utf-8" if utf8 else "latin-1")
     with _FILTERS, warnings.catch_warnings():

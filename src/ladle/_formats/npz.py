@@ -33,10 +33,10 @@ def describe(file: DataFile) -> Members:
     """The archive's arrays by name. Members that are not arrays are left out."""
     name, size, stream, *_ = file
     members: Members = {}
-    with _opened(stream, name) as archive:
+    with _open_archive(stream, name) as archive:
         for info in archive.infolist():
             base_name = info.filename.rpartition("/")[2]
-            if not base_name or base_name.startswith("._"):  # a folder, or macOS's notes on a file
+            if not base_name or base_name.startswith("._"):  # a folder, or macOS's metadata file
                 continue
             key = _key(info)
             label = f"{name}, member {key!r},"
@@ -52,10 +52,10 @@ def describe(file: DataFile) -> Members:
 
 
 def verify(file: DataFile, members: Members) -> Values:
-    with _opened(file.stream, file.path) as archive:
+    with _open_archive(file.stream, file.path) as archive:
         for info in filter(_is_readable, archive.infolist()):
             key = _key(info)
-            with _explained(f"{file.path}, member {key!r},"), archive.open(info) as member:
+            with _as_data_error(f"{file.path}, member {key!r},"), archive.open(info) as member:
                 if isinstance(arrays := members.get(key), list):
                     member.read(info.file_size - arrays[0].nbytes)
                     yield from ((key, one) for one in read_values(member, arrays[0], file.path))
@@ -86,14 +86,14 @@ def _read_member(
             f"{label} is encrypted, or compressed by a method other than deflate. Unzip the "
             "archive, or write it again with np.savez or np.savez_compressed."
         )
-    with _explained(label), archive.open(info) as member:
+    with _as_data_error(label), archive.open(info) as member:
         if member.read(len(npy.MAGIC)) != npy.MAGIC:
             if _is_npy(info):
                 raise zipfile.BadZipFile("it has no .npy header")
             return None
         array = npy.read_header(member, 0, info.file_size, label)
         if array.dtype.hasobject and not array.shape:
-            return None  # a pickled dict of notes, which is never a field
+            return None  # a pickled dict of metadata, which is never a field
         npy.refuse_objects(array, label)
         if array.offset + array.nbytes != info.file_size:
             raise zipfile.BadZipFile("it is longer than its header says")
@@ -114,7 +114,7 @@ def _read_member(
 
 
 @contextmanager
-def _explained(label: str) -> Iterator[None]:
+def _as_data_error(label: str) -> Iterator[None]:
     try:
         yield
     except (
@@ -133,16 +133,16 @@ def _explained(label: str) -> Iterator[None]:
         ) from None
 
 
-def _opened(stream: IO[bytes], name: str) -> zipfile.ZipFile:
+def _open_archive(stream: IO[bytes], name: str) -> zipfile.ZipFile:
     limited = _DirectoryLimit(stream, name)
-    with _explained(name):
+    with _as_data_error(name):
         archive = zipfile.ZipFile(limited)
     limited.active = False
     return archive
 
 
 class _DirectoryLimit(io.RawIOBase):
-    """Refuses an outsize directory, which zipfile reads in one call, before zipfile parses it."""
+    """Refuses an oversized directory, which zipfile reads in one call, before zipfile parses it."""
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
         self._stream, self._name = stream, name

@@ -34,7 +34,7 @@ def parse_sidecar(stream: IO[bytes], name: str) -> ArrayLayout:
     try:
         if len(text) > _MAX_SIDECAR_BYTES:
             raise ValueError("it is over the limit of 1 MiB")
-        return _described(json.loads(text))
+        return _sidecar_layout(json.loads(text))
     except PARSE_ERRORS as error:
         raise DataError(
             f"{name} does not describe an array: {str(error)[:200]}. It should be JSON such as "
@@ -42,7 +42,7 @@ def parse_sidecar(stream: IO[bytes], name: str) -> ArrayLayout:
         ) from None
 
 
-def _described(keys: Any) -> ArrayLayout:
+def _sidecar_layout(keys: Any) -> ArrayLayout:
     if not isinstance(keys, dict) or not keys.get("dtype") or "shape" not in keys:
         raise ValueError('"shape" or "dtype" is missing')
     dtype = np.lib.format.descr_to_dtype(keys["dtype"])
@@ -73,25 +73,22 @@ def describe(file: DataFile) -> Members:
     one_row = options.shape_is_whole and options.row_shape is not None
     if left_over or (one_row and rows != 1):
         raise DataError(
-            f"{name} holds {size:,} bytes: {count_text(rows, 'row')} of {options.dtype} {row_shape} "
-            f"and {size_text(left_over)} over. Either it is cut short, or dtype= or shape= (of "
-            f"one row{', the whole file' * one_row}) is wrong."
+            f"{name} holds {size:,} bytes: {count_text(rows, 'row')} of {options.dtype} "
+            f"{row_shape} and {size_text(left_over)} over. Either it is cut short, or dtype= or "
+            f"shape= (of one row{', the whole file' * one_row}) is wrong."
         )
     return {None: [ArrayLayout(options.dtype, row_shape if one_row else (rows, *row_shape), 0)]}
 
 
 def check_agreement(array: ArrayLayout, file: DataFile) -> None:
-    """A header is the truth. What the user says about the same file must match it."""
+    """The user's dtype=, shape= and sidecar must match the file's own header."""
     name, _, _, _, options, sidecar = file
+    dtype = options.dtype
     row_shape = array.shape if options.shape_is_whole else array.shape[1:]
     if sidecar is not None and (sidecar.dtype, sidecar.shape) != (array.dtype, array.shape):
         said = f"its sidecar says {sidecar.dtype} {sidecar.shape}. Correct or remove the sidecar"
-    elif options.dtype is not None and options.dtype.newbyteorder("=") != array.dtype.newbyteorder(
-        "="
-    ):
-        said = (
-            f"dtype= says {options.dtype}. dtype= describes headerless files and converts nothing"
-        )
+    elif dtype is not None and dtype.newbyteorder("=") != array.dtype.newbyteorder("="):
+        said = f"dtype= says {dtype}. dtype= describes headerless files and converts nothing"
     elif options.row_shape not in (None, row_shape):
         said = f"shape= says that one row is {options.row_shape}. Correct it or leave it out"
     else:

@@ -1,4 +1,4 @@
-"""ladle.open: from what the user points at to a dataset."""
+"""ladle.open: from the user's paths, URLs and arrays to a dataset."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,23 +28,26 @@ def open(
     mmap: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Open .npy, .npz or headerless files where they lie. Axis 0 is the row axis.
+    """Open data files in place, without loading them. Axis 0 of each array indexes the rows.
+
+    >>> np.save("x.npy", np.zeros((100, 3), np.float32))
+    >>> ladle.open({"x": "x.npy", "y": np.arange(100)})[7]
+    {'x': array([0., 0., 0.], dtype=float32), 'y': np.int64(7)}
 
     Args:
-        source: A file, a folder, a glob or an array; a list of those, for rows one after another;
-            or a dict of any of these, for fields side by side. A path may be a URL, such as
-            "s3://bucket/prefix/".
+        source: A file, a folder, a glob or an array; a list of those, to concatenate them; or a
+            dict of any of these, with one field per key. A path may be a URL, such as "s3://a/b".
         fields: The fields to keep, or a dict from new names to those in the files.
         dtype: The dtype of headerless files. A file with a header must agree with it.
-        shape: The shape of one row of headerless files; `()` if left out. For rows of unequal
-            length, it leaves out their first axis.
-        row_per_file: Take each file as one row.
-        offsets: For flat values, where each row starts, and then where the last ends: a path or an
-            array. Or a dict, from each field of flat values to the field that has its offsets.
-        pad_value: With `row_per_file` or `offsets`, what pads a batch to its longest row. A dict
-            gives each field its own.
-        mmap: False reads by plain reads, for file systems on which mapping is slow.
-        storage_options: For the fsspec file system behind URLs: credentials, an endpoint.
+        shape: The shape of one row of headerless files; `()` if left out. For variable-length
+            rows, leave out their first axis.
+        row_per_file: Treat each file as one row.
+        offsets: For variable-length rows stored end to end: a path or an array with the start of
+            each row, and the end of the last. Or a dict from each such field to its offsets' field.
+        pad_value: With `row_per_file` or `offsets`, the value that pads a batch to its longest
+            row. A dict gives one value per field.
+        mmap: False uses read calls, for file systems on which memory mapping is slow.
+        storage_options: fsspec's options for URLs, such as credentials or an endpoint.
 
     Raises:
         DataError: A file is empty, cut short, pickled, or disagrees with the others.
@@ -54,7 +57,7 @@ def open(
         raise TypeError(f"mmap must be True or False, not {mmap!r}.")
     wanted, open_options = wanted_fields(fields), checked_options(dtype, shape, row_per_file)
     described = describe(source, wanted, open_options, pad_value, offsets, mmap, storage_options)
-    described.check_unchanged()  # which unpacks what must be unpacked, ahead of the first batch
+    described.check_unchanged()  # also unpacks compressed arrays, before the first batch
     return Dataset(described)
 
 
@@ -67,7 +70,7 @@ def describe(
     mmap: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> ColumnSet:
-    """Reads headers and, but for the two ends of any offsets, nothing else."""
+    """Reads only the headers, and the first and last entry of any offsets."""
     padding, is_ragged = ragged.Padding(pad_value), pad_value is not None or offsets is not None
     if is_ragged and open_options.row_per_file == (offsets is not None):
         raise ValueError("Variable-length rows need either row_per_file=True or offsets=.")

@@ -1,4 +1,4 @@
-"""Puts shards together as columns: one after another, and side by side."""
+"""Builds columns from shards: concatenates lists, and joins the entries of a dict."""
 
 import functools
 import itertools
@@ -23,11 +23,11 @@ from ladle._storage.remote.urls import Url
 from ladle._threads import parallel_map
 
 Wanted = dict[str, str]  # each new name, with the name in the data
-_MANY_FIELDS, _KEPT_FIELDS = 16, 2**18
+_MANY_FIELDS, _MAX_KEPT_FIELDS = 16, 2**18
 
 
 class ColumnBuilder:
-    """One call to open. `pads` says which fields, by their new names, may be of unequal rows."""
+    """One call to open. `pads` says which fields, by their new names, may vary in length."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class ColumnBuilder:
         self._numbers: dict[int, tuple[int, Storage]] = {}
         self.classes: Classes | None = None
         self.ragged: set[str] = set()  # fields whose column has a segment for each row
-        self.sides: list[FieldFiles] = []  # of every call to `columns`
+        self.field_files: list[FieldFiles] = []  # of every call to `columns`
         # Many fields may name one archive, whose directory is as long as there are fields.
         self._archives: dict[tuple[object, ...], Shard] = {}
 
@@ -49,15 +49,16 @@ class ColumnBuilder:
         self, source: Any, wanted: Wanted | None, are_offsets: bool = False
     ) -> dict[str, StridedColumn]:
         if isinstance(source, Mapping):
-            return self._side_by_side(source, wanted, are_offsets)
-        stack = self._stacked(source, lambda shard: wanted, True, are_offsets)
+            return self._join(source, wanted, are_offsets)
+        stack = self._concat(source, lambda shard: wanted, True, are_offsets)
         self.classes = common_classes(stack.classes)
         columns = stack.columns(self.files, spec_text(source))
-        self.sides.append(FieldFiles(next(iter(columns)), stack.shard_rows, not is_item(source)))
+        name = next(iter(columns))
+        self.field_files.append(FieldFiles(name, stack.shard_rows, not is_item(source)))
         return columns
 
     def field_names(self, source: Any) -> list[str]:
-        """Going by the first file."""
+        """Those of the first file."""
         if isinstance(source, Mapping):
             return list(field_names(source))
         ((_, shards),) = self._shards(items_of(source)[:1])
@@ -91,11 +92,11 @@ class ColumnBuilder:
     def _shard(self, system: FileSystem, path: str) -> Shard:
         key = system, path, self.open_options
         shard = self._archives.get(key) or read_shard(*key)
-        if _MANY_FIELDS < len(shard.fields) < _KEPT_FIELDS / (len(self._archives) or 1):
+        if _MANY_FIELDS < len(shard.fields) < _MAX_KEPT_FIELDS / (len(self._archives) or 1):
             self._archives[key] = shard
         return shard
 
-    def _stacked(
+    def _concat(
         self,
         spec: Any,
         choose: Callable[[Shard], Wanted | None],
@@ -114,27 +115,28 @@ class ColumnBuilder:
                     advice = FileGroups(paths).advice() if paths and all_unnamed else ""
                     raise DataError(f"{error}{advice}") from None
             if folder and all_unnamed:
-                FileGroups(paths).refuse_mixture(folder, dict(stack.shard_rows[-len(paths) :]))
+                rows = dict(stack.shard_rows[-len(paths) :])
+                FileGroups(paths).refuse_several_fields(folder, rows)
         self.ragged.update(stack.ragged)
         return stack
 
-    def _side_by_side(
+    def _join(
         self, specs: Mapping[str, Any], wanted: Wanted | None, are_offsets: bool
     ) -> dict[str, StridedColumn]:
-        if wanted is None or not self.sides:  # with offsets, there is a call for each field
+        if wanted is None or not self.field_files:  # with offsets, there is a call for each field
             field_names(specs)
         columns: dict[str, StridedColumn] = {}
-        sides: list[FieldFiles] = []
+        field_files: list[FieldFiles] = []
         for new_name, name in (wanted or {name: name for name in specs}).items():
             if name not in specs:
                 raise ValueError(f"fields= names {name!r}, but the dict has only {list(specs)}.")
             choose = functools.partial(only_field, field=name, new_name=new_name)
-            stack = self._stacked(specs[name], choose, False, are_offsets)
+            stack = self._concat(specs[name], choose, False, are_offsets)
             columns.update(stack.columns(self.files, spec_text(specs[name])))
-            sides.append(FieldFiles(name, stack.shard_rows, is_listed=not is_item(specs[name])))
-        for one, other in itertools.combinations(distinct(sides), 2):
+            field_files.append(FieldFiles(name, stack.shard_rows, not is_item(specs[name])))
+        for one, other in itertools.combinations(distinct(field_files), 2):
             refuse_misaligned(one, other)
-        self.sides += sides
+        self.field_files += field_files
         return columns
 
 
@@ -146,5 +148,5 @@ def only_field(shard: Shard, field: str, new_name: str | None = None) -> Wanted:
     raise DataError(
         f"{shard.name} has the fields {list_text(map(repr, shard.fields))}, so it is unclear "
         f"which of them is {field!r}. Use one of their names as the dict's key, and rename it "
-        "with fields= if need be."
+        "with fields= if needed."
     )

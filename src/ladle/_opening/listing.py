@@ -167,7 +167,7 @@ def read_manifest(system: FileSystem, path: str) -> manifest.Manifest:
 
 def natural_key(path: str) -> str:
     """1, 2, 10, folder by folder, whatever the letter case or the locale."""
-    # A number becomes its length and its digits, behind a mark that sorts before any letter.
+    # A number becomes its length and its digits, after a character that sorts before any letter.
     spelled = _NUMBER.sub(lambda number: f"\2{len(number[1]):03}{number[1]}", path.lower())
     return f"{spelled.replace(os.sep, chr(1))}\0{path}"
 

@@ -1,4 +1,4 @@
-"""Tells from file names which files belong side by side, and whether they line up."""
+"""Uses file names to check that the files of different fields hold the same rows."""
 
 import glob
 import itertools
@@ -17,7 +17,7 @@ _PART = re.compile(
     "[xy]s?|(input|output|target|label|image|img|mask|feature|feat|source)s?"
     "|src|tgt|gt|noisy|clean|lr|hr"
 )
-_MAX_FAMILIES = 50
+_MAX_GROUPS = 50
 
 
 def _words(path: str) -> list[str]:
@@ -26,15 +26,14 @@ def _words(path: str) -> list[str]:
 
 
 def _keys(paths: list[str]) -> list[tuple[str, ...]]:
-    """What tells each path from the others: its words, less those all begin or end with."""
+    """Each path's words, without the prefix and suffix that all paths share."""
     words = [_words(path) for path in paths]
-    head = _shared(words)
-    tail = _shared([one[head:][::-1] for one in words])
+    head = _prefix_length(words)
+    tail = _prefix_length([one[head:][::-1] for one in words])
     return [tuple(one[head : len(one) - tail]) for one in words]
 
 
-def _shared(words: list[list[str]]) -> int:
-    """How many words all begin with."""
+def _prefix_length(words: list[list[str]]) -> int:
     pairs = zip(min(words), max(words), strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
@@ -46,8 +45,8 @@ def _numbers(key: tuple[str, ...]) -> tuple[int, ...]:
 class FieldFiles:
     """The files of one field, such as an entry of the dict given to open."""
 
-    def __init__(self, field: str, shards: ShardRows, is_listed: bool) -> None:
-        self.field, self.shards = field, shards
+    def __init__(self, name: str, shards: ShardRows, is_listed: bool) -> None:
+        self.name, self.shards = name, shards
         self.is_listed = is_listed  # the user gave the order, file by file
         self._keys: list[tuple[str, ...]] | None = None
 
@@ -58,31 +57,28 @@ class FieldFiles:
         return self._keys
 
 
-def distinct(sides: list[FieldFiles]) -> Iterable[FieldFiles]:
-    """The first of each set of sides that line up with each other, and with just the same others.
-
-    Thousands of fields are then compared in a few pairs, and not in millions.
-    """
-    if len(sides) < 3:
-        return sides
+def distinct(field_files: list[FieldFiles]) -> Iterable[FieldFiles]:
+    """One field for each pattern of names and lengths, so that not all pairs need comparing."""
+    if len(field_files) < 3:
+        return field_files
     found: dict[object, FieldFiles] = {}
-    for side in sides:
-        rows = tuple(rows for _, rows in side.shards)
-        found.setdefault((tuple(side.keys), rows, side.is_listed), side)
+    for field in field_files:
+        rows = tuple(rows for _, rows in field.shards)
+        found.setdefault((tuple(field.keys), rows, field.is_listed), field)
     return found.values()
 
 
 def refuse_misaligned(one: FieldFiles, other: FieldFiles) -> None:
-    """Raises unless row i of one field plainly belongs with row i of the other."""
+    """Raises unless row i of one field clearly belongs with row i of the other."""
     refuse_misnamed(one, other)
     if len(one.shards) == len(other.shards) > 1:
-        _refuse_unequal_pairs(one, other)
-    totals = [sum(rows for _, rows in side.shards) for side in (one, other)]
+        _refuse_different_lengths(one, other)
+    totals = [sum(rows for _, rows in field.shards) for field in (one, other)]
     if totals[0] != totals[1]:
         first, second = (
-            f"{side.field!r} has {count_text(total, 'row')} ({side.shards[0][0]}"
-            f"{f' to {side.shards[-1][0]}' if len(side.shards) > 1 else ''})"
-            for side, total in zip((one, other), totals, strict=True)
+            f"{field.name!r} has {count_text(total, 'row')} ({field.shards[0][0]}"
+            f"{f' to {field.shards[-1][0]}' if len(field.shards) > 1 else ''})"
+            for field, total in zip((one, other), totals, strict=True)
         )
         raise DataError(
             f"Field {first}, but field {second}. Fields side by side need the same rows: look "
@@ -105,7 +101,7 @@ def _refuse_unpaired(
     keys: list[tuple[str, ...]],
     other_keys: list[tuple[str, ...]],
 ) -> None:
-    # Lists may pair any names, but the same names in another order are a slip.
+    # Lists may pair any names, but the same names in another order are a mistake.
     by_name = not (one.is_listed and other.is_listed) or set(keys) == set(other_keys)
     for shard, partner, key, partner_key in zip(
         one.shards, other.shards, keys, other_keys, strict=True
@@ -116,18 +112,18 @@ def _refuse_unpaired(
             matched = key == partner_key
         if not matched:
             raise DataError(
-                f"{shard[0]} (field {one.field!r}) would be paired with {partner[0]} (field "
-                f"{other.field!r}), but their names do not match. Look for a missing or extra "
+                f"{shard[0]} (field {one.name!r}) would be paired with {partner[0]} (field "
+                f"{other.name!r}), but their names do not match. Look for a missing or extra "
                 "file. If the pairs are right, rename the files to match."
             )
 
 
-def _refuse_unequal_pairs(one: FieldFiles, other: FieldFiles) -> None:
+def _refuse_different_lengths(one: FieldFiles, other: FieldFiles) -> None:
     for shard, partner in zip(one.shards, other.shards, strict=True):
         if shard[1] != partner[1]:
             raise DataError(
-                f"{shard[0]} (field {one.field!r}) has {count_text(shard[1], 'row')}, but its "
-                f"partner {partner[0]} (field {other.field!r}) has {partner[1]:,}. Write the pair "
+                f"{shard[0]} (field {one.name!r}) has {count_text(shard[1], 'row')}, but its "
+                f"partner {partner[0]} (field {other.name!r}) has {partner[1]:,}. Write the pair "
                 "again with the same rows."
             )
 
@@ -139,12 +135,12 @@ def _refuse_gaps(
     other_keys: list[tuple[str, ...]],
 ) -> None:
     """Fields may be sharded differently, but a gap in the numbering looks like a lost file."""
-    for side, side_keys in ((one, keys), (other, other_keys)):
-        numbered = zip(side.shards, map(_numbers, side_keys), strict=True)
+    for field, its_keys in ((one, keys), (other, other_keys)):
+        numbered = zip(field.shards, map(_numbers, its_keys), strict=True)
         for (before, low), (after, high) in itertools.pairwise(numbered):
             if len(low) == len(high) == 1 and high[0] > low[0] + 1:
                 raise DataError(
-                    f"Field {one.field!r} has {len(one.shards):,} files and field {other.field!r} "
+                    f"Field {one.name!r} has {len(one.shards):,} files and field {other.name!r} "
                     f"has {len(other.shards):,}, with a gap between {before[0]} and {after[0]}. "
                     "Look for a missing file. If none is missing, give both fields as lists."
                 )
@@ -154,17 +150,17 @@ class FileGroups:
     """A folder's files, grouped by their names with the numbers left out: X_*.npy, y_*.npy."""
 
     def __init__(self, paths: list[str]) -> None:
-        ends = min(paths).split("/")[:-1], max(paths).split("/")[:-1]  # commonpath spoils a URL
-        self._root = "/".join([*ends[0][: _shared(list(ends))], ""])
+        ends = min(paths).split("/")[:-1], max(paths).split("/")[:-1]  # commonpath breaks a URL
+        self._root = "/".join([*ends[0][: _prefix_length(list(ends))], ""])
         self._members: dict[str, list[str]] = {}
         for path in paths:
             pattern = _DIGITS.sub("*", glob.escape(path[len(self._root) :]))
             self._members.setdefault(pattern, []).append(path)
-        if len(self._members) > _MAX_FAMILIES:  # files with names of their own
+        if len(self._members) > _MAX_GROUPS:  # the names follow no pattern
             self._members = {}
 
     def advice(self) -> str:
-        """How to open the families as fields, or nothing if there is but one."""
+        """How to open the groups as fields, if there are several."""
         if len(self._members) < 2:
             return ""
         words = [[w for w in key if not w.isdigit()] for key in _keys(list(self._members))]
@@ -178,13 +174,13 @@ class FileGroups:
             f"  ladle.open({{{entries}}})"
         )
 
-    def refuse_mixture(self, folder: str, rows: dict[str, int]) -> None:
-        """FileGroups whose rows agree would be served end to end, and nobody would notice."""
+    def refuse_several_fields(self, folder: str, rows: dict[str, int]) -> None:
+        """Two fields with the same dtype and shape would otherwise be concatenated silently."""
         for one, other in itertools.combinations(self._members, 2):
             if self._look_like_fields(one, other, rows):
                 everything = os.path.join(glob.escape(self._root), "**", "*")
                 raise DataError(
-                    f"{folder} mixes two families of files, such as {self._members[one][0]} "
+                    f"{folder} mixes two series of files, such as {self._members[one][0]} "
                     f"and {self._members[other][0]}.{self.advice()}\nIf they are all rows of one "
                     f"field, say so with a glob:\n  ladle.open({everything!r})"
                 )
@@ -195,7 +191,7 @@ class FileGroups:
             _PART.fullmatch(word) or word == "data" for word in differing
         ):
             return True
-        counts = [[rows[path] for path in self._members[family]] for family in (one, other)]
+        counts = [[rows[path] for path in self._members[group]] for group in (one, other)]
         # Uneven shards that match one for one in the same folder are no coincidence.
-        in_step = counts[0] == counts[1] and len(set(counts[0])) > 1
-        return in_step and os.path.dirname(one) == os.path.dirname(other)
+        same_lengths = counts[0] == counts[1] and len(set(counts[0])) > 1
+        return same_lengths and os.path.dirname(one) == os.path.dirname(other)

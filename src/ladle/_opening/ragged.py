@@ -1,4 +1,4 @@
-"""Fields whose rows differ in length: a file for each row, or flat values with offsets."""
+"""Opens variable-length fields: one file per row, or flat values with offsets."""
 
 import functools
 import itertools
@@ -50,7 +50,7 @@ class Padding:
             )
         if taken := [length_name(name) for name in ragged if length_name(name) in columns]:
             raise DataError(
-                f"The field {taken[0]!r} has the name under which ladle gives a padded field's "
+                f"The field {taken[0]!r} has the name that ladle uses for a padded field's "
                 "lengths. Leave it out or rename it, with fields=."
             )
         by_name: dict[str, Column] = {}
@@ -94,17 +94,17 @@ def from_offsets(
             columns.update(builder.columns(source, others))
     else:
         every = builder.columns(source, wanted)
-        builder.open_options = OpenOptions()  # dtype= and shape= speak of the values
+        builder.open_options = OpenOptions()  # dtype= and shape= describe only the values
         starts = builder.columns({"offsets": offsets}, None, are_offsets=True)["offsets"]
         flat = {name: (values, starts) for name, values in every.items()}
-    for one, other in itertools.combinations(distinct(builder.sides), 2):
+    for one, other in itertools.combinations(distinct(builder.field_files), 2):
         refuse_misnamed(one, other)
     columns.update({name: _by_offsets(name, *pair, padding) for name, pair in flat.items()})
-    _refuse_other_rows(columns)
+    _check_row_counts(columns)
     return padding.column_set({name: columns[name] for name in wanted or columns})
 
 
-def _refuse_other_rows(columns: _Columns) -> None:
+def _check_row_counts(columns: _Columns) -> None:
     by_row = {
         n: one.lengths.bounds if isinstance(one, RaggedColumn) else one
         for n, one in columns.items()
@@ -114,7 +114,7 @@ def _refuse_other_rows(columns: _Columns) -> None:
         if len(sizes[0]) != len(sizes[1]):
             sizes = one.starts[-1:], other.starts[-1:]
         for part in np.flatnonzero(sizes[0] != sizes[1])[:1]:
-            paths = [_paths(side)[part] for side in (one, other)]
+            paths = [_paths(field)[part] for field in (one, other)]
             raise DataError(
                 f"Field {name!r} has {count_text(int(sizes[0][part]), 'row')} ({paths[0]}), but "
                 f"field {other_name!r} has {sizes[1][part]:,} ({paths[1]}). Fields need the same "
@@ -141,7 +141,7 @@ def _by_offsets(
     if offsets.field.shape or offsets.field.dtype.kind not in "iu" or not offsets.is_contiguous:
         raise DataError(
             f"{paths[0]} has rows of {offsets.field}, but offsets are a plain array of integers, "
-            "with one more than there are rows. Save them so."
+            "with one more than there are rows. Save them like that."
         )
     if len(paths) != len(value_paths):
         raise DataError(

@@ -12,9 +12,7 @@ from ladle._storage.remote.store import RemoteFile, Store
 from ladle._storage.remote.stream import open_remote
 from ladle._storage.remote.urls import WEB, Url
 
-_PAGE = (
-    1000  # a listing up to this long is one request, so it is the cheap way to check for changes
-)
+_PAGE = 1000  # a listing of up to this many is one request, so a cheap check for changes
 
 
 class RemoteFileSystem(FileSystem):
@@ -39,7 +37,7 @@ class RemoteFileSystem(FileSystem):
             if url.protocol in WEB:
                 raise FileNotFoundError(errno.ENOENT, "No such file", path)
         self._list(path, url.place[wildcard.start() :].rstrip("/") if wildcard else "")
-        if path in self._folders or path in self._files:  # any brackets in it are no wildcard
+        if path in self._folders or path in self._files:  # so brackets in it are literal
             return "folder" if path in self._folders else "file"
         if not wildcard:
             raise FileNotFoundError(errno.ENOENT, "No such object or prefix", url.name)

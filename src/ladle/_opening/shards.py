@@ -1,4 +1,4 @@
-"""One file, saved dataset or array in memory, as the rows that it gives to each field."""
+"""One file, saved dataset or array in memory, as the segments of rows in each field."""
 
 import contextlib
 import mmap
@@ -129,7 +129,7 @@ def memory_shard(array: Array) -> Shard:
 
 
 def _mapped_file(array: Array) -> tuple[LocalFile, int] | None:
-    """The file and offset of a read-only np.memmap, whose contents a pickle would else copy."""
+    """The file and offset of a read-only np.memmap, so that a pickle need not copy it."""
     root = array.base if isinstance(array.base, np.memmap) else array
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
         return None
@@ -163,7 +163,7 @@ def split_structured(shard: Shard) -> Shard:
 
 
 def _part(segment: Segment, name: str) -> Segment:
-    if segment.row_format.shape:  # a row is several records, so the part is not in one stretch
+    if segment.row_format.shape:  # a row is several records, so the member is not contiguous
         return segment._replace(row_format=segment.row_format._replace(name=name))
     assert segment.row_format.dtype.fields is not None
     dtype, offset, *_ = segment.row_format.dtype.fields[name]
@@ -192,11 +192,11 @@ def pick(shard: Shard, wanted: dict[str, str] | None) -> dict[str, list[Segment]
             raise DataError(f"{segments}{advice}")
         picked[new_name] = segments
     if len(picked) > 1:
-        _refuse_unequal_lengths(shard.name, picked, wanted)
+        _refuse_different_lengths(shard.name, picked, wanted)
     return picked
 
 
-def _refuse_unequal_lengths(
+def _refuse_different_lengths(
     name: str, picked: dict[str, list[Segment]], wanted: dict[str, str] | None
 ) -> None:
     groups: dict[int, list[str]] = {}

@@ -1,4 +1,4 @@
-"""What the user points at, as a list of paths, URLs and arrays."""
+"""Turns open's `source` into a list of paths, URLs and arrays."""
 
 import errno
 import os
@@ -63,7 +63,7 @@ def is_item(spec: Any) -> bool:
 
 
 def repeatable(source: Any) -> Any:
-    """The same source, for going over more than once."""
+    """The same source, with iterators replaced by lists."""
     if isinstance(source, Mapping):
         return {name: repeatable(spec) for name, spec in source.items()}
     return _in_order(source) if isinstance(source, Iterator) else source
@@ -84,7 +84,7 @@ def _in_order(spec: Any) -> list[Any]:
 def items_of(spec: Any) -> list[str | Url | Array]:
     items = _in_order(spec)
     if not items:
-        raise ValueError("ladle.open was given an empty list. Check the search that made it.")
+        raise ValueError("ladle.open was given an empty list. Check the search that produced it.")
     for item in items:
         if not is_item(item):
             advice = (

@@ -1,4 +1,4 @@
-"""Shards one after another, as columns whose rows agree."""
+"""Concatenates shards into columns, and checks that their dtypes and shapes agree."""
 
 from array import array
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from ladle._permutation import MAX_ROWS
 from ladle._storage.files import FileSet, Storage
 
 FileNumber = Callable[[Storage], int]
+Common = Callable[[Field, Field], Field | None]
 
 
 class Stack:
@@ -30,7 +31,7 @@ class Stack:
         self.ragged: set[str] = set()  # fields whose column has a segment for each row
         self._columns: dict[str, _SegmentList] = {}
         self._first_name = ""
-        self._without_rows: list[Segment] = []
+        self._empty_segments: list[Segment] = []
         self._length = 0
         self.shard_rows: list[tuple[str, int]] = []
         self.classes: list[tuple[str, Classes]] = []
@@ -45,7 +46,7 @@ class Stack:
         if self._length > MAX_ROWS:
             raise DataError(f"{shard_name} brings the rows over the limit of 2**62. Leave it out.")
         if not self._columns and not rows:
-            self._without_rows.append(segments[0])
+            self._empty_segments.append(segments[0])
             return
         if not self._columns:
             self._first_name = shard_name
@@ -59,22 +60,22 @@ class Stack:
                 name: _SegmentList(name, self._file_number, by_file, self._common)
                 for name in fields
             }
-            for segment in self._without_rows:
-                self._note_without_rows(segment)
+            for segment in self._empty_segments:
+                self._add_empty(segment)
         if not rows:  # np.save of an empty list gives float64 (0,), whatever the others hold
-            self._note_without_rows(segments[0])
+            self._add_empty(segments[0])
             return
         if fields.keys() != self._columns.keys():
             raise DataError(
                 f"{shard_name} has the fields {list(fields)[:30]}, but {self._first_name} has "
                 f"{list(self._columns)[:30]}. Pass fields= to pick those that they share, or open "
-                "them apart."
+                "them separately."
             )
         for name, column in self._columns.items():
             for segment in fields[name]:
                 (column.add_row if name in self.ragged else column.add)(shard_name, segment)
 
-    def _note_without_rows(self, segment: Segment) -> None:
+    def _add_empty(self, segment: Segment) -> None:
         for column in self._columns.values():
             column.append(segment, 0)
 
@@ -86,32 +87,22 @@ class Stack:
 
 
 class _SegmentList:
-    def __init__(
-        self,
-        name: str,
-        file_number: FileNumber,
-        by_file: bool,
-        common: Callable[[Field, Field], Field | None],
-    ) -> None:
-        self._name, self._file_number, self._by_file, self._common = (
-            name,
-            file_number,
-            by_file,
-            common,
-        )
+    def __init__(self, name: str, file_number: FileNumber, by_file: bool, common: Common) -> None:
+        self._name, self._by_file = name, by_file
+        self._file_number, self._common = file_number, common
         self._empty: RowFormat | None = None
         self._is_ragged = False
         self._field: Field | None = None
         self._first_name = ""
         self._formats: dict[RowFormat, int] = {}
-        self._table = array("q")  # file, offset, stride, rows, form
+        self._table = array("q")  # file, offset, stride, rows, format
 
     def add(self, shard_name: str, segment: Segment) -> None:
         if not segment.rows:
             return
         row_format = self._formats.get(segment.row_format)
         if row_format is None:
-            self._admit(shard_name, segment.row_format.field())
+            self._widen_field(shard_name, segment.row_format.field())
             row_format = self._formats[segment.row_format] = len(self._formats)
         self.append(segment, row_format)
 
@@ -122,16 +113,12 @@ class _SegmentList:
                 f"{shard_name} has no sequence in field {self._name!r}, as the files before it "
                 "have. Save it as an array with one axis or more, or leave it out."
             )
-        length, row_format = (
-            segment.row_format.shape[0],
-            segment.row_format._replace(shape=segment.row_format.shape[1:]),
-        )
+        length = segment.row_format.shape[0]
+        row_format = segment.row_format._replace(shape=segment.row_format.shape[1:])
         self._is_ragged, self._empty = True, self._empty or row_format
         if length:
-            self.add(
-                shard_name,
-                segment._replace(stride=row_format.nbytes, rows=length, row_format=row_format),
-            )
+            values = Segment(segment.storage, segment.offset, row_format.nbytes, length, row_format)
+            self.add(shard_name, values)
         else:
             self.append(segment._replace(rows=0), 0)
 
@@ -139,7 +126,7 @@ class _SegmentList:
         file = self._file_number(segment.storage)
         self._table.extend((file, segment.offset, segment.stride, segment.rows, row_format))
 
-    def _admit(self, shard_name: str, field: Field) -> None:
+    def _widen_field(self, shard_name: str, field: Field) -> None:
         if self._field is None:
             self._field, self._first_name = field, shard_name
         elif common := self._common(self._field, field):
