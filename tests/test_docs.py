@@ -1,8 +1,9 @@
 import contextlib
 import re
+import sys
 
 import pytest
-from making import ROOT, free_port, run_python
+from making import ROOT, free_port, run, run_python
 from redis_server import redis_server
 from s3_server import environment, s3_server
 
@@ -31,3 +32,15 @@ def test_a_pages_links_lead_somewhere(page):
         text = (page.parent / path if path else page).read_text()
         headings = [line.lower().replace(" ", "-") for line in re.findall(r"^#+ (.*)", text, re.M)]
         assert not anchor or anchor in headings, (path, anchor)
+
+
+def test_mypy_accepts_the_manuals_code(tmp_path):
+    for page in filter(code_in, PAGES):
+        (tmp_path / f"page_{page.stem}.py").write_text(code_in(page))
+    flags = [
+        "--ignore-missing-imports",
+        "--check-untyped-defs",
+        "--cache-dir",
+        ROOT / ".mypy_cache/docs",
+    ]
+    run([sys.executable, "-m", "mypy", *flags, "."], cwd=tmp_path, MYPYPATH=ROOT / "src")
