@@ -29,7 +29,7 @@ def checked_seed(value: Any) -> int:
 
 
 def unknown_id(value: Any) -> int | None:
-    """From an `unknown=` argument: the id for keys that a vocabulary lacks."""
+    """Check an `unknown=` argument, which is the id for keys that are not in a vocabulary."""
     if value is None:
         return None
     number = checked_int("unknown", value)
@@ -39,7 +39,7 @@ def unknown_id(value: Any) -> int | None:
 
 
 def constant_for(name: str, value: Any, field: str, dtype: DType) -> Array:
-    """One value of a field's dtype. Only a float may be rounded on the way."""
+    """Convert `value` to a scalar of the field's dtype. Only floats may be rounded."""
     given = np.asarray(value)
     with np.errstate(all="ignore"), contextlib.suppress(TypeError, ValueError, OverflowError):
         if not given.ndim and dtype.kind not in "biufc":
@@ -69,9 +69,9 @@ def function(name: str, value: Any) -> None:
 def field_names(value: Any) -> tuple[str, ...]:
     names = tuple(value) if np.iterable(value) and not isinstance(value, str) else (value,)
     if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"Fields are named by strings, not by {value!r}.")
+        raise TypeError(f"Field names must be strings, not {value!r}.")
     if not names or len(set(names)) < len(names):
-        raise ValueError(f"Name one field or more, each of them once, not {value!r}.")
+        raise ValueError(f"Expected one or more field names without duplicates, not {value!r}.")
     return names
 
 
@@ -86,7 +86,7 @@ def height_and_width(name: str, value: Any, minimum: int) -> tuple[int, int]:
 
 
 def wanted_fields(fields: Any) -> dict[str, str] | None:
-    """From a `fields=` argument: each new name, with the name in the data."""
+    """Convert a `fields=` argument to a dict of {new name: name in the data}."""
     if fields is None:
         return None
     if not isinstance(fields, Mapping):

@@ -21,12 +21,12 @@ def starts_of(lengths: Sequence[int] | Array) -> Index:
 
 
 def join_starts(each: Sequence[Index]) -> Index:
-    """The starts of several series of ranges, laid end to end."""
+    """Concatenate several `starts_of` arrays into one."""
     return starts_of(np.concatenate([np.diff(starts) for starts in each]))
 
 
 def groups(labels: Index) -> Iterator[tuple[int, Index]]:
-    """Each distinct label with its indices, so that Python runs per group and not per row."""
+    """Yield each distinct label with its indices, so that callers loop per group, not per row."""
     if len(labels):
         order = np.argsort(labels, kind="stable")
         for slots in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):

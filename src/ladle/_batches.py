@@ -1,4 +1,4 @@
-"""Functions of one batch."""
+"""Functions that take a single batch."""
 
 import hashlib
 from collections.abc import Mapping
@@ -13,9 +13,13 @@ from ladle._order.schedule import share
 
 
 def rng(batch: Mapping[str, Any], stream: int = 0) -> "np.random.Generator":
-    """A generator that is the same whenever this batch is fetched, and new each epoch.
+    """Return a random generator that is seeded from the batch: reproducible, and new each epoch.
 
-    Give each transform that draws numbers a `stream` of its own.
+    Give each random transform its own `stream`, so that they draw different numbers.
+
+    >>> batch = ladle.Loader(ladle.open(np.arange(6)), 2)[0]
+    >>> ladle.rng(batch).random() == ladle.rng(batch).random()
+    True
     """
     if SEED not in batch:
         raise ValueError(f"ladle.rng needs a batch from a Loader, with its {SEED!r} key.")
@@ -28,9 +32,12 @@ def rng(batch: Mapping[str, Any], stream: int = 0) -> "np.random.Generator":
 
 
 def split_batch(batch: Mapping[str, Any], n: int) -> list[Batch]:
-    """Exactly `n` views of consecutive rows, sized as by np.array_split. Some may have no rows.
+    """Split a batch into `n` views of consecutive rows, like np.array_split. Some may be empty.
 
-    The weights stay as they are, so the pieces' weighted losses add up to the batch's.
+    `_weight` is unchanged, so the pieces' weighted losses add up to the batch's.
+
+    >>> ladle.split_batch({"x": np.arange(3)}, 2)
+    [{'x': array([0, 1])}, {'x': array([2])}]
     """
     n, rows = checked_int("n", n, 1), count_rows(batch)
     return [
@@ -40,7 +47,7 @@ def split_batch(batch: Mapping[str, Any], n: int) -> list[Batch]:
 
 
 def rows_of(values: Any) -> int | None:
-    """None for what has no rows, such as a number."""
+    """The number of rows, or None for a value that has no rows, such as a scalar."""
     if type(values) is np.ndarray:
         return len(values) if values.ndim else None
     if isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", None) == 0:

@@ -1,4 +1,4 @@
-"""Keeps a forked child from waiting for ever on a lock that another thread held at the fork.
+"""Keeps a forked child from deadlocking on a lock that another thread held at the fork.
 
 ladle's own locks are replaced in the child. Those of a user's transform, of NumPy's global
 generator or of an import cannot be, so a fork also waits until ladle's threads are between tasks.
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from ladle._platform import register_at_fork
 
-_WAIT_SECONDS = 2  # for a task to end, since it may be stuck
+_WAIT_SECONDS = 2  # how long a fork waits for running tasks, since one may be stuck
 
 T = TypeVar("T")
 
@@ -50,8 +50,9 @@ class ForkSafeLock:
 class _Tasks:
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.awaited: dict[int, bool] = {}  # by thread. A fork gives up on a task only once.
-        self.forks = 0  # that are waiting, or under way
+        # By thread id. False after a fork has timed out on the task, so later forks do not wait.
+        self.awaited: dict[int, bool] = {}
+        self.forks = 0  # number of forks that are waiting or in progress
 
 
 _tasks = _Tasks()
@@ -59,7 +60,7 @@ _tasks = _Tasks()
 
 @contextmanager
 def delaying_forks(is_urgent: bool = False) -> Iterator[None]:
-    """Runs a task. An urgent one, which others may depend on, starts even while a fork waits."""
+    """Forks wait for this block. If urgent (others depend on it), it starts even if one waits."""
     tasks, thread = _tasks, threading.get_ident()
     if thread in tasks.awaited:
         yield
@@ -71,7 +72,7 @@ def delaying_forks(is_urgent: bool = False) -> Iterator[None]:
             tasks.awaited[thread] = True
         yield
     finally:
-        if tasks is _tasks:  # and not in a child that the task forked
+        if tasks is _tasks:  # false in a child that this task forked
             with tasks.changed:
                 tasks.awaited.pop(thread, None)
                 if tasks.forks:
@@ -80,7 +81,7 @@ def delaying_forks(is_urgent: bool = False) -> Iterator[None]:
 
 @contextmanager
 def tasks_paused() -> Iterator[None]:
-    """For several forks in a row. Unlike the wait inside a fork, this one ends on Ctrl-C."""
+    """Pause tasks across several forks. Unlike the wait in a fork hook, Ctrl-C interrupts this."""
     try:
         _pause()
         yield

@@ -1,4 +1,4 @@
-"""Seeded permutations of any length in O(1) memory. A stored format: see docs/formats.md."""
+"""Seeded permutations of any length in O(1) memory. The order is fixed by docs/formats.md."""
 
 import enum
 import functools
@@ -10,12 +10,12 @@ from ladle._native import fallback, kernel
 
 MAX_ROWS = 2**62
 
-# A Feistel network's halves are too small here to be uniform, and a table costs next to nothing.
+# Up to this length a Feistel network's halves are too small to be uniform, so a table is used.
 _MAX_TABLE_LENGTH = 1024
 
 
 class Purpose(enum.IntEnum):
-    """Keeps apart the keys that one seed gives."""
+    """Makes the keys that are derived from one seed independent of each other."""
 
     SHUFFLE = 1
     ROW_SEEDS = 2

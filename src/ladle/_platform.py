@@ -1,4 +1,4 @@
-"""All that depends on the operating system. The C kernel's counterpart is _native/c/posix.c."""
+"""Everything that depends on the operating system. For the C kernel, see _native/c/posix.c."""
 
 import contextlib
 import fcntl
@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
-_ADVICE_BYTES = 2**17  # Linux ignores advice beyond a device's read-ahead, by default this much
+_ADVICE_BYTES = 2**17  # Linux caps each fadvise at the device's read-ahead size, by default this
 
 NO_BLOCK = os.O_NONBLOCK  # for os.open, so that a named pipe cannot hang it
 NO_FOLLOW = os.O_NOFOLLOW
@@ -98,7 +98,7 @@ def is_private_folder(path: str) -> bool:
 
 
 def lock_file(descriptor: int, *, shared: bool = False, wait: bool = True) -> None:
-    """The lock ends with the process. Without `wait`, a held lock is a BlockingIOError."""
+    """Released when the process exits. Without `wait`, raises BlockingIOError if it is held."""
     kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     fcntl.flock(descriptor, kind | (0 if wait else fcntl.LOCK_NB))
 
@@ -121,7 +121,7 @@ def locked(path: str, wait: bool = True) -> Iterator[int]:
 
 
 def try_lock_range(descriptor: int, start: int, size: int) -> bool:
-    """Closing any descriptor of the file ends all of this process's range locks on it."""
+    """Closing any descriptor of the file releases all of this process's range locks on it."""
     with contextlib.suppress(BlockingIOError, PermissionError):
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, size, start)
         return True

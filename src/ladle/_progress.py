@@ -20,14 +20,8 @@ def progress(label: str, total: int) -> Iterator[Advance]:
         monitor_interval = 0  # or tqdm starts a thread that outlives the bar
 
     # tqdm shows nothing on a terminal that reports no size, as a container's may.
-    width, height = (size or 80 for size in shutil.get_terminal_size())
+    width, rows = (size or 80 for size in shutil.get_terminal_size())
     with Bar(
-        desc=label,
-        total=total,
-        unit="B",
-        unit_scale=True,
-        leave=False,
-        ncols=width - 1,
-        nrows=height,
+        desc=label, total=total, unit="B", unit_scale=True, leave=False, ncols=width - 1, nrows=rows
     ) as bar:
         yield bar.update

@@ -9,8 +9,8 @@ from ladle._arrays import Index, groups, starts_of
 from ladle._native import locate
 from ladle._permutation import permute
 
-# A computed map is spelled out instead when that is cheap; when it is slow, and the list takes
-# little memory; or when its calls would nest too deeply for Python.
+# A lazy map is materialized as an array if it is short, if it is slow and the array is small, or
+# if its calls would nest too deeply for Python.
 _CHEAP_ROWS = 2**16
 _SLOW_STEPS, _SMALL_ROWS = 8, 2**20
 _MAX_DEPTH = 100
@@ -20,13 +20,13 @@ _RUN_SAMPLES = 2**14
 
 
 class RowMap(Protocol):
-    depth: int  # of the maps that nest in it
-    steps: int  # the maps that a row goes through, at most
+    depth: int  # nesting depth of the maps inside it
+    steps: int  # maximum number of maps that a row goes through
 
     def __len__(self) -> int: ...
 
     def __call__(self, index: Index) -> Index:
-        """The result may be `index` itself, which is never changed."""
+        """Map the rows. It never modifies `index`, but may return it."""
 
 
 def aranges(length: int, size: int = _ARANGE_ROWS) -> Iterator[Index]:
@@ -59,7 +59,7 @@ class Runs:
         return index + self._shifts[0] if len(self._shifts) and self._shifts[0] else index
 
     def cut(self, at: Index) -> tuple[Index, Index]:
-        """The firsts and lengths of these runs, once cut before each of the ascending rows `at`."""
+        """Split the runs before each of the ascending rows `at`. Returns (firsts, lengths)."""
         ends = self.firsts + np.diff(self.starts)
         low, high = np.searchsorted(at, self.firsts, "right"), np.searchsorted(at, ends, "left")
         cuts = high - low
@@ -100,11 +100,9 @@ class _Composed:
     """Maps applied in turn. They are kept in one list, so views of views do not nest."""
 
     def __init__(self, view: RowMap, of: RowMap) -> None:
-        self._maps: list[RowMap] = [
-            one
-            for side in (view, of)
-            for one in (side._maps if type(side) is _Composed else [side])
-        ]
+        self._maps: list[RowMap] = []
+        for side in (view, of):
+            self._maps += side._maps if type(side) is _Composed else [side]
         self.depth = max(one.depth for one in self._maps) + 1
         self.steps = view.steps + of.steps
 
@@ -135,7 +133,7 @@ class _Joined:
 
 
 def compose(view: RowMap, of: RowMap) -> RowMap:
-    """The map of a view whose row numbers are those of another view."""
+    """The map that applies `view` and then `of`, for a view of a view."""
     if isinstance(view, Runs) and isinstance(of, Runs):
         return runs_of(of, view)
     listed = isinstance(view, Listed) or isinstance(of, Listed)
@@ -143,7 +141,7 @@ def compose(view: RowMap, of: RowMap) -> RowMap:
 
 
 def runs_of(rows: RowMap, view: Runs) -> Runs:
-    """What a view of `rows` maps to, as stretches of consecutive rows."""
+    """The source rows of a view of `rows`, as runs of consecutive rows."""
     if isinstance(rows, Runs):
         firsts, lengths = view.cut(rows.starts)
         return Runs(rows(firsts), lengths)
@@ -159,7 +157,7 @@ def _concat_runs(runs: Sequence[Runs], shifts: Sequence[int]) -> Runs:
 
 
 def is_scattered(rows: RowMap) -> bool:
-    """Whether neighbours in the view mostly lie far apart in the source, going by a sample."""
+    """Whether adjacent rows of the view are mostly far apart in the source, based on a sample."""
     if len(rows) < 2:
         return False
     index = np.arange(_SCATTER_SAMPLES, dtype=np.int64) * max(
@@ -170,9 +168,9 @@ def is_scattered(rows: RowMap) -> bool:
 
 
 def share_in_runs(rows: RowMap, length: int) -> float:
-    """An estimate, on the high side, of the share of rows that lie among `length` consecutive ones.
+    """Estimate the fraction of rows that are in runs of at least `length` consecutive rows.
 
-    Such a row has half as many consecutive rows before it or after it.
+    It counts rows with `length // 2` consecutive rows before or after them, so it errs high.
     """
     half, last = min(length // 2, len(rows)), len(rows) - 1
     index = np.random.default_rng(0).integers(0, len(rows), _RUN_SAMPLES)
@@ -183,7 +181,7 @@ def share_in_runs(rows: RowMap, length: int) -> float:
 
 
 def join(maps: Sequence[RowMap], shifts: Sequence[int]) -> RowMap:
-    """The maps one after another, each one's results shifted."""
+    """Concatenate the maps, adding shifts[i] to the results of maps[i]."""
     runs = [one for one in maps if isinstance(one, Runs)]
     if len(runs) == len(maps):
         return _concat_runs(runs, shifts)

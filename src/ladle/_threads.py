@@ -1,7 +1,7 @@
-"""ladle's one thread pool.
+"""The thread pool class that all of ladle uses.
 
-concurrent.futures does not suit: it joins its threads at exit, so a stuck read would block Ctrl-C,
-and its futures take far more Python time, which the training loop has to share.
+concurrent.futures is avoided: it joins its threads at exit, so a stuck read would block Ctrl-C,
+and its futures take far more Python time, which they take from the training loop.
 """
 
 import atexit
@@ -21,10 +21,10 @@ T = TypeVar("T")
 
 
 class Future(Generic[T]):
-    """Any number of threads may wait for one."""
+    """The result of a task. Any number of threads may wait for it."""
 
     def __init__(self, function: Callable[..., T], arguments: Sequence[Any]) -> None:
-        self._call = [(function, arguments)]  # whichever of run and cancel pops it goes ahead
+        self._call = [(function, arguments)]  # popped atomically, by either run or cancel
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
         self._error: BaseException | None = None
@@ -61,7 +61,7 @@ class Future(Generic[T]):
 
 
 class ThreadPool:
-    """Daemon threads that start on demand. Without `keep_alive`, they end as soon as they idle."""
+    """Daemon threads that start on demand. Without `keep_alive`, they exit when they are idle."""
 
     def __init__(self, size: int, name: str = "ladle", keep_alive: bool = False) -> None:
         self._size, self._name, self._keep_alive = size, name, keep_alive
@@ -121,7 +121,7 @@ class ThreadPool:
 
 
 def parallel_map(function: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
-    """The results in order. The first error is raised, and cancels what has not started."""
+    """Return the results in order. The first error is raised, and cancels the queued tasks."""
     if min(len(items), threads) < 2:
         return list(map(function, items))
     pool = ThreadPool(threads, keep_alive=True)

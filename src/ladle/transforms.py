@@ -1,4 +1,4 @@
-"""Built-in transforms. Most fuse into the copy, at the start of a loader's list."""
+"""Built-in transforms. At the start of a loader's list, most are fused into the read."""
 
 from ladle._transforms.geometry import RandomCrop, RandomFlip
 from ladle._transforms.sequences import Prepend, TrimPadding

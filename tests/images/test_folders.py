@@ -44,7 +44,7 @@ def test_a_class_is_a_folder_and_clutter_is_left_out(tmp_path):
     )
     assert_same(ds.select_files(lambda path: "dog" in path.parent.name)[:], ds[3:])
     put(tmp_path, "loose.png")
-    with pytest.warns(UserWarning, match=r"in no class's folder.*loose\.png"):
+    with pytest.warns(UserWarning, match=r"outside the class folders.*loose\.png"):
         assert len(ladle.open_images(tmp_path)) == 4
 
 
@@ -154,7 +154,7 @@ def test_classes_make_splits_agree(splits):
     val = ladle.open_images(splits[1], classes=train.classes)
     assert ladle.concat([train, val])[:]["label"].tolist() == [0, 1, 2, 0, 2]
     assert ladle.concat([train, val]).classes == val.classes == ["a", "b", "c"]
-    with pytest.raises(ladle.DataError, match="outside classes=: 'b'"):
+    with pytest.raises(ladle.DataError, match="not listed in classes=: 'b'"):
         ladle.open_images(splits[0], classes=["c", "a"])
     with pytest.raises(ladle.DataError, match="numbers the classes otherwise"):
         ladle.concat([train, ladle.open_images(splits[1])])

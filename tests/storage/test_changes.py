@@ -128,7 +128,7 @@ def test_new_permissions_and_links_are_no_change(tmp_path):
 
 @pytest.mark.parametrize("cut", [4, 3000, 9000])
 def test_zeros_past_a_cut_are_never_served(tmp_path, cut):
-    """The rest of the page at a cut reads as zeros without a signal, and between sweeps."""
+    """The rest of the page at a cut reads as zeros without a signal, between change checks."""
     write_shards(tmp_path, [5000] * 300)
     ds = ladle.open(tmp_path)
     ds[::5000]

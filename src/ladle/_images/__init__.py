@@ -1,1 +1,1 @@
-"""Folders of image files, a class a folder."""
+"""Image files, with one folder per class."""

@@ -12,7 +12,7 @@ from ladle._native import locate
 
 
 class ImageColumn(Column):
-    traits = Traits(is_slow=True)  # each read opens its files anew, so there is nothing to check
+    traits = Traits(is_slow=True)  # each read reopens its files, so changes need no check
 
     def __init__(self, paths: Paths, size: Size | None) -> None:
         self._paths, self._size, self.length = paths, size, len(paths)
@@ -24,7 +24,7 @@ class ImageColumn(Column):
             pixels = decode(self._paths[row], self._size)
             if pixels.shape != image.shape:
                 raise DataError(
-                    f"{self._paths[row]} has the height and width {pixels.shape[1:]}, but "
+                    f"{self._paths[row]} has height and width {pixels.shape[1:]}, but "
                     f"{self._paths[0]} has {image.shape[1:]}. Pass size= to open_images."
                 )
             image[:] = pixels

@@ -1,4 +1,4 @@
-"""From an image file to RGB pixels, as a person would see them."""
+"""Decodes an image file to RGB, applying its EXIF rotation and showing transparency as white."""
 
 import errno
 
@@ -11,10 +11,10 @@ with needs_extra("images", "ladle.open_images"):
     import cykooz_resizer as resizing
     from PIL import Image, ImageOps, UnidentifiedImageError
 
-# Left to itself Pillow tries every format it knows, and runs Ghostscript for one of them.
+# By default Pillow tries every format it knows, and runs Ghostscript for one of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
-MAX_PIXELS = 178_956_970  # where Pillow itself refuses, unless a program has lifted its limit
-_ORIENTATION, _SWAPS_SIDES = 0x0112, (5, 6, 7, 8)
+MAX_PIXELS = 178_956_970  # Pillow's default limit, enforced here since a program may disable it
+_ORIENTATION, _SWAPS_SIDES = 0x0112, (5, 6, 7, 8)  # the EXIF tag, and its values that rotate by 90°
 
 Size = tuple[int, int]  # height, width
 
@@ -26,7 +26,7 @@ def decode(path: str, size: Size | None) -> Array:
     except Exception as error:  # what a decoder raises for a damaged file is not specified
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             raise
-        raise DataError(f"{path} {_fault(error)}") from None
+        raise DataError(f"{path} {_describe_failure(error)}") from None
     pixels = image.tobytes("raw", "RGBX")  # Pillow's own layout, so a plain copy
     height, width = size or (image.height, image.width)
     if (width, height) != image.size:
@@ -40,7 +40,7 @@ def _load(path: str, size: Size | None) -> Image.Image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if size and image.format in ("JPEG", "MPO"):
-            # A JPEG at least twice the size that is wanted can be decoded at a fraction of it.
+            # A JPEG of at least twice the target size decodes faster at a reduced scale.
             is_swapped = image.getexif().get(_ORIENTATION) in _SWAPS_SIDES
             image.draft(None, size if is_swapped else size[::-1])
         image.load()
@@ -52,7 +52,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
-            raise ValueError("its values are floats or 32-bit integers, which have no set range")
+            raise ValueError("its values are floats or 32-bit integers, which have no fixed range")
         image = Image.fromarray((values >> 8).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
@@ -61,8 +61,8 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _resized(pixels: bytes, before: tuple[int, int], after: tuple[int, int]) -> bytes:
-    """Pillow's antialiased bilinear filter to within a level, several times faster."""
-    # Bytes rather than resize_pil, which reads Pillow's private structures.
+    """Matches Pillow's antialiased bilinear resize to within 1/255, and is several times faster."""
+    # Pillow's resize takes nearly as long as decoding. resize_pil reads Pillow's private structs.
     source = resizing.ImageData(*before, resizing.PixelType.U8x4, pixels)
     target = resizing.ImageData(*after, resizing.PixelType.U8x4)
     bilinear = resizing.ResizeAlg.convolution(resizing.FilterType.bilinear)
@@ -75,6 +75,6 @@ def _describe_failure(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         return "has vanished, or is a broken link. Put it back, or open the folder again."
     if isinstance(error, Image.DecompressionBombError):
-        return f"is too large: it claims over {MAX_PIXELS:,} pixels. Shrink it, or remove it."
+        return f"is too large: it declares over {MAX_PIXELS:,} pixels. Shrink it, or remove it."
     cause = "it is in no known format" if isinstance(error, UnidentifiedImageError) else error
     return f"cannot be read as an image: {cause!s:.200}. Copy or convert it again, or remove it."

@@ -1,5 +1,6 @@
 """ladle.open_images: finds the classes and their files."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ _SUFFIXES = tuple(
     f".{suffix}"
     for suffix in "jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm pnm avif jp2".split()  # noqa: SIM905
 )
-# Images that users would expect to be served, and must not go missing in silence.
+# Image formats that cannot be decoded. They raise an error rather than being skipped silently.
 _UNREADABLE = (".heic", ".heif", ".jxl")
 
 
@@ -32,16 +33,22 @@ def open_images(
     *,
     classes: Any = None,
 ) -> Dataset:
-    """Open a folder that has a folder of images for each class.
+    """Open a folder with one subfolder of images per class, like torchvision's `ImageFolder`.
 
-    The fields are "image", uint8 RGB with the channels first, and "label", which is int64 and
-    numbers `ds.classes`.
+    The fields are "image" (uint8 RGB, channels first) and "label" (int64, indexing `ds.classes`).
+
+    >>> import os, PIL.Image
+    >>> os.makedirs("train/cat")
+    >>> PIL.Image.new("RGB", (640, 480)).save("train/cat/1.jpg")
+    >>> ds = ladle.open_images("train", size=224)
+    >>> ds[0]["image"].shape, ds.classes
+    ((3, 224, 224), ['cat'])
 
     Args:
-        size: The (height, width), or the side of a square, that each image is stretched to.
-            Without it, all must be the size of the first.
-        classes: Another split's `ds.classes`, or a `Vocab`, so that labels agree. By default,
-            the folders' names in sorted order.
+        size: The (height, width), or the side of a square, to resize each image to. The aspect
+            ratio is not kept. Without it, all images must have the same size.
+        classes: Another split's `ds.classes`, or a `Vocab`, so that labels match across splits.
+            Defaults to the sorted folder names.
     """
     from ladle._images.column import ImageColumn, LabelColumn  # imports Pillow
 
@@ -50,11 +57,9 @@ def open_images(
     given = None if classes is None or is_vocab else _checked_classes(classes)
     root = absolute(folder)
     names = _class_folders(root)
-    paths, counts = Paths(root), []
+    paths, counts, suffixes = Paths(root), [], _SUFFIXES + _UNREADABLE
     for name in names:
-        found = walk(
-            LocalFileSystem(), os.path.join(root, name), _SUFFIXES + _UNREADABLE, arrays=False
-        )
+        found = walk(LocalFileSystem(), os.path.join(root, name), suffixes, arrays=False)
         files = sorted(found, key=natural_key)
         if unreadable := [file for file in files if file.lower().endswith(_UNREADABLE)]:
             raise DataError(f"{unreadable[0]} is in a format that ladle cannot read. Convert it.")
@@ -63,21 +68,19 @@ def open_images(
     if not paths:
         raise DataError(
             f"{root} has no folder with images in it. Put each class's images in a folder of its "
-            "own, such as cat/1.jpg, and open the folder above those."
+            "own, such as train/cat/1.jpg, and open the parent folder (train)."
         )
     if is_vocab:
         ids = classes.encode(names, unknown=-1).tolist()
         given = {label: name for label, name in zip(ids, names, strict=True) if label >= 0}
-        # Not the inverse of `given`: an existing hash may give two names one id.
+        # Not the inverse of `given`: an existing Redis hash may map two names to one id.
         label_of = {name: label for label, name in zip(ids, names, strict=True) if label >= 0}
     else:
         given = names if given is None else given
         label_of = {name: label for label, name in by_label(given).items()}
-    if unknown := [
-        n for n, count in zip(names, counts, strict=True) if count and n not in label_of
-    ]:
+    if unknown := [name for name in itertools.compress(names, counts) if name not in label_of]:
         raise DataError(
-            f"{root} has {count_text(len(unknown), 'folder')} outside classes=: "
+            f"{root} has {count_text(len(unknown), 'folder')} not listed in classes=: "
             f"{list_text(map(repr, unknown))}. Add each to the classes, or rename or move it."
         )
     labels = np.array([label_of.get(name, -1) for name in names], np.int64)
@@ -92,14 +95,13 @@ def _checked_classes(classes: Any) -> Classes:
     elif isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str):
         checked = classes.tolist() if isinstance(classes, np.ndarray) else list(classes)
     else:
-        raise TypeError(
-            f"classes must be a list of names or a Vocab, not {type(classes).__name__}."
-        )
+        kind = type(classes).__name__
+        raise TypeError(f"classes must be a list of names or a Vocab, not {kind}.")
     names = by_label(checked).values()
     if not all(isinstance(name, str) for name in names):
         raise TypeError("classes must hold the names of folders, as strings.")
     if len(set(names)) < len(names):
-        raise ValueError("classes names a class twice.")
+        raise ValueError("classes contains the same name twice.")
     return checked
 
 
@@ -110,8 +112,8 @@ def _class_folders(root: str) -> list[str]:
     loose = [n for n, one in entries.items() if n.lower().endswith(_SUFFIXES) and not one.is_folder]
     if names and loose:
         warnings.warn(
-            f"{root} has {count_text(len(loose), 'image')} in no class's folder, which will not "
-            f"be served: {list_text(loose, 3)}.",
+            f"{root} has {count_text(len(loose), 'image')} outside the class folders, which will "
+            f"be skipped: {list_text(loose, 3)}.",
             stacklevel=3,
         )
     return names

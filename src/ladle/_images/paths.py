@@ -1,4 +1,4 @@
-"""Many paths in two objects, which forked workers share and never touch."""
+"""A list of paths in two buffers, so that refcounts cause no copy-on-write in forked workers."""
 
 import os
 from array import array
@@ -13,7 +13,7 @@ class Paths(Sequence[str]):
         self._ends = array("q", [0])
 
     def extend(self, paths: Iterable[str]) -> None:
-        """They must lie in the folder."""
+        """Each path must be inside the folder."""
         for path in paths:
             self._names += os.fsencode(path[len(self._folder) :])
             self._ends.append(len(self._names))

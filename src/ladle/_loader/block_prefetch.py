@@ -1,4 +1,4 @@
-"""Under the block shuffle, prefetches each window's blocks while the one before it is read."""
+"""For the block shuffle: prefetches the next window's blocks while the current one is read."""
 
 import math
 import threading
@@ -22,9 +22,9 @@ from ladle._storage.reader import Ranges, Reader
 from ladle._threads import GRACE_SECONDS, Future, ThreadPool
 
 _SLICES = 8  # a window is prefetched in this many parts
-_PACE = 2  # slices of the next window per slice of this one, so that it is there in time
-_SKIP_BYTES = 2**28  # assumed to be in memory, once a window was found to be
-_MAX_WASTE_BYTES = 2**16  # read for other machines, per row that this one needs
+_PACE = 2  # slices of the next window per slice of this one, so that it is ready in time
+_SKIP_BYTES = 2**28  # after a window is found in memory, this much more is assumed to be too
+_MAX_WASTE_BYTES = 2**16  # of other machines' rows, read per row that this machine needs
 
 
 class PrefetchPlan(NamedTuple):
@@ -34,7 +34,7 @@ class PrefetchPlan(NamedTuple):
     lanes: int
     period: int
     row_bytes: int
-    stride: int  # positions between two looks at the order
+    stride: int  # number of positions between two lookups of the current windows
     releases: bool  # whether to evict finished windows, since the data does not fit in memory
     groups: int  # batch groups that may be in flight
     is_complete: bool  # whether it covers every source of a mixture
@@ -45,11 +45,9 @@ class PrefetchPlan(NamedTuple):
     ) -> "PrefetchPlan | None":
         """None if this machine needs too little of each block, or has no room for the windows."""
         rows, size, row_bytes = schedule.usual_rows, schedule.size, dataset._row_bytes()
-        period, machine_rows = (
-            math.gcd(size, order.lanes),
-            min(rows * _platform.local_ranks(), size),
-        )
-        share = min(machine_rows / period, 1)  # of the blocks
+        period = math.gcd(size, order.lanes)
+        machine_rows = min(rows * _platform.local_ranks(), size)
+        share = min(machine_rows / period, 1)  # the fraction of blocks that this machine needs
         if (share * size / machine_rows - 1) * row_bytes > _MAX_WASTE_BYTES:
             return None
         spans, memory = order.windows(0, 0), _platform.available_memory()
@@ -57,7 +55,7 @@ class PrefetchPlan(NamedTuple):
         needed, window = two_windows * row_bytes * share, max(one.blocks.window for one in spans)
         if needed <= memory:
             counts = [one.share for one in spans]
-            # A source gets through its window only as fast as its share of the positions.
+            # A source advances through its window in proportion to its share of the positions.
             stride = max(window * schedule.length // max(counts) // _SLICES, 1)
             releases = not _platform.fits_in_page_cache(len(dataset) * row_bytes)
             lanes, is_complete = (schedule.own_first, rows, period), sum(counts) == schedule.length
@@ -78,26 +76,24 @@ class _Window:
     number: int
     is_skipped: bool
     is_cold: bool | None = None  # judged by its first slice, which is a fair sample
-    slices: list[Future[None]] = field(default_factory=list)  # that have been submitted
+    slices: list[Future[None]] = field(default_factory=list)  # those submitted so far
 
 
 @dataclass
 class _SourceState:
-    """A source's windows are keyed by (cycle, number)."""
-
-    oldest: tuple[int, int]  # that is still in use
+    oldest: tuple[int, int]  # the oldest key still in use. Keys are (cycle, window number).
     windows: dict[tuple[int, int], _Window] = field(default_factory=dict)
     skip_bytes: int = 0
 
 
 class BlockPrefetcher:
-    """For one pass in one process. Its worker threads share it."""
+    """Serves one pass in one process, and is shared by that process's worker threads."""
 
     def __init__(self, plan: PrefetchPlan, order: Order, dataset: Dataset) -> None:
         self._plan, self._order, self._dataset = plan, order, dataset
         self._pool, self._lock = ThreadPool(1, "ladle-prefetch"), threading.Lock()
         self._sources: dict[int, _SourceState] = {}
-        self._settled = range(0), False  # positions that need no more work, and their answer
+        self._settled = range(0), False  # positions already handled, and what `advance` returned
 
     def advance(self, first: int, last: int) -> bool:
         """Prefetch the windows of these positions, and start on the next in the background.
@@ -109,7 +105,7 @@ class BlockPrefetcher:
             return is_prefetched
         plan = self._plan
         positions = range(first, last - last % plan.stride + plan.stride)
-        oldest = max(first - plan.groups * (last + 1 - first), 0)  # that other workers may need
+        oldest = max(first - plan.groups * (last + 1 - first), 0)  # others may still read it
         with self._lock:
             for span in self._order.windows(oldest, oldest):
                 self._release_before(span)
@@ -142,7 +138,7 @@ class BlockPrefetcher:
 
     def _submit(self, span: WindowSpan, number: int, slices: int) -> _Window:
         key, source = (span.cycle, number), self._sources[span.source]
-        if key < source.oldest:  # a slow worker asks for it
+        if key < source.oldest:  # already released, but a slow worker still asks for it
             return _Window(span, number, True)
         if (window := source.windows.get(key)) is None:
             source.skip_bytes -= span.blocks.window * self._plan.row_bytes

@@ -1,6 +1,7 @@
 """Recycles batch memory, since fresh pages cost more than the copy that fills them."""
 
 import contextlib
+import functools
 import math
 import time
 import weakref
@@ -22,10 +23,10 @@ def _ordinary_memory(size: int) -> Array:
 
 
 class BufferPool:
-    """Allocates like np.empty. Memory comes back only when nothing can reach it any more.
+    """Allocates like np.empty. A block is reused only when nothing refers to it any more.
 
     It keeps spare blocks of up to `spare_bytes` in all, or twice the largest block if that is more.
-    Blocks come back wherever their last reference dies, so nothing here takes a lock.
+    A block is returned by whichever code drops its last reference, so taking a lock could deadlock.
     """
 
     def __init__(self, spare_bytes: int, obtain: Callable[[int], Array] = _ordinary_memory) -> None:
@@ -34,7 +35,7 @@ class BufferPool:
         self._free_bytes = 0
         self._last_used: dict[int, float] = {}
         self._lent: dict[int, tuple[weakref.ref[Array], Array]] = {}
-        self._take_back = _returner(weakref.ref(self))
+        self._take_back = functools.partial(_take_back, weakref.ref(self))
         reset_in_child(self, BufferPool._forget)  # pinned blocks are shared with the parent
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -73,7 +74,7 @@ class BufferPool:
             self._trim()
 
     def _trim(self) -> None:
-        """Drops the sizes that were used longest ago."""
+        """Frees blocks of the least recently used sizes first."""
         for capacity in sorted(self._free.copy(), key=self._last_used.__getitem__):
             with contextlib.suppress(IndexError):
                 while self._free_bytes > self._spare_bytes:
@@ -87,13 +88,10 @@ class BufferPool:
 
 
 def _capacity(size: int) -> int:
-    grain = 1 << (size.bit_length() - 4)  # eight sizes to each doubling
+    grain = 1 << (size.bit_length() - 4)  # eight size classes per power of two
     return -(-size // grain) * grain
 
 
-def _returner(pool_ref: "weakref.ref[BufferPool]") -> Callable[[object], None]:
-    def take_back(watch: object) -> None:  # it must not keep the pool alive
-        if (pool := pool_ref()) is not None:
-            pool._keep(pool._lent.pop(id(watch))[1])
-
-    return take_back
+def _take_back(pool_ref: "weakref.ref[BufferPool]", watch: object) -> None:
+    if (pool := pool_ref()) is not None:  # weak, so that a batch does not keep the pool alive
+        pool._keep(pool._lent.pop(id(watch))[1])

@@ -1,4 +1,4 @@
-"""Where a loader stands: its epoch, how far that has got, and whether it is being replayed."""
+"""Tracks a loader's epoch and position, and warns when an epoch is replayed by mistake."""
 
 import warnings
 from collections.abc import Callable
@@ -8,12 +8,13 @@ from typing import Any
 from ladle._errors import count_text
 from ladle._order.schedule import START, Position, Schedule
 
-_MAX_PEEKS = 2  # in a row, before they are taken for a training loop
+# A peek is a pass that delivers only one batch, as in next(iter(loader)).
+_MAX_PEEKS = 2  # more in a row than this look like a training loop
 
 
 @dataclass(slots=True)
 class Stats:
-    """The consumer's seconds in one pass: waiting for batches, and working between them."""
+    """The seconds that the training loop spent in one pass: waiting for batches, and working."""
 
     batches: int = 0
     waited: float = 0.0
@@ -31,7 +32,7 @@ class Stats:
 
 
 class Pass:
-    """One run through an epoch. `step` is the next to be delivered."""
+    """One iteration over an epoch. `step` is the next to be delivered."""
 
     def __init__(self, epoch: int, start: Position, schedule: Schedule) -> None:
         self.epoch, self.start, self.schedule = epoch, start, schedule
@@ -39,7 +40,7 @@ class Pass:
         self.stats = Stats()
         self.is_open = True  # whether it may deliver more
         self.interrupted: Pass | None = None  # the open pass before it, while this may be a peek
-        self.replay_warning = ""  # for when it turns out to be more than a peek
+        self.replay_warning = ""  # issued if this turns out to be more than a peek
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"is_open": False, "interrupted": None}
@@ -56,7 +57,7 @@ class Pass:
 
 
 class Cursor:
-    """The position is that of the pass that last delivered, unless it was a peek that has ended."""
+    """Follows the pass that last delivered. After a peek, it returns to the interrupted pass."""
 
     def __init__(self, length: int, is_random: bool) -> None:
         self._length = length
@@ -64,13 +65,12 @@ class Cursor:
         self.epoch = 0
         self.stats = Stats()
         self._latest: Pass | None = None  # since the epoch was last set or loaded
-        # These two last until a pass begins, even if one that is under way delivers meanwhile.
+        # These two are kept until the next pass begins, even if a running pass delivers meanwhile.
         self._next_epoch: int | None = None
         self._loaded: tuple[int, Position] | None = None
         self._epoch_was_set = False
         self._peeks, self._has_warned_of_peeks = 0, False
-        self._indexed = 0
-        self._last_indexed = -1
+        self._indexed, self._last_indexed = 0, -1
 
     @property
     def position(self) -> Position:
@@ -137,27 +137,23 @@ class Cursor:
             self._has_warned_of_peeks = True
             warnings.warn(
                 "Each next(iter(loader)) starts a new pass, and so replays the same first batch. "
-                "To go on, keep one iterator: batches = iter(loader), then next(batches). To get "
+                "To advance, keep one iterator: batches = iter(loader), then next(batches). To get "
                 "that batch on purpose, use loader[0], or call loader.set_epoch(e) first.",
                 stacklevel=4,
             )
 
     def note_indexed(self, step: int, steps: int) -> None:
-        """Looking at a batch again is fine. Going through the whole epoch again is a mistake."""
+        """Warns if indexing repeats a whole epoch. Repeating a single batch is fine."""
         if step == self._last_indexed:
             return
         sweeping = (self._last_indexed, step) == (0, 1)
         self._indexed, self._last_indexed = self._indexed + 1, step
         if self._indexed >= (steps + 2 if sweeping else 2 * steps):
-            self._warn(
-                f"Indexing has gone over epoch {self.epoch} before, and replays the same order "
-                "and randomness",
-                stacklevel=5,
-            )
+            what = f"Indexing has gone over epoch {self.epoch} before"
+            self._warn(f"{what}, and replays the same order and randomness", stacklevel=5)
 
     def _warn(self, what: str, stacklevel: int) -> None:
         if self._may_warn:
             self._may_warn = False
-            warnings.warn(
-                f"{what}. Call loader.set_epoch(e) before each epoch.", stacklevel=stacklevel
-            )
+            message = f"{what}. Call loader.set_epoch(e) before each epoch."
+            warnings.warn(message, stacklevel=stacklevel)

@@ -29,13 +29,13 @@ class BatchGroup(NamedTuple):
 
     batches: Sequence[Batch]
     error: Exception | None = None
-    compute_seconds: float = 0.0  # apart from copying, whose cost follows from the size
-    nbytes: int = 0  # if the size does not follow from the fields
-    draws: Sequence[Counts] = ()  # for each batch, the random transforms that it has been through
+    compute_seconds: float = 0.0  # excludes copying, whose cost can be estimated from the size
+    nbytes: int = 0  # measured only if the fields do not determine the size
+    draws: Sequence[Counts] = ()  # per batch, the uses of random transforms so far
 
 
 class PassConfig(NamedTuple):
-    """What differs from pass to pass. It is plain data, which is sent to worker processes."""
+    """The settings of one pass. They are plain data, since they are sent to worker processes."""
 
     order: OrderConfig
     epoch: int
@@ -46,7 +46,7 @@ class PassConfig(NamedTuple):
 
 
 class Fetcher:
-    """Makes the batches of one pass in one process. They are a pure function of the step."""
+    """Produces the batches of one pass in one process. Each is a pure function of its step."""
 
     def __init__(
         self, data: Loadable, pipeline: Pipeline, allocate: Allocate, config: PassConfig
@@ -111,8 +111,8 @@ class Fetcher:
         return (read(part.pop("rows"), part) for part in _split(keys | {"rows": rows}, ends))
 
 
-def _reader_without_read_ahead(self: FileSet) -> Reader:
-    return self.reader().without_read_ahead()
+def _reader_without_read_ahead(files: FileSet) -> Reader:
+    return files.reader().without_read_ahead()
 
 
 def batch_bytes(pipeline: Pipeline, rows: int) -> int:
@@ -128,7 +128,7 @@ def group_bytes(pipeline: Pipeline, rows: int) -> int:
 def _split(rows: Batch, ends: Sequence[int]) -> list[Batch]:
     if len(ends) == 1:
         return [rows]
-    if isinstance(ends, range):  # equal parts, which NumPy splits with no Python per part
+    if isinstance(ends, range):  # equal parts, which NumPy can split without a Python loop
         cut = [values.reshape(len(ends), ends.step, *values.shape[1:]) for values in rows.values()]
         return [dict(zip(rows, batch, strict=False)) for batch in zip(*cut, strict=False)]
     parts = map(slice, [0, *ends], ends)

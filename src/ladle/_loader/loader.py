@@ -1,4 +1,4 @@
-"""The Loader: its arguments, and what it offers."""
+"""The public Loader class."""
 
 import copy
 import uuid
@@ -31,7 +31,7 @@ from ladle._transforms.pipeline import Pipeline, Transform
 
 
 class Sampler(NamedTuple):
-    """Where Lightning, and loops written for DistributedSampler, look for set_epoch."""
+    """Provides `loader.sampler.set_epoch`."""
 
     set_epoch: Callable[[int], None]
 
@@ -39,27 +39,30 @@ class Sampler(NamedTuple):
 class Loader:
     """Batches of a dataset, as dicts of NumPy arrays: iterate for an epoch, or index by step.
 
-    Besides the fields, a batch has `_index`, `_weight` and `_seed`, with one entry a row.
+    Besides the fields, a batch has `_index`, `_weight` and `_seed`, with one entry per row.
+
+    >>> [batch["data"] for batch in ladle.Loader(ladle.open(np.arange(6)), batch_size=4)]
+    [array([0, 1, 2, 3]), array([4, 5])]
 
     Args:
         dataset: From `ladle.open`, `ladle.open_images`, `ladle.wrap` or `ladle.mix`.
-        batch_size: Rows a rank.
-        global_batch_size: Rows over all ranks, instead. It need not divide evenly.
-        shuffle: True gives each epoch a uniformly random order of its own. "block" gives one with
-            long reads, for data beyond RAM.
-        block_size: Under "block", the rows that are read together. By default up to 1 MiB.
-        window_size: Under "block", the rows that are mixed together. By default 256 blocks or more.
-        bucket_by: A field of lengths, or of unequal rows. Each batch has rows of similar length.
-        seed: Decides the order and `_seed`. It must be the same on every rank.
-        last_batch: What becomes of a short last batch: "keep", "pad" with filler rows, "merge"
-            with the batch before, or "drop".
-        rank: By default from the process group, else from RANK, else 0.
-        world_size: Likewise, with WORLD_SIZE. Pass 1 to get all rows here.
-        accumulate: Batches an optimiser step. It only changes `_weight`.
-        transform: A function, or a list of them, from a dict of arrays to another.
-        workers: How many fetch at once; 0 fetches inline. It never changes a batch.
-        executor: What they fetch on: "thread", "process" or a `concurrent.futures.Executor`. By
-            default processes for a wrapped dataset, and threads for any other.
+        batch_size: Number of rows per rank.
+        global_batch_size: Number of rows over all ranks, instead. It need not divide evenly.
+        shuffle: True gives each epoch a new, uniformly random order. "block" shuffles so that
+            reads are long and sequential, for data that is larger than RAM.
+        block_size: With "block", the number of rows read together. Defaults to at most 1 MiB.
+        window_size: With "block", the number of rows mixed together. Defaults to 256+ blocks.
+        bucket_by: A field of lengths, or a variable-length field. Batches rows of similar length.
+        seed: Determines the order and `_seed`. It must be the same on every rank.
+        last_batch: What to do with a short last batch: "keep" it, "pad" it with filler rows,
+            "merge" it with the previous batch, or "drop" it.
+        rank: Defaults to the process group's, then to RANK, then to 0.
+        world_size: Defaults likewise, using WORLD_SIZE. Pass 1 to get all rows in this process.
+        accumulate: Number of batches per optimiser step. It only changes `_weight`.
+        transform: A function from a dict of arrays to another, or a list of such functions.
+        workers: Number of workers. 0 fetches on the calling thread. It never changes a batch.
+        executor: Where workers run: "thread", "process" or a `concurrent.futures.Executor`.
+            Defaults to processes for a wrapped dataset, and to threads otherwise.
     """
 
     __module__ = "ladle"
@@ -89,13 +92,11 @@ class Loader:
         self._data, self._dataset = dataset, _checked_dataset(dataset)
         self._is_global = global_batch_size is not None
         if self._is_global == (batch_size is not None):
-            raise ValueError("Give either batch_size (rows a rank) or global_batch_size.")
+            raise ValueError("Give either batch_size (rows per rank) or global_batch_size.")
         self._size_name = "global_batch_size" if self._is_global else "batch_size"
-        self._size = checked_int(
-            self._size_name, global_batch_size if self._is_global else batch_size, 1
-        )
-        sizes = block_size, window_size
-        self._ordering = Ordering(dataset, shuffle, seed, sizes, bucket_by)
+        size = global_batch_size if self._is_global else batch_size
+        self._size = checked_int(self._size_name, size, 1)
+        self._ordering = Ordering(dataset, shuffle, seed, (block_size, window_size), bucket_by)
         self._last_batch = checked_choice("last_batch", last_batch, get_args(LastBatch))
         self._rank = None if rank is None else checked_int("rank", rank, 0)
         self._world_size = None if world_size is None else checked_int("world_size", world_size, 1)
@@ -120,52 +121,74 @@ class Loader:
 
     @property
     def dataset(self) -> Dataset | Mixture:
+        """The dataset or mixture that the loader was given.
+
+        >>> len(ladle.Loader(ladle.open(np.arange(6)), 2).dataset)
+        6
+        """
         return self._data
 
     @property
     def epoch(self) -> int:
-        """The epoch of the pass that last delivered, or the one that was set or loaded since."""
+        """The epoch of the latest batch, unless another has been set or loaded since.
+
+        >>> loader = ladle.Loader(ladle.open(np.arange(6)), 3)
+        >>> [loader.epoch for _ in range(2) for batch in loader]
+        [0, 0, 1, 1]
+        """
         return self._cursor.epoch
 
     @property
     def step(self) -> int:
-        """How many of this epoch's steps have been delivered, counting those before a resume."""
+        """The number of batches delivered in this epoch, including those before a resume.
+
+        >>> loader = ladle.Loader(ladle.open(np.arange(6)), 2)
+        >>> [loader.step for batch in loader]
+        [1, 2, 3]
+        """
         return self._schedule(self._cursor.position).first_step
 
     @property
     def stats(self) -> Stats:
-        """The latest pass: `.batches`, and the seconds the consumer `.waited` and `.worked`."""
+        """The latest pass's `.batches`, and the seconds that your loop `.waited` and `.worked`.
+
+        >>> ladle.Loader(ladle.open(np.arange(6)), 2).stats
+        Stats(batches=0, waited=0.0, worked=0.0)
+        """
         return self._cursor.stats
 
     @property
     def sampler(self) -> Sampler:
+        """Offers only `set_epoch`, for Lightning and for loops written for DistributedSampler.
+
+        >>> ladle.Loader(ladle.open(np.arange(6)), 2).sampler.set_epoch(3)
+        """
         return Sampler(self.set_epoch)
 
     def __len__(self) -> int:
         return self._schedule().steps
 
     def __repr__(self) -> str:
-        schedule, length, (order, seed, _) = (
-            self._schedule(),
-            len(self._data),
-            self._ordering.config,
-        )
+        steps, rows = count_text(len(self), "step"), count_text(len(self._data), "row")
+        order, seed, _ = self._ordering.config
         shuffle = order if isinstance(order, bool) else "block"
         rank, world_size = find_ranks(self._rank, self._world_size)
         return (
-            f"<{type(self).__module__}.{type(self).__name__}: {count_text(schedule.steps, 'step')} "
-            f"over {count_text(length, 'row')}, {self._size_name}={self._size}, "
-            f"shuffle={shuffle!r}, seed={seed}, last_batch={self._last_batch!r}, "
-            f"workers={self._worker_config.workers}; rank {rank} of {world_size}, "
-            f"epoch {self.epoch}, step {self.step}>"
+            f"<{type(self).__module__}.{type(self).__name__}: {steps} over {rows}, "
+            f"{self._size_name}={self._size}, shuffle={shuffle!r}, seed={seed}, "
+            f"last_batch={self._last_batch!r}, workers={self._worker_config.workers}; "
+            f"rank {rank} of {world_size}, epoch {self.epoch}, step {self.step}>"
         )
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch: from its start, unless a state of it was just loaded."""
+        """Start the next pass at this epoch. A state just loaded for the same epoch still resumes.
+
+        >>> ladle.Loader(ladle.open(np.arange(6)), 2, shuffle=True).set_epoch(3)
+        """
         self._cursor.set_epoch(checked_int("epoch", epoch, 0))
 
     def __iter__(self) -> Iterator[Batch]:
-        # A generator, so that the epoch and the ranks are settled at the first next().
+        # A generator, so that the epoch and the ranks are looked up at the first next().
         asked = perf_counter()
         self._dataset._check_unchanged()
         cursor, converter = self._cursor, self._converter()
@@ -194,11 +217,15 @@ class Loader:
             cursor.end(run)
 
     def __getitem__(self, step: int) -> Batch:
-        """A batch of the current epoch."""
+        """Return a batch of the current epoch."""
         return self._batch(step, None)
 
     def batch(self, step: int, epoch: int | None = None) -> Batch:
-        """Any batch of any epoch, by default the current one. It never moves the loader."""
+        """Return any batch of any epoch (default: the current one), without advancing the loader.
+
+        >>> ladle.Loader(ladle.open(np.arange(6)), 2).batch(1, epoch=5)["data"]
+        array([2, 3])
+        """
         return self._batch(step, epoch)
 
     def _batch(self, step: int, epoch: int | None) -> Batch:
@@ -216,13 +243,20 @@ class Loader:
         return next(_delivered(group._replace(batches=converter.prepare(group.batches)), converter))
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader stands, after the batches delivered so far. The same on every rank."""
+        """Return the position after the batches delivered so far. It is the same on every rank.
+
+        >>> ladle.Loader(ladle.open(np.arange(6)), 2).state_dict()
+        {'version': 1, 'epoch': 0, 'rows': 0, ...}
+        """
         return self._ordering.state(self.epoch, self._cursor.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a state, saved with any world size or batch size.
+        """Resume the next pass from a state, which may have another world size or batch size.
 
-        Under `bucket_by`, the global batch size may change only between epochs.
+        With `bucket_by`, the global batch size may change only between epochs.
+
+        >>> loader = ladle.Loader(ladle.open(np.arange(6)), 2)
+        >>> loader.load_state_dict(loader.state_dict())
         """
         self._cursor.load(*self._ordering.load(state, lambda: self._schedule().size))
 
@@ -246,7 +280,7 @@ class Loader:
         return PassConfig(config, epoch, schedule, plan, uuid.uuid4().hex)
 
     def _spare_bytes(self) -> int:
-        """What a pass has in use at once, and an eighth for the rounding of its sizes."""
+        """The memory that a pass uses at once, plus an eighth because buffer sizes round up."""
         return self._worker_config.max_groups * group_bytes(self._pipeline, self._size) * 9 // 8
 
     def _converter(self) -> OutputConverter:
@@ -267,11 +301,11 @@ def _with_draws(batch: Batch, taken: draws.Counts) -> Batch:
 def _checked_dataset(dataset: Any) -> Dataset:
     if not isinstance(dataset, Loadable):
         raise TypeError(
-            f"Loader takes a ladle dataset, not {type(dataset).__name__}. ladle.wrap makes one of "
-            "anything with len() and [i]."
+            f"Loader takes a ladle dataset, not {type(dataset).__name__}. Use ladle.wrap on any "
+            "object with len() and [i]."
         )
     if not len(dataset):
-        raise ValueError("The dataset is empty: the view that made it kept no rows.")
+        raise ValueError("The dataset is empty: it is a view that selects no rows.")
     if taken := [name for name in dataset.fields if name in ROW_KEYS]:
         raise ValueError(
             f"The field {taken[0]!r} has the name of a key that the loader adds to each batch. "

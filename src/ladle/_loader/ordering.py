@@ -1,4 +1,4 @@
-"""The arguments that decide a loader's order, and what a resume may change about them."""
+"""Validates the arguments that determine a loader's order, and checks saved states against them."""
 
 import warnings
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class OrderConfig(NamedTuple):
             return order
 
         def lengths_of(index: Index) -> Array:
-            # These seeds are the same on all ranks, so that all sort a wrapped dataset alike.
+            # These seeds are the same on all ranks, so they sort a wrapped dataset identically.
             return np.asarray(data._dataset._read(index, [name], seeds=index)[name])
 
         key = derive_key(Purpose.BUCKETS, self.seed, epoch) if self.shuffle else None
@@ -49,11 +49,8 @@ class Ordering:
         self, data: Loadable, shuffle: Any, seed: Any, sizes: tuple[Any, Any], bucket_by: Any
     ) -> None:
         self._data = data
-        self._given = {
-            name: checked_int(name, size, 1)
-            for name, size in zip(BlockSizes._fields, sizes, strict=True)
-            if size is not None
-        }
+        named = zip(BlockSizes._fields, sizes, strict=True)
+        self._given = {name: checked_int(name, size, 1) for name, size in named if size is not None}
         self.is_sequential = False  # whether the order's blocks are contiguous in the files
         if isinstance(shuffle, str) and shuffle == "block":
             shuffle = self._block_sizes(data._dataset, data._longest_source)
@@ -66,7 +63,7 @@ class Ordering:
         field = None if bucket_by is None else _length_field(data._dataset, bucket_by)
         self.config = OrderConfig(shuffle, checked_seed(seed), field)
         self._fingerprint = self.config.fingerprint(data)
-        self._bucket_rows: int | None = None  # the global batch size that the position belongs to
+        self._bucket_rows: int | None = None  # the global batch size used up to the position
 
     def _block_sizes(self, dataset: Dataset, length: int) -> BlockSizes:
         given = map(self._given.get, BlockSizes._fields)
@@ -79,9 +76,8 @@ class Ordering:
         self.is_sequential = not is_scattered(dataset._rows)
         if not self.is_sequential and sizes.block_size > 1 and len(dataset) > sizes.window_size:
             warnings.warn(
-                'shuffle="block" cannot make long reads here: the rows of this view lie scattered '
-                'through its files, as after a split by row. Split with by="file", or select '
-                "slices.",
+                'shuffle="block" cannot read sequentially here: this view\'s rows are scattered '
+                'in its files, as after a split by row. Split with by="file", or select slices.',
                 stacklevel=5,
             )
         return sizes
@@ -89,20 +85,18 @@ class Ordering:
     def state(self, epoch: int, position: Position) -> dict[str, Any]:
         state = state_format.encode(self._fingerprint, epoch, position)
         if self.config.bucket_by is not None:
-            state[state_format.BUCKET_ROWS] = (
-                self._bucket_rows if self._is_inside(position) else None
-            )
+            size = self._bucket_rows if self._is_inside(position) else None
+            state[state_format.BUCKET_ROWS] = size
         return state
 
     def load(self, state: Any, global_batch_size: Callable[[], int]) -> tuple[int, Position]:
-        """The ranks are looked up only if they matter, since they may not be known yet."""
+        """Calls `global_batch_size` only if needed, since the ranks may not be known yet."""
         state_format.check_version(state)
         config = self.config
         if isinstance(config.shuffle, BlockSizes) and state["shuffle"] == "block":
-            # Sizes left to the defaults follow the state, since the rows may have widened.
-            config = config._replace(
-                shuffle=state_format.block_sizes(state)._replace(**self._given)
-            )
+            # Default sizes depend on the row size, which may have changed, so use the saved ones.
+            sizes = state_format.block_sizes(state)._replace(**self._given)
+            config = config._replace(shuffle=sizes)
         epoch, position = state_format.decode(state, fingerprint := config.fingerprint(self._data))
         bucket_rows = state.get(state_format.BUCKET_ROWS)
         if config.bucket_by is not None:
@@ -122,7 +116,7 @@ class Ordering:
         if self.config.bucket_by is not None and self._is_inside(position) and before != now:
             raise ValueError(
                 f"This state was saved with a global batch size of {before!r}, and it is now "
-                f"{now}. Under bucket_by the order depends on it, so resuming would repeat some "
+                f"{now}. With bucket_by the order depends on it, so resuming would repeat some "
                 f"rows and skip others. Pass global_batch_size={before!r}, which suits any world "
                 "size, or start a new epoch with set_epoch."
             )
@@ -130,7 +124,7 @@ class Ordering:
 
 def _length_field(dataset: Dataset, name: Any) -> str:
     if not isinstance(name, str):
-        raise TypeError(f"bucket_by names a field, as a string, not {name!r}.")
+        raise TypeError(f"bucket_by must be the name of a field, not {name!r}.")
     fields = dataset.fields
     if name not in fields:
         raise ValueError(f"bucket_by: there is no field {name!r}, only {list(fields)}.")
@@ -138,7 +132,7 @@ def _length_field(dataset: Dataset, name: Any) -> str:
         return length_name(name)
     if fields[name].shape or fields[name].dtype.kind not in "iu":
         raise ValueError(
-            f"bucket_by needs one integer a row, or a field of unequal rows, but {name!r} is "
-            f"{fields[name]}. Store each row's length as a field, and name that."
+            f"bucket_by needs one integer per row, or a variable-length field, but {name!r} is "
+            f"{fields[name]}. Store each row's length as a field, and pass that field's name."
         )
     return name

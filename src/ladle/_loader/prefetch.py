@@ -14,7 +14,7 @@ _GROUP_SECONDS = 0.01  # of computation: enough to make a group's own overhead s
 
 
 class _GroupSize:
-    """How many steps to fetch at once, judging by the groups so far."""
+    """Chooses the number of steps per group, from the size and cost of the groups so far."""
 
     def __init__(self, workers: ThreadWorkers) -> None:
         self._config, self._pipeline = workers.fetcher.config, workers.fetcher.pipeline
@@ -39,9 +39,9 @@ class _GroupSize:
 
 
 def prefetch(start_workers: Callable[[], ThreadWorkers]) -> Generator[BatchGroup, None, None]:
-    """The remaining steps of a pass. Closing the generator ends its threads."""
+    """Yields the remaining steps of a pass. Closing the generator stops its threads."""
     workers = start_workers()
-    is_finalizing = sys.is_finalizing  # by then the threads have ended, and globals may be gone
+    is_finalizing = sys.is_finalizing  # bound now, since globals may be gone at interpreter exit
     schedule, size, is_shut_down = workers.fetcher.config.schedule, _GroupSize(workers), False
     pending: collections.deque[tuple[range, Future[BatchGroup]]] = collections.deque()
     delivered = submitted = schedule.first_step

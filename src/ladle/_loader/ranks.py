@@ -1,11 +1,10 @@
-"""Which rank this process is, and of how many."""
+"""Finds this process's rank and the world size."""
 
 import os
 import sys
 import warnings
-from typing import NamedTuple
 
-# How launchers that set no RANK give the number of processes, and each one's own.
+# The world size and rank variables of launchers that do not set RANK.
 _LAUNCHERS = {
     "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
     "MV2_COMM_WORLD_SIZE": "MV2_COMM_WORLD_RANK",
@@ -16,36 +15,34 @@ _LAUNCHERS = {
     "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",  # before the job's count, since a step may use fewer
     "SLURM_NTASKS": "SLURM_PROCID",
 }
-_LONE_RANKS = ("RANK", "LOCAL_RANK", "PMIX_RANK", "PALS_RANKID")  # which may come with no count
+_LONE_RANKS = ("RANK", "LOCAL_RANK", "PMIX_RANK", "PALS_RANKID")  # may lack a world size
 
 
-class Ranks(NamedTuple):
-    rank: int
-    world_size: int
+Ranks = tuple[int, int]  # rank and world size
 
 
 def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
-    """What was given, completed from the process group or else the environment."""
+    """Fills in missing arguments from the process group, or else from the environment."""
     if world_size == 1 and rank is None:
         rank = 0
     if rank is None or world_size is None:
-        found = _from_process_group() or _from_environment() or Ranks(0, 1)
-        if world_size not in (None, found.world_size):
+        found_rank, found_size = _from_process_group() or _from_environment() or (0, 1)
+        if world_size not in (None, found_size):
             raise ValueError(
-                f"world_size={world_size} needs rank= as well, since this process is not one of "
-                f"{world_size} by its process group or by RANK and WORLD_SIZE."
+                f"world_size={world_size} needs rank= as well, since the world size from the "
+                f"process group, or from RANK and WORLD_SIZE, is {found_size}."
             )
-        rank, world_size = found.rank if rank is None else rank, found.world_size
+        rank, world_size = found_rank if rank is None else rank, found_size
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be below world_size, but they are {rank} and {world_size}.")
-    return Ranks(rank, world_size)
+    return rank, world_size
 
 
 def _from_process_group() -> Ranks | None:
     distributed = sys.modules.get("torch.distributed")  # no group exists unless it is imported
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
         return None
-    return Ranks(distributed.get_rank(), distributed.get_world_size())
+    return distributed.get_rank(), distributed.get_world_size()
 
 
 def _from_environment() -> Ranks | None:
@@ -54,7 +51,7 @@ def _from_environment() -> Ranks | None:
         _warn_of_other_ranks()
     if not world_size or world_size == "1":
         return None
-    if not rank:  # Lightning's launcher leaves it so until the group is up
+    if not rank:  # Lightning's launcher does not set RANK before the process group exists
         warnings.warn(
             f"WORLD_SIZE is {world_size}, but RANK is not set and there is no process group yet, "
             "so for now this process gets all rows. Pass rank= and world_size= to be explicit.",
@@ -63,11 +60,11 @@ def _from_environment() -> Ranks | None:
         return None
     if not (rank.isdecimal() and world_size.isdecimal()):
         raise ValueError(f"RANK and WORLD_SIZE must be numbers, not {rank!r} and {world_size!r}.")
-    return Ranks(int(rank), int(world_size))
+    return int(rank), int(world_size)
 
 
 def _warn_of_other_ranks() -> None:
-    """Only a warning, since such processes may as well be separate runs, each of all rows."""
+    """Only a warning, since the processes may be independent runs that each want all rows."""
     size = next(filter(os.environ.get, _LAUNCHERS), None)
     if size is not None and os.environ[size] != "1":
         sign = size

@@ -32,9 +32,7 @@ def check_version(state: Any) -> None:
 def block_sizes(state: Mapping[str, Any]) -> BlockSizes:
     block, window = map(state.get, BlockSizes._fields)
     if type(block) is not int or type(window) is not int or not 0 < block <= window:
-        raise ValueError(
-            f"This state is damaged: it has block_size {block!r} and window_size {window!r}."
-        )
+        raise ValueError(f"This state is damaged: block_size {block!r}, window_size {window!r}.")
     return BlockSizes(block, window)
 
 
@@ -48,11 +46,10 @@ def decode(state: Mapping[str, Any], fingerprint: Mapping[str, Any]) -> tuple[in
                 f"{_SAME.get(name, name)}, or start a new epoch with set_epoch."
             )
     epoch, rows, window_rows = numbers = state["epoch"], state["rows"], state["window_rows"]
-    if any(type(number) is not int or number < 0 for number in numbers) or not (
-        window_rows <= rows <= state["length"]
-    ):
+    are_counts = all(type(number) is int and number >= 0 for number in numbers)
+    if not (are_counts and window_rows <= rows <= state["length"]):
         raise ValueError(
             f"This state is damaged: epoch {epoch!r}, rows {rows!r} and window_rows "
-            f"{window_rows!r} are no place in {state['length']:,} rows."
+            f"{window_rows!r} are not a valid position in {state['length']:,} rows."
         )
     return epoch, Position(rows, window_rows)

@@ -29,7 +29,7 @@ __all__ = ["KERNEL_NAME", "kernel", "locate"]
 
 
 def locate(starts: Index, index: Index) -> Index:
-    """For each row, the s for which starts[s] <= row < starts[s + 1]."""
+    """For each row in `index`, the s for which starts[s] <= row < starts[s + 1]."""
     found = np.empty(len(index), np.int64)
     kernel.locate(starts[:-1], index, found)
     return found

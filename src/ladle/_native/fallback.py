@@ -1,4 +1,4 @@
-"""Each C kernel again in plain NumPy: the oracle in tests, and the fallback without a compiler."""
+"""The C kernels in plain NumPy: the reference in tests, and the fallback without a compiler."""
 
 import contextlib
 import io
@@ -11,17 +11,17 @@ import numpy as np
 from ladle import _platform
 from ladle._arrays import Array, Index, groups
 
-# How a file is checked for changes: the last number of its stamp.
+# How a file is checked for changes: the last column of `file_versions`.
 CHECK_ALL, CHECK_SIZE, CHECK_ALWAYS = range(3)
 
 GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = 8
-_FEW_FILES = 8  # up to here, every read is followed by a sweep
-_MAX_TABLE_LENGTH = 1024  # a mixture's sources up to this length are shuffled like a deck of cards
+_FEW_FILES = 8  # with up to this many files, every read is followed by check_unchanged
+_MAX_TABLE_LENGTH = 1024  # longer permutations use the Feistel network
 _BUFFER_BYTES = 1024  # a larger buffer would read pages that are not wanted
 _LOW_32 = np.uint64(0xFFFFFFFF)
 
-# A file's number or one of these two, and errno (0: the file changed).
+# A ReadFailure is (a file number or one of these two, errno). An errno of 0 means a changed file.
 OUT_OF_BOUNDS, COLD = -1, -2
 ReadFailure = tuple[int, int]
 
@@ -34,19 +34,19 @@ COPY_METHODS = (
     "streaming stores, non-temporal prefetch, eight rows at a time",
 )
 # The third method interleaves four rows of this length or more. For shorter rows the later methods
-# are the same as the third, and for rows with a recipe the same as the second.
+# are the same as the third, and with fused ops they are the same as the second.
 LONG_ROW = 1024
 
-# What a recipe converts from. It converts to the last four, but never from a float to an integer.
+# Fused ops convert from any of these to the last four, but never from a float to an integer.
 TYPES = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "u4", "i4", "i8", "f4", "f8")))
 
 
 class KernelOps(NamedTuple):
-    """What becomes of a row of planes x height x width pixels, each of `depth` values.
+    """Ops fused into the copy of a row of planes x height x width pixels, each of `depth` values.
 
-    Output pixel (y, x) is the row's (top + y, left + step * x), or zero if that lies outside. Then
-    each value is converted, or normalised in float64 for its channel: its place in the pixel or, if
-    depth is 1, its plane modulo the number of channels.
+    Output pixel (y, x) is input pixel (top + y, left + step * x), or zero if out of bounds. Each
+    value is then converted, or normalised per channel in float64. Its channel is its index in the
+    pixel or, if depth is 1, its plane modulo the number of channels.
     """
 
     planes: int
@@ -55,24 +55,23 @@ class KernelOps(NamedTuple):
     depth: int
     out_height: int
     out_width: int
-    in_size: int  # bytes a value
+    in_size: int  # bytes per value
     out_size: int
-    in_type: int  # a place in TYPES. If the two are equal and nothing is scaled, any type will do.
+    in_type: int  # index into TYPES. Ignored if it equals out_type and there is no mean.
     out_type: int
-    geometry: Index  # top, left and step (1 or -1) for each row; or empty, to move nothing
+    geometry: Index  # top, left and step (1 or -1) for each row; or empty for no crop or flip
     mean: Array  # float64, like std; or empty
     std: Array
 
 
-# Starts, segments, row bytes, output, and perhaps a recipe.
+# (starts, segments, row bytes, output), optionally followed by fused ops.
 GatherRequest = tuple[Index, Index, int, Array] | tuple[Index, Index, int, Array, KernelOps]
 
 
 def splitmix64(key: int | Array, positions: Array) -> Array:
     """The outputs of SplitMix64, started from `key`, at these positions."""
-    x: Array = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA) + np.asarray(
-        key, np.uint64
-    )
+    steps = positions.astype(np.uint64) + np.uint64(1)
+    x: Array = steps * np.uint64(GAMMA) + np.asarray(key, np.uint64)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.asarray(x ^ (x >> np.uint64(31)))
@@ -104,7 +103,7 @@ def permute(values: Index, length: int, key: int, /) -> None:
 def expand_spans(
     spans: list[tuple[int, int, float]], key: int, positions: Index, seeds: Index, weights: Array, /
 ) -> None:
-    """Spell out (first position, count, weight) spans, and give each position its seed."""
+    """Expand (first position, count, weight) spans, and give each position its seed."""
     at = 0
     for first, count, weight in spans:
         positions[at : at + count] = np.arange(first, first + count)
@@ -116,7 +115,7 @@ def expand_spans(
 def mixture_rows(positions: Index, sources: Index, phase_key: int, shuffle: bool, /) -> None:
     """Replace each position in an epoch of a mixture by its row.
 
-    A source is (positions an epoch, first row, rows, rows drawn in this cycle, cycle, key).
+    A source is (positions per epoch, first row, rows, rows drawn in this cycle, cycle, key).
     """
     starts = [0, *np.cumsum(sources[:, 0]).tolist()]
     if positions.size and not 0 <= positions.min() <= positions.max() < starts[-1]:
@@ -146,10 +145,9 @@ def _draw(source: Index, turns: Index, shuffle: bool) -> Index:
         if length > _MAX_TABLE_LENGTH:
             permute(rows, length, cycle_key)
         else:
-            deck = list(range(length))
-            for place, number in enumerate(
-                splitmix64(cycle_key, np.arange(rows.max() + 1)).tolist()
-            ):
+            deck = list(range(length))  # Fisher-Yates
+            numbers = splitmix64(cycle_key, np.arange(rows.max() + 1)).tolist()
+            for place, number in enumerate(numbers):
                 pick = place + ((number >> 32) * (length - place) >> 32)
                 deck[place], deck[pick] = deck[pick], deck[place]
             rows = np.array(deck)[rows]
@@ -172,9 +170,8 @@ def _block_row(position: int, length: int, key: int, block_size: int, window_siz
     lanes = min(window_size // block_size, length // block, 2**31)
     rounds, spare = divmod(length, lanes)
     last = rounds // block - 1
-    lane_key, block_key, round_key, shift_key, spare_key, turn = splitmix64(
-        key, np.arange(6)
-    ).tolist()
+    keys = splitmix64(key, np.arange(6)).tolist()
+    lane_key, block_key, round_key, shift_key, spare_key, turn = keys
     round_, lane = divmod(position, lanes)
     if round_ == rounds:
         stratum, offset = ((_row_at(lane, spare, spare_key) + 1) * lanes - 1) // spare, rounds
@@ -185,9 +182,8 @@ def _block_row(position: int, length: int, key: int, block_size: int, window_siz
         if window < last:
             slot, size = _row_at((stratum + window) % last, last, block_key), block
         within = _row_at((round_ + lane) % size, size, round_key)
-        offset = (
-            splitmix64(shift_key, np.array([stratum])).item() + slot * block + within
-        ) % rounds
+        shift = splitmix64(shift_key, np.array([stratum])).item()
+        offset = (shift + slot * block + within) % rounds
     return int((turn + stratum * rounds + stratum * spare // lanes + offset) % length)
 
 
@@ -204,7 +200,7 @@ def locate(starts: Index, values: Index, found: Index, /) -> None:
 
 
 def used_bytes(rows: Array, count: int, pad: bytes, minimum: int, /) -> int:
-    """Where the last item that is not `pad` ends, in any of `count` rows; or `least` if more."""
+    """The byte length of the longest of `count` rows without trailing `pad`, at least `minimum`."""
     if not rows.size:
         return minimum
     items = rows.reshape(-1).view(np.uint8).reshape(count, -1, len(pad))
@@ -213,12 +209,10 @@ def used_bytes(rows: Array, count: int, pad: bytes, minimum: int, /) -> int:
 
 
 def prepend_rows(rows: Array, count: int, prefix: bytes, out: Array, /) -> None:
-    """Fill each of the `count` rows of `out` with `front`, and then as much of its row as fits."""
+    """Fill each of the `count` rows of `out` with `prefix`, then as much of its row as fits."""
     if out.size:
-        source, target = (
-            one.reshape(-1).view(np.uint8).reshape(count, one.nbytes // count)
-            for one in (rows, out)
-        )
+        source = rows.reshape(-1).view(np.uint8).reshape(count, rows.nbytes // count)
+        target = out.reshape(-1).view(np.uint8).reshape(count, out.nbytes // count)
         target[:, : len(prefix)] = np.frombuffer(prefix, np.uint8)
         target[:, len(prefix) :] = source[:, : target.shape[1] - len(prefix)]
 
@@ -232,21 +226,21 @@ class _Files(NamedTuple):
 def open_files(
     sources: tuple[bytes | memoryview, ...], file_versions: Index, may_map: bool, was_read: Array, /
 ) -> Any:
-    """A table of paths and buffers. A path's stamp is (size, mtime in ns, inode, check).
+    """Return a handle to paths and buffers. A path's version is (size, mtime in ns, inode, check).
 
-    Reads set a file's bool in `was_read`. The twin never maps, since Python cannot survive a mapped
-    file that shrinks.
+    Reading a file sets its flag in `was_read`. The fallback never maps files, since Python crashes
+    if a mapped file shrinks.
     """
     return _Files(sources, file_versions.reshape(-1, 4), was_read)
 
 
 def limit_mappings(files: Any, limit: int, /) -> int:
-    """Map no further file once `most` are mapped. Returns how many are."""
+    """Stop mapping files once `limit` are mapped. Returns the number that are mapped now."""
     return 0
 
 
 def copy_methods() -> int:
-    """How many of COPY_METHODS, from the first, this processor has."""
+    """Return n, such that this processor supports COPY_METHODS[:n]."""
     return 1
 
 
@@ -257,7 +251,7 @@ def _has_version(found: os.stat_result, file_version: Index) -> bool:
 
 
 def check_unchanged(files: Any, /) -> ReadFailure | None:
-    """Check that the files read so far, and those marked CHECK_ALWAYS, are as stamped."""
+    """Check the versions of the files read so far, and of those marked CHECK_ALWAYS."""
     for file in np.flatnonzero(files.read | (files.file_versions[:, 3] == CHECK_ALWAYS)).tolist():
         try:
             if not _has_version(os.stat(files.sources[file]), files.file_versions[file]):
@@ -334,10 +328,7 @@ def copy(files: Any, ranges: Index, out: Array, detect_cold: bool, /) -> ReadFai
 
 
 def advise(files: Any, ranges: Index, will_need: bool, /) -> None:
-    """Have the system start to read these ranges or, if they are not wanted, evict their pages.
-
-    Ranges that make no sense are passed over.
-    """
+    """Start reading these ranges into the page cache, or evict them. Invalid ones are skipped."""
     for file, in_file in _by_file(ranges):
         in_file = in_file[_are_inside(files, file, in_file)]
         if len(in_file) and isinstance(files.sources[file], bytes):
@@ -347,10 +338,7 @@ def advise(files: Any, ranges: Index, will_need: bool, /) -> None:
 
 
 def load_huge_pages(files: Any, extents: Index, /) -> None:
-    """Read aligned extents of 2 MiB as huge pages.
-
-    It may do nothing, as the twin does, so `advise` must follow.
-    """
+    """Read aligned 2 MiB extents as huge pages. This may do nothing, so `advise` must follow."""
 
 
 def _by_file(ranges: Index) -> Iterator[tuple[int, Index]]:

@@ -1,4 +1,7 @@
-"""Finds the fastest copy method for this machine, by timing reads that are made anyway."""
+"""Finds the fastest copy method for this machine, by timing reads that are made anyway.
+
+No fixed choice works: the best method on one processor ran at half the rate on another.
+"""
 
 import itertools
 import statistics
@@ -8,9 +11,9 @@ from typing import Any
 from ladle._arrays import Index
 from ladle._native import fallback, kernel
 
-LARGE_OUTPUT = 2**21  # less is written by plain stores, since it can stay in the cache until used
-# A method's turn is several reads long, and the first is not timed: plain stores look fast until
-# the cache is full of lines to write back.
+LARGE_OUTPUT = 2**21  # smaller outputs use plain stores, since they can stay in the CPU cache
+# In a trial, the methods take turns of several reads. The first read of a turn is not timed, since
+# plain stores look fast until the CPU cache is full of lines to write back.
 _READS_PER_TURN = 3
 _ROUNDS = 3
 # Trials are repeated, since the first reads also map pages, and since the machine's load changes.
@@ -19,11 +22,11 @@ _MIN_SPEEDUP = 1.03
 
 
 class Tuner:
-    """For one kind of row. Threads share it without a lock: a race can only lose a timing."""
+    """Tunes one kind of row. Threads share it without a lock: a race can only lose a timing."""
 
     def __init__(self, methods: int) -> None:
         self._methods = methods
-        self.best = min(methods - 1, 2)  # it was close to the best wherever it was measured
+        self.best = min(methods - 1, 2)  # method 2 was near the best on every CPU measured
         self._reads = itertools.count()
         self._trial_start, self._period = 0, _FIRST_PERIOD
         self._costs: dict[int, list[float]] = {}
@@ -51,19 +54,19 @@ class Tuner:
             self.best = fastest
 
 
-_tuners: dict[tuple[int, bool], Tuner] = {}  # by the row's bit length, and whether it has a recipe
+_tuners: dict[tuple[int, bool], Tuner] = {}  # by (row_bytes.bit_length(), has fused ops)
 
 
 def gather(
     files: Any, index: Index, columns: list[fallback.GatherRequest], detect_cold: bool
 ) -> fallback.ReadFailure | None:
-    """`kernel.gather`, by the best method for the largest column."""
+    """`kernel.gather`, using the best copy method for the largest column."""
     largest = max(columns, key=lambda column: column[3].nbytes, default=None)
     if largest is None or largest[3].nbytes < LARGE_OUTPUT:
         return kernel.gather(files, index, columns, detect_cold)
     tuner = tuner_for(largest[2], has_ops=len(largest) > 4)
     method, is_timed = tuner.next_read()
-    began = time.thread_time() if is_timed else 0  # which leaves out waits for the GIL and a disk
+    began = time.thread_time() if is_timed else 0  # CPU time excludes GIL and disk waits
     failure = kernel.gather(files, index, columns, detect_cold, method)
     if is_timed and not failure:
         tuner.record(method, (time.thread_time() - began) / largest[3].nbytes)
@@ -73,10 +76,8 @@ def gather(
 def tuner_for(row_bytes: int, has_ops: bool) -> Tuner:
     kind = row_bytes.bit_length(), has_ops
     if kind not in _tuners:
-        distinct = (
-            2 if has_ops else 3 if row_bytes < fallback.LONG_ROW else len(fallback.COPY_METHODS)
-        )
-        _tuners[kind] = Tuner(min(kernel.copy_methods(), distinct))
+        distinct = 3 if row_bytes < fallback.LONG_ROW else len(fallback.COPY_METHODS)
+        _tuners[kind] = Tuner(min(kernel.copy_methods(), 2 if has_ops else distinct))
     return _tuners[kind]
 
 

@@ -1,8 +1,8 @@
-"""The block shuffle: long reads, and still a pure function. A stored format: see docs/formats.md.
+"""The block shuffle: a stateless order with long reads. A stored format: see docs/formats.md.
 
-The rows are cut into equal strata, and those into blocks. A window has one block of each stratum,
-so it is a fair sample even of sorted files. Each of its blocks has a lane, and consecutive
-positions take a row from each lane in turn: a round.
+The rows are divided into equal strata, and those into blocks. A window has one block per stratum,
+so it is a fair sample even of sorted files. A lane is a block's slot in its window. Consecutive
+positions take one row from each lane in turn, and one pass over the lanes is called a round.
 """
 
 from typing import Any, NamedTuple
@@ -19,20 +19,18 @@ _MIN_LANES, _USUAL_LANES, _MAX_LANES = 2**8, 2**10, 2**12
 
 
 class BlockSizes(NamedTuple):
-    """In rows."""
-
-    block_size: int
-    window_size: int
+    block_size: int  # in rows
+    window_size: int  # in rows
 
     @classmethod
     def chosen(
         cls, length: int, row_bytes: int, block: int | None, window: int | None
     ) -> "BlockSizes":
-        """Fills in what was not given. Lanes are a power of two, as global batches mostly are."""
+        """The default number of lanes is a power of two, as most global batch sizes are."""
         row_bytes = max(row_bytes, 1)
         if block is None:
             total = length * row_bytes
-            # A window is a sixteenth of the data, or more while that would make reads short.
+            # A window is a sixteenth of the data, or more if reads would otherwise be short.
             size = max(total // (16 * _USUAL_LANES), min(total // (4 * _USUAL_LANES), 2**17))
             block = max(min(max(size, _MIN_BLOCK_BYTES), _MAX_BLOCK_BYTES) // row_bytes, 1)
             if window is not None:
@@ -56,7 +54,7 @@ class BlockShuffle(Order):
         self._length, self._sizes, self.block = length, sizes, min(sizes.block_size, length)
         self.lanes = min(sizes.window_size // sizes.block_size, length // self.block, 2**31)
         self.window = self.lanes * self.block
-        # Rows that fill no round come last. The last window's blocks take all other leftovers.
+        # Spare rows, which do not fill a round, come last. The last window takes other leftovers.
         self._rounds, self._spare = divmod(length, self.lanes)
         self.window_count = self._rounds // self.block
         keys = fallback.splitmix64(key, np.arange(6)).tolist()
@@ -84,7 +82,7 @@ class BlockShuffle(Order):
         return [WindowSpan(0, 0, 0, self._length, self, first, min(last, self._length - 1))]
 
     def _grid(self, positions: Index) -> Index | None:
-        """Consecutive positions of one window are a grid of rounds by lanes: one sum a row."""
+        """Fast path: consecutive positions in one window form a grid of rounds by lanes."""
         first, skipped = divmod(int(positions[0]), self.lanes)
         last = int(positions[-1]) // self.lanes
         window = self._window_at(first)
@@ -106,7 +104,7 @@ class BlockShuffle(Order):
         return latest[1]
 
     def _window_at(self, round_: int) -> int:
-        """The spare rows count as one more."""
+        """The spare rows count as an extra window."""
         return min(round_ // self.block, self.window_count - 1) + (round_ == self._rounds)
 
     def _in_window(self, window: int, rounds: Index, lanes: Index) -> Index:
@@ -138,19 +136,18 @@ class BlockShuffle(Order):
         return np.asarray((firsts + self._turn) % self._length)
 
     def _blocks(self, window: int, lanes: Index) -> tuple[Index, Index]:
-        """Each lane's stratum, by its first row, and where in that its block begins."""
+        """For each lane, the first row of its stratum, and its block's offset in that stratum."""
         key = fallback.splitmix64(self._lane_key, np.array([window])).item()
         strata, early = permute(lanes.copy(), self.lanes, key), self.window_count - 1
         blocks = np.full(len(strata), early)
         if window < early:
             blocks = permute((strata + window) % early, early, self._block_key)
-        shifts = (fallback.splitmix64(self._shift_key, strata) % np.uint64(self._rounds)).astype(
-            np.int64
-        )
+        hashes = fallback.splitmix64(self._shift_key, strata)
+        shifts = (hashes % np.uint64(self._rounds)).astype(np.int64)
         return self._first_rows(strata), (shifts + blocks * self.block) % self._rounds
 
     def runs(self, window: int, lanes: Index) -> tuple[Index, Index]:
-        """The first rows and the lengths of the stretches that these lanes consist of."""
+        """The first rows and the lengths of the contiguous runs that these lanes read."""
         (strata, offsets), size = self._blocks(window, lanes), self._size(window)
         wrapped = np.maximum(offsets + size - self._rounds, 0)
         begins = np.append((strata + offsets) % self._length, strata)
@@ -160,7 +157,7 @@ class BlockShuffle(Order):
 
 
 class WindowSpan(NamedTuple):
-    """The positions from `first` to `last`, of the shuffle for one cycle of one source."""
+    """Positions `first` to `last` in the block shuffle of one cycle through one source."""
 
     source: int
     cycle: int
@@ -177,5 +174,5 @@ class WindowSpan(NamedTuple):
 
 
 def _divmod(values: Index, divisor: int) -> tuple[Index, Index]:
-    quotients = values // divisor  # NumPy vectorises this, and not the remainder
+    quotients = values // divisor  # NumPy vectorises division, but not np.divmod or %
     return quotients, values - quotients * divisor

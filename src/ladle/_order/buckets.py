@@ -1,9 +1,10 @@
 """Batches of similar length. A stored format: see docs/formats.md.
 
-The epoch's order is taken a pool at a time. A pool is sorted by length, and cut into batches.
+The epoch's order is divided into pools. Each pool is sorted by length, and split into batches.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,24 +15,21 @@ from ladle._order.order import Order
 from ladle._permutation import Purpose, derive_key, permute
 
 _POOL_BATCHES = 128
-_KEPT_POOLS = 3  # the chunks that are in the making lie in neighbouring ones
+_KEPT_POOLS = 3  # the batch groups in flight come from neighbouring pools
 
 
+@dataclass(eq=False)
 class BucketOrder(Order):
-    """`lengths_of` reads the field `field` of some rows. With no `key`, batches stay sorted."""
+    _inner: Order
+    _length: int
+    _batch: int  # the global batch size
+    _key: int | None  # None leaves a pool's batches sorted
+    _field: str
+    _lengths_of: Callable[[Index], Array]  # reads that field for some rows
 
-    def __init__(
-        self,
-        inner: Order,
-        length: int,
-        batch: int,
-        key: int | None,
-        field: str,
-        lengths_of: Callable[[Index], Array],
-    ) -> None:
-        self._inner, self._length, self._batch, self._key = inner, length, batch, key
-        self._field, self._lengths_of, self._pool_rows = field, lengths_of, _POOL_BATCHES * batch
-        self._pools = max(length // self._pool_rows, 1)  # the last also takes the remainder
+    def __post_init__(self) -> None:
+        self._pool_rows = _POOL_BATCHES * self._batch
+        self._pools = max(self._length // self._pool_rows, 1)  # the last also takes the remainder
         self._kept: dict[int, Index] = {}
 
     def fingerprint(self) -> dict[str, Any]:
@@ -58,7 +56,7 @@ class BucketOrder(Order):
         rows = rows[np.argsort(self._lengths_of(rows), kind="stable")]
         if self._key is None:
             return rows
-        # A short last batch is cut out anywhere, so that "drop" does not always lose the longest.
+        # The short last batch comes from a random offset, or "drop" would always lose the longest.
         key = derive_key(Purpose.BUCKETS, self._key, number)
         whole, tail = divmod(len(rows), self._batch)
         cut = key % (whole + 1) * self._batch

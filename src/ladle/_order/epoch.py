@@ -1,4 +1,4 @@
-"""An epoch of a plain dataset, and the keys that each row gets. See docs/formats.md."""
+"""The order of a single dataset, and the keys added to each row. See docs/formats.md."""
 
 from typing import Any
 

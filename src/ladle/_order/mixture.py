@@ -1,4 +1,4 @@
-"""The order of a mixture: whose turn each position is. A stored format: see docs/formats.md."""
+"""A mixture's order: the source and row at each position. A stored format: see docs/formats.md."""
 
 import hashlib
 import itertools
@@ -12,11 +12,12 @@ import numpy as np
 from ladle._arrays import Index, groups
 from ladle._native import fallback, kernel
 from ladle._order.blocks import BlockShuffle, BlockSizes, WindowSpan
+from ladle._order.epoch import Shuffle
 from ladle._order.order import Order
 from ladle._permutation import MAX_ROWS, Purpose, derive_key
 
 _MANY_ROWS = 64
-# Following a source's windows takes Python time for each read, however few rows it gives to it.
+# Tracking a source's windows costs Python time on every read, however few rows it contributes.
 _MAX_FOLLOWED = 256
 
 
@@ -32,18 +33,10 @@ def apportion(length: int, weights: Sequence[Fraction]) -> list[int]:
 
 
 class MixtureOrder(Order):
-    """Source s has lengths[s] rows, and counts[s] of each epoch's positions.
-
-    Gives row numbers in the sources' concatenation.
-    """
+    """Maps to rows of the concatenated sources. Source s gets counts[s] positions per epoch."""
 
     def __init__(
-        self,
-        lengths: Sequence[int],
-        counts: Sequence[int],
-        shuffle: bool | BlockSizes,
-        seed: int,
-        epoch: int,
+        self, lengths: Sequence[int], counts: Sequence[int], shuffle: Shuffle, seed: int, epoch: int
     ) -> None:
         self._shuffle = shuffle
         self._phase_key = derive_key(Purpose.TURNS, seed, epoch) if shuffle else 0
@@ -69,13 +62,13 @@ class MixtureOrder(Order):
         return keys | {"mixture": digest[:16]}
 
     def _by_blocks(self, positions: Index, sizes: BlockSizes) -> Index:
-        # Sources that are exactly as long as their counts reveal each position's source and draw.
+        # With lengths equal to counts and no shuffle, a row number encodes the source and the draw.
         counts = self._sources[:, 0]
         starts, zeros = np.cumsum(counts) - counts, np.zeros_like(counts)
         plain = np.column_stack([counts, starts, counts, zeros, zeros, zeros])
         kernel.mixture_rows(positions, plain, self._phase_key, False)
         sources = np.searchsorted(starts, positions, "right") - 1
-        # Python for each source pays only if the source has many of the positions, in one cycle.
+        # Handling a source separately pays off only if it has many positions within one cycle.
         in_call = np.minimum(np.bincount(sources, minlength=len(counts)), self._sources[:, 2])
         sources_or_rest = np.where(in_call >= _MANY_ROWS, np.arange(len(counts)), -1)[sources]
         for source, slots in groups(sources_or_rest):
@@ -97,30 +90,28 @@ class MixtureOrder(Order):
         return np.asarray(firsts + rows)
 
     def _blocks(self, source: int, lap: int) -> BlockShuffle:
-        """The shuffle of the cycle that comes `lap` after the one in which this epoch begins."""
+        """The shuffle of one cycle through a source, counted from this epoch's first cycle."""
         latest = self._latest.get(source)
         if latest is None or latest[0] != lap:
             assert isinstance(self._shuffle, BlockSizes)
             _, _, length, _, cycle, key = self._sources[source].view(np.uint64).tolist()
-            cycle_key = fallback.splitmix64(
-                key, np.array([(cycle + lap) % 2**64], np.uint64)
-            ).item()
+            cycles = np.array([(cycle + lap) % 2**64], np.uint64)
+            cycle_key = fallback.splitmix64(key, cycles).item()
             latest = self._latest[source] = lap, BlockShuffle(length, self._shuffle, cycle_key)
         return latest[1]
 
     def windows(self, first: int, last: int) -> list[WindowSpan]:
-        """For the sources with the largest shares. By proportion, as the turns nearly are."""
+        """Covers the sources with the largest shares, and assumes an exactly even interleaving."""
         found, total = [], int(self._sources[:, 0].sum())
-        for source in np.sort(
-            np.argsort(-self._sources[:, 0], kind="stable")[:_MAX_FOLLOWED]
-        ).tolist():
+        largest = np.argsort(-self._sources[:, 0], kind="stable")[:_MAX_FOLLOWED]
+        for source in np.sort(largest).tolist():
             count, first_row, length, drawn = self._sources[source, :4].tolist()
             if not count:
                 continue
             lap, end = divmod(drawn + min((last + 1) * count // total, count - 1), length)
             begin = min(max(drawn + first * count // total - lap * length, 0), end)
             blocks = self._blocks(source, lap)
-            # A source that is all one window is the same window in each cycle.
+            # A source that fits in one window has the same window in every cycle.
             cycle = lap * (blocks.window_count > 1)
             found.append(WindowSpan(source, cycle, first_row, count, blocks, begin, end))
         return found

@@ -9,15 +9,15 @@ if TYPE_CHECKING:
 
 
 class Order(Protocol):
-    """A pure function of its arguments. Loader states point into it, so it must never change."""
+    """A pure function of its arguments. Saved states refer to it, so it must never change."""
 
     lanes: int = 1  # under a block shuffle, positions this far apart read from the same block
 
     def rows_at(self, positions: Index) -> Index:
-        """It may overwrite `positions`."""
+        """The row number at each position. May overwrite `positions`."""
 
     def fingerprint(self) -> dict[str, Any]:
-        """What it depends on besides the length, the seed and the epoch, for the loader's state."""
+        """The order's parameters, except length, seed and epoch, for the loader's state."""
 
     def windows(self, first: int, last: int) -> list["WindowSpan"]:
         """Under a block shuffle, roughly the windows that these positions use, for prefetching."""

@@ -10,17 +10,17 @@ Span = tuple[int, int, float]  # first position, count, weight
 
 
 class Position(NamedTuple):
-    """How far an epoch has got, over all ranks."""
+    """The number of rows delivered in an epoch, over all ranks."""
 
     rows: int = 0
-    window_rows: int = 0  # those of them in an accumulation window that is still open
+    window_rows: int = 0  # how many of them are in an unfinished accumulation window
 
 
 START = Position()
 
 
 def share(rows: int, parts: int, part: int) -> tuple[int, int]:
-    """The start and size of one of the parts that np.array_split makes."""
+    """The start and size of one of the parts that np.array_split would return."""
     size, larger = divmod(rows, parts)
     return part * size + min(part, larger), size + (part < larger)
 
@@ -61,7 +61,7 @@ class Schedule:
         first = step - step % self._accumulate
         if first > self.first_step:
             return first * self.size
-        # The window in which a resumed run begins takes over the one that was open.
+        # After a resume, the first accumulation window continues the unfinished one.
         return self._start.rows - self._start.window_rows
 
     def spans(self, step: int) -> list[Span]:
@@ -79,14 +79,11 @@ class Schedule:
         return spans
 
     def spans_of(self, steps: range) -> tuple[list[Span], Sequence[int]]:
-        """The spans of consecutive steps, and where each step's rows end among them all."""
+        """The spans of consecutive steps, and the cumulative number of rows after each step."""
         size, rows, accumulate = self.size, self._own_rows, self._accumulate
+        low, high = self.first_step + accumulate, self.steps - accumulate
         # Away from the epoch's ends, steps differ only in where they begin.
-        if (
-            self.first_step + accumulate <= steps.start
-            and steps.stop + accumulate <= self.steps
-            and rows
-        ):
+        if rows and low <= steps.start and steps.stop <= high:
             weight, first = self._world_size / size, steps.start * size + self.own_first
             ends = range(rows, rows * len(steps) + 1, rows)
             if rows == size:

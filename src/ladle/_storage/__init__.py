@@ -1,1 +1,1 @@
-"""Bytes for byte ranges: mapped files, and a cache for what cannot be read in place."""
+"""Reads byte ranges: from mapped files, or through a cache if they cannot be read in place."""

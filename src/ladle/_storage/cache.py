@@ -1,4 +1,4 @@
-"""The disk cache of unpacked arrays and remote files: private, size-limited, filled by rename."""
+"""The per-user, size-limited disk cache of unpacked arrays and pieces of remote files."""
 
 import contextlib
 import errno
@@ -15,7 +15,7 @@ from ladle._storage.leases import Lease, leased_keys
 from ladle._storage.unpack import CachedArray, unpack
 
 HEADER_BYTES = 4096  # an unpacked array begins with its origin, for `ladle cache list`
-TRAILER_BYTES = 256  # and a piece of a remote file ends with it
+TRAILER_BYTES = 256  # a piece of a remote file ends with its origin
 PIECES = "pieces"
 _SUFFIX = ".rows"
 _BLOCK = 4096
@@ -61,7 +61,7 @@ class Usage:
 
 @contextlib.contextmanager
 def locked_usage(folder: str) -> Iterator[Usage]:
-    """No other thread or process stores a piece while the caller is inside."""
+    """While this is held, no other thread or process can store a piece."""
     with locked(os.path.join(folder, "ledger.lock")) as descriptor:
         yield Usage(descriptor)
 
@@ -71,7 +71,7 @@ class Evictor:
 
     def __init__(self, folder: str) -> None:
         self._folder, self.limit = folder, size_limit()
-        self._newest_first: list[Entry] = []  # a scan is slow, so its result is used up first
+        self._newest_first: list[Entry] = []  # the last scan's result, kept since scans are slow
 
     def make_room(self, usage: Usage, size: int, spare_disk: int) -> bool:
         """Evict until `size` more bytes fit, and count them. Returns False if they cannot."""
@@ -145,7 +145,7 @@ def ensure_unpacked(arrays: Sequence[CachedArray]) -> tuple[list[str], Lease]:
         try:
             if _missing(wanted):
                 with _fill_lock(folder):
-                    if missing := _missing(wanted):  # another process may have been first
+                    if missing := _missing(wanted):  # another process may have unpacked them
                         _fill(folder, missing)
         except BaseException:
             lease.end()
@@ -236,7 +236,7 @@ def _fill(folder: str, missing: dict[str, CachedArray]) -> None:
 
 
 def _check_can_fit(folder: str, arrays: list[CachedArray], size: int, scratch_bytes: int) -> None:
-    """Refuses before anything has been evicted in vain."""
+    """Raise if the arrays cannot fit, so that nothing is evicted for no gain."""
     with leased_keys(folder) as leased:
         present = entries(folder)
     in_use = sum(entry.size for entry in present if entry.key in leased)
@@ -246,7 +246,7 @@ def _check_can_fit(folder: str, arrays: list[CachedArray], size: int, scratch_by
         raise DataError(
             f"{largest.label}{others} unpacks to {size_text(size)}, but the cache's size limit is "
             f"{size_text(size_limit())}, of which {size_text(in_use)} is being read. Raise "
-            "LADLE_CACHE_MAX_GB, or save the data uncompressed and in C order, which needs none."
+            "LADLE_CACHE_MAX_GB, or save the data uncompressed and in C order, which is not cached."
         )
     evictable = sum(entry.size for entry in present) - in_use
     if size + scratch_bytes > shutil.disk_usage(folder).free + evictable:

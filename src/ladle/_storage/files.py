@@ -1,4 +1,4 @@
-"""The numbered files behind a dataset: a description that pickles, and opens in each process."""
+"""A picklable list of a dataset's files, from which each process opens its own Reader."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ class _Opened(NamedTuple):
 
 
 class FileSet:
-    """Local files are only a path and a version, since there may be millions."""
+    """Stores only a path and a version per local file, since there may be millions."""
 
     def __init__(self, mmap: bool) -> None:
         self.paths: list[str] = []  # "" for an array in memory
@@ -55,7 +55,7 @@ class FileSet:
             joined.others.update({len(joined.paths) + n: one for n, one in files.others.items()})
             joined.paths += files.paths
             joined._versions += files._versions
-        joined.reader()  # takes a lease on cache entries before the parts give up theirs
+        joined.reader()  # takes a lease on cache entries before the parts release theirs
         return joined
 
     def reader(self) -> Reader:

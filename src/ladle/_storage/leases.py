@@ -1,7 +1,7 @@
-"""Which cache entries live processes are reading.
+"""Tracks which cache entries are being read by running processes.
 
 Each process appends "+key" and "-key" lines to one file that it keeps locked. That costs one
-descriptor however many entries it reads, and the lock ends with the process.
+descriptor however many entries it reads, and the lock is released when the process exits.
 """
 
 import collections
@@ -19,7 +19,7 @@ _descriptors: dict[tuple[int, str], int] = {}  # by process and folder
 
 
 class Lease:
-    """Keeps entries from eviction for as long as it exists."""
+    """Protects entries from eviction for as long as it exists."""
 
     def __init__(self, folder: str, keys: list[str]) -> None:
         owner = (os.getpid(), folder)
@@ -48,7 +48,7 @@ def _release(process: int, descriptor: int, keys: list[str]) -> None:
 
 @contextlib.contextmanager
 def leased_keys(folder: str) -> Iterator[set[str]]:
-    """The keys in use. No lease is taken while the caller is inside."""
+    """Yield the keys in use. While this is held, no new lease can be taken."""
     with _leases_lock(folder):
         lines: collections.Counter[str] = collections.Counter()
         for path in _live_leases(folder):
@@ -62,7 +62,7 @@ def _leases_lock(folder: str) -> contextlib.AbstractContextManager[int]:
 
 
 def _live_leases(folder: str) -> list[str]:
-    """Also removes the leases of processes that have ended."""
+    """Return the lease files of running processes, and remove the others."""
     live = []
     for path in glob.glob(os.path.join(glob.escape(folder), f"*{_SUFFIX}")):
         try:

@@ -99,7 +99,7 @@ class LocalReader(Reader):
         arguments: tuple[Any, Any],
         ranges_of: Callable[[Any, Any], Ranges],
     ) -> bool:
-        """Returns False if it gave up, because warm files turned out to be cold."""
+        """Returns False if it stopped because the files were no longer in the page cache."""
         handle, disk = self._mapped.for_reading(), self._disk
         if not disk.is_cold:
             failure = read(handle, *arguments, True)
@@ -143,7 +143,7 @@ class LocalReader(Reader):
         if check == fallback.CHECK_SIZE:
             raise DataError(
                 f"{path}, in ladle's cache, was removed or damaged while in use. Open the dataset "
-                "again to unpack it again."
+                "again to recreate it."
             )
         raise read_error(path, FileVersion(*version), code)
 

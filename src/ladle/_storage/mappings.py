@@ -1,4 +1,4 @@
-"""Shares the memory mappings that a process may have among its datasets."""
+"""Divides a process's limited number of memory mappings among its datasets."""
 
 import time
 import weakref
@@ -8,12 +8,12 @@ from typing import Any
 from ladle._native import kernel
 
 _BUDGET = 40_000  # Linux allows a process 65,530
-_FEW_FILES = 64  # a table of so few is not counted, and has only the kernel's overall limit
+_FEW_FILES = 64  # datasets this small are exempt, and have only the C kernel's overall limit
 _REBALANCE_SECONDS, _IDLE_SECONDS = 1, 10
 
 
 class Mappings:
-    """A kernel table that maps no more files than its share, and reads the others unmapped."""
+    """A kernel file handle that maps at most its share of files, and reads the rest unmapped."""
 
     def __init__(self, open_handle: Callable[[], Any], files: int) -> None:
         self._open_handle, self._handle = open_handle, open_handle()
@@ -30,7 +30,7 @@ class Mappings:
 
     def limit(self, max_files: int) -> None:
         if kernel.limit_mappings(self._handle, max_files) > max_files + _FEW_FILES:
-            # The old table unmaps its files once no thread is reading from it.
+            # The old handle unmaps its files once no thread is reading from it.
             handle = self._open_handle()
             kernel.limit_mappings(handle, max_files)
             self._handle = handle
@@ -40,7 +40,7 @@ _counted: set[weakref.ref[Mappings]] = set()
 
 
 def _rebalance(mappings: list[Mappings], now: float) -> None:
-    """Those in use get equal shares, or all that they need. Idle ones keep what is left."""
+    """Busy datasets get equal shares, up to what they need. Idle ones share the remainder."""
     left, busy = _BUDGET, {one for one in mappings if now - one.last_read < _IDLE_SECONDS}
     for group in (busy, set(mappings) - busy):
         for done, one in enumerate(sorted(group, key=lambda one: one.files)):

@@ -1,4 +1,4 @@
-"""The Reader protocol: from byte ranges of numbered files to bytes."""
+"""The Reader protocol, which reads byte ranges of numbered files, and functions on ranges."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -20,7 +20,7 @@ class Reader(Protocol):
     def gather(self, index: Index, requests: list[GatherRequest]) -> bool:
         """Fill each request's output with the rows `index`, in one kernel call.
 
-        Returns False if the files are not mapped just now. The caller then uses `copy`.
+        Returns False if the files are not currently mapped. The caller then uses `copy`.
         """
 
     def copy(self, ranges: Ranges, out: Array) -> None:
@@ -30,7 +30,7 @@ class Reader(Protocol):
         """Start to fetch bytes that will be read soon. Returns whether any was missing."""
 
     def release(self, ranges: Ranges) -> None:
-        """These bytes will not be read again in this epoch."""
+        """Hint that these bytes will not be read again in this epoch."""
 
     def without_read_ahead(self) -> "Reader":
         """A reader of the same open files, for a pass that calls `prefetch` itself."""
@@ -72,7 +72,7 @@ def in_file_order(ranges: Ranges) -> Ranges:
 
 
 def merged(ranges: Ranges, gap: int) -> Ranges:
-    """The fewest ranges, in order, that cover these and leave out every longer gap."""
+    """The fewest ranges, in order, that cover these and span no gap longer than `gap`."""
     if not ranges[:, 2].all():
         ranges = ranges[ranges[:, 2] > 0]
     if not len(ranges):

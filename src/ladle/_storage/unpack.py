@@ -25,7 +25,7 @@ _REQUEST = 2**24
 
 
 class CachedArray(NamedTuple):
-    """An array that cannot be read by row in place, so is unpacked into the cache."""
+    """An array that cannot be read in place by row, and so is unpacked into the cache."""
 
     file: LocalFile | RemoteFile
     member: str | None
@@ -52,7 +52,7 @@ class CachedArray(NamedTuple):
             name, version, ctime_ns = os.path.realpath(file.path), file.version, file.ctime_ns
         else:
             name, version, ctime_ns = file.identity(), FileVersion(file.size, 0, 0), 0
-        # A rewrite can restore the mtime. The CRC shows that or, if there is none, the ctime.
+        # A rewrite can preserve the mtime, so the key includes the CRC or, without one, the ctime.
         content = tuple(self.deflated or [ctime_ns])
         identity = ascii(((name, *version, self.offset, self.nbytes), self.fortran_shape, content))
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
@@ -79,7 +79,7 @@ def _download(array: CachedArray, out: IO[bytes], advance: Advance) -> None:
 
 @contextlib.contextmanager
 def _open_unchanged(file: LocalFile | RemoteFile, size: int) -> Iterator[IO[bytes]]:
-    """For reading `size` bytes sequentially."""
+    """Open a file to read `size` bytes sequentially. Raises DataError if it has changed."""
     if isinstance(file, RemoteFile):
         with open_remote(file, min(size, _REQUEST)) as stream:
             yield stream
@@ -135,7 +135,7 @@ def _inflated(archive: IO[bytes], size: int) -> Iterator[bytes]:
 def _transpose(
     array: CachedArray, file: LocalFile, offset: int, out: IO[bytes], advance: Advance
 ) -> None:
-    # In Fortran order, each element of a row has its own run, which holds it for all rows.
+    # In Fortran order, element i of all the rows is stored as one contiguous run.
     assert array.fortran_shape is not None
     reader = LocalReader([file.path], np.array([[*file.version, CHECK_ALL]], np.int64))
     rows, *row_shape = array.fortran_shape

@@ -1,7 +1,7 @@
-"""Gives each use of a random transform on a row draws of its own.
+"""Counts the uses of random transforms, so that each use on a row draws different numbers.
 
-A row's draws follow from its seed and a place. The transforms in a loader's list have the first
-places of their kind. Each call by hand, in a user's transform or after delivery, takes the next.
+A row's draws depend on its seed and a use index. The transforms in a loader's list get the first
+indices of their kind. Each direct call, in a user's transform or after delivery, gets the next.
 """
 
 import collections
@@ -15,12 +15,10 @@ import numpy as np
 
 from ladle._arrays import Index
 
-Counts = Mapping[str, int]  # places that are taken, by the kind of transform
+Counts = Mapping[str, int]  # the number of uses so far, by kind of transform
 
 
 class Draws:
-    """The places that a batch's rows have taken."""
-
     def __init__(self, taken: Counts) -> None:
         self._taken = taken
         # By the row's seed, so that a batch may be transformed in parts.
@@ -38,12 +36,12 @@ class Draws:
 
 
 _in_loader: contextvars.ContextVar[Draws | None] = contextvars.ContextVar("draws", default=None)
-_outside: dict[int, tuple[weakref.ref[Any], Draws]] = {}  # by the id of what holds the seeds
+_outside: dict[int, tuple[weakref.ref[Any], Draws]] = {}  # by id of the seeds' memory
 
 
 @contextmanager
 def transforming(draws: Draws) -> Iterator[None]:
-    """Inside, calls by hand count for one batch, whatever copies of it they are given."""
+    """Counts all direct calls in this context as uses on one batch, even if they get copies."""
     token = _in_loader.set(draws)
     try:
         yield
@@ -56,8 +54,8 @@ def take_places(kind: str, seeds: Any) -> Index:
 
 
 def remember(seeds: Any, taken: Counts) -> Draws:
-    """The draws of a batch outside a loader. They last as long as the memory of its seeds."""
-    while isinstance(seeds, np.ndarray) and hasattr(seeds.base, "dtype"):  # a view, of a tensor too
+    """The counter of a batch outside a loader. It lives as long as the memory of its seeds."""
+    while isinstance(seeds, np.ndarray) and hasattr(seeds.base, "dtype"):  # array or tensor
         seeds = seeds.base
     if hasattr(seeds, "untyped_storage"):
         seeds = seeds.untyped_storage()

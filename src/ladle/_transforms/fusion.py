@@ -1,4 +1,4 @@
-"""What the built-in transforms share: picking their fields, and folding into one copy."""
+"""The base class of the transforms that can be fused into a single copy, and their fusion."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,12 +13,14 @@ from ladle._order.epoch import ROW_KEYS, SEED
 from ladle._transforms.draws import take_places
 
 FieldNames = str | Iterable[str] | None
-Place = int | Index  # of a use among those of its kind: one for all rows, or one for each
+Place = int | Index  # see draws.py: one for all rows, or one per row
+FieldOps = dict[str, FusedOps]
+Extended = dict[str, FusedOps | None]  # None where the transform cannot be fused
 
 
 class BuiltIn:
-    _min_axes = 0  # of a row that it can work on
-    _random_kind = ""  # shared by transforms that would draw the same numbers at the same place
+    _min_axes = 0  # that a row must have
+    _random_kind = ""  # shared by transforms that would draw the same numbers at the same use index
 
     def __init__(self, field: FieldNames, channels_last: bool | None = None, **shown: Any) -> None:
         if not isinstance(channels_last, bool | None):
@@ -32,39 +34,32 @@ class BuiltIn:
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
-        """A new batch. The arrays of the one given are left as they are."""
+        """Return a new batch, without modifying the given arrays."""
         is_random = self._random_kind and SEED in batch
         place = take_places(self._random_kind, batch[SEED]) if is_random else 0
         return run_steps([Step(self, place)], dict(batch), np.empty)
 
-    def _extend(
-        self, field_ops: dict[str, FusedOps], seeds: Index | None, place: Place
-    ) -> dict[str, FusedOps | None]:
-        """Add this transform to the recipes of its fields."""
+    def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
+        """Returns the ops of each field with this transform added."""
         raise NotImplementedError
 
     def _targets(self, fields: Mapping[str, Field]) -> Sequence[str]:
         axes = {name: len(one.shape) for name, one in fields.items() if one.dtype.kind in "buifc"}
         usable = [name for name, count in axes.items() if count >= self._min_axes]
-        listed = ", ".join(
-            f"{name!r} ({one})" for name, one in fields.items() if name not in ROW_KEYS
-        )
+        listed = (f"{name!r} ({one})" for name, one in fields.items() if name not in ROW_KEYS)
+        has = f"the batch has {', '.join(listed)}."
         if self._names is not None:
             for name in self._names:
                 if name not in usable:
-                    rows = f" with {self._min_axes} axes or more a row" * bool(self._min_axes)
-                    raise ValueError(
-                        f"{self} needs a field {name!r} of numbers{rows}, among {listed}."
-                    )
+                    rows = f" with {self._min_axes} axes or more per row" * bool(self._min_axes)
+                    raise ValueError(f"{self} needs a field {name!r} of numbers{rows}: {has}")
             return self._names
         usable = [name for name in usable if name not in ROW_KEYS]
-        # Pictures go before vectors, and vectors before single numbers such as labels.
+        # Prefer images to vectors, and vectors to scalars such as labels.
         most = min(max((axes[name] for name in usable), default=0), 2)
         candidates = [name for name in usable if axes[name] >= most]
         if len(candidates) != 1:
-            raise ValueError(
-                f"{self} cannot tell which field to work on. Pass field= one of {listed}."
-            )
+            raise ValueError(f"{self} cannot tell which field to work on. Pass field=; {has}")
         return candidates
 
     def _is_channels_last(self, name: str, field: Field) -> bool:
@@ -72,8 +67,8 @@ class BuiltIn:
         looks_so = len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 16
         if self._channels_last is None and looks_so:
             raise ValueError(
-                f"{self} takes images as channels first, but the rows of {name!r} are {shape}. "
-                "Pass channels_last=True, or False if that is no slip."
+                f"{self} expects channels first, but the rows of {name!r} are {shape}. "
+                "Pass channels_last=True, or False if the channels really are first."
             )
         return bool(self._channels_last)
 
@@ -85,9 +80,9 @@ class Step(NamedTuple):
 
 def fuse(
     steps: Sequence[Step], fields: Mapping[str, Field], seeds: Index | None
-) -> tuple[dict[str, FusedOps], list[Step]]:
+) -> tuple[FieldOps, list[Step]]:
     """The ops that one copy of each field can apply, and the steps that must run after it."""
-    field_ops: dict[str, FusedOps] = {}
+    field_ops: FieldOps = {}
     later, blocked = [], {name for name, field in fields.items() if field._is_ragged}
     for step in steps:
         transform, place = step

@@ -1,4 +1,4 @@
-"""A loader's list of transforms: what fuses into the read, and what runs on each batch after it."""
+"""Splits a loader's transforms into those fused into the read, and those run after it."""
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from ladle._arguments import function
 from ladle._arrays import Allocate, Batch, Index
 from ladle._batches import rows_of
-from ladle._columns.fields import Field, field_bytes, usual_shape
+from ladle._columns.fields import Field, field_bytes, mean_shape
 from ladle._columns.fused_ops import FusedOps
 from ladle._order.epoch import INDEX, ROW_KEYS, SEED
 from ladle._transforms.draws import Counts, Draws, transforming
@@ -20,11 +20,11 @@ Transform = Callable[[Batch], Mapping[str, Any]]
 
 
 class _Steps(list[Step]):
-    """Built-in transforms that fold into copies."""
+    """Consecutive transforms that can be fused."""
 
 
 class _Edits(list[SequenceEdit]):
-    pass
+    """Consecutive sequence transforms, which share one copy."""
 
 
 _Stage = Transform | _Steps | _Edits
@@ -36,7 +36,7 @@ class Pipeline:
         self.is_empty = not self._stages
         self.is_ragged = any(field._is_ragged for field in fields.values())
         self._fused: Sequence[Step] = ()
-        self._fixed: dict[str, FusedOps] = {}  # the recipes, if they draw nothing
+        self._fixed: dict[str, FusedOps] = {}  # the fused ops, if they are not random
         if self._stages and isinstance(leading := self._stages[0], _Steps):
             field_ops, unfused = fuse(leading, fields, np.empty(0, np.int64))
             self._fused = [step for step in leading if not any(step is other for other in unfused)]
@@ -50,8 +50,8 @@ class Pipeline:
         self._try_on_no_rows(fields)
 
     def _try_on_no_rows(self, fields: dict[str, Field]) -> None:
-        """So that a mistake shows now, as far as the fields and their shapes are known."""
-        batch = {n: np.empty((0, *usual_shape(one)), one.dtype) for n, one in fields.items()}
+        """Runs the built-in stages on an empty batch, so that mistakes raise at construction."""
+        batch = {n: np.empty((0, *mean_shape(one)), one.dtype) for n, one in fields.items()}
         batch[SEED], is_known = np.empty(0, np.int64), not self.is_ragged
         for stage in self._stages:
             is_known &= isinstance(stage, _Steps)
@@ -63,7 +63,7 @@ class Pipeline:
         return self._fixed or fuse(self._fused, self._fields, seeds)[0]
 
     def finish(self, batch: Batch, allocate: Allocate) -> tuple[Batch, Counts]:
-        """The batch to deliver, and the places that random transforms have taken in it."""
+        """The batch to deliver, and the number of uses of each kind of random transform."""
         counts = self._taken
         if self._stages:
             with transforming(draws := Draws(counts)):
@@ -71,7 +71,7 @@ class Pipeline:
                     batch = _run(stage, batch, allocate)
             batch, counts = {name: _tidy(values) for name, values in batch.items()}, draws.counts()
         if counts and isinstance(batch[SEED], np.ndarray):
-            batch[SEED] = batch[SEED].copy()  # later calls know the batch by this memory
+            batch[SEED] = batch[SEED].copy()  # later calls identify the batch by this memory
         return batch, counts
 
 
@@ -84,8 +84,7 @@ def _run(stage: _Stage, batch: Batch, allocate: Allocate) -> Batch:
 
 
 def _stages(transform: Any) -> tuple[list[_Stage], Counts]:
-    """Users' functions, with the runs of built-in transforms between them as lists; and the
-    places that the random ones among those take."""
+    """Groups consecutive built-in transforms into stages, and counts the random ones by kind."""
     given: Sequence[Any] = transform if isinstance(transform, list | tuple) else [transform]
     taken: collections.Counter[str] = collections.Counter()
     stages: list[Any] = []
@@ -93,7 +92,7 @@ def _stages(transform: Any) -> tuple[list[_Stage], Counts]:
         function("transform", one)
         if isinstance(one, type) and issubclass(one, BuiltIn | SequenceEdit):
             raise TypeError(f"Pass {one.__name__}(...), not the class itself.")
-        # A subclass that has a __call__ of its own is a user's function.
+        # A subclass that overrides __call__ is treated as a user's function.
         run: _Steps | _Edits
         if type(one).__call__ is BuiltIn.__call__:
             run = _Steps([Step(one, taken[one._random_kind])])
@@ -111,7 +110,7 @@ def _stages(transform: Any) -> tuple[list[_Stage], Counts]:
 
 
 def _checked_call(transform: Transform, batch: Batch) -> Batch:
-    """Puts the three keys back, and holds the result to the shape of a batch."""
+    """Calls a user's transform, restores any row keys it dropped, and checks the row count."""
     rows, keys = len(batch[INDEX]), {key: batch[key] for key in ROW_KEYS}
     result = transform(batch)
     if not isinstance(result, Mapping):
@@ -125,18 +124,18 @@ def _checked_call(transform: Transform, batch: Batch) -> Batch:
         if (found := rows_of(values)) != rows:
             raise ValueError(
                 f"The transform {_name(transform)} was given {rows:,} rows, but returned "
-                f"{found or 'no'} rows in {name!r}. Every value needs one entry a row. To leave "
-                "rows out, use ds.filter."
+                f"{found or 'no'} rows in {name!r}. Every value needs one entry per row. To drop "
+                "rows, use ds.filter."
             )
     return batch
 
 
 def _tidy(values: Any) -> Any:
-    """Flips and broadcasts are views that a tensor cannot be made of."""
+    """Copies arrays that cannot back a tensor, such as flipped or broadcast views."""
     if not isinstance(values, np.ndarray):
         return values
     flags = values.flags
-    # NumPy calls an axis of one entry contiguous whichever way it runs.
+    # NumPy treats an axis of length 1 as contiguous even if its stride is negative.
     if flags.c_contiguous and flags.behaved and values.dtype.isnative and min(values.strides) >= 0:
         return values
     return np.array(values, values.dtype.newbyteorder("="), order="C")

@@ -1,4 +1,4 @@
-"""Built-in transforms along the sequence axis, a row's first. Neighbours in a list share a copy."""
+"""Built-in transforms along a row's first axis. Consecutive ones in a list share one copy."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from ladle._transforms.fusion import FieldNames
 
 
 class _Sequences:
-    """Sequences that are yet to be put together: `front` columns of constants, then the values."""
+    """Sequences whose edits are not applied yet: prepended constants, followed by the values."""
 
     __slots__ = ("column_items", "constants", "front", "values", "width")
 
@@ -23,12 +23,12 @@ class _Sequences:
         self.values = np.ascontiguousarray(values)
         self.column_items = math.prod(values.shape[2:])
         self.constants, self.front = b"", 0
-        self.width = values.shape[1]  # with the front, and without what has been trimmed
+        self.width = values.shape[1]  # after prepending and trimming
 
     def used_width(self, pad: Array, minimum: int) -> int:
-        """The front counts as used."""
+        """The width without trailing padding. Prepended columns never count as padding."""
         values, skipped = self.values, max(minimum - self.front, 0)
-        if values.dtype.kind in "fc":  # which have two zeros, and many NaNs
+        if values.dtype.kind in "fc":  # bytes cannot be compared: -0.0 == 0.0, and NaNs vary
             rest = values[:, skipped:]
             real = (rest != pad if pad == pad else rest == rest).any(axis=(0, *range(2, rest.ndim)))
             return self.front + skipped + int(np.flatnonzero(real).max(initial=-1)) + 1
@@ -46,10 +46,10 @@ class _Sequences:
 
 
 class SequenceEdit:
-    def __init__(self, value: Any, field: FieldNames) -> None:
+    def __init__(self, value: Any, field: FieldNames = None) -> None:
         by_field = isinstance(value, Mapping)
         if any(np.ndim(one) or one is None for one in (value.values() if by_field else [value])):
-            raise TypeError(f"{type(self).__name__} takes a single value a field, not {value!r}.")
+            raise TypeError(f"{type(self).__name__} takes one scalar per field, not {value!r}.")
         if by_field and field is not None:
             raise ValueError("A dict of values names the fields already. Leave out field=.")
         self._value: Any = dict(value) if by_field else value
@@ -62,11 +62,11 @@ class SequenceEdit:
         return f"{type(self).__name__}({self._value!r}{field})"
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
-        """A new batch. The arrays of the one given are left as they are."""
+        """Return a new batch, without modifying the given arrays."""
         return run_edits([self], batch, np.empty)
 
     def _edit(self, drafts: dict[str, _Sequences], batch: Batch) -> None:
-        """Changes the drafts, and may replace the batch's lengths."""
+        """Updates the pending sequences in place, and may replace the batch's length fields."""
         raise NotImplementedError
 
     def _constant(self, name: str, draft: _Sequences) -> Array:
@@ -78,7 +78,9 @@ class SequenceEdit:
     def _targets(self, batch: Batch) -> Sequence[str]:
         names = self._names or [name for name in batch if _has_sequences(batch[name])]
         if len(names) != 1 and self._names is None:
-            raise ValueError(f"{self} cannot tell which field to work on. Pass field= of {names}.")
+            raise ValueError(
+                f"{self} cannot tell which field to work on. Pass field= from {names}."
+            )
         for name in names:
             if not _has_sequences(batch.get(name)):
                 fields = [name for name in batch if name not in ROW_KEYS]
@@ -91,17 +93,17 @@ def _has_sequences(values: Any) -> bool:
 
 
 class Prepend(SequenceEdit):
-    """Puts a constant before each row's sequence, and adds 1 to `<field>_length` if there is one.
+    """Prepends a constant to each row's sequence, and adds 1 to `<field>_length` if it exists.
+
+    >>> ladle.transforms.Prepend(9)({"x": np.array([[1, 2]])})
+    {'x': array([[9, 1, 2]])}
 
     Args:
-        value: The constant, or a dict that gives each field its own.
-        field: The field or fields, unless there is only one whose rows are sequences.
+        value: The constant, or a dict with one per field.
+        field: The field or fields. Needed unless there is just one field of sequences.
     """
 
     __module__ = "ladle.transforms"
-
-    def __init__(self, value: Any, field: FieldNames = None) -> None:
-        super().__init__(value, field)
 
     def _edit(self, drafts: dict[str, _Sequences], batch: Batch) -> None:
         for name in map(length_name, drafts):
@@ -116,14 +118,17 @@ class Prepend(SequenceEdit):
 
 
 class TrimPadding(SequenceEdit):
-    """Cuts off the last columns, as far as they are padding in every row of the batch.
+    """Removes the trailing columns that are padding in every row of the batch.
 
-    It leaves one column at least, and all that `<field>_length` counts if there is one.
+    It keeps at least one column, and never cuts a row below its `<field>_length`, if that exists.
+
+    >>> ladle.transforms.TrimPadding()({"x": np.array([[1, 2, 0, 0]])})
+    {'x': array([[1, 2]])}
 
     Args:
-        pad_value: What padding is, or a dict that says so for each field.
-        field: The field, unless there is only one whose rows are sequences. Several fields, such
-            as words and their characters, keep the same width.
+        pad_value: The padding value, or a dict with one per field.
+        field: Needed unless there is just one field of sequences. Fields in a list, such as words
+            and their characters, are trimmed to the same width.
     """
 
     __module__ = "ladle.transforms"
@@ -133,7 +138,7 @@ class TrimPadding(SequenceEdit):
 
     def _edit(self, drafts: dict[str, _Sequences], batch: Batch) -> None:
         width = 1
-        # The smallest first: the others are then searched only beyond its end.
+        # Start with the smallest field, so that larger ones are searched only beyond its width.
         for name in sorted(drafts, key=lambda name: drafts[name].column_items):
             draft = drafts[name]
             if length_name(name) in batch:

@@ -4,19 +4,20 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ladle._arrays import Index
-from ladle._columns.fused_ops import FusedOps, channel_axis
-from ladle._transforms.fusion import BuiltIn, FieldNames, Place
+from ladle._columns.fused_ops import channel_axis
+from ladle._transforms.fusion import BuiltIn, Extended, FieldNames, FieldOps, Place
 
 
 class Normalize(BuiltIn):
-    """(value - mean) / std for each channel, computed in float64 and rounded to float32.
+    """Computes (value - mean) / std per channel in float64, and rounds the result to float32.
 
-    uint8 is first scaled to 0..1.
+    >>> ladle.transforms.Normalize(0.5, 0.5)({"x": np.uint8([0, 255])})  # uint8 is scaled to 0..1
+    {'x': array([-1.,  1.], dtype=float32)}
 
     Args:
-        mean: One number, or one a channel. In a row of one axis, each value is a channel.
-        std: Likewise.
-        field: The field or fields, unless there is only one candidate.
+        mean: One number, or one per channel. In a one-dimensional row, each value is a channel.
+        std: Like `mean`.
+        field: The field or fields. Needed unless there is just one candidate.
         channels_last: Rows are (height, width, channels).
     """
 
@@ -38,9 +39,7 @@ class Normalize(BuiltIn):
         self._means, self._stds = np.array(np.broadcast_arrays(means, stds))
         super().__init__(field, channels_last, mean=mean, std=std)
 
-    def _extend(
-        self, field_ops: dict[str, FusedOps], seeds: Index | None, place: Place
-    ) -> dict[str, FusedOps | None]:
+    def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
         extended = {}
         for name, ops in field_ops.items():
             field, channels = ops.result, len(self._means)
@@ -52,7 +51,7 @@ class Normalize(BuiltIn):
                     "std and channels_last."
                 )
             if field.dtype.kind == "c":
-                raise ValueError(f"Normalize gives real numbers, but {name!r} is {field.dtype}.")
+                raise ValueError(f"Normalize needs real numbers, but {name!r} is {field.dtype}.")
             unit = 255 if field.dtype == np.uint8 else 1
             extended[name] = ops.scaled(self._means * unit, self._stds * unit, last)
         return extended
@@ -61,8 +60,11 @@ class Normalize(BuiltIn):
 class Cast(BuiltIn):
     """Converts a field's numbers as `ndarray.astype` does, without scaling them.
 
+    >>> ladle.transforms.Cast("float32")({"x": np.uint8([0, 255])})
+    {'x': array([  0., 255.], dtype=float32)}
+
     Args:
-        field: The field or fields, unless there is only one candidate.
+        field: The field or fields. Needed unless there is just one candidate.
     """
 
     __module__ = "ladle.transforms"
@@ -73,7 +75,5 @@ class Cast(BuiltIn):
             raise ValueError(f"Cast converts to numbers or bool, not to {dtype!r}.")
         super().__init__(field, dtype=str(self._dtype))
 
-    def _extend(
-        self, field_ops: dict[str, FusedOps], seeds: Index | None, place: Place
-    ) -> dict[str, FusedOps | None]:
+    def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
         return {name: ops.cast(self._dtype) for name, ops in field_ops.items()}

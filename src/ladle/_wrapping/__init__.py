@@ -15,23 +15,25 @@ from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
 from ladle._wrapping import generators, items
 
-_LIVE_ITEMS = 256  # more at once leave the processor's cache, and wake the garbage collector
+_LIVE_ITEMS = 256  # more would overflow the CPU cache, and trigger garbage collection
 
 
 def wrap(dataset: Any, fields: str | Iterable[str] | Mapping[str, str] | None = None) -> Dataset:
-    """A ladle dataset over any object with `len()` and `[i]`. Row 0 is read now, for the fields.
+    """Wrap any object with `len()` and `[i]` as a dataset. Reads row 0 now, to find the fields.
 
-    Under a loader, the global generators of Python, NumPy and PyTorch are seeded for each row from
-    its `_seed`: the object's own random transforms are fresh each epoch, and reproducible.
+    In a loader, the global generators of Python, NumPy and PyTorch are seeded from each row's
+    `_seed`, so the object's own random transforms are reproducible, and differ between epochs.
+
+    >>> list(ladle.wrap([(0.5, 1), (1.5, 0)], fields=["x", "label"]).fields)
+    ['x', 'label']
 
     Args:
-        dataset: Its items are tuples, dicts, arrays or tensors.
-        fields: The names of a tuple's parts; or the keys of a dict to keep; or a dict from new
+        dataset: Its items can be tuples, dicts, arrays or tensors.
+        fields: Names for a tuple's elements, or the keys of a dict to keep, or a dict from new
             names to those keys.
     """
-    if isinstance(dataset, str | bytes) or not all(
-        hasattr(dataset, name) for name in ("__len__", "__getitem__")
-    ):
+    is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not is_map_style or isinstance(dataset, str | bytes):
         raise TypeError(f"wrap takes a dataset with len() and [i], not {type(dataset).__name__}.")
     if not len(dataset):
         raise DataError(f"This {type(dataset).__name__} is empty: it has no rows to wrap.")
@@ -67,7 +69,7 @@ class _WrappedRows:
         self.fields = {
             n: items.field_of(first if k is None else first[k]) for n, k in self._keys.items()
         }
-        # Code that puts a generator's state back after drawing shows only in what it returns.
+        # A dataset may restore a generator's state after drawing, so compare its results too.
         both = {name: np.empty((2, *one.shape), one.dtype) for name, one in self.fields.items()}
         self._store([first, second], np.zeros(2, np.int64), slice(2), both)
         self._draws = drew or any(map(_rows_differ, both.values()))
@@ -79,12 +81,12 @@ class _WrappedRows:
 
     def fill(self, context: ReadContext, outputs: list[tuple[str, Array]]) -> None:
         index, seeds, batch = context.index, context.seeds, dict(outputs)
-        if seeds is None:  # with no loader to vary them, fixed seeds would freeze the augmentation
+        if seeds is None:  # outside a loader, fixed seeds would repeat the same augmentation
             seeds = secrets.randbits(62) + np.arange(len(index))
         draws = self._draws  # read once: if another thread changed it, both loops could be skipped
         with generators.lock, generators.restored():
             if len(index) and not draws:
-                # Rows that draw nothing need no seeds of their own, and can be asked for together.
+                # Rows that use no randomness need no seeding, and can be fetched together.
                 has_drawn = generators.watch(generators.seeds_for(seeds[:1])[0])
                 for part in _parts(len(index)):
                     self._store(self._unseeded(index[part].tolist()), index, part, batch)
@@ -115,7 +117,7 @@ class _WrappedRows:
             except (LookupError, TypeError):
                 raise DataError(
                     f"Row {index[part][len(values)]:,} of the wrapped dataset lacks the field "
-                    f"{name!r}, which row 0 has. Make every item alike, or leave it out of fields=."
+                    f"{name!r}, which row 0 has. Add it to every item, or leave it out of fields=."
                 ) from None
             items.stack(name, self.fields[name], values, index[part], out[part])
 

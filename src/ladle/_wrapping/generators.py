@@ -12,14 +12,14 @@ from ladle._arrays import Index
 from ladle._fork import ForkSafeLock
 from ladle._native.fallback import splitmix64
 
-# ruff: noqa: NPY002  (the global generator is the very thing that users' transforms draw from)
+# ruff: noqa: NPY002  (users' transforms draw from the global generator)
 
-# For whoever seeds the generators, which all the threads of a process share.
+# Held while the generators are seeded, since all the threads of a process share them.
 lock = ForkSafeLock()
 
 
 def seeds_for(row_seeds: Index) -> list[list[int]]:
-    """Three for each row: given one seed, the three generators would draw the same numbers."""
+    """Three seeds per row, since with the same seed the generators would draw the same numbers."""
     drawn = splitmix64(row_seeds.astype(np.uint64)[:, None], np.arange(3))
     drawn[:, 1] >>= np.uint64(32)  # NumPy's takes 32 bits
     seeds: list[list[int]] = drawn.tolist()
@@ -34,7 +34,7 @@ def seed(seeds: list[int]) -> None:
 
 
 def watch(seeds: list[int]) -> Callable[[], bool]:
-    """Seeds the generators. The result says, once, whether any has been drawn from since."""
+    """Seeds the generators. Call the result once, to learn whether any has been used since."""
     seed(seeds)
     untouched = _draw()  # cheaper than comparing their states
     seed(seeds)
@@ -48,7 +48,7 @@ def _draw() -> tuple[Any, ...]:
 
 
 def isolate_dask() -> None:
-    """A Dask worker's own thread draws from Python's generator for each message that it sends."""
+    """Gives Dask its own generator: its threads draw from the global one for each message."""
     for name in ("dask.sizeof", "distributed.comm.core", "distributed.utils_comm"):
         names = getattr(sys.modules.get(name), "__dict__", {})
         if names.get("random") is random:

@@ -1,4 +1,4 @@
-"""From what a map-style dataset returns to the values of fields."""
+"""Converts the items of a map-style dataset to fields and arrays."""
 
 import operator
 import sys
@@ -20,7 +20,7 @@ Key = Any  # into an item: a dict's key or a tuple's position. None is the whole
 
 
 def find_keys(item: Any, wanted: dict[str, str] | None, renames: bool) -> dict[str, Key]:
-    """Each field's name, with where its value is in an item."""
+    """Maps each field's name to the key of its value in an item."""
     parts: dict[str, Key]
     if isinstance(item, Mapping):
         parts = {str(key): key for key in item}
@@ -34,11 +34,7 @@ def find_keys(item: Any, wanted: dict[str, str] | None, renames: bool) -> dict[s
             isinstance(item, list)
             and (len(wanted) > 1 if wanted else not all(np.isscalar(one) for one in item))
         )
-        parts = (
-            {f"item{place}": place for place in range(len(item))}
-            if is_parts
-            else {DEFAULT_FIELD: None}
-        )
+        parts = {f"item{n}": n for n in range(len(item))} if is_parts else {DEFAULT_FIELD: None}
         if wanted and not renames and not set(wanted) <= set(parts):
             if len(wanted) != len(parts):
                 raise ValueError(f"fields= has {len(wanted)} names, but an item has {len(parts)}.")
@@ -51,14 +47,14 @@ def find_keys(item: Any, wanted: dict[str, str] | None, renames: bool) -> dict[s
 
 
 def _as_array(value: Any) -> Array:
-    if hasattr(value, "detach"):  # a tensor; NumPy's own route to it is several times slower
+    if hasattr(value, "detach"):  # a tensor; np.asarray is several times slower
         array: Array = value.numpy(force=True)
         return array
     return np.asarray(value)
 
 
 def field_of(value: Any) -> Field:
-    """Text, and whatever else has no fixed size, is kept as Python objects."""
+    """Text and other values without a fixed size are kept as Python objects."""
     try:
         array = _as_array(value)
     except ValueError:  # a ragged list
@@ -86,7 +82,7 @@ def stack(name: str, field: Field, values: list[Any], rows: Index, out: Array) -
 
 
 def _stack_at_once(field: Field, values: list[Any], out: Array) -> bool:
-    """The usual case, with no Python a row. False leaves it to the loop, which can name a row."""
+    """The fast path. On False the caller loops over the rows, and so can report a bad one."""
     kinds, torch = set(map(type, values)), sys.modules.get("torch")
     if kinds == {_PYTHON_TYPES.get(field)} or (kinds == {field.dtype.type} and _is_number(field)):
         out[:] = values
@@ -104,7 +100,7 @@ def _stack_at_once(field: Field, values: list[Any], out: Array) -> bool:
             np.concatenate(values, out=out.reshape(-1, *field.shape[1:]))
         else:
             return False
-    except (ValueError, TypeError, RuntimeError):  # unequal shapes, or tensors that need detaching
+    except (ValueError, TypeError, RuntimeError):  # shapes differ, or tensors need detaching
         return False
     return True
 

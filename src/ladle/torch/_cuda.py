@@ -1,7 +1,7 @@
-"""Copies batches to a GPU on a side stream, a chunk at a time and ahead of their use.
+"""Copies batches to a GPU on a side stream, one batch group at a time and ahead of their use.
 
-Workers make no CUDA call, since one from any thread can break the capture of a CUDA graph. They lay
-a chunk out in a few ranges of host memory, and the consumer starts one copy for each range.
+Workers make no CUDA call, since one from any thread can break the capture of a CUDA graph. They put
+a group's arrays in a few ranges of host memory, and the iterating thread starts one copy per range.
 """
 
 import collections
@@ -19,10 +19,10 @@ from ladle._loader.output import OutputConverter
 from ladle.torch._pinned import Block, PinnedMemory
 from ladle.torch._tensors import has_tensor_type, moved
 
-# A tensor keeps its whole range alive on the GPU. So a field of this many bytes in a chunk shares
-# with no other, or labels that are kept for a metric would keep the images too.
+# A tensor keeps its whole range alive on the GPU. So a field with this many bytes per group gets
+# its own range. Otherwise, keeping the labels for a metric would keep the images too.
 _OWN_RANGE_BYTES = 2**16
-_MAX_IN_FLIGHT = 3  # chunks whose copies have not been seen to end
+_MAX_IN_FLIGHT = 3  # groups whose copies may still be running
 
 
 class _Value(NamedTuple):
@@ -32,20 +32,18 @@ class _Value(NamedTuple):
 
 
 class _Range(NamedTuple):
-    """Values of one dtype, end to end."""
-
     block: Block
-    host: Array
+    host: Array  # the values, which have one dtype, concatenated
     values: list[_Value]
 
 
 class _Transfer(list[Batch]):
-    """A chunk's batches. In place of each array stands the _Slot that it will have on the GPU."""
+    """A group's batches, with each array replaced by the _Slot that it will have on the GPU."""
 
     ranges: list[_Range]  # until their copies have started
     copies: list[torch.Tensor]
     copied: Any = None  # the event that follows the copies
-    has_tensors = False  # that a transform returned
+    has_tensors = False  # whether a transform returned tensors
 
 
 class _Slot(NamedTuple):
@@ -62,7 +60,7 @@ class CudaConverter(OutputConverter):
         self._device, self._memory = device, PinnedMemory()
         super().__init__(BufferPool(spare_bytes, self._memory.obtain))
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self._in_flight: _InFlight = collections.deque()  # keeps buffers from the pool meanwhile
+        self._in_flight: _InFlight = collections.deque()  # stops the pool from reusing buffers
         closing = weakref.finalize(self, _close, os.getpid(), device, self._memory, self._in_flight)
         closing.atexit = False
 
@@ -91,7 +89,7 @@ class CudaConverter(OutputConverter):
         return transfer
 
     def _in_place(self, values: list[_Value], dtype: DType) -> list[_Range] | None:
-        """None unless they all lie in the pool's blocks, as they do straight after a read."""
+        """None unless all values are in the pool's blocks, as they are straight after a read."""
         runs: list[tuple[Block, int, list[_Value]]] = []
         end = 0
         for value in values:
@@ -159,7 +157,7 @@ class CudaConverter(OutputConverter):
             batch = dict(slots)
             for name, slot in slots.items():
                 if type(slot) is _Slot:
-                    # No view: autograd would take a change to one for a change to them all.
+                    # Not a view, or autograd would treat a change to one as a change to all.
                     copy, storage = storages[slot.copy]
                     tensor: Any = copy.new_empty(0)
                     batch[name] = tensor.set_(storage, slot.offset, slot.shape)

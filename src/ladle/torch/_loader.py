@@ -23,8 +23,11 @@ Device = torch.device | str | int
 class Loader(ladle.Loader):
     """A `ladle.Loader` that yields tensors, which share the arrays' memory.
 
-    Transforms still see NumPy arrays, and fields that no tensor can hold stay so. With a CUDA
-    `device`, batches are copied from pinned memory on a side stream, ahead of their use.
+    Transforms still get NumPy arrays, and fields without a tensor dtype remain arrays. With a CUDA
+    `device`, batches are copied ahead of time, from pinned memory and on a side stream.
+
+    >>> ladle.torch.Loader(ladle.open(np.arange(6)), 2, device="cpu")[0]["data"]
+    tensor([0, 1])
     """
 
     __module__ = "ladle.torch"
@@ -85,20 +88,20 @@ class Loader(ladle.Loader):
 
 
 def split_and_load(batch: Mapping[str, Any], devices: Sequence[Device]) -> list[Batch]:
-    """Split a batch over devices. Returns the pieces that have rows, in the devices' order.
+    """Split a batch over devices. Returns the non-empty pieces, in the devices' order.
 
     The pieces' weighted losses add up to the batch's.
+
+    >>> ladle.torch.split_and_load({"x": np.arange(3)}, ["cpu", "cpu"])
+    [{'x': tensor([0, 1])}, {'x': tensor([2])}]
     """
     if isinstance(devices, str) or not isinstance(devices, Sequence):
         raise TypeError(f"devices must be a list, such as ['cuda:0', 'cuda:1'], not {devices!r}.")
     if not devices:
-        raise ValueError("devices must name one device or more.")
+        raise ValueError("devices must not be empty.")
     targets = [_checked_device(device) for device in devices]
-    return [
-        moved(as_tensors(piece), device)
-        for piece, device in zip(ladle.split_batch(batch, len(targets)), targets, strict=True)
-        if count_rows(piece)
-    ]
+    pieces = zip(ladle.split_batch(batch, len(targets)), targets, strict=True)
+    return [moved(as_tensors(piece), device) for piece, device in pieces if count_rows(piece)]
 
 
 def _checked_device(device: Device) -> torch.device:
@@ -106,9 +109,6 @@ def _checked_device(device: Device) -> torch.device:
         checked = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"device={device!r} is not a device: {error}") from None
-    if checked.type == "cuda" and (checked.index or 0) >= torch.cuda.device_count():
-        raise ValueError(
-            f"device={device!r} is not available: PyTorch sees {torch.cuda.device_count()} CUDA "
-            "devices here."
-        )
+    if checked.type == "cuda" and (checked.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"device={device!r} is not available: PyTorch sees {count} CUDA devices.")
     return checked

@@ -1,7 +1,7 @@
-"""Host memory that a GPU can copy from while the processor goes on.
+"""Pinned host memory, which a GPU can copy from asynchronously.
 
 PyTorch's own pinned allocator rounds each size up to a power of two, and calls CUDA on the thread
-that allocates. Here a worker gets ordinary pages, which the consumer pins before their first copy.
+that allocates. Here workers get ordinary pages, which the iterating thread pins before first use.
 """
 
 import mmap
@@ -45,7 +45,7 @@ class PinnedMemory:
         self._blocks: set[Block] = set()
 
     def obtain(self, size: int) -> Array:
-        # Shared pages: after a fork, a write would move private ones from under the GPU.
+        # Shared pages: after a fork, copy-on-write would move private ones while they are pinned.
         pages = mmap.mmap(-1, -(-size // mmap.PAGESIZE) * mmap.PAGESIZE)
         memory = np.frombuffer(pages, np.uint8, size)
         self._blocks.add(Block(pages, memory))

@@ -1,4 +1,4 @@
-"""From arrays to tensors on a device."""
+"""Converts arrays to tensors, and moves them to a device."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,8 @@ from ladle._arrays import Allocate, Batch
 from ladle._loader.output import OutputConverter
 
 _TENSOR_CHARS = frozenset("?bBhHiIlLqQefdFD")
-# A chunk of more batches waits as arrays, which the garbage collector ignores. Thousands of waiting
-# tensors would reach its oldest generation, and set off full collections of 0.1 s each.
+# Groups of more batches are queued as arrays, which the garbage collector ignores. Thousands of
+# queued tensors would reach its oldest generation, and trigger full collections of 0.1 s each.
 _GROUP = 32
 _ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
@@ -22,7 +22,7 @@ def has_tensor_type(values: Any) -> bool:
 
 
 def as_tensors(batch: Batch) -> Batch:
-    """Shares the arrays' memory. Strings, dates and records have no tensor, and stay arrays."""
+    """Does not copy. Strings, dates and records have no tensor dtype, so they remain arrays."""
     try:
         return dict(zip(batch, map(torch.from_numpy, batch.values()), strict=False))
     except (TypeError, ValueError):
@@ -46,9 +46,9 @@ def _supported(name: str, values: torch.Tensor, device: torch.device) -> torch.T
         return values
     narrow = str(_ON_MPS[values.dtype]).removeprefix("torch.")
     warnings.warn(
-        f"MPS has no {values.dtype}, so the field {name!r} is rounded to {narrow}. To choose that "
-        f'yourself, add ladle.transforms.Cast("{narrow}", field={name!r}); for large values such '
-        "as timestamps, Normalize.",
+        f"MPS has no {values.dtype}, so the field {name!r} is rounded to {narrow}. To be explicit, "
+        f'add ladle.transforms.Cast("{narrow}", field={name!r}). For large values such as '
+        "timestamps, use Normalize instead.",
         stacklevel=1,
     )
     return values.type(_ON_MPS[values.dtype])
@@ -70,6 +70,6 @@ class TensorConverter(OutputConverter):
 
 
 def _converted_in_groups(batches: Sequence[Batch]) -> Iterator[Batch]:
-    """One at a time would cost several times as much, since a training step cools the caches."""
+    """One by one would be several times slower, since each training step evicts the CPU caches."""
     for first in range(0, len(batches), _GROUP):
         yield from list(map(as_tensors, batches[first : first + _GROUP]))

@@ -54,7 +54,7 @@ def test_a_lasting_fault_is_an_error_of_the_pass_and_not_of_the_next(bucket, pro
     loader = ladle.Loader(ladle.open(bucket.url), 10)
     proxy.log.clear()
     proxy.fault = lambda request: request.span and "shifted"
-    with pytest.raises(OSError, match=r"0\.npy could not be read in 8 attempts .*another range"):
+    with pytest.raises(OSError, match=r"0\.npy could not be read in 8 attempts .*wrong range"):
         list(loader)
     assert sum(bool(request.span) for request in proxy.log) == retrying.ATTEMPTS
     proxy.fault = lambda request: None

@@ -30,7 +30,7 @@ class WorkerConfig:
         self._executor: str | Executor = executor if self.workers else "thread"
         self._pool: ProcessPool | None = None
         threads = self.workers * (CHANNELS if self._executor == "process" else 1)
-        self.max_groups = threads + SPARE_GROUPS + 2  # with the one in use, and the one before it
+        self.max_groups = threads + SPARE_GROUPS + 2  # plus the current and the previous group
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_pool": None}

@@ -1,7 +1,7 @@
 """Workers of a user's Executor, which may be on other machines.
 
 An Executor cannot address one worker. So a task carries only the name of its pass, and a worker
-that does not know that pass answers None. The task is then sent again, with the pickled Fetcher.
+that does not know that pass returns None. The task is then sent again, with the pickled Fetcher.
 """
 
 import collections
@@ -97,7 +97,7 @@ class FetchTask:
         return functools.partial, (_run, self._fetcher.config.name, serialized, self._steps)
 
 
-# In a worker: by the pass's name, a digest of its dataset and its fetcher.
+# In a worker: maps the name of a pass to its dataset's digest and its Fetcher.
 _passes: collections.OrderedDict[str, tuple[bytes, Fetcher]] = collections.OrderedDict()
 _lock = ForkSafeLock()
 

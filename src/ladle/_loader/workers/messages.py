@@ -1,4 +1,4 @@
-"""A worker's answer on its way to the parent: arrays by shared memory, the rest by pipe."""
+"""Sends a worker's result to the parent: arrays through shared memory, the rest by pipe."""
 
 import mmap
 import pickle
@@ -15,7 +15,7 @@ _BYTE = np.dtype(np.uint8)
 
 class Message(NamedTuple):
     pickled: bytes
-    places: list[tuple[int, int]]  # where in the window each array's bytes start and end
+    places: list[tuple[int, int]]  # where each array starts and ends in the shared memory
     is_error: bool = False
 
 
@@ -34,12 +34,8 @@ def pack(answer: Any, shared_memory: mmap.mmap) -> Message:
     return Message(pickle.dumps(answer, 5, buffer_callback=stays_in_pickle), places[1:])
 
 
-def pack_error(error: Exception, shared_memory: mmap.mmap) -> Message:
-    return pack(picklable_error(error), shared_memory)._replace(is_error=True)
-
-
 def unpack(message: Message, shared_memory: mmap.mmap, allocate: Allocate) -> Any:
-    """Copies the arrays out, so they are the caller's to keep and the window is free at once."""
+    """Copies the arrays out, so that the caller owns them and the shared memory can be reused."""
     buffers = []
     for start, end in message.places:
         buffers.append(allocate((end - start,), _BYTE))
@@ -70,7 +66,7 @@ def picklable_error(error: Exception) -> Exception:
     trace = "".join(["\n", *traceback.format_exception(error)]).rstrip()
     try:
         pickle.loads(pickle.dumps(error))
-    except Exception:  # as for any exception whose constructor takes other arguments than it keeps
+    except Exception:  # for example, if its constructor's arguments differ from its `args`
         error = RuntimeError(f"{type(error).__name__}: {error}")
     # Once Dask has been imported, tblib gives an unpickled exception the cause of the pickled one.
     return _with_cause(_PicklableError(error, trace), trace)

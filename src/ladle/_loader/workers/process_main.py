@@ -1,4 +1,4 @@
-"""What runs in a worker process."""
+"""The main loop of a worker process."""
 
 import gc
 import mmap
@@ -19,12 +19,12 @@ Task = tuple[range, PassConfig]
 
 
 def serve(fetcher: Fetcher, shared_memory: dict[Connection, mmap.mmap], parent: int) -> None:
-    """Answers each task with its chunk, and None with a check of the files. It never returns."""
-    gc.freeze()  # the parent's garbage is the parent's to finalise
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent acts
+    """Fetches a batch group per task, or checks the files if the task is None. Never returns."""
+    gc.freeze()  # so that finalizers of the parent's objects do not run here
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too, and handles it
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-    # A transform that uses a global generator would else draw the same numbers in every worker.
+    # Otherwise a transform that uses a global generator would draw the same in every worker.
     np.random.seed()  # noqa: NPY002
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
@@ -32,9 +32,8 @@ def serve(fetcher: Fetcher, shared_memory: dict[Connection, mmap.mmap], parent: 
     buffers = BufferPool(2 * group_bytes(fetcher.pipeline, fetcher.config.schedule.usual_rows))
     try:
         while True:
-            tasks = [
-                (one, one.recv()) for one in wait(shared_memory) if isinstance(one, Connection)
-            ]
+            ready = [pipe for pipe in wait(shared_memory) if isinstance(pipe, Connection)]
+            tasks = [(pipe, pipe.recv()) for pipe in ready]
             for pipe, task in sorted(tasks, key=lambda one: one[1][0].start if one[1] else 0):
                 if task and (task[1].name, buffers) != (fetcher.config.name, fetcher.allocate):
                     fetcher = Fetcher(fetcher.data, fetcher.pipeline, buffers, task[1])
@@ -53,9 +52,9 @@ def _answer(fetcher: Fetcher, task: Task | None, shared_memory: mmap.mmap) -> me
             group = group._replace(error=messages.picklable_error(group.error))
         return messages.pack(group, shared_memory)
     except Exception as error:
-        return messages.pack_error(error, shared_memory)
+        return messages.pack(messages.picklable_error(error), shared_memory)._replace(is_error=True)
     finally:
-        for stream in (sys.stdout, sys.stderr):  # workers end by being killed
+        for stream in (sys.stdout, sys.stderr):  # workers are killed, so nothing flushes at exit
             if stream is not None:
                 stream.flush()
 

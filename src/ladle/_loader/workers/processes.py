@@ -17,23 +17,24 @@ from ladle._arrays import Allocate
 from ladle._fork import reset_in_child, tasks_paused
 from ladle._loader.fetching import BatchGroup, Fetcher
 from ladle._loader.output import OutputConverter
-from ladle._loader.workers import messages, process_main
+from ladle._loader.workers import messages
+from ladle._loader.workers.process_main import Task, serve
 from ladle._loader.workers.threads import ThreadWorkers
 from ladle._platform import PROCESS_CONTEXT
 
-CHANNELS = 2  # tasks in flight to a worker, so that it has the next while its last is collected
-_SHARED_BYTES = 2**28  # only what a chunk touches takes memory; what does not fit goes by pipe
+CHANNELS = 2  # tasks in flight per worker, so that it stays busy while a result is collected
+_SHARED_BYTES = 2**28  # only touched pages use memory; arrays that do not fit go by pipe
 _POLL_SECONDS = 0.2
 
 
 class _Channel(NamedTuple):
     process: BaseProcess
     pipe: Connection
-    shared_memory: mmap.mmap  # shared but nameless, so no crash can leave it behind
+    shared_memory: mmap.mmap  # anonymous, so that a crash cannot leak it
 
 
 class ProcessPool:
-    """Thread-safe. Each call blocks until a worker has answered."""
+    """Thread-safe. Each call blocks until a worker has replied."""
 
     def __init__(self, fetcher: Fetcher, workers: int) -> None:
         self._owner = os.getpid()
@@ -42,30 +43,24 @@ class ProcessPool:
         self._free: queue.SimpleQueue[_Channel] = queue.SimpleQueue()
         self._checking, self._reaping = threading.Lock(), threading.Lock()
         self._cause = "The loader's worker processes were stopped in the middle of this pass."
-        self.passes: set[str] = set()  # the names of those under way
+        self.passes: set[str] = set()  # the names of the running passes
         with tasks_paused():
             channels = [self._start(fetcher) for _ in range(workers)]
-        for turn in zip(*channels, strict=True):
-            for channel in turn:
+        for one_per_worker in zip(*channels, strict=True):
+            for channel in one_per_worker:
                 self._free.put(channel)
 
     def _start(self, fetcher: Fetcher) -> list[_Channel]:
-        context = PROCESS_CONTEXT
-        ours, theirs = zip(*(context.Pipe() for _ in range(CHANNELS)), strict=True)
+        ours, theirs = zip(*(PROCESS_CONTEXT.Pipe() for _ in range(CHANNELS)), strict=True)
         shared_memory = [mmap.mmap(-1, _SHARED_BYTES) for _ in range(CHANNELS)]
         arguments = (fetcher, dict(zip(theirs, shared_memory, strict=True)), self._owner)
-        process = context.Process(
-            target=process_main.serve, args=arguments, name="ladle", daemon=True
-        )
+        process = PROCESS_CONTEXT.Process(target=serve, args=arguments, name="ladle", daemon=True)
         process.start()
         self._processes.append(process)
         reset_in_child(process, _disown)
         for pipe in theirs:
             pipe.close()
-        return [
-            _Channel(process, pipe, shared_memory)
-            for pipe, shared_memory in zip(ours, shared_memory, strict=True)
-        ]
+        return [_Channel(process, *pair) for pair in zip(ours, shared_memory, strict=True)]
 
     @property
     def is_usable(self) -> bool:
@@ -79,9 +74,8 @@ class ProcessPool:
     def check_unchanged(self, allocate: Allocate) -> None:
         """Have each worker check the files that it has mapped."""
         with self._checking, contextlib.ExitStack() as held:
-            channels = [
-                held.enter_context(self._channel()) for _ in range(CHANNELS * len(self._processes))
-            ]
+            count = CHANNELS * len(self._processes)
+            channels = [held.enter_context(self._channel()) for _ in range(count)]
             for channel in {channel.process: channel for channel in channels}.values():
                 self._ask(channel, None, allocate)
 
@@ -93,7 +87,7 @@ class ProcessPool:
         finally:
             self._free.put(channel)
 
-    def _ask(self, channel: _Channel, task: process_main.Task | None, allocate: Allocate) -> Any:
+    def _ask(self, channel: _Channel, task: Task | None, allocate: Allocate) -> Any:
         try:
             if not self.close.alive:
                 raise EOFError
@@ -105,14 +99,14 @@ class ProcessPool:
             message = channel.pipe.recv()
         except (EOFError, OSError):
             raise self._death(channel.process) from None
-        except BaseException:  # such as Ctrl-C: the answer would be taken for the next task's
+        except BaseException:  # such as Ctrl-C: the next task would get this task's reply
             self.close()
             raise
         return messages.unpack(message, channel.shared_memory, allocate)
 
     def _death(self, process: BaseProcess) -> RuntimeError:
         with self._reaping:
-            # The first to notice names the cause, since it goes on to kill the other workers.
+            # Only the first thread to notice records the cause, since it kills the other workers.
             if self.close.alive:
                 process.join(1)
                 self._cause = _cause_of_death(process)
@@ -157,7 +151,7 @@ def _cause_of_death(process: BaseProcess) -> str:
 
 
 def _disown(process: BaseProcess) -> None:
-    """At the exit of a child from os.fork, multiprocessing would end its parent's workers."""
+    """Otherwise multiprocessing would terminate these workers when a child of os.fork exits."""
     vars(multiprocessing.process)["_children"].discard(process)
 
 

@@ -11,7 +11,7 @@ _IN_FLIGHT_BYTES = 2**25  # for all groups together, unless single batches are l
 
 
 class ThreadWorkers:
-    """For one pass. With no workers, the caller runs `fetch` itself."""
+    """Serves one pass. With no workers, the caller runs `fetch` itself."""
 
     def __init__(self, fetcher: Fetcher, converter: OutputConverter, workers: int) -> None:
         self.fetcher, self.converter, self.process = fetcher, converter, os.getpid()

@@ -1,4 +1,4 @@
-"""Notices a change to objects that are not being downloaded, at a bounded cost."""
+"""Detects changes to objects that are not being downloaded, with a limited number of requests."""
 
 import itertools
 from collections.abc import Iterable
@@ -7,12 +7,12 @@ from ladle._storage.reader import changed_error
 from ladle._storage.remote.store import RemoteFile
 from ladle._threads import parallel_map
 
-_MAX_REQUESTS = 16  # per check; if more are needed, later checks make them
+_MAX_REQUESTS = 16  # per check; the next check continues with the remaining objects
 
 
 class ChangeDetector:
     def __init__(self, files: Iterable[RemoteFile]) -> None:
-        groups: dict[object, list[RemoteFile]] = {}  # what one request answers for
+        groups: dict[object, list[RemoteFile]] = {}  # one request checks a whole group
         for file in files:
             groups.setdefault((file.store, file.listing or file.key), []).append(file)
         self._groups = itertools.cycle(groups.values())
@@ -26,7 +26,7 @@ def _check(files: list[RemoteFile]) -> None:
     store, key, path, _, listing = files[0]
     try:
         now = store.list(*listing, path) if listing else {key: store.version(key, path)}
-    except FileNotFoundError:  # the bucket has gone
+    except FileNotFoundError:  # the bucket was deleted
         now = {}
     for file in files:
         if now.get(file.key) != file.version:

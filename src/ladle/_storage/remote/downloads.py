@@ -32,7 +32,7 @@ class Downloads:
         return np.array([n for n in numbers.tolist() if n not in self._pending], np.int64)
 
     def missing(self, numbers: Index) -> Index:
-        """Those of the pieces that are not in the cache."""
+        """The pieces among `numbers` that are not in the cache."""
         files = zip(numbers.tolist(), self._layout.paths_and_sizes(numbers), strict=True)
         absent = [n for n, file in files if n in self._pending or not self._pieces.has(*file)]
         return np.array(absent, np.int64)
@@ -56,7 +56,7 @@ class Downloads:
         self._cancel(lambda _, future: future not in self._awaited, None)
 
     def _new_runs(self, numbers: Index, request_bytes: int) -> list[Run]:
-        share = len(numbers) * self._layout.piece_bytes // CONNECTIONS  # so that all are used
+        share = len(numbers) * self._layout.piece_bytes // CONNECTIONS  # to use every connection
         request_bytes = request_bytes or min(max(share, _MIN_REQUEST_BYTES), REQUEST_BYTES)
         return list(self._layout.runs(self.unrequested(numbers), request_bytes))
 

@@ -1,4 +1,4 @@
-"""How a dataset's objects are cut into pieces, which are numbered through all of them."""
+"""How a dataset's objects are split into pieces, which are numbered across all objects."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -48,8 +48,8 @@ class PieceLayout:
         self._sizes = np.zeros(count, np.int64)
         self._sizes[list(files)] = [file.size for file in files.values()]
         self.total = int(self._sizes.sum())
-        # What cannot all be kept is cut finer than a shuffle's blocks, or much of each piece would
-        # be evicted unread, and downloaded again for its neighbour.
+        # If the data exceeds the cache, pieces must be smaller than shuffle blocks. Otherwise much
+        # of each piece would be evicted unread, and downloaded again for the neighbouring block.
         low, high = _STREAMED_BITS
         streamed = min(max(self.total.bit_length() - 16, low), high)
         self._bits = _CACHED_BITS if self.total <= cache.size_limit() else streamed
@@ -58,7 +58,7 @@ class PieceLayout:
         self.count = int(self._firsts[-1])
 
     def split(self, ranges: Ranges) -> Ranges:
-        """The same bytes as ranges of pieces. None of the ranges may be empty."""
+        """Convert ranges of files, which must not be empty, to ranges of pieces."""
         files, offsets, sizes, out_offsets = ranges.T
         if offsets.min() < 0 or (offsets + sizes > self._sizes.take(files)).any():
             raise IndexError("A row lies outside the dataset.")
@@ -81,10 +81,10 @@ class PieceLayout:
         return np.concatenate([parts, rest])
 
     def widened(self, numbers: Index, size: int) -> Index:
-        """All the pieces of the extents of this size that these lie in."""
+        """Expand the pieces `numbers` to whole, aligned extents of `size` bytes."""
         files = np.searchsorted(self._firsts, numbers, side="right") - 1
         firsts, ends, step = self._firsts[files], self._firsts[files + 1], size >> self._bits
-        # A header pushes a file of round size just over, so the last extent takes a short rest.
+        # A header puts a file just over a round size, so a short tail joins the last extent.
         last = np.maximum((ends - firsts + step // 2) // step - 1, 0)
         extents = np.minimum((numbers - firsts) // step, last)
         lows = firsts + extents * step
@@ -93,15 +93,14 @@ class PieceLayout:
         return np.concatenate([numbers[:0], *(np.arange(*span) for span in spans)])
 
     def runs(self, numbers: Index, max_bytes: int) -> Iterator[Run]:
-        """The pieces `numbers`, which ascend, in runs of about this size at most."""
+        """Group the ascending pieces `numbers` into runs of up to about `max_bytes`."""
         files = np.searchsorted(self._firsts, numbers, side="right") - 1
         begins_run = (np.diff(numbers, prepend=-2) > 1) | (np.diff(files, prepend=-1) > 0)
         begins = np.flatnonzero(begins_run)
         lengths = np.diff(begins, append=len(numbers))
         max_pieces = max(max_bytes >> self._bits, 1)
-        for file, low, length in np.column_stack(
-            [files[begins], numbers[begins], lengths]
-        ).tolist():
+        spans = np.column_stack([files[begins], numbers[begins], lengths])
+        for file, low, length in spans.tolist():
             if file not in self._prefixes:
                 self._prefixes[file] = self._pieces.prefix(self._files[file], self.piece_bytes)
             count = max(round(length / max_pieces), 1)

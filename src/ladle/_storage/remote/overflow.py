@@ -55,10 +55,8 @@ class Overflow:
             return [self._pieces[number] for number in numbers]
 
     def _fetch(self, run: Run) -> list[Array]:
-        pieces = list(run.pieces())
+        pieces, file = list(run.pieces()), run.file
         found = [self._cache.load(one.path, one.size) for one in pieces]
         if None in found:
-            found = [
-                *run.file.store.read(run.file, pieces[0].start, pieces[-1].stop, run.piece_bytes)
-            ]
+            found = list(file.store.read(file, pieces[0].start, pieces[-1].stop, run.piece_bytes))
         return [np.frombuffer(piece or b"", np.uint8) for piece in found]

@@ -17,7 +17,7 @@ from ladle._platform import boot_id, try_lock_range, unlock_range, write_parts
 from ladle._storage import cache
 from ladle._storage.remote.store import RemoteFile
 
-_SPARE_DISK = 2**30  # left free, or a twentieth of a small disk
+_SPARE_DISK = 2**30  # disk space to leave free, capped at 5% of the disk
 _WRITE_BYTES = 2**20
 _POLL_SECONDS = 0.01
 _WAIT_SECONDS = 120  # for another process's download, since that process may be suspended
@@ -26,7 +26,7 @@ _FAILURE = "Remote files cannot be kept in"
 
 @functools.cache
 def _download_locks(folder: str) -> int:
-    """Never closed, since that would end all of this process's range locks on the file."""
+    """Never closed, since that would release all of this process's range locks on the file."""
     return os.open(os.path.join(folder, "claims.lock"), os.O_RDWR | os.O_CREAT, 0o600)
 
 
@@ -39,9 +39,8 @@ class PieceCache:
             disk = shutil.disk_usage(self._folder)
             self._spare = min(_SPARE_DISK, disk.total // 20)
             with cache.locked_usage(self._folder) as usage:
-                self.capacity = min(
-                    self._evictor.limit, (usage.used or 0) + disk.free - self._spare
-                )
+                available = (usage.used or 0) + disk.free - self._spare
+            self.capacity = min(self._evictor.limit, available)
         except OSError as error:
             raise cache.folder_error(error, _FAILURE) from None
 
@@ -63,7 +62,7 @@ class PieceCache:
 
     @contextlib.contextmanager
     def download_lock(self, prefix: str, first: int, count: int) -> Iterator[None]:
-        """Waits while another process downloads any of these pieces. It only saves work."""
+        """Wait while another process downloads any of these pieces, to avoid duplicate work."""
         descriptor, start = _download_locks(self._folder), int(prefix[-16:-1], 16) + first
         deadline = time.monotonic() + _WAIT_SECONDS
         # Polled, since the system would mistake two processes' blocked threads for a deadlock.
@@ -104,5 +103,5 @@ class PieceCache:
                     if written == len(data) + len(trailer):
                         os.replace(partial, path)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # then the reader uses memory
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # if full, the reader uses memory
                 raise cache.folder_error(error, _FAILURE) from None

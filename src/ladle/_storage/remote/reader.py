@@ -26,7 +26,7 @@ _FIRST_ALLOWANCE = 2**30
 
 
 class _OpenPieces:
-    """A LocalReader over some pieces. Each is read only once it is `ready`: seen in the cache."""
+    """A LocalReader over some pieces. A piece is read only after it is `ready` in the cache."""
 
     def __init__(self, layout: PieceLayout, numbers: Index, mmap: bool) -> None:
         self._numbers, self._has_all = numbers, len(numbers) == layout.count
@@ -63,13 +63,13 @@ class _OpenPieces:
 class _State:
     """What a reader shares with its copies."""
 
-    prefetched: Index  # pieces, the latest last
+    prefetched: Index  # piece numbers, oldest first
     open: _OpenPieces | None = None
-    allowance: int = _FIRST_ALLOWANCE  # bytes that may be downloaded before they are asked for
+    allowance: int = _FIRST_ALLOWANCE  # unrequested bytes that may download and so delay a batch
 
 
 class RemoteReader(Reader):
-    """Of the `count` files, `local` reads all but the `remote`. `watched` are only checked."""
+    """`local` reads the `count` files except `remote`. `watched` are only checked for changes."""
 
     def __init__(
         self,
@@ -144,7 +144,7 @@ class RemoteReader(Reader):
         self._changes.check_unchanged()
 
     def _split(self, ranges: Ranges) -> tuple[Ranges, Ranges]:
-        """The ranges of local files, and those of pieces."""
+        """Split into (ranges of local files, ranges of pieces)."""
         is_remote = self._is_remote.take(ranges[:, 0]) & (ranges[:, 2] > 0)
         local = ranges[:0]
         if not is_remote.all():
@@ -155,7 +155,7 @@ class RemoteReader(Reader):
         """Start to download the missing pieces. Returns those that it found in the cache."""
         numbers = self._all().unready(parts) if self._fits else np.unique(parts[:, 0])
         ahead = self._downloads.pending_bytes + len(numbers) * self._layout.piece_bytes
-        # Any further ahead, pieces would evict one another before they were read.
+        # If downloads ran further ahead, pieces would evict one another before they were read.
         if self._overflow.is_in_use or not (self._fits or ahead <= self._capacity // 2):
             return numbers[:0]
         missing = self._downloads.missing(numbers)
@@ -168,7 +168,7 @@ class RemoteReader(Reader):
         return present
 
     def _start_neighbours(self, numbers: Index) -> None:
-        """Long requests cost less per byte. The allowance bounds how long they delay a batch."""
+        """Also download neighbouring pieces, within the allowance: long requests are cheaper."""
         layout, downloads, state = self._layout, self._downloads, self._state
         size = min(max(layout.total // CONNECTIONS, layout.piece_bytes), REQUEST_BYTES)
         numbers = downloads.unrequested(numbers)

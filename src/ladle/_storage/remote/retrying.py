@@ -1,7 +1,7 @@
-"""Tries a request again, and words its failure without the client's own message.
+"""Retries requests, and reports failures without the client library's own message.
 
-Those messages quote URLs and headers, with any credential in them. So an error from here is made
-of the kind of failure alone, and has no chain of causes.
+Those messages quote URLs and headers, which may contain credentials. So errors raised here state
+only the kind of failure, and have no chained cause.
 """
 
 import errno
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class BadResponse(Exception):
-    """The store's answer does not fit the request. The message is ladle's own."""
+    """The response does not match the request. The message is ladle's own, so it can be shown."""
 
 
 class Changed(Exception):
@@ -33,7 +33,7 @@ def check_range(content_range: str | None, length: int | None, span: range, size
     if content_range is None and len(span) < size:
         raise BadResponse("the server ignores requests for ranges")
     if content_range not in (None, f"bytes {span[0]}-{span[-1]}/{size}"):
-        raise BadResponse("it sent another range of bytes than was asked for")
+        raise BadResponse("it sent the wrong range of bytes")
     if length not in (None, len(span)):
         raise BadResponse("it sent too few or too many bytes")
 
@@ -55,7 +55,7 @@ def retried(name: str, request: Callable[[], T]) -> T:
 
 
 def _diagnose(name: str, error: Exception) -> tuple[str, Exception | None]:
-    """The cause in a few words and, if trying again cannot help, what to raise."""
+    """Return a short cause and, if retrying cannot help, the exception to raise."""
     status, code = _http_status(error)
     kind = type(error).__name__
     cause = f"HTTP {status} {code}".strip() if status else kind
@@ -65,7 +65,7 @@ def _diagnose(name: str, error: Exception) -> tuple[str, Exception | None]:
         return cause, Changed()
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         return cause, FileNotFoundError(errno.ENOENT, "No such object or bucket", name)
-    if isinstance(error, ImportError):  # fsspec's own says which package a protocol needs
+    if isinstance(error, ImportError):  # fsspec's error names the package that a protocol needs
         missing = error.__cause__ if isinstance(error.__cause__, ImportError) else error
         if missing.name in ("fsspec", "s3fs", "botocore", "aiohttp"):
             return cause, ModuleNotFoundError(name=missing.name)
@@ -81,20 +81,19 @@ def _diagnose(name: str, error: Exception) -> tuple[str, Exception | None]:
         return cause, ValueError(f"{name} has a protocol that fsspec does not know. Correct it.")
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return cause, OSError(
-            f"{name} cannot be read: the server's certificate is not trusted. Name its authority "
-            "in AWS_CA_BUNDLE for S3, or in SSL_CERT_FILE."
+            f"{name} cannot be read: the server's certificate is not trusted. Set AWS_CA_BUNDLE "
+            "(for S3) or SSL_CERT_FILE to the path of its CA certificate."
         )
     is_refusal = 0 < status < 500 and status not in _RETRYABLE_STATUSES and code != "RequestTimeout"
     is_misuse = isinstance(error, TypeError | ValueError | NotImplementedError)
     if is_refusal or is_misuse or kind in ("ParamValidationError", "ProfileNotFound"):
-        return cause, OSError(
-            f"{name} could not be read ({cause}). Check the URL and storage_options."
-        )
+        message = f"{name} could not be read ({cause}). Check the URL and storage_options."
+        return cause, OSError(message)
     return cause, None
 
 
 def _http_status(error: Exception) -> tuple[int, str]:
-    """With S3's name for the error, if there is one. s3fs keeps botocore's error as the cause."""
+    """The HTTP status and S3's error code, if any. s3fs keeps botocore's error as the cause."""
     for one in (error, error.__cause__):
         if isinstance(response := getattr(one, "response", None), dict):
             code = str(response.get("Error", {}).get("Code"))

@@ -19,7 +19,7 @@ class _Client:
         import botocore.session
         import s3fs
 
-        fs = s3fs.S3FileSystem(**settings)  # it adds fsspec's configuration, and connects nowhere
+        fs = s3fs.S3FileSystem(**settings)  # only to apply fsspec's config; it does not connect
         # botocore's retries would multiply ladle's attempts.
         config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
         config |= {"connect_timeout": fs.connect_timeout, "read_timeout": fs.read_timeout}
@@ -55,13 +55,13 @@ class S3Store(Store):
     def key(self, url: Url) -> str:
         if url.query:
             raise ValueError(
-                f"{url} was given with a query, which an s3:// URL cannot have here. For a signed "
+                f"{url} was given with a query, which s3:// URLs do not support. For a signed "
                 "URL or one version of an object, give its https:// URL."
             )
         return url.place.rstrip("/")
 
     def list(self, prefix: str, deep: bool, name: str) -> dict[str, Version]:
-        # Page by page, so that a failed request does not start a long listing again.
+        # Page by page, so that a failed request does not restart a long listing.
         bucket, slash, start = prefix.partition("/")
         if not slash:
             raise ValueError(f"{name} has no bucket, or a wildcard in it. Name one bucket.")

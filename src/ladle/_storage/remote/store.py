@@ -1,4 +1,4 @@
-"""A store of objects behind fsspec: its listings, and ranges that are checked and retried."""
+"""An object store accessed through fsspec: listings, and range reads with checks and retries."""
 
 import contextlib
 import hashlib
@@ -16,14 +16,14 @@ from ladle._storage.remote.retrying import BadResponse, Changed, retried
 from ladle._storage.remote.urls import Url
 
 CONNECTIONS = 32
-# What the file systems call the things that change whenever an object's contents do.
+# The names that file systems use for metadata that changes whenever an object's contents do.
 _TAGS = ("ETag", "etag", "generation", "md5Hash", "crc32c", "blob_id", "sha")
 _TIMES = ("mtime", "LastModified", "Last-Modified", "last_modified", "updated", "modify", "created")
 
 T = TypeVar("T")
 Parts = Generator[bytes, None, None]
 
-# A forked child must not close its parent's connections, as it would by letting go of them.
+# A forked child must not close its parent's connections, as garbage collection would.
 _connected: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _inherited: list[Any] = []
 register_at_fork(after_in_child=lambda: _inherited.extend(_connected.values()))
@@ -32,7 +32,7 @@ register_at_fork(after_in_child=lambda: _inherited.extend(_connected.values()))
 class Version(NamedTuple):
     size: int
     tag: str
-    time: str = ""  # for want of a tag
+    time: str = ""  # used only if there is no tag
 
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> "Version":
@@ -44,10 +44,10 @@ class RemoteFile(NamedTuple):
     """One version of an object."""
 
     store: "Store"
-    key: str  # how the store finds it, which may take a credential
-    path: str  # how it is shown
+    key: str  # for requests; it may contain a credential
+    path: str  # for display
     version: Version
-    listing: tuple[str, bool] | None = None  # a short one that has it, as `Store.list` takes it
+    listing: tuple[str, bool] | None = None  # (prefix, deep) of a short listing that includes it
 
     def __repr__(self) -> str:
         return self.path
@@ -57,7 +57,7 @@ class RemoteFile(NamedTuple):
         return self.version.size
 
     def identity(self) -> str:
-        # A time is too coarse to show every rewrite, so without a tag no other open is trusted.
+        # A timestamp can miss a rewrite, so without a tag, each ladle.open caches its own pieces.
         salt = "" if self.version.tag else self.store.salt
         parts = ascii((self.store.address, self.key, *self.version, salt))
         return hashlib.sha256(parts.encode()).hexdigest()[:32]
@@ -67,7 +67,7 @@ class RemoteFile(NamedTuple):
 
 
 class Store:
-    """Any file system of fsspec's. It pickles, and connects anew in each process."""
+    """Any fsspec file system. It is picklable, and reconnects in each process."""
 
     def __init__(self, url: Url, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, dict(options)
@@ -90,19 +90,19 @@ class Store:
             return None
 
     def list(self, prefix: str, deep: bool, name: str) -> dict[str, Version]:
-        """The objects whose keys begin so. Unless `deep`, those in subfolders may be left out."""
+        """The objects whose keys start with `prefix`. Unless `deep`, subfolders may be skipped."""
         folder = prefix.rpartition("/")[0]
         found = self._retry(name, lambda fs: fs.find(folder, None if deep else 1, detail=True))
         versions = {}
         for key, info in found.items():
             if info["type"] == "file" and key.startswith(prefix):
-                # A listing may spell times in another way than the answers they are compared with.
+                # A listing may format times differently from `info`, which later checks use.
                 listed = Version.of(info)
                 versions[key] = listed if listed.tag else self.version(key, name) or listed
         return versions
 
     def read(self, file: RemoteFile, start: int, stop: int, size: int) -> Parts:
-        """The range in parts of this size, as they arrive. A retry goes on from the last."""
+        """Yield the range in parts of `size` bytes. A retry resumes after the last whole part."""
         parts: Parts | None = None
 
         def next_part(fs: Any) -> bytes:
@@ -154,10 +154,10 @@ class Store:
         return fsspec.core.url_to_fs(self._url.text, **self._settings())[0]
 
     def _is_thread_safe(self, fs: Any) -> bool:
-        return bool(fs.async_impl)  # the others are not known to
+        return bool(fs.async_impl)  # synchronous file systems are not known to be thread-safe
 
     def _address(self, fs: Any) -> str:
-        """What tells this store from another with the same keys."""
+        """A string that distinguishes this store from others with the same keys."""
         host = self._url.place.partition("/")[0]
         return f"{self._url.protocol}://{self._url.login}{host} {sorted(self._options.items())}"
 
@@ -167,7 +167,7 @@ class Store:
 
     def _parts(self, fs: Any, file: RemoteFile, start: int, stop: int, size: int) -> Parts:
         data: bytes = fs.cat_file(file.key, start=start, end=stop)
-        if self._version(fs, file.key) != file.version:  # afterwards, so that it vouches for them
+        if self._version(fs, file.key) != file.version:  # checked last, to cover the whole read
             raise Changed
         if len(data) == stop - start:
             yield from (data[at : at + size] for at in range(0, len(data), size))

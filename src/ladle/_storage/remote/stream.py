@@ -1,4 +1,4 @@
-"""An object as a file that parsers can seek in and read."""
+"""A seekable file object over a remote file, for header parsers."""
 
 import collections
 import io
@@ -13,12 +13,12 @@ _HEADER_BYTES = 2**13
 
 @contextmanager
 def open_remote(file: RemoteFile, minimum: int = _HEADER_BYTES) -> Iterator[IO[bytes]]:
-    """Each request takes `least` bytes or more."""
+    """Each request fetches at least `minimum` bytes."""
     stream = _Stream(file, minimum)
     try:
         yield cast(IO[bytes], stream)
     finally:
-        if stream.failure:  # which zipfile would pass off as damage to the archive
+        if stream.failure:  # zipfile would report it as a damaged archive
             raise stream.failure from None
 
 
@@ -34,12 +34,9 @@ class _Stream(io.RawIOBase):
     def seek(self, offset: int, whence: int = 0) -> int:
         at = offset + (0, self._at, self._file.size)[whence]
         if at < 0:
-            raise OSError("a position before the start")
+            raise OSError("cannot seek before the start of the file")
         self._at = at
         return at
-
-    def tell(self) -> int:
-        return self._at
 
     def read(self, size: int = -1) -> bytes:
         start, end = self._at, self._file.size
@@ -50,9 +47,7 @@ class _Stream(io.RawIOBase):
         for first, data in self._recent:
             if first <= start and stop <= first + len(data):
                 return data[start - first : stop - first]
-        first = max(
-            min(start, end - self._min_bytes), 0
-        )  # an archive is read backwards from its end
+        first = max(min(start, end - self._min_bytes), 0)  # archives are read from their end
         data = self._fetch(first, min(max(stop, first + self._min_bytes), end))
         self._recent.append((first, data))
         return data[start - first : stop - first]

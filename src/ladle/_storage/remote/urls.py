@@ -1,4 +1,4 @@
-"""URLs, with the credentials in them kept apart from what may be shown."""
+"""Parses URLs, separating their credentials from the part that is safe to show."""
 
 import re
 from pathlib import Path, PosixPath
@@ -7,7 +7,7 @@ _START = re.compile(r"(?:\w+::)*[a-zA-Z][\w+.-]+://")
 # A password may hold "/" and "@", but "host:8080/a@b" has a port and no password.
 _LOGIN = re.compile(r"(?:[^/:@\[]*:(?!\d+/)[^@]*@)?(?:[^/]*@)?")
 _WEB_QUERY = re.compile(r"[?#].*", re.S)
-_QUERY = re.compile(r"\?[\w.%-]+=.*", re.S)  # elsewhere than on the web, "?" is also a wildcard
+_QUERY = re.compile(r"\?[\w.%-]+=.*", re.S)  # except in HTTP URLs, "?" is also a wildcard
 WEB = ("http", "https")
 
 
@@ -16,7 +16,7 @@ def is_url(text: str) -> bool:
 
 
 class Url:
-    """`text` is the whole of it. `name`, which is how it prints, has no login and no query."""
+    """`text` is the full URL. `name`, which is used for display, omits the login and query."""
 
     def __init__(self, text: str) -> None:
         scheme, _, rest = text.partition("://")
@@ -40,7 +40,7 @@ class Url:
 
 
 class _UrlPath(PosixPath):
-    """A Path would spell s3://bucket as s3:/bucket."""
+    """A Path would print s3://bucket as s3:/bucket."""
 
     def __str__(self) -> str:
         return re.sub(r"^([\w+.-]+:)/", r"\1//", super().__str__())

@@ -1,4 +1,4 @@
-"""HTTP, through fsspec's session. Its own reads take a whole file for the range that was asked."""
+"""HTTP, through fsspec's session. fsspec's own reads accept a whole file in place of a range."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from ladle._storage.remote.retrying import BadResponse, Changed, check_range
 from ladle._storage.remote.store import Parts, RemoteFile, Store, Version
 from ladle._storage.remote.urls import Url
 
-_CONNECT_SECONDS, _READ_SECONDS = 5, 15  # as s3fs has them
+_CONNECT_SECONDS, _READ_SECONDS = 5, 15  # s3fs's defaults
 
 
 class WebStore(Store):
@@ -15,9 +15,7 @@ class WebStore(Store):
         return url.text
 
     def list(self, prefix: str, deep: bool, name: str) -> dict[str, Version]:
-        raise DataError(
-            f"{name} cannot be listed: HTTP has no folders. Give a list of files' URLs."
-        )
+        raise DataError(f"{name} cannot be listed: HTTP has no folders. Pass a list of file URLs.")
 
     def _settings(self) -> dict[str, Any]:
         import aiohttp
@@ -25,7 +23,7 @@ class WebStore(Store):
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_READ_SECONDS)
         settings = super()._settings()
         settings["client_kwargs"] = {"timeout": timeout} | (settings.get("client_kwargs") or {})
-        # Quoting a signed URL afresh would break its signature.
+        # Quoting a signed URL again would break its signature.
         return {"encoded": "%" in self._url.query} | settings
 
     def _version(self, fs: Any, key: str) -> Version:
@@ -53,7 +51,7 @@ async def _request(fs: Any, url: str, start: int, stop: int) -> Any:
     ours = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
     settings = fs.kwargs | {"headers": {**fs.kwargs.get("headers", {}), **ours}}
     reply = await (await fs.set_session()).get(fs.encode_url(url), **settings)
-    if start or reply.status != 416:  # which is the answer about an empty file
+    if start or reply.status != 416:  # 416 at offset 0 means an empty file
         reply.raise_for_status()
     return reply
 
@@ -64,7 +62,7 @@ def _version_in(reply: Any) -> Version:
     headers = reply.headers
     size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
     if not size.isdigit():
-        raise BadResponse("it does not say how long the file is")
+        raise BadResponse("it did not send the file's size")
     return Version.of({key: headers.get(key) for key in ("ETag", "Last-Modified")} | {"size": size})
 
 
