@@ -18,7 +18,7 @@ with atheris.instrument_imports(include=["ladle"]):
     import ladle
     from ladle._storage import cache
 
-NPY, NPZ, SIDECAR, MANIFEST, HEADER, MEMBER = range(6)
+NPY, NPZ, SIDECAR, MANIFEST, HEADER, MEMBER, SAFETENSORS, KINDS = range(8)
 
 
 def npy(array):
@@ -44,6 +44,8 @@ def seeds():
             (HEADER, data[10:].split(b"\n")[0]),
         )
         yield from ((NPZ, archive(data, m)) for m in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED))
+    header = b'{"x": {"dtype": "I16", "shape": [4, 2], "data_offsets": [0, 16]}}'
+    yield SAFETENSORS, len(header).to_bytes(8, "little") + header + bytes(range(16))
     yield SIDECAR, b'{"shape": [4, 6], "dtype": "<i8", "order": "F", "offset": 0}'
     fields = b'"fields": [{"name": "x", "file": "a.npy"}]'
     yield MANIFEST, b'{"format": "ladle dataset", "version": 1, "rows": 4, %s}' % fields
@@ -58,6 +60,7 @@ def files_for(kind, data):
     return {
         NPY: {"a.npy": data},
         NPZ: {"a.npz": data},
+        SAFETENSORS: {"a.safetensors": data},
         MEMBER: {"a.npz": archive(data, zipfile.ZIP_DEFLATED)},
         SIDECAR: {"a.bin": bytes(192), "a.bin.conf": data},
         MANIFEST: {"a.npy": npy(np.arange(4)), "ladle.json": data},
@@ -87,7 +90,7 @@ def assert_agree(ours, theirs):
 def one_input(data):
     if not data:
         return
-    files = files_for(data[0] % 6, data[1:])
+    files = files_for(data[0] % KINDS, data[1:])
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         for name, contents in files.items():
             Path(folder, name).write_bytes(contents)

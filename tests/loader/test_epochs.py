@@ -130,7 +130,7 @@ def test_a_copy_of_a_loader_has_its_own_epoch(copied, executor):
         assert column(other).tolist() == order(5 + step)
 
 
-def test_a_second_indexed_sweep_warns_once():
+def test_indexing_an_epoch_twice_warns_once():
     loader = make()
     for step in (*range(10), 9, 9, 3, 0, 5):
         loader[step]

@@ -30,10 +30,12 @@ def test_every_row_comes_once_however_the_positions_are_asked_for(shape, key):
 
 @pytest.mark.parametrize("first", [0, 77, 2**14 - 5000, 2**14 - 100, 70_000])
 @pytest.mark.parametrize("key", range(4))
-def test_a_long_stretch_gets_the_same_rows_as_its_positions_one_by_one(first, key):
+def test_a_long_run_gets_the_same_rows_as_its_positions_one_by_one(first, key):
     shuffle = BlockShuffle(100_003, BlockSizes(512, 2**14), key)
     positions = np.arange(first, first + 5000)
-    np.testing.assert_array_equal(shuffle.rows_at(positions.copy()), shuffle.rows_at(positions[::-1].copy())[::-1])
+    np.testing.assert_array_equal(
+        shuffle.rows_at(positions.copy()), shuffle.rows_at(positions[::-1].copy())[::-1]
+    )
 
 
 @given(SHAPES, st.integers(0, 99))
@@ -43,7 +45,7 @@ def test_the_runs_of_some_lanes_are_the_rows_that_they_give(shape, key):
     positions = np.arange(length - length % shuffle.lanes)
     windows = np.minimum(positions // shuffle.window, shuffle.window_count - 1)
     rows, every = shuffle.rows_at(positions.copy()), np.arange(shuffle.lanes)
-    for window in {0, shuffle.window_count // 2, shuffle.windows - 1}:
+    for window in {0, shuffle.window_count // 2, shuffle.window_count - 1}:
         for some in (every[:3], every[-3:], every):
             firsts, lengths = shuffle.runs(window, some)
             listed = np.concatenate(list(map(np.arange, firsts, firsts + lengths)))
@@ -51,7 +53,7 @@ def test_the_runs_of_some_lanes_are_the_rows_that_they_give(shape, key):
             np.testing.assert_array_equal(np.sort(listed), np.sort(given))
 
 
-def test_a_window_is_a_few_long_stretches_and_a_batch_draws_on_all_of_them():
+def test_a_window_is_a_few_long_runs_and_a_batch_draws_on_all_of_them():
     index = column(blocked(100_000, 32, block_size=100, window_size=3200))
     for window in index[:96_000].reshape(-1, 3200):
         assert np.count_nonzero(np.diff(np.sort(window)) > 1) <= 34
@@ -83,8 +85,8 @@ def test_an_epoch_does_not_end_on_a_few_blocks():
 def test_a_machine_reads_its_own_share_of_the_blocks(machines, global_batch):
     options = {"block_size": 64, "window_size": 64 * 256, "world_size": machines}
     own = np.sort(column(blocked(2**17, global_batch // machines, rank=1, **options)))
-    stretches = np.count_nonzero(np.diff(own) > 1) + 1
-    assert len(own) / stretches >= 55
+    runs = np.count_nonzero(np.diff(own) > 1) + 1
+    assert len(own) / runs >= 55
 
 
 def test_default_sizes_follow_the_row_size_and_the_length():

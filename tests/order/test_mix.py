@@ -59,13 +59,13 @@ def test_every_batch_is_close_to_the_proportions_and_each_lap_has_a_new_order():
     st.booleans(),
     st.sampled_from([0, 50]),
 )
-def test_the_kernel_matches_its_twin(parts, key, shuffle, shift):
+def test_the_kernel_matches_its_fallback(parts, key, shuffle, shift):
     parts = [(count >> shift, length) for count, length in parts] + [(700, 9)]
     table = [
         (count, 7 * n, size, key % size, key, key // 3) for n, (count, size) in enumerate(parts)
     ]
     table = np.array(table, np.uint64).view(np.int64)
-    first = key % (table[:, 0].sum() - 600)
+    first = key % int(table[:, 0].sum() - 600)
     ours = np.r_[first : first + 600, 5, 6, 0]
     theirs = ours.copy()
     _kernel.mixture_rows(ours, table, key, shuffle)
@@ -105,7 +105,7 @@ def test_a_source_of_weight_0_is_left_out_and_one_that_rounds_to_0_is_warned_of(
     empty = sources(3)[0].select([])
     mixed = ladle.mix([*sources(4, 6), empty], [0, 1, 0], 12)
     assert sorted(column(ladle.Loader(mixed, 5, shuffle=True))) == sorted([*range(4, 10)] * 2)
-    assert repr(mixed) == "<ladle.mix: 12 rows an epoch: 0 of 4, 12 of 6, 0 of 0>"
+    assert repr(mixed) == "<ladle.mix: 12 rows per epoch: 0 of 4, 12 of 6, 0 of 0>"
     with pytest.warns(UserWarning, match="Dataset 0 gets none"):
         ladle.mix(sources(4, 6), [1e-5, 1])
 

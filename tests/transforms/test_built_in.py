@@ -249,5 +249,5 @@ def test_a_mapped_array_that_has_shrunk_is_a_data_error(tmp_path):
     np.ones((64, 4096), np.uint8).tofile(path := tmp_path / "rows.bin")
     rows = np.memmap(path, np.uint8, "r", shape=(64, 4096))
     path.write_bytes(b"")
-    with pytest.raises(ladle.DataError, match="has shrunk"):
+    with pytest.raises(ladle.DataError, match="has since shrunk"):
         ladle.transforms.Cast("f4")({"data": rows})

@@ -193,6 +193,7 @@ def test_a_rows_fields_come_from_one_call_through_any_views(tmp_path):
     wrapped = [ladle.wrap(Drawn(range(4))) for _ in range(2)]
     encoded = [part.encode("key", vocab) for part in (*stored, *wrapped)]
     ds = ladle.concat([ladle.concat(encoded).windows(2), encoded[0].windows(2)])
-    Drawn.calls, rows = 0, ds[:]
+    Drawn.calls = 0
+    rows = ds[:]
     assert (rows["x"] == rows["y"]).all()
     assert (len(np.unique(rows["x"])), Drawn.calls) == (9, 8)

@@ -24,9 +24,7 @@ class DataArguments(NamedTuple):
         return describe(*self)
 
     def open(self) -> Dataset:
-        dataset = Dataset(self.describe())
-        dataset._check_unchanged()  # unpacks
-        return dataset
+        return Dataset(self.describe().opened())
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:

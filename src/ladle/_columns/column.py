@@ -34,16 +34,20 @@ def file_count(*boundaries: Boundaries) -> int:
     return len(set().union(*(one.paths for one in boundaries)) - {""})
 
 
+class Source(Protocol):
+    def check_unchanged(self, also: PathFilter | None) -> None: ...
+
+
 class Traits(NamedTuple):
     is_slow: bool = False  # a row takes computation, not just a copy
     is_wrapped: bool = False  # reading runs the user's code, which may use the global generators
     is_random: bool = False  # and has been seen to use them
-    checks: tuple[Callable[[PathFilter | None], None], ...] = ()  # like FileSet.check_unchanged
+    sources: tuple[Source, ...] = ()  # the file sets and wrapped datasets that it reads
 
     @classmethod
     def union(cls, columns: Iterable["Column"]) -> "Traits":
-        slow, wrapped, random, checks = zip(*(column.traits for column in columns), strict=True)
-        distinct = dict.fromkeys(check for some in checks for check in some)
+        slow, wrapped, random, sources = zip(*(column.traits for column in columns), strict=True)
+        distinct = dict.fromkeys(source for some in sources for source in some)
         return cls(any(slow), any(wrapped), any(random), tuple(distinct))
 
 

@@ -11,6 +11,7 @@ from ladle._columns.column import Boundaries, Column, ReadContext, Traits
 from ladle._columns.fields import Classes
 from ladle._columns.fused_ops import FusedOps, apply_all_ops
 from ladle._rowmaps import Runs
+from ladle._storage.files import FileSet
 from ladle._storage.reader import Ranges, Reader
 
 
@@ -53,9 +54,16 @@ class ColumnSet:
                 by_files[files].append(ranges)
         return [(files.reader(), np.concatenate(each)) for files, each in by_files.items()]
 
+    def opened(self) -> "ColumnSet":
+        """Unpacks compressed arrays now, so that the first batch need not."""
+        for source in self.traits.sources:
+            if isinstance(source, FileSet):
+                source.reader()
+        return self
+
     def check_unchanged(self, also: PathFilter | None = None) -> None:
-        for check in self.traits.checks:
-            check(also)
+        for source in self.traits.sources:
+            source.check_unchanged(also)
 
 
 def boundaries_of(columns: Iterable[Column]) -> list[Boundaries]:

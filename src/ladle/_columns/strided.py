@@ -63,7 +63,7 @@ class StridedColumn(Column):
     ) -> None:
         self.field, self.files, self.starts, self.segments = field, files, starts, segments
         self._formats, self._format_of = formats, format_of
-        self.length, self.traits = int(starts[-1]), Traits(checks=(files.check_unchanged,))
+        self.length, self.traits = int(starts[-1]), Traits(sources=(files,))
         self.is_plain = [*formats] == [RowFormat(field.dtype, field.shape)]  # so a read is a copy
         self._row_bytes = formats[0].nbytes
 

@@ -76,7 +76,7 @@ class Dataset:
         return list(self._files)
 
     @property
-    def classes(self) -> Classes | None:
+    def classes(self) -> Classes | Any:  # not `| None`, which every use would have to rule out
         """Each class's name by its label: a list, or a dict if a `Vocab` gave the labels.
 
         Each access makes a copy, so keep it in a variable if there are very many classes.

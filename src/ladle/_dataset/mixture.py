@@ -42,7 +42,7 @@ class Mixture:
         return self._dataset.fields
 
     @property
-    def classes(self) -> Classes | None:
+    def classes(self) -> Classes | Any:
         """As for a Dataset.
 
         >>> ladle.mix([ladle.open(np.ones(3))], [1]).classes is None
@@ -53,7 +53,7 @@ class Mixture:
     def __repr__(self) -> str:
         shares = zip(self._counts, self._lengths, strict=True)
         parts = list_text(f"{count:,} of {length:,}" for count, length in shares)
-        return f"<ladle.mix: {count_text(len(self), 'row')} an epoch: {parts}>"
+        return f"<ladle.mix: {count_text(len(self), 'row')} per epoch: {parts}>"
 
     def __getitem__(self, key: Any) -> NoReturn:
         raise TypeError(

@@ -146,9 +146,9 @@ class Cursor:
         """Warns if indexing repeats a whole epoch. Repeating a single batch is fine."""
         if step == self._last_indexed:
             return
-        sweeping = (self._last_indexed, step) == (0, 1)
+        starts_again = (self._last_indexed, step) == (0, 1)
         self._indexed, self._last_indexed = self._indexed + 1, step
-        if self._indexed >= (steps + 2 if sweeping else 2 * steps):
+        if self._indexed >= (steps + 2 if starts_again else 2 * steps):
             what = f"Indexing has gone over epoch {self.epoch} before"
             self._warn(f"{what}, and replays the same order and randomness", stacklevel=5)
 

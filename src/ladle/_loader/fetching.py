@@ -1,7 +1,7 @@
 """Reads and transforms batches: the work that is done ahead of the training loop."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ladle._arrays import Allocate, Batch, Index
@@ -86,7 +86,8 @@ class Fetcher:
         return BatchGroup(done, error, seconds, nbytes, draws if any(draws) else ())
 
     def _read_steps(self, steps: range) -> Iterable[Batch]:
-        schedule, prefetcher, reader_of = self.config.schedule, self.prefetcher, FileSet.reader
+        schedule, prefetcher = self.config.schedule, self.prefetcher
+        reader_of: Callable[[FileSet], Reader] = FileSet.reader
 
         def read(rows: Index, keys: Batch) -> Batch:
             context = ReadContext(rows, keys[SEED], self.allocate, reader_of)

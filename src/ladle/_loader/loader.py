@@ -36,6 +36,7 @@ class Sampler(NamedTuple):
     set_epoch: Callable[[int], None]
 
 
+# Not a DataLoader subclass, since accelerate would replace its __iter__.
 class Loader:
     """Batches of a dataset, as dicts of NumPy arrays: iterate for an epoch, or index by step.
 

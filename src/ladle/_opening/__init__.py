@@ -56,9 +56,8 @@ def open(
     if not isinstance(mmap, bool):
         raise TypeError(f"mmap must be True or False, not {mmap!r}.")
     wanted, open_options = wanted_fields(fields), checked_options(dtype, shape, row_per_file)
-    described = describe(source, wanted, open_options, pad_value, offsets, mmap, storage_options)
-    described.check_unchanged()  # also unpacks compressed arrays, before the first batch
-    return Dataset(described)
+    columns = describe(source, wanted, open_options, pad_value, offsets, mmap, storage_options)
+    return Dataset(columns.opened())
 
 
 def describe(

@@ -130,7 +130,7 @@ class LocalReader(Reader):
             return
         file, code = failure
         if file < 0:
-            raise MemoryError() if code else IndexError("A row lies outside the dataset.")
+            raise MemoryError() if code else IndexError("A row is outside the dataset.")
         path = self._sources[file]
         if not isinstance(path, str):
             raise DataError(

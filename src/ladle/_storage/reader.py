@@ -50,7 +50,7 @@ def changed_error(path: str, change: str | None = "has been rewritten") -> DataE
 def row_ranges(index: Index, starts: Index, segments: Index, row_bytes: int) -> Ranges:
     """One range per row. The other arguments are those of a GatherRequest."""
     if len(index) and (index.min() < starts[0] or index.max() >= starts[-1]):
-        raise IndexError("A row lies outside the dataset.")
+        raise IndexError("A row is outside the dataset.")
     found = locate(starts, index)
     files, offsets, strides = segments.take(found, axis=0).T
     ranges = np.empty((len(index), 4), np.int64)

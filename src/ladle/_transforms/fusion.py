@@ -56,8 +56,8 @@ class BuiltIn:
             return self._names
         usable = [name for name in usable if name not in ROW_KEYS]
         # Prefer images to vectors, and vectors to scalars such as labels.
-        most = min(max((axes[name] for name in usable), default=0), 2)
-        candidates = [name for name in usable if axes[name] >= most]
+        wanted_axes = min(max((axes[name] for name in usable), default=0), 2)
+        candidates = [name for name in usable if axes[name] >= wanted_axes]
         if len(candidates) != 1:
             raise ValueError(f"{self} cannot tell which field to work on. Pass field=; {has}")
         return candidates

@@ -73,7 +73,7 @@ class _WrappedRows:
         both = {name: np.empty((2, *one.shape), one.dtype) for name, one in self.fields.items()}
         self._store([first, second], np.zeros(2, np.int64), slice(2), both)
         self._draws = drew or any(map(_rows_differ, both.values()))
-        self.traits = Traits(True, True, self._draws, (self._check_length,))
+        self.traits = Traits(True, True, self._draws, (self,))
 
     def _probe(self, seed: int) -> tuple[Any, bool]:
         has_drawn = generators.watch(generators.seeds_for(np.array([seed]))[0])
@@ -121,7 +121,7 @@ class _WrappedRows:
                 ) from None
             items.stack(name, self.fields[name], values, index[part], out[part])
 
-    def _check_length(self, also: PathFilter | None) -> None:
+    def check_unchanged(self, also: PathFilter | None) -> None:
         if len(self._dataset) != self.length:
             raise DataError(
                 f"The wrapped dataset had {self.length:,} rows and now has "

@@ -1,12 +1,12 @@
-/* Python's view of the kernels: checks buffer sizes and lets go of the GIL. See fallback.py. */
+/* The Python binding: checks buffer sizes and releases the GIL. See fallback.py. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <string.h>
 
 #include "kernel.h"
 
-/* Winning the GIL back can take 5 ms, so work of a few microseconds keeps it. */
-enum { WORTH_RELEASING = 4096, BYTES_A_VALUE = 64 /* copied in the time that one is permuted */ };
+/* Reacquiring the GIL can take 5 ms, so work of a few microseconds keeps it. */
+enum { WORTH_RELEASING = 4096, BYTES_PER_VALUE = 64 /* copied in the time that one is permuted */ };
 
 #define CAPSULE "ladle files"
 
@@ -114,7 +114,7 @@ static PyObject *block_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     if (require(count >= 0 && words(&lengths) == count && words(&keys) == count && block > 0 &&
                     window >= block, "bad sizes")) {
         int64_t *values = positions.buf, done = 0;
-        PyThreadState *thread = release_for(count * 256 /* hashes for each, as a rule */);
+        PyThreadState *thread = release_for(count * 256 /* typical hashes per row */);
         for (; done < count; done++) {
             const int64_t position = values[done], length = ((int64_t *)lengths.buf)[done];
             if (position < 0 || position >= length || length > INT64_C(1) << 62) break;
@@ -149,7 +149,7 @@ static PyObject *used_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
                                row_bytes % pad.len == 0 && used >= 0 && used % pad.len == 0,
                            "bad buffer sizes");
     if (ok && used < row_bytes) {
-        PyThreadState *thread = release_for((row_bytes - used) * count / BYTES_A_VALUE);
+        PyThreadState *thread = release_for((row_bytes - used) * count / BYTES_PER_VALUE);
         used = ladle_used_bytes(rows.buf, count, row_bytes, pad.buf, pad.len, used);
         reacquire(thread);
     }
@@ -166,7 +166,7 @@ static PyObject *prepend_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     if (require(count >= 0 && row_bytes * count == rows.len && out_bytes * count == out.len &&
                     front.len <= out_bytes && out_bytes - front.len <= row_bytes,
                 "bad buffer sizes")) {
-        PyThreadState *thread = release_for(out.len / BYTES_A_VALUE);
+        PyThreadState *thread = release_for(out.len / BYTES_PER_VALUE);
         ladle_prepend_rows(rows.buf, count, row_bytes, front.buf, front.len, out.buf, out_bytes);
         reacquire(thread);
     }
@@ -242,11 +242,11 @@ static PyObject *open_files(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *limit_mappings(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule;
-    long long most;
-    if (!PyArg_ParseTuple(args, "OL", &capsule, &most)) return NULL;
+    long long limit;
+    if (!PyArg_ParseTuple(args, "OL", &capsule, &limit)) return NULL;
     handle *self = PyCapsule_GetPointer(capsule, CAPSULE);
     if (!self) return NULL;
-    self->table.max_mappings = most;
+    self->table.max_mappings = limit;
     return PyLong_FromLongLong(self->table.mappings);
 }
 
@@ -288,7 +288,7 @@ static int parse_ops(PyObject *tuple, int64_t rows, column_parts *parts, ladle_c
     return require((!held[GEOMETRY].len || words(held + GEOMETRY) == 3 * rows) &&
                        words(held + MEAN) >= 0 && words(held + MEAN) == words(held + STD) &&
                        ladle_ops_are_valid(column->ops, column->row_bytes, &column->out_bytes),
-                   "a ops does not fit its column");
+                   "the fused ops do not fit their column");
 }
 
 static int parse_column(PyObject *tuple, int64_t rows, column_parts *parts, ladle_column *column) {

@@ -6,8 +6,8 @@
 
 enum {
     MAX_MAPPINGS = 50000,   /* of all tables. Linux allows a process 65,530. */
-    FEW_FILES = 8,           /* up to here, every read is followed by a sweep */
-    CHECK_PERIOD = 100,    /* beyond, sweeps take one part in this many of the time */
+    FEW_FILES = 8,           /* up to here, every read is followed by a check for changes */
+    CHECK_PERIOD = 100,    /* with more files, checks take 1% of the time */
     CHECK_BATCH = 128,       /* files that a thread takes at a time */
     BLOCK = 4096,
     SLOW_NS = 300000, /* the system is asked for disk activity only after a copy this slow */
@@ -133,7 +133,7 @@ int ladle_check_unchanged(ladle_files *table, int force, ladle_failure *failure)
     const int64_t start = ladle_os_now();
     if (!force && start < table->next_check_ns) return 0;
     change_check work = {table, 0, 0, -1, 0};
-    /* A sweep is forced at each end of a pass, when the consumer waits and the workers are idle. */
+    /* A check is forced at each end of a pass, when the consumer waits and the workers are idle. */
     ladle_os_parallel(check_some, &work, force ? table->count / (4 * CHECK_BATCH) : 1);
     if (work.changed >= 0) {
         table->next_check_ns = 0;

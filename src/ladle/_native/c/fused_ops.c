@@ -1,10 +1,10 @@
-/* Crops, flips, converts and scales a row on its way out, a tile at a time. A tile stays in the
+/* Crops, flips, converts and scales a row while it is copied, one tile at a time. A tile stays in the
  * first-level cache, so memory sees each value read once and written once. */
 #include <stdlib.h>
 
 #include "normalize.h"
 
-enum { TILE = 1024, WIDEST = 8, FAR = 1 << 30 }; /* values a tile; bytes a value; pixels */
+enum { TILE = 1024, WIDEST = 8, FAR = 1 << 30 }; /* values per tile; bytes per value; pixels */
 enum { FEW_CHANNELS = 16 }; /* for more, finding each one's byte_scaling would not pay */
 
 /* The same order as TYPES in fallback.py. */
@@ -88,7 +88,7 @@ void *ladle_ops_scratch(const ladle_ops *r) {
     return scratch;
 }
 
-/* `from` is the first pixel to take, and the others lie before it. */
+/* `from` is the first pixel to take, and the others precede it. */
 INLINE void reverse_as(char *restrict to, const char *restrict from, int64_t count, int64_t size) {
     for (int64_t i = 0; i < count; i++) memcpy(to + i * size, from - i * size, (size_t)size);
 }

@@ -1,4 +1,4 @@
-/* Copies rows, picked by index from many files, into one buffer a column. */
+/* Copies rows, picked by index from many files, into one buffer per column. */
 #include <errno.h>
 #include <stdlib.h>
 
@@ -42,7 +42,7 @@ typedef struct {
     int failed;
 } job;
 
-/* Rows that lie in memory and are still to be copied. */
+/* Rows that are in memory and are still to be copied. */
 typedef struct {
     const char *from[BLOCK];
     int64_t slot[BLOCK];
@@ -66,7 +66,7 @@ static int resolve(job *work, int64_t at, int count, copies *rows) {
         ends[0] = index[i] < ends[0] ? index[i] : ends[0];
         ends[1] = index[i] > ends[1] ? index[i] : ends[1];
     }
-    /* Along a visit_order, a block's rows lie in few of the segments. */
+    /* In visit order, a block's rows are in few of the segments. */
     ladle_locate(column->starts, column->segment_count, ends, 2, within);
     ladle_locate(column->starts + within[0], within[1] - within[0] + 1, index, count, found);
     int kept = 0;
@@ -116,7 +116,7 @@ INLINE void prefetch_row(const char *row, int64_t bytes, int to_l2) {
 }
 
 /* Each row costs a walk of the page tables, so later rows are requested while this one is copied.
- * Returns a file that has been cut, or NULL. */
+ * Returns a file that has been truncated, or NULL. */
 INLINE const ladle_file *copy_with_prefetch(const job *work, const copies *rows, int64_t bytes,
                                     row_copy how) {
     const ladle_column *column = work->column;

@@ -130,7 +130,7 @@ void ladle_files_unmap(ladle_files *);
 
 /* The rest of a shrunken file's last page reads as zeros, without a signal. The sentinel is the
  * last byte of the file's final page that was not zero, so any cut that changes a value either
- * clears the sentinel or makes reading it failure. Only rows that end in zero are suspect. */
+ * clears the sentinel or makes reading it fail. Only rows that end in zero are suspect. */
 INLINE int ladle_row_was_truncated(const ladle_file *file, const char *row, int64_t bytes) {
     return !((const volatile char *)row)[bytes - 1] && file->sentinel &&
            *(const volatile char *)file->sentinel != file->sentinel_value;
@@ -152,25 +152,25 @@ int ladle_check_cold(ladle_cold_detector *, ladle_failure *);
 
 /* fused_ops.c */
 
-/* What becomes of a row on its way to the output. A row is planes x height x width pixels, each of
+/* The fused ops for a row. A row is planes x height x width pixels, each of
  * depth values. See fallback.py for the meaning of each part. */
 typedef struct {
     int64_t planes, height, width, depth, out_height, out_width, in_size, out_size;
-    int in_type, out_type;   /* places in ladle's list of types; unused if they are equal */
+    int in_type, out_type;   /* indices into TYPES; unused if they are equal */
     const int64_t *geometry; /* top, left and step for each row, or NULL */
     const double *mean, *std;
     int64_t channels; /* the length of mean and std; 0 if there are none */
 } ladle_ops;
 
 int ladle_ops_are_valid(const ladle_ops *, int64_t row_bytes, int64_t *out_bytes);
-/* Working memory for ladle_apply_ops, to be freed by the caller. NULL if there is none to be had. */
+/* Working memory for ladle_apply_ops, to be freed by the caller. NULL if memory has run out. */
 void *ladle_ops_scratch(const ladle_ops *);
 void ladle_apply_ops(const ladle_ops *, int64_t row, const char *from, char *to, void *scratch,
                 int streaming);
 
 /* visit_order.c */
 
-/* The places in `index`, roughly by rising row, for the caller to free. NULL if the given order is
+/* The positions in `index`, roughly in ascending order of row, for the caller to free. NULL if the given order is
  * as good, or memory has run out. Needs row_bytes > 0. */
 uint32_t *ladle_visit_order(const int64_t *index, int64_t count, int64_t row_bytes);
 

@@ -12,7 +12,7 @@ typedef struct {
     uint64_t phase_key;
     int shuffle;
     int64_t *out, draws[PIECE];
-    uint16_t aside[PIECE], slots[PIECE];
+    uint16_t upper_slots[PIECE], slots[PIECE];
 } job;
 
 /* Consecutive draws of one cycle become its rows. */
@@ -45,7 +45,7 @@ static void draw(job *work, const ladle_source *source, int64_t first, const uin
 }
 
 /* The sources from `low` up to `high` have these slots, which are their turns from `first` on.
- * The lower half gets its share as evenly as a line is drawn in pixels. */
+ * The lower half gets its share evenly, by Bresenham's line algorithm. */
 static void divide(job *work, int64_t low, int64_t high, int64_t first, uint16_t *slots,
                    int64_t count) {
     if (!count) return;
@@ -63,23 +63,23 @@ static void divide(job *work, int64_t low, int64_t high, int64_t first, uint16_t
     for (int64_t i = 0; i < count; i++) {
         const int64_t raised = rest + lower, is_lower = raised >= all;
         rest = is_lower ? raised - all : raised;
-        work->aside[i - kept] = slots[kept] = slots[i];
+        work->upper_slots[i - kept] = slots[kept] = slots[i];
         kept += is_lower;
     }
-    memcpy(slots + kept, work->aside, (size_t)(count - kept) * sizeof *slots);
+    memcpy(slots + kept, work->upper_slots, (size_t)(count - kept) * sizeof *slots);
     divide(work, low, middle, before, slots, kept);
     divide(work, middle, high, first - before, slots + kept, count - kept);
 }
 
 static int are_valid(const ladle_source *sources, int64_t count, int64_t *starts) {
-    const int64_t most = INT64_C(1) << 62;
+    const int64_t limit = INT64_C(1) << 62;
     starts[0] = 0;
     for (int64_t i = 0; i < count; i++) {
         const ladle_source *one = sources + i;
-        if (one->count < 0 || one->count > most - starts[i]) return 0;
+        if (one->count < 0 || one->count > limit - starts[i]) return 0;
         starts[i + 1] = starts[i] + one->count;
         if (one->count && (one->drawn < 0 || one->drawn >= one->length || one->first < 0 ||
-                           one->first > most - one->length))
+                           one->first > limit - one->length))
             return 0;
     }
     return 1;
@@ -93,9 +93,9 @@ int ladle_mixture_rows(int64_t *positions, int64_t count, const ladle_source *so
     for (int64_t at = 0, run = 0; ok && at < count; at += run) {
         const int64_t first = positions[at];
         if (!(ok = first >= 0 && first < starts[source_count])) break;
-        int64_t most = count - at < PIECE ? count - at : PIECE;
-        if (most > starts[source_count] - first) most = starts[source_count] - first;
-        for (run = 0; run < most && positions[at + run] == first + run; run++)
+        int64_t limit = count - at < PIECE ? count - at : PIECE;
+        if (limit > starts[source_count] - first) limit = starts[source_count] - first;
+        for (run = 0; run < limit && positions[at + run] == first + run; run++)
             work->slots[run] = (uint16_t)run;
         work->sources = sources;
         work->starts = starts;

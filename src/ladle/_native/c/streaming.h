@@ -28,7 +28,7 @@ AVX2 static inline void streaming_copy_lines(char *to, const char *from, int64_t
     }
 }
 
-/* Needs whole, aligned vectors, or else a line's length at least. */
+/* Needs whole, aligned vectors, or else at least one cache line. */
 AVX2 static inline void streaming_copy(char *to, const char *from, int64_t bytes) {
     int64_t at = 0, end = bytes;
     if (((uintptr_t)to | (uintptr_t)bytes) % 32) { /* a line must not get stores of both kinds */

@@ -61,7 +61,7 @@ class PieceLayout:
         """Convert ranges of files, which must not be empty, to ranges of pieces."""
         files, offsets, sizes, out_offsets = ranges.T
         if offsets.min() < 0 or (offsets + sizes > self._sizes.take(files)).any():
-            raise IndexError("A row lies outside the dataset.")
+            raise IndexError("A row is outside the dataset.")
         parts = ranges.copy()
         parts[:, 0] = self._firsts.take(files) + (offsets >> self._bits)
         parts[:, 1] = within = offsets & (self.piece_bytes - 1)
