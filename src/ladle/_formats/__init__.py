@@ -16,7 +16,7 @@ SUFFIXES_TEXT = f"{', '.join(HEADER_SUFFIXES[:-1])} or {HEADER_SUFFIXES[-1]}"
 def folder_suffixes(with_raw: bool) -> list[tuple[str, ...]]:
     """Which files to list in a folder: those of the first group that it has any of.
 
-    Model weights and metadata are often stored beside NumPy data, and must not be taken for more rows.
+    Model weights and metadata are often stored beside NumPy data, and are not more rows.
     """
     numpy = (".npy", ".npz")
     others = tuple(suffix for suffix in HEADER_SUFFIXES if suffix not in numpy)
