@@ -46,7 +46,7 @@ def convert(workload: Workload, shards: list[Arrays], scratch: Path) -> None:
             items,
             places,
             output_dir=str(scratch / "chunks"),
-            group_bytes="64MB",
+            chunk_bytes="64MB",
             num_workers=len(os.sched_getaffinity(0)),
             start_method="fork",
             verbose=False,
