@@ -17,6 +17,7 @@ from ladle._native import KERNEL_NAME
 PARTS = (
     "throughput",
     "copying",
+    "formats",
     "scale",
     "vision",
     "labels",

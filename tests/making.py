@@ -2,10 +2,13 @@
 
 import io
 import os
+import re
 import signal
 import socket
+import struct
 import subprocess
 import sys
+import tarfile
 import textwrap
 import time
 import zipfile
@@ -13,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import ladle
 
@@ -131,3 +135,58 @@ def run_ranks(world_size, *arguments, cwd=None):
 
 def assert_succeeded(ranks):
     assert not any(rank.returncode for rank in ranks), "\n".join(rank.stderr for rank in ranks)
+
+
+def write_tar(path, members, mode="w", **options):
+    """Values are bytes, text, arrays to be saved as .npy, or a TarInfo with no data."""
+    with tarfile.open(path, mode, **options) as archive:
+        for name, value in members.items() if isinstance(members, dict) else members:
+            if isinstance(value, tarfile.TarInfo):
+                archive.addfile(value)
+                continue
+            data = npy_bytes(value) if isinstance(value, np.ndarray) else value
+            data = data.encode() if isinstance(data, str) else data
+            (info := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return path
+
+
+def write_arrow(path, columns, batch_rows=None, stream=False, **options):
+    import pyarrow as pa
+
+    table, new = pa.table(columns), pa.ipc.new_stream if stream else pa.ipc.new_file
+    with new(str(path), table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, batch_rows)
+    return path
+
+
+def write_megatron(path, sequences, dtype="<u2", code=8):
+    lengths = np.array([len(one) for one in sequences], "<i4")
+    pointers = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    documents = np.array([0, len(lengths)], "<i8")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(documents))
+    path.write_bytes(header + lengths.tobytes() + pointers.tobytes() + documents.tobytes())
+    np.concatenate(sequences).astype(dtype).tofile(path.with_suffix(".bin"))
+    return path
+
+
+def idx_bytes(values, code=8):
+    sizes = struct.pack(f">{values.ndim}I", *values.shape)
+    stored = values.astype(values.dtype.newbyteorder(">"))
+    return bytes([0, 0, code, values.ndim]) + sizes + stored.tobytes()
+
+
+def llmc_bytes(tokens, magic=20240520, version=1):
+    return struct.pack("<3i", magic, version, len(tokens)).ljust(1024, b"\0") + tokens.tobytes()
+
+
+def unpadded(ds, name="data"):
+    return [row[name].tolist() for row in ds]
+
+
+def assert_every_cut_is_refused(path, step=1, **options):
+    whole = path.read_bytes()
+    for size in range(0, len(whole), step):
+        path.write_bytes(whole[:size])
+        with pytest.raises(ladle.DataError, match=re.escape(path.stem)):
+            ladle.open(path, **options)

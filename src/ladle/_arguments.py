@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Array, DType
+from ladle._dtypes import kind_of
 
 _MAX_SIDE = 2**24
 
@@ -42,14 +43,16 @@ def constant_for(name: str, value: Any, field: str, dtype: DType) -> Array:
     """Convert `value` to a scalar of the field's dtype. Only floats may be rounded."""
     given = np.asarray(value)
     with np.errstate(all="ignore"), contextlib.suppress(TypeError, ValueError, OverflowError):
-        if not given.ndim and dtype.kind not in "biufc":
+        if not given.ndim and dtype.hasobject:
+            return np.array(given.item(), object)
+        if not given.ndim and kind_of(dtype) not in "biufc":
             is_zero = given.dtype.kind in "biufc" and not given
             constant = np.zeros((), dtype) if is_zero else given.astype(dtype)
             if is_zero or dtype.kind not in "SU" or constant == given.astype(dtype.kind):
                 return constant
-        elif not given.ndim and given.dtype.kind in "biuf":
+        elif not given.ndim and kind_of(given.dtype) in "biuf":
             constant = given.astype(dtype)
-            rounded = dtype.kind in "fc" and np.isfinite(constant) == np.isfinite(given)
+            rounded = kind_of(dtype) in "fc" and np.isfinite(constant) == np.isfinite(given)
             if rounded or constant.item() == given.item():
                 return constant
     raise ValueError(f"{name} must be one {dtype} for the field {field!r}, and {value!r} is not.")

@@ -31,3 +31,9 @@ def groups(labels: Index) -> Iterator[tuple[int, Index]]:
         order = np.argsort(labels, kind="stable")
         for slots in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
             yield int(labels[slots[0]]), slots
+
+
+def span_bytes(shape: Sequence[int], strides: Sequence[int], dtype: DType) -> int:
+    """From the first byte of a strided array to the end of its last value."""
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return last + dtype.itemsize if all(shape) else 0

@@ -1,7 +1,10 @@
 """DataError, and the wording that error messages share."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_names_flags = False  # not a context variable, since files are also opened on other threads
 
 
 class DataError(Exception):
@@ -31,6 +34,34 @@ def list_text(items: Iterable[str], limit: int = 8) -> str:
     listed = list(items)
     more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Messages in this context name the command line's flags instead of Python's arguments."""
+    global _names_flags
+    before, _names_flags = _names_flags, True
+    try:
+        yield
+    finally:
+        _names_flags = before
+
+
+def argument(name: str, value: object = None) -> str:
+    """An argument of ladle.open, as the user would write it."""
+    if not _names_flags:
+        return f"{name}={'' if value is None else repr(value)}"
+    flag = f"--{name.replace('_', '-')}"
+    if value is None or value is True:
+        return flag
+    return f"{flag} {shlex.quote(','.join(value) if isinstance(value, list) else str(value))}"
+
+
+def source_text(source: str | dict[str, str]) -> str:
+    """How the user would open this source."""
+    if not _names_flags:
+        return f"ladle.open({source!r})"
+    return shlex.join([source] if isinstance(source, str) else map("=".join, source.items()))
 
 
 @contextmanager

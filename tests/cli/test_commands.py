@@ -5,7 +5,8 @@ import sys
 
 import numpy as np
 import pytest
-from making import numbered, run, write_shards
+import torch
+from making import numbered, run, write_arrow, write_shards
 from PIL import Image
 
 import ladle
@@ -82,7 +83,7 @@ def test_inspect_helps_with_what_open_refuses(cli, tmp_path):
     write_shards(tmp_path, [2, 3], name="y_{}.npy")
     said = cli("inspect", ".", code=1)
     assert "float32  (4,)" in said
-    assert "ladle.open({'x':" in said
+    assert "'x=" in said
     assert len(json.loads(cli("inspect", ".", "--json", code=1))["kinds"]) == 2
     assert "5 rows in 4 files" in cli("inspect", "x=X_*.npy", "y=y_*.npy")
 
@@ -103,8 +104,8 @@ def test_pad_value_takes_variable_length_rows(cli, tmp_path, pad):
     for number, length in enumerate([9, 30, 0]):
         np.savez(tmp_path / f"{number}.npz", x=np.full((length, 16), 7, "i2"), y=number)
     target = [".", "--row-per-file", "--pad-value", pad]
-    assert "pad_value" in cli("inspect", *target[:2], code=1)
-    assert "Add --row-per-file" in cli("inspect", ".", *target[2:], code=2)
+    assert "--pad-value" in cli("inspect", *target[:2], code=1)
+    assert "--row-per-file" in cli("inspect", ".", *target[2:], code=2)
     report = json.loads(cli("inspect", *target, "--json"))
     assert (report["rows"], report["fields"]["x"]["shape"]) == (3, [None, 16])
     assert report["bytes"] == 39 * 16 * 2 + 3 * 8
@@ -191,3 +192,51 @@ def test_cache_lists_and_clears_only_its_own(cli, cache_dir):
     assert "Freed 84.1 kB" in cli("cache", "clear")
     assert "a.npz" not in cli("cache", "list")
     assert (cache_dir / "theirs").exists()
+
+
+def test_offset_and_offsets_are_flags(cli, tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"header" + np.arange(6, dtype="u2").tobytes())
+    np.save("starts.npy", [0, 1, 6])
+    target = ["a.bin", "--dtype", "uint16", "--offset", "6"]
+    assert "6 rows" in cli("inspect", *target)
+    assert "2 rows" in cli("inspect", *target, "--offsets", "starts.npy", "--pad-value", "0")
+    np.savez("a.npz", ids=np.arange(6), starts=[0, 4, 6], y=[1, 2])
+    target = ["a.npz", "--offsets", "ids=starts", "--pad-value", "0"]
+    assert "OK" in cli("check", *target)
+    np.savez("a.npz", ids=np.arange(6), starts=[0, 7, 6], y=[1, 2])
+    assert "Offsets must never decrease" in cli("check", *target, code=1)
+
+
+@pytest.mark.parametrize("command", ["inspect", "check", "bench"])
+def test_messages_name_flags_once_and_leave_file_names_alone(cli, tmp_path, command):
+    (tmp_path / "shape=3.bin").write_bytes(bytes(7))
+    np.savez("a.npz", x=np.ones(2), y=np.ones(3))
+    np.save("scalar.npy", 1)
+    write_arrow("a.arrow", {"x": [[1], [1, 2]]})
+    for arguments, advice in [
+        (["./shape=3.bin"], "shape=3.bin is not a .npy file"),
+        (["./shape=3.bin", "--dtype", "u2"], "--dtype or --shape"),
+        (["a.npz"], "--fields y for 3 rows"),
+        (["scalar.npy"], "pass --row-per-file"),
+        (["a.arrow"], "pass --pad-value 0"),
+    ]:
+        said = cli(command, *arguments, code=1)
+        assert said.count(advice) == 1
+        assert not re.search(r"[a-z]=|ladle\.open", said.replace("shape=3", ""))
+
+
+def test_a_field_that_is_left_out_is_reported_once(cli):
+    for name in ("1.arrow", "2.arrow"):
+        write_arrow(name, {"x": [1], "nothing": [None]})
+    assert cli("check", ".").count("ladle: warning:") == 1
+
+
+def test_check_shows_each_integer_fields_range(cli):
+    np.save("y_1.npy", [3, -1])
+    np.save("y_2.npy", [112_378_570])
+    said = cli("check", "label=y_*.npy")
+    assert re.search(
+        r"'label' runs from -1 \(in \S+y_1.npy\) to 112,378,570 \(in \S+y_2.npy\)", said
+    )
+    torch.save({"y": torch.tensor([[1, 99], [2, -99]])[:, 0]}, "a.pt")
+    assert "'y' runs from 1 to 2\n" in cli("check", "a.pt")

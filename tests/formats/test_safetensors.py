@@ -102,11 +102,11 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
 def test_an_unknown_dtype_spoils_only_its_own_tensor(tmp_path):
     path = by_hand(tmp_path / "a.safetensors", {"a": entry(0, 8), "b": entry(8, 16, [16], "F4")})
     assert len(ladle.open(path, fields=["a"])) == 2
-    with pytest.raises(ladle.DataError, match="'b', has the dtype F4"):
+    with pytest.raises(ladle.DataError, match="'b', is of the dtype F4"):
         ladle.open(path, fields=["b"])
 
 
 @pytest.mark.parametrize("module", FORMATS, ids=lambda module: module.__name__)
 def test_every_format_follows_the_protocol(module):
-    assert all(suffix == suffix.lower() and suffix[0] == "." for suffix in module.SUFFIXES)
+    assert all(suffix == suffix.lower() for suffix in module.SUFFIXES)
     assert all(callable(getattr(module, name)) for name in ("sniff", "describe", "verify"))

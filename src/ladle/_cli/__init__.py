@@ -5,11 +5,12 @@ import importlib.metadata
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from ladle._cli import bench, cache, check, inspect, preview
 from ladle._cli.terminal import echo
-from ladle._errors import DataError
+from ladle._errors import DataError, naming_flags
 
 _COMMANDS = {"inspect": inspect, "check": check, "bench": bench, "preview": preview, "cache": cache}
 
@@ -30,7 +31,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code: int = _COMMANDS[arguments.command].run(arguments)
+        with naming_flags(), warnings.catch_warnings():
+            warnings.simplefilter("default")
+            warnings.showwarning = lambda text, *_, **__: echo(
+                f"ladle: warning: {text}", sys.stderr
+            )
+            code: int = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `ladle inspect ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,10 +1,11 @@
-"""Read everything: list every bad file, and count NaN and infinity."""
+"""Read everything: list every bad file, count NaN and infinity, and show integers' ranges."""
 
 import argparse
 import collections
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,13 +14,25 @@ from ladle._arrays import Array
 from ladle._cli.data_arguments import DataArguments, add_data_arguments, data_arguments
 from ladle._cli.diagnosis import diagnose
 from ladle._cli.terminal import echo
+from ladle._columns.fields import length_name
+from ladle._dataset.dataset import Dataset
+from ladle._dtypes import as_dtype, kind_of
 from ladle._errors import DataError, count_text, size_text
-from ladle._formats.format import DEFAULT_FIELD
+from ladle._formats.format import DEFAULT_FIELD, OpenOptions
+from ladle._opening.files import open_data_file
 from ladle._opening.listing import FileSystem, is_manifest, read_manifest
-from ladle._opening.shards import open_data_file
 from ladle._progress import Advance, progress
 
 Counts = collections.Counter[tuple[str, str]]  # by field and "NaN" or "infinite"
+Extremes = dict[str, list[tuple[int, str]]]  # by field: the least and greatest, with their files
+
+
+class _File(NamedTuple):
+    system: FileSystem
+    path: str
+    options: OpenOptions
+    field: str | None  # of an array with no name. None if its values are not a field's.
+    is_renamed: bool = False  # whether any other array that it supplies has that name too
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,66 +41,87 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     target = data_arguments(arguments)
-    listed, _, faults = diagnose(target)
-    files = [each for system, path in listed for each in _data_files(system, path)]
-    sizes = {path: system.size(path) for system, path, _ in files}
-    total = sum(filter(None, sizes.values()))
-    counts: dict[str, Counts] = {}
-    with progress("ladle: checking", total) as advance:
-        for system, path, name in files:
-            try:
-                if sizes[path] is not None and path not in counts:
-                    counts[path] = _read_file(system, path, name, target, advance)
-            except (DataError, OSError) as error:
-                faults[path] = str(error) if path in str(error) else f"{path}: {error}"
-    problems = list(faults.values())
+    problem = None
     try:
-        target.describe()
-    except (DataError, OSError) as error:  # the files may disagree with each other
-        if str(error) not in problems:
-            problems.append(f"ladle.open says: {error}")
+        columns = target.describe().columns
+        if target.offsets is not None:  # reading the lengths checks every offset
+            for name in [name for name, one in columns.fields.items() if one._is_ragged]:
+                Dataset(columns)[length_name(name)]
+    except (DataError, OSError) as error:
+        problem = str(error)
+    listed, _, faults = diagnose(target, compares=problem is not None)
+    files = list({one.path: one for entry in listed for one in _data_files(*entry)}.values())
+    sizes = {file.path: file.system.size(file.path) for file in files}
+    total = sum(filter(None, sizes.values()))
+    counts, extremes = dict[str, Counts](), Extremes()
+    with progress("ladle: checking", total) as advance:
+        for file in (one for one in files if sizes[one.path] is not None):
+            try:
+                for name, values in _values(file, target, advance):
+                    _count(
+                        name, values, file.path, counts.setdefault(file.path, Counts()), extremes
+                    )
+            except (DataError, OSError) as error:
+                faults[file.path] = (
+                    str(error) if file.path in str(error) else f"{file.path}: {error}"
+                )
+    problems = list(dict.fromkeys(faults.values()))
+    if problem is not None and not any(path in problem for path in faults):
+        problems.append(problem)
     for problem in problems:
         echo(f"BAD  {problem}")
     _print_counts(counts)
-    verdict = f"{len(faults):,} bad" if faults else "they do not go together" if problems else "OK"
+    for name, ((low, low_path), (high, high_path)) in extremes.items():
+        where = (f" (in {path})" if len(counts) > 1 else "" for path in (low_path, high_path))
+        echo(f"{name!r} runs from {low:,}{next(where)} to {high:,}{next(where)}")
+    verdict = f"{len(faults):,} bad" if faults else "they cannot be opened" if problems else "OK"
     echo(f"Read {count_text(len(sizes), 'file')}, {size_text(total)}: {verdict}")
     return int(bool(problems))
 
 
-def _data_files(system: FileSystem, path: str) -> Iterator[tuple[FileSystem, str, str]]:
-    """The files that a listed path stands for, each with the field name of an unnamed array."""
+def _data_files(
+    system: FileSystem, path: str, options: OpenOptions, key: str | None
+) -> Iterator[_File]:
+    """The files that a listed path stands for."""
     if not is_manifest(path):
-        yield system, path, DEFAULT_FIELD
+        yield _File(system, path, options, key or DEFAULT_FIELD, key is not None)
         return
     with contextlib.suppress(DataError):  # the diagnosis has reported it
-        for name, file in read_manifest(system, path).files.items():
-            yield system, os.path.join(os.path.dirname(path), file), name
+        for name, field in read_manifest(system, path).fields.items():
+            for file in field.files:
+                is_values = file == field.file and not field.strings
+                options = OpenOptions(as_dtype(field.dtype) if field.dtype and is_values else None)
+                inner = os.path.join(os.path.dirname(path), file)
+                yield _File(system, inner, options, name if is_values else None)
 
 
-def _read_file(
-    system: FileSystem, path: str, unnamed: str, target: DataArguments, advance: Advance
-) -> Counts:
-    """Streams the values as they are stored, since counting needs neither rows nor the cache."""
-    counts, done = Counts(), 0
-    with open_data_file(system, path, target.open_options) as (_, file):
+def _values(entry: _File, target: DataArguments, advance: Advance) -> Iterator[tuple[str, Array]]:
+    """Streams the values as they are stored, since counting needs no rows."""
+    done = 0
+    with open_data_file(entry.system, entry.path, entry.options) as file:
         members = _formats.describe(file)
-        wanted = {
-            n: one for n, one in members.items() if n is None or n in (target.wanted or members)
-        }
-        for name, values in _formats.find_format(file).verify(file, wanted):
-            _count(unnamed if name is None else name, values, counts)
+        wanted = target.wanted or members
+        if entry.is_renamed:
+            wanted = {entry.field or "": ""} if entry.field in members else members
+        members = {name: one for name, one in members.items() if name is None or name in wanted}
+        for name, values in _formats.find_format(file).verify(file, members):
+            if entry.field is not None:
+                yield entry.field if name is None else name, values
             advance(step := max(file.stream.tell() - done, 0))
             done += step
     advance(file.size - done)
-    return counts
 
 
-def _count(name: str, values: Array, counts: Counts) -> None:
+def _count(name: str, values: Array, path: str, counts: Counts, extremes: Extremes) -> None:
     for part in values.dtype.names or ():
-        _count(part if name == DEFAULT_FIELD else f"{name}.{part}", values[part], counts)
-    if values.dtype.kind in "fc":
+        inner = part if name == DEFAULT_FIELD else f"{name}.{part}"
+        _count(inner, values[part], path, counts, extremes)
+    if kind_of(values.dtype) in "fc":
         counts[name, "NaN"] += int(np.count_nonzero(np.isnan(values)))
         counts[name, "infinite"] += int(np.count_nonzero(np.isinf(values)))
+    elif values.dtype.kind in "iu" and values.size:
+        found = [*extremes.get(name, ()), (int(values.min()), path), (int(values.max()), path)]
+        extremes[name] = [pick(found, key=lambda one: one[0]) for pick in (min, max)]
 
 
 def _print_counts(counts: dict[str, Counts]) -> None:

@@ -5,13 +5,11 @@ import os
 import re
 from typing import NamedTuple
 
-import numpy as np
-
 from ladle._arrays import DType, Shape
-from ladle._columns.column_set import ColumnSet
 from ladle._dataset.dataset import Dataset
+from ladle._dtypes import as_dtype
 from ladle._formats.format import OpenOptions
-from ladle._opening import checked_options, describe
+from ladle._opening import Described, checked_options, describe
 
 
 class DataArguments(NamedTuple):
@@ -19,12 +17,13 @@ class DataArguments(NamedTuple):
     wanted: dict[str, str] | None
     open_options: OpenOptions
     pad_value: float | dict[str, float] | None
+    offsets: str | dict[str, str] | None
 
-    def describe(self) -> ColumnSet:
+    def describe(self) -> Described:
         return describe(*self)
 
     def open(self) -> Dataset:
-        return Dataset(self.describe().opened())
+        return Dataset(self.describe().columns.opened())
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,34 +36,48 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fields", metavar="A,B", help="only these fields")
     parser.add_argument("--dtype", type=dtype, help="of headerless files, such as uint16")
     parser.add_argument("--shape", type=shape, help="of one row of headerless files: 3,32,32")
+    parser.add_argument("--offset", type=int, metavar="N", help="bytes to skip in headerless files")
+    parser.add_argument(
+        "--offsets",
+        metavar="PATH",
+        help="where variable-length rows start; or FIELD=NAME,FIELD=NAME for fields of the data",
+    )
     parser.add_argument("--row-per-file", action="store_true", help="take each file as one row")
     parser.add_argument(
         "--pad-value",
         type=pad_value,
         metavar="V",
-        help="with --row-per-file, pads variable-length rows; or NAME=V,NAME=V for some fields",
+        help="pads variable-length rows and replaces nulls; or NAME=V,NAME=V for some fields",
     )
 
 
 def data_arguments(arguments: argparse.Namespace) -> DataArguments:
     paths = arguments.paths
     source: list[str] | dict[str, str] = paths
-    if all(re.match(r"\w+=", path) and not os.path.exists(path.split(os.sep)[0]) for path in paths):
+    if all(map(_is_named, paths)):
         source = dict(path.split("=", 1) for path in paths)
         if len(source) < len(paths):
             raise ValueError("Give each NAME=PATH once. Quote a glob, so that the shell leaves it.")
     wanted = {name: name for name in arguments.fields.split(",")} if arguments.fields else None
-    open_options = checked_options(arguments.dtype, arguments.shape, arguments.row_per_file)
-    if (padded := arguments.pad_value is not None) and not open_options.row_per_file:
-        raise ValueError("--pad-value is for files that are one row each. Add --row-per-file.")
-    return DataArguments(source, wanted, open_options._replace(padded=padded), arguments.pad_value)
+    options = checked_options(
+        arguments.dtype, arguments.shape, arguments.row_per_file, arguments.offset
+    )
+    options, offsets = options._replace(padded=arguments.pad_value is not None), arguments.offsets
+    if offsets is not None and _is_named(offsets):
+        offsets = dict(one.partition("=")[::2] for one in offsets.split(","))
+    return DataArguments(source, wanted, options, arguments.pad_value, offsets)
+
+
+def _is_named(text: str) -> bool:
+    """NAME=..., as opposed to a path such as year=2026/a.npy."""
+    return bool(re.match(r"\w[\w/]*=", text)) and not os.path.exists(text.split(os.sep)[0])
 
 
 # argparse names these functions in its messages.
 
 
 def dtype(text: str) -> DType:
-    return np.dtype(text)
+    return as_dtype(text)
 
 
 def shape(text: str) -> Shape:

@@ -6,11 +6,15 @@ from typing import NamedTuple
 from ladle._cli.data_arguments import DataArguments
 from ladle._columns.fields import Field, RaggedField, common_field
 from ladle._errors import DataError, list_text
-from ladle._opening.builder import only_field
+from ladle._formats.format import OpenOptions
+from ladle._opening.builder import wanted_for_key
 from ladle._opening.listing import FileSystem
-from ladle._opening.ragged import Padding
-from ladle._opening.shards import Segment, pick, read_shard, rows_in, split_structured
-from ladle._opening.specs import FileSystems, path_or_url
+from ladle._opening.padding import Padding
+from ladle._opening.segments import Segment
+from ladle._opening.shards import Parts, Shard, pick, rows_in, split_structured
+from ladle._opening.specs import FileSystems, path_or_url, read_shard
+from ladle._opening.stacking import Stack
+from ladle._storage.files import FileSet
 
 
 class FileKind(NamedTuple):
@@ -29,25 +33,31 @@ class FileKind(NamedTuple):
 
 
 class Diagnosis(NamedTuple):
-    files: list[tuple[FileSystem, str]]
+    files: list[tuple[FileSystem, str, OpenOptions, str | None]]  # with the NAME of NAME=PATH
     kinds: list[FileKind]
     faults: dict[str, str]  # by path
 
 
-def diagnose(target: DataArguments) -> Diagnosis:
+def diagnose(target: DataArguments, compares: bool = True) -> Diagnosis:
+    """With `compares`, a file is also at fault if its fields differ from most files'."""
     found, systems = Diagnosis([], [], {}), FileSystems()
-    with_raw = target.open_options.dtype is not None
-    for field, specs in _entries(target):
-        listings = [systems.list_files(path_or_url(spec), with_raw) for spec in specs]
+    for field, specs, options in _entries(target):
+        listings = [
+            systems.list_files(path_or_url(one), options.dtype is not None) for one in specs
+        ]
         files = [(one.system, path) for one in listings for path in one.paths]
-        found.files.extend(files)
+        found.files.extend((*file, options, field) for file in files)
         kinds: list[FileKind] = []
         for system, path in files:
             try:
-                shard = read_shard(system, path, target.open_options)
+                shard = read_shard(system, path, options)
                 shard = split_structured(shard) if field is None else shard
-                picked = pick(shard, target.wanted if field is None else only_field(shard, field))
-                _sort_into(kinds, path, picked, Padding(target.pad_value))
+                wanted = target.wanted if field is None else wanted_for_key(shard, field)
+                if isinstance(target.offsets, dict) and field is None:  # members differ in length
+                    wanted = wanted_for_key(shard, next(iter(target.offsets)))
+                picked = pick(shard, wanted, lambda name, error: None)
+                if compares:
+                    _sort_into(kinds, shard, picked, options, Padding(target.pad_value))
             except (DataError, OSError) as error:
                 found.faults[path] = str(error)
         kinds.sort(key=lambda kind: -len(kind.rows))
@@ -58,32 +68,38 @@ def diagnose(target: DataArguments) -> Diagnosis:
     return found
 
 
-def _entries(target: DataArguments) -> Iterator[tuple[str | None, list[str]]]:
+def _entries(target: DataArguments) -> Iterator[tuple[str | None, list[str], OpenOptions]]:
     if isinstance(target.source, list):
-        yield None, target.source
+        yield None, target.source, target.open_options
     else:
-        wanted = target.wanted or target.source
-        yield from ((name, [spec]) for name, spec in target.source.items() if name in wanted)
+        for name, spec in target.source.items():
+            if name in (target.wanted or target.source):
+                yield name, [spec], target.open_options
+    if isinstance(target.offsets, str):
+        yield "offsets", [target.offsets], OpenOptions()
 
 
 def _sort_into(
-    kinds: list[FileKind], path: str, picked: dict[str, list[Segment]], padding: Padding
+    kinds: list[FileKind],
+    shard: Shard,
+    picked: dict[str, Parts],
+    options: OpenOptions,
+    padding: Padding,
 ) -> None:
     if not (rows := rows_in(next(iter(picked.values())))):
         return
-    fields = {}
-    for name, segments in picked.items():
-        first, *others = (segment.row_format.field() for segment in segments if segment.rows)
-        if not all(common_field(first, other) for other in others):
-            raise DataError(
-                f"{path} holds several arrays whose rows disagree. Save them separately."
-            )
-        fields[name] = first
-        if first.shape and padding.covers(name):
-            if not first.shape[0]:  # np.save of an empty list gives float64, which open skips
+    stack = Stack(lambda name, storage: 0, options._replace(row_per_file=False), Padding(0))
+    stack.add(shard, picked)
+    fields = {name: one.field for name, one in stack.columns(FileSet(True), shard.name).items()}
+    for name, field in fields.items():
+        is_padded = (
+            options.row_per_file and padding.covers(name) and isinstance(picked[name][0], Segment)
+        )
+        if field.shape and (is_padded or field._is_ragged):
+            if field.shape[0] == 0:  # np.save of an empty list gives float64, which open skips
                 return
-            fields[name] = RaggedField.shape_of(Field(first.dtype, first.shape[1:]))
+            fields[name] = RaggedField.shape_of(Field(field.dtype, field.shape[1:]))
     kind = next((kind for kind in kinds if kind.accepts(fields)), None)
     if kind is None:
         kinds.append(kind := FileKind(fields, {}))
-    kind.rows[path] = rows
+    kind.rows[shard.name] = rows

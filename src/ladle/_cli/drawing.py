@@ -5,6 +5,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ladle._arrays import Array, Index
 from ladle._columns.fields import Field
+from ladle._dtypes import kind_of
 from ladle._errors import count_text
 
 _CELL, _COLUMNS, _MARGIN, _LINE = 112, 8, 12, 20
@@ -25,7 +26,7 @@ def _image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
 
 def is_image(field: Field) -> bool:
     sides = _image_axes(field.shape)
-    return bool(sides and field.dtype.kind in "buif" and 8 <= min(sides) >= max(sides) / 5)
+    return bool(sides and kind_of(field.dtype) in "buif" and 8 <= min(sides) >= max(sides) / 5)
 
 
 def _canvas(width: int, height: int, title: str) -> tuple[Image.Image, ImageDraw.ImageDraw]:

@@ -9,12 +9,11 @@ from typing import Any
 from ladle._cli.data_arguments import DataArguments, add_data_arguments, data_arguments
 from ladle._cli.diagnosis import Diagnosis, diagnose
 from ladle._cli.terminal import echo, echo_table
-from ladle._columns.column_set import ColumnSet
-from ladle._columns.fields import Field, field_bytes
+from ladle._columns.fields import Field, field_bytes, length_name
 from ladle._columns.ragged import RaggedColumn
-from ladle._columns.strided import StridedColumn
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError, count_text, size_text
+from ladle._opening import Described
 from ladle._storage.remote.urls import path_of
 from ladle._storage.unpack import CachedArray
 
@@ -47,23 +46,19 @@ def _fields(fields: dict[str, Field]) -> dict[str, Any]:
     return {name: {"dtype": str(one.dtype), "shape": one.shape} for name, one in fields.items()}
 
 
-def _report(columns: ColumnSet) -> dict[str, Any]:
-    fields, cached = _fields(columns.fields), {}
-    names: dict[tuple[str, ...], str] = {}
+def _report(described: Described) -> dict[str, Any]:
+    columns, builder = described
+    fields = _fields(columns.fields)
+    lengths = {length_name(name) for name, column in columns.by_name.items() if column.lengths}
     for name, column in columns.by_name.items():
-        fields[name] |= {"bytes": 0, "in_place": True, "unpacked_because": []}
-        column = column.values if isinstance(column, RaggedColumn) else column
-        if not isinstance(column, StridedColumn):  # the lengths, which no file holds
-            continue
-        if not names:  # all columns share their files
-            cached = {n: a for n, a in column.files.others.items() if isinstance(a, CachedArray)}
-            names = {path_of(path).parts: path for path in column.files.paths}
-        unpacked = [cached[file] for file in column.segments[:, 0].tolist() if file in cached]
-        reasons = ["deflated"] * any(one.deflated for one in unpacked)
-        reasons += ["Fortran order"] * any(one.fortran_shape for one in unpacked)
-        size = column.length * field_bytes(column.field)
+        reasons = sorted(builder.unpacked.get(name, ()), reverse=True)
+        if isinstance(column, RaggedColumn) and not column.file_rows:  # exact, not from a mean
+            column = column.values
+        size = 0 if name in lengths else column.length * field_bytes(column.field)
         fields[name] |= {"bytes": size, "in_place": not reasons, "unpacked_because": reasons}
-    not_in_place = {one.path for one in cached.values()}
+    cached = {n: one for n, one in builder.files.others.items() if isinstance(one, CachedArray)}
+    not_in_place = {one.path for one in cached.values() if one.reasons}
+    names = {path_of(path).parts: path for one in columns.boundaries() for path in set(one.paths)}
     files = [(names[one.path.parts], one.rows) for one in Dataset(columns).files]
     return {
         "rows": len(columns),
@@ -98,7 +93,7 @@ def _print_report(report: dict[str, Any]) -> None:
         f"{size_text(report['bytes'])}"
     )
     if report["cache_bytes"]:
-        echo(f"{size_text(report['cache_bytes'])} of it is unpacked, once, into the cache")
+        echo(f"{size_text(report['cache_bytes'])} is unpacked or indexed, once, in the cache")
     echo()
     fields = [["field", "dtype", "row shape", "size", "read"]]
     for name, field in report["fields"].items():
@@ -117,8 +112,9 @@ def _print_refusal(report: dict[str, Any]) -> None:
             f"{count_text(kind['rows'], 'row')} in {count_text(len(files), 'file')}, as {files[0]}"
         )
         _print_some([[name, f["dtype"], str(f["shape"])] for name, f in kind["fields"].items()])
-    if faults := report["faults"]:
-        echo(f"{count_text(len(faults), 'file')} cannot be opened like this:")
+    # The error itself follows, so the files that it is about are not listed too.
+    if faults := [fault for fault in report["faults"] if fault["path"] not in report["error"]]:
+        echo(f"Besides the error below, {count_text(len(faults), 'file')} cannot be opened:")
         _print_some([[fault["error"]] for fault in faults])
 
 

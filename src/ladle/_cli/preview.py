@@ -9,6 +9,7 @@ from ladle._cli.data_arguments import add_data_arguments, data_arguments
 from ladle._cli.terminal import echo
 from ladle._columns.fields import length_name
 from ladle._dataset.dataset import Dataset
+from ladle._dtypes import is_ml_float
 from ladle._errors import needs_extra
 from ladle._permutation import Purpose, derive_key, permute
 
@@ -51,9 +52,17 @@ def _sample(dataset: Dataset, name: str, max_rows: int, seed: int) -> tuple[Inde
     key = derive_key(Purpose.SAMPLE, seed)
     index = np.sort(permute(np.arange(count, dtype=np.int64), len(dataset), key))
     if not dataset.fields[name]._is_ragged:
-        return index, dataset._read(index, [name])[name]
+        return index, _drawable(dataset._read(index, [name])[name])
     values = []  # end to end, since the padding is not part of the data
     for _, batch in dataset.select(index)._scan([name, length_name(name)]):
         is_real = np.arange(batch[name].shape[1]) < batch[length_name(name)][:, None]
         values.append(batch[name][is_real])
-    return index, np.concatenate(values)
+    return index, _drawable(np.concatenate(values))
+
+
+def _drawable(values: Array) -> Array:
+    if values.dtype.hasobject:
+        return np.array(
+            [f"{one[:40] if isinstance(one, bytes) else one!s:.40}" for one in values.flat]
+        )
+    return values.astype(np.float32) if is_ml_float(values.dtype) else values

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from ladle._arrays import Allocate, Array, Index, PathFilter
-from ladle._columns.fields import Field
+from ladle._arrays import Allocate, Array, Index, PathFilter, join_starts
+from ladle._columns.fields import Field, RaggedField, pad_of
 from ladle._columns.fused_ops import FusedOps
 from ladle._rowmaps import Runs
 from ladle._storage.files import FileSet
@@ -26,6 +26,16 @@ class Boundaries(NamedTuple):
     paths: Sequence[str]  # "" for rows that are in no file
     starts: Index
     is_distinct: bool = False  # the paths are known to differ, so they can be counted unread
+
+    @classmethod
+    def concat(cls, each: Sequence["Boundaries"]) -> "Boundaries":
+        paths = [path for one in each for path in one.paths]
+        return cls(paths, join_starts([one.starts for one in each]))
+
+    def place_of(self, row: int) -> tuple[str, int]:
+        """For messages: a row's file, and its number in that file."""
+        number = int(np.searchsorted(self.starts, row, "right")) - 1
+        return self.paths[number] or "An array in memory", row - int(self.starts[number])
 
 
 def file_count(*boundaries: Boundaries) -> int:
@@ -58,6 +68,8 @@ class Column(Protocol):
     length: int
     traits: Traits
     merge_key: Hashable = None  # in a concatenation, neighbours with equal keys are merged
+    lengths: "Column | None" = None  # of the rows, if the field is variable-length
+    file_rows: Boundaries | None = None  # set when it is opened, if `boundaries` cannot tell
 
     def read(self, context: "ReadContext") -> Array:
         """An array for the context's rows. It need not be filled until `context.finish()`."""
@@ -96,6 +108,15 @@ class ReadContext:
 
     def empty(self, field: Field) -> Array:
         return self.allocate((len(self.index), *field.shape), field.dtype)
+
+    def padded(self, field: RaggedField, longest: int) -> Array:
+        """An array of nothing but padding, for a variable-length field's rows."""
+        out = self.empty(Field(field.dtype, (longest, *field.shape[1:])))
+        if field.dtype.hasobject or any(field._pad):
+            out[...] = pad_of(field)
+        else:
+            out.reshape(-1).view(np.uint8).fill(0)
+        return out
 
     def for_rows(self, index: Index, seeds: Index | None = None) -> "ReadContext":
         """The context for an inner column. It is finished together with this one."""

@@ -30,6 +30,7 @@ class ColumnSet:
         self.fields = {name: column.field for name, column in by_name.items()}
         self.traits = Traits.union(by_name.values())
         self.boundaries = boundaries or functools.partial(boundaries_of, [*by_name.values()])
+        self.all_files = self.boundaries  # only for their paths, so a join can answer faster
 
     def __len__(self) -> int:
         return next(iter(self.by_name.values())).length
@@ -67,4 +68,5 @@ class ColumnSet:
 
 
 def boundaries_of(columns: Iterable[Column]) -> list[Boundaries]:
-    return [one for column in columns for one in column.boundaries()]
+    each = ([column.file_rows] if column.file_rows else column.boundaries() for column in columns)
+    return [one for found in each for one in found]

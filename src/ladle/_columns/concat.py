@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from ladle._arrays import Array, Index, groups, join_starts, starts_of
+from ladle._arrays import Array, Index, groups, starts_of
 from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits, file_count
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.fields import Classes, widest_field
+from ladle._columns.fields import Classes, RaggedField, widest_field
 from ladle._columns.strided import StridedColumn
 from ladle._native import locate
 from ladle._rowmaps import Runs
@@ -16,21 +16,29 @@ from ladle._storage.files import FileSet
 
 
 class ConcatColumn(Column):
-    """For fixed-shape columns that cannot be merged, such as images followed by arrays."""
+    """For columns that cannot be merged, such as images followed by arrays."""
 
     def __init__(self, parts: Sequence[Column]) -> None:
         self._parts, self._starts = parts, starts_of([part.length for part in parts])
         self.field = widest_field([part.field for part in parts])
         self.length, self.traits = int(self._starts[-1]), Traits.union(parts)
+        if lengths := [part.lengths for part in parts if part.lengths]:
+            self.lengths = ConcatColumn(lengths)
 
     def read(self, context: ReadContext) -> Array:
-        out = context.empty(self.field)
+        found = []
         for part, slots in groups(locate(self._starts, context.index)):
             first, end = self._starts[part : part + 2].tolist()
             # Shared, so that a wrapped part is still asked once for all of a row's fields.
             inner = context.shared((first, end), functools.partial(_part, context, slots, first))
-            values = self._parts[part].read(inner)
-            context.after_fill(functools.partial(out.__setitem__, slots, values))
+            found.append((slots, self._parts[part].read(inner)))
+        if isinstance(self.field, RaggedField):
+            out = context.padded(self.field, max((one.shape[1] for _, one in found), default=0))
+        else:
+            out = context.empty(self.field)
+        for slots, values in found:
+            place = (slots, *map(slice, values.shape[1:2]))
+            context.after_fill(functools.partial(out.__setitem__, place, values))
         return out
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
@@ -76,7 +84,8 @@ def concat_columns(sets: Sequence[ColumnSet], classes: Classes | None) -> Column
     parts = [part for one in sets for part in one.parts or [one]]  # flattens nested calls
     concatenator = Concatenator()
     by_name = {n: concatenator.columns([part.by_name[n] for part in parts]) for n in sets[0].fields}
-    if all(isinstance(column, StridedColumn) for column in by_name.values()):
+    columns = (column for part in parts for column in part.by_name.values())
+    if all(isinstance(column, StridedColumn) and not column.file_rows for column in columns):
         return ColumnSet(by_name, classes)
     joined = ColumnSet(by_name, classes, functools.partial(_joined_boundaries, parts))
     joined.parts = parts
@@ -89,6 +98,5 @@ def _joined_boundaries(parts: Sequence[ColumnSet]) -> list[Boundaries]:
     joined = []
     for rank in range(max(map(len, each))):
         picked = [ranked[min(rank, len(ranked) - 1)] for ranked in each]
-        paths = [path for one in picked for path in one.paths]
-        joined.append(Boundaries(paths, join_starts([one.starts for one in picked])))
+        joined.append(Boundaries.concat(picked))
     return joined

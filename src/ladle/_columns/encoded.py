@@ -10,7 +10,8 @@ from ladle._arrays import Array
 from ladle._columns.column import ByteRanges, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.concat import Concatenator
-from ladle._columns.fields import Field
+from ladle._columns.fields import Field, RaggedField, pad_of
+from ladle._dtypes import kind_of
 from ladle._rowmaps import Runs
 
 
@@ -20,10 +21,24 @@ class EncodedColumn(Column):
         self.field = Field(np.dtype(np.int64), keys.field.shape)
         self.length, self.traits = keys.length, keys.traits
         self.merge_key = keys.merge_key and (keys.merge_key, keys.field, vocab, unknown)
+        if isinstance(field := keys.field, RaggedField):
+            pad = pad_of(field)[()]  # padding is no key, so it stays if it can be an id's
+            pad = np.array(pad if isinstance(pad, int | np.integer) else -1).astype(np.int64)
+            value = Field(self.field.dtype, field.shape[1:])
+            self.field, self.lengths = RaggedField.of(value, pad, field._mean_length), keys.lengths
 
     def read(self, context: ReadContext) -> Array:
-        keys, ids = self._keys.read(context), context.empty(self.field)
-        context.after_fill(lambda: ids.__setitem__(..., self._vocab.encode(keys, self._unknown)))
+        keys = self._keys.read(context)
+        if isinstance(self.field, RaggedField) and self.lengths:
+            ids, lengths = context.padded(self.field, keys.shape[1]), self.lengths.read(context)
+        else:
+            ids, lengths = context.empty(self.field), None
+
+        def encode() -> None:
+            real = ... if lengths is None else np.arange(keys.shape[1]) < lengths[:, None]
+            ids[real] = self._vocab.encode(keys[real], self._unknown)
+
+        context.after_fill(encode)
         return ids
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
@@ -39,6 +54,12 @@ def is_vocabulary(value: Any) -> bool:
     return all(hasattr(type(value), name) for name in ("encode", "id_limit"))
 
 
+def is_label(columns: ColumnSet, field: str) -> bool:
+    """Whether the class names are this field's. A wrapped dataset may call its labels anything."""
+    is_integer = columns.fields[field].dtype.kind in "iu"
+    return field == "label" or ("label" not in columns.fields and is_integer)
+
+
 def encode_column(columns: ColumnSet, field: str, vocab: Any, unknown: int | None) -> ColumnSet:
     if not isinstance(field, str):
         raise TypeError(f"The field to encode is named by a string, not by {field!r}.")
@@ -46,18 +67,12 @@ def encode_column(columns: ColumnSet, field: str, vocab: Any, unknown: int | Non
         raise ValueError(f"There is no field {field!r}, only {list(columns.fields)}.")
     if not is_vocabulary(vocab):
         raise TypeError(f"vocab must be a ladle.Vocab, not {type(vocab).__name__}.")
-    if columns.fields[field]._is_ragged:
-        raise TypeError(
-            f"The rows of {field!r} are padded, and padding is not a key. Store its ids."
-        )
     dtype = columns.fields[field].dtype
-    if dtype.kind not in "USOTiuV" or dtype.names:
+    if kind_of(dtype) not in "USOTiuV" or dtype.names:
         raise TypeError(
             f"The field {field!r} holds {dtype}, but a vocabulary's keys are strings, bytes, "
             "UUIDs or integers. Store the labels as one of those."
         )
     encoded = EncodedColumn(columns.by_name[field], vocab, unknown_id(unknown))
-    # Encoding the labels makes the class names wrong. A wrapped dataset may call them anything.
-    is_label = field == "label" or ("label" not in columns.fields and dtype.kind in "iu")
-    classes = None if is_label else columns.classes
+    classes = None if is_label(columns, field) else columns.classes  # they would now be wrong
     return ColumnSet(columns.by_name | {field: encoded}, classes, columns.boundaries)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,6 +21,8 @@ class Field:
 
     dtype: DType
     shape: Shape
+    # The mean size of each Python object, for sizing reads.
+    _object_bytes: int = field(default=0, repr=False, compare=False, kw_only=True)
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape}"
@@ -34,23 +36,33 @@ class Field:
 class RaggedField(Field):
     """The first size of its shape is None, since that differs from row to row."""
 
-    _pad: bytes = field(repr=False)
+    _pad: Any = field(repr=False)  # its bytes or, in a field of objects, itself
     _mean_length: int = field(repr=False, compare=False)
 
     @classmethod
     def of(cls, value: Field, pad: Array, mean_length: int) -> "RaggedField":
-        return cls(value.dtype, cls.shape_of(value).shape, pad.tobytes(), mean_length)
+        stored, shape = (
+            pad.item() if pad.dtype.hasobject else pad.tobytes(),
+            cls.shape_of(value).shape,
+        )
+        return cls(value.dtype, shape, stored, mean_length, _object_bytes=value._object_bytes)
 
     @staticmethod
     def shape_of(value: Field) -> Field:
         return Field(value.dtype, cast(Shape, (None, *value.shape)))
 
     def __str__(self) -> str:
-        return f"{super().__str__()} padded with {np.frombuffer(self._pad, self.dtype)[0]}"
+        return f"{super().__str__()} padded with {pad_of(self)[()]}"
 
     @property
     def _is_ragged(self) -> bool:
         return True
+
+
+def pad_of(field: RaggedField) -> Array:
+    if field.dtype.hasobject:
+        return np.array(field._pad, object)
+    return np.frombuffer(field._pad, field.dtype).reshape(())
 
 
 def mean_shape(field: Field) -> Shape:
@@ -62,7 +74,7 @@ def length_name(field: str) -> str:
 
 
 def field_bytes(field: Field) -> int:
-    return math.prod(mean_shape(field)) * field.dtype.itemsize
+    return math.prod(mean_shape(field)) * (field.dtype.itemsize + field._object_bytes)
 
 
 def value_bytes(field: Field) -> int:
@@ -75,7 +87,9 @@ def common_field(one: Field, other: Field) -> Field | None:
     if one._is_ragged or other._is_ragged:
         return one if one == other else None
     dtype = _widened(one.dtype, other.dtype)
-    return Field(dtype, one.shape) if dtype is not None and one.shape == other.shape else None
+    if dtype is None or one.shape != other.shape:
+        return None
+    return Field(dtype, one.shape, _object_bytes=max(one._object_bytes, other._object_bytes))
 
 
 def widest_field(fields: Sequence[Field]) -> Field:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ladle._arrays import Allocate, Array, Batch, DType, Index
 from ladle._columns.fields import Field, field_bytes
+from ladle._dtypes import is_ml_float
 from ladle._errors import DataError
 from ladle._native import kernel, tuning
 from ladle._native.fallback import TYPES, KernelOps
@@ -66,7 +67,11 @@ class FusedOps(NamedTuple):
     def scaled(self, mean: Array, std: Array, channels_last: bool) -> "FusedOps | None":
         # The kernel starts from the stored values, so a cast before it must have changed none.
         stored, result = self.stored.dtype, self.result.dtype
-        if self.scaling or not np.can_cast(stored, result):
+        if (
+            self.scaling
+            or not np.can_cast(stored, result)
+            or (stored != result and is_ml_float(result))
+        ):
             return None
         ops = self._replace(result=Field(_FLOAT32, self.result.shape), scaling=(mean, std))
         if len(mean) == 1:

@@ -1,13 +1,14 @@
 """Columns for variable-length rows, which are padded to the longest in each read."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from ladle._arrays import Array, Index, join_starts
-from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, read_now
+from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits, read_now
 from ladle._columns.concat import Concatenator
-from ladle._columns.fields import Field, RaggedField, field_bytes
+from ladle._columns.fields import Field, RaggedField, value_bytes
 from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError
 from ladle._native import locate
@@ -21,14 +22,19 @@ BOUNDS = Field(np.dtype(np.int64), (2,))
 class LengthColumn(Column):
     """Row i has the values from bounds[i][0] up to bounds[i][1], counted within its shard.
 
-    Shard s is segment s of `bounds`, and has the values from shards[s] up to shards[s + 1].
+    Shard s has the rows from starts[s] on, and the values from shards[s] up to shards[s + 1]. If
+    the bounds count bytes, `unit` of them make one value.
     """
 
-    field, merge_key = Field(np.dtype(np.int64), ()), "lengths"
+    field = Field(np.dtype(np.int64), ())
 
-    def __init__(self, bounds: StridedColumn, shards: Index) -> None:
-        self.bounds, self._shards = bounds, shards
+    def __init__(
+        self, bounds: Column, starts: Index, shards: Index, files: Boundaries, unit: int = 1
+    ) -> None:
+        self._bounds, self.starts, self._shards = bounds, starts, shards
+        self.files, self._unit = files, unit
         self.length, self.traits = bounds.length, bounds.traits
+        self.merge_key = ("lengths", unit) if isinstance(bounds, StridedColumn) else None
 
     def read(self, context: ReadContext) -> Array:
         return self.shared_extents(context)[1]
@@ -39,76 +45,96 @@ class LengthColumn(Column):
     def extents(
         self, index: Index, reader_of: Callable[[FileSet], Reader] = FileSet.reader
     ) -> tuple[Index, Index]:
-        """Each row's first value, counted through all the shards, and its length."""
-        bounds, shards = self.bounds, self._shards
-        begins, ends = read_now(bounds, index, reader_of).astype(np.int64, copy=False).T
-        shard = locate(bounds.starts, index)
+        """Where each row begins, counted through all the shards, and its length."""
+        begins, ends = read_now(self._bounds, index, reader_of).astype(np.int64, copy=False).T
+        shard, shards = locate(self.starts, index), self._shards
         wrong = (begins < 0) | (ends < begins) | (ends > shards[shard + 1] - shards[shard])
         if wrong.any():
-            at = int(wrong.argmax())
-            path = bounds.files.paths[bounds.segments[shard[at], 0]] or "The array of offsets"
+            path, row = self.files.place_of(int(index[at := wrong.argmax()]))
             raise DataError(
-                f"{path} gives its row {index[at] - bounds.starts[shard[at]]:,} the values from "
-                f"{begins[at]:,} to {ends[at]:,}. Offsets must never decrease, and must stay "
-                "within the values. Write them again, as int64 if they overflowed."
+                f"{path} gives its row {row:,} the values from {begins[at]:,} to {ends[at]:,}. "
+                "Offsets must never decrease, and must stay within the values. Write them again, "
+                "as int64 if they overflowed."
             )
-        return shards[shard] + begins, ends - begins
+        lengths = ends - begins
+        return shards[shard] + begins, lengths if self._unit == 1 else lengths // self._unit
+
+    def value_runs(self, rows: Runs) -> Runs:
+        """Roughly the values that these rows have, for prefetching."""
+        firsts, counts = rows.cut(self.starts)
+        try:
+            begins, _ = self.extents(firsts)
+            lasts, lengths = self.extents(firsts + counts - 1)
+        except DataError:  # a null row's bounds may be anything. Reading a bad row will raise it.
+            return Runs([], [])
+        return Runs(begins, lasts + lengths * self._unit - begins)
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
-        return self.bounds.byte_ranges(rows)
+        return self._bounds.byte_ranges(rows)
 
     def boundaries(self) -> list[Boundaries]:
-        return self.bounds.boundaries()
+        return [self.files]
 
     def merge(self, columns: Sequence["LengthColumn"], concatenator: Concatenator) -> Column:
-        each = [column.bounds for column in columns]
+        each: list[Any] = [column._bounds for column in columns]
         field = BOUNDS if len({one.field for one in each}) > 1 else None
+        starts = join_starts([column.starts for column in columns])
         shards = join_starts([column._shards for column in columns])
-        return LengthColumn(self.bounds.merge(each, concatenator, field), shards)
+        files = Boundaries.concat([column.files for column in columns])
+        bounds = each[0].merge(each, concatenator, field)
+        return LengthColumn(bounds, starts, shards, files, self._unit)
 
 
 class RaggedColumn(Column):
-    """`values` has all rows' values end to end. Its segment s begins with the row starts[s]."""
+    """`values` has all rows' values, or their bytes. Its segment s begins with the row starts[s].
 
-    field: RaggedField
-    merge_key = "ragged"
+    The field has a fixed shape if the rows are equally long, but cannot be read as an array.
+    """
 
     def __init__(
-        self, field: RaggedField, values: StridedColumn, lengths: LengthColumn, starts: Index
+        self,
+        field: Field,
+        values: Column,
+        extents: LengthColumn,
+        starts: Index,
+        counts_bytes: bool = False,
     ) -> None:
-        self.field, self.values, self.lengths, self._starts = field, values, lengths, starts
-        self.length, self.traits = lengths.length, values.traits
-        self._is_copied = values.is_plain and values.is_contiguous  # so a row is one byte range
+        self.field, self.values, self._extents, self._starts = field, values, extents, starts
+        self.length, self.traits = extents.length, Traits.union([values, extents])
+        self.lengths, self._counts_bytes = extents if field._is_ragged else None, counts_bytes
+        if isinstance(values, StridedColumn) and extents.merge_key:
+            self.merge_key = "ragged", extents.merge_key, counts_bytes, values.field
+        # If so, a row is one byte range.
+        self._is_copied = (
+            isinstance(values, StridedColumn) and values.is_plain and values.is_contiguous
+        )
 
     def read(self, context: ReadContext) -> Array:
-        (firsts, lengths), values = self.lengths.shared_extents(context), self.values
-        longest = int(lengths.max(initial=0))
-        out = context.empty(Field(self.field.dtype, (longest, *values.field.shape)))
-        if any(self.field._pad):
-            out[...] = np.frombuffer(self.field._pad, out.dtype)[0]
+        (firsts, lengths), values = self._extents.shared_extents(context), self.values
+        if isinstance(self.field, RaggedField):
+            out = context.padded(self.field, int(lengths.max(initial=0)))
         else:
-            out.reshape(-1).view(np.uint8).fill(0)
-        if self._is_copied:
+            out = context.empty(self.field)
+        if self._is_copied and isinstance(values, StridedColumn):
             slots = np.flatnonzero(lengths)
             ranges = row_ranges(firsts[slots], values.starts, values.segments, 0)
-            ranges[:, 2] = lengths[slots] * field_bytes(values.field)
+            ranges[:, 2] = lengths[slots] * value_bytes(self.field)
             ranges[:, 3] = slots * (out.nbytes // max(len(out), 1))
             context.reader_of(values.files).copy(ranges, out)
         else:
             index = Runs(firsts, lengths)(np.arange(lengths.sum()))
-            out[np.arange(longest) < lengths[:, None]] = read_now(values, index, context.reader_of)
+            real = np.arange(out.shape[1]) < lengths[:, None]
+            out[real] = read_now(values, index, context.reader_of)
         return out
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
-        firsts, counts = rows.cut(self.lengths.bounds.starts)
-        begins, _ = self.lengths.extents(firsts)
-        lasts, lengths = self.lengths.extents(firsts + counts - 1)
-        return self.values.byte_ranges(Runs(begins, lasts + lengths - begins))
+        return self.values.byte_ranges(self._extents.value_runs(rows))
 
     def boundaries(self) -> list[Boundaries]:
         return [one._replace(starts=self._starts) for one in self.values.boundaries()]
 
     def merge(self, columns: Sequence["RaggedColumn"], concatenator: Concatenator) -> Column:
         values = concatenator.columns([column.values for column in columns])
-        lengths = concatenator.columns([column.lengths for column in columns])
-        return RaggedColumn(self.field, values, lengths, join_starts([c._starts for c in columns]))
+        extents = concatenator.columns([column._extents for column in columns])
+        starts = join_starts([column._starts for column in columns])
+        return RaggedColumn(self.field, values, extents, starts, self._counts_bytes)

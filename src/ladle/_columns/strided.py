@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ladle._arrays import Array, DType, Index, Shape, groups, join_starts, starts_of
+from ladle._arrays import Array, DType, Index, Shape, groups, join_starts, span_bytes, starts_of
 from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits
 from ladle._columns.fields import Field, widest_field
 from ladle._columns.fused_ops import FusedOps, run_kernel_ops
@@ -19,6 +19,8 @@ from ladle._storage.reader import row_ranges
 if TYPE_CHECKING:
     from ladle._columns.concat import Concatenator
 
+_MAX_RANGES = 2**16
+
 
 class RowFormat(NamedTuple):
     """How a row is stored."""
@@ -27,13 +29,42 @@ class RowFormat(NamedTuple):
     shape: Shape
     name: str | None = None  # the member of a structured dtype that is wanted
     fortran: bool = False
+    strides: Shape | None = None  # in bytes, if the values are neither in C nor in Fortran order
+    cast: DType | None = None
 
     @property
     def nbytes(self) -> int:
+        """From its first byte to its last."""
+        if self.strides:
+            return span_bytes(self.shape, self.strides, self.dtype)
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def with_strides(self, strides: Shape | None) -> "RowFormat":
+        is_plain = (
+            not strides or not all(self.shape) or not self._replace(strides=strides).runs()[0]
+        )
+        return (
+            self._replace(strides=None if is_plain else strides)
+            if strides or self.strides
+            else self
+        )
+
+    def split(self) -> tuple[int, "RowFormat"]:
+        """The stride of the first axis, and the format of each element along it."""
+        inner = self._replace(shape=self.shape[1:]).with_strides(self.strides and self.strides[1:])
+        return self.strides[0] if self.strides else inner.nbytes, inner
+
+    def runs(self) -> tuple[int, int]:
+        """The number of leading axes that are strided, and the size of the contiguous rest."""
+        axes, size = len(self.shape), self.dtype.itemsize
+        while axes and (
+            not self.strides or self.shape[axes - 1] == 1 or self.strides[axes - 1] == size
+        ):
+            axes, size = axes - 1, size * self.shape[axes - 1]
+        return axes, size
+
     def field(self) -> Field:
-        dtype = self.dtype if self.name is None else self.dtype[self.name]
+        dtype = self.cast or (self.dtype if self.name is None else self.dtype[self.name])
         return Field(dtype.base.newbyteorder("="), self.shape + dtype.shape)
 
     def decode(self, stored: Array) -> Array:
@@ -70,7 +101,9 @@ class StridedColumn(Column):
     @property
     def is_contiguous(self) -> bool:
         """Whether consecutive rows of a segment are one range of bytes, in C order."""
-        sizes = np.array([-1 if one.fortran else one.nbytes for one in self._formats])
+        sizes = np.array(
+            [-1 if one.fortran or one.strides else one.nbytes for one in self._formats]
+        )
         is_empty = np.diff(self.starts) == 0
         return bool(((self.segments[:, 2] == sizes[self._format_of]) | is_empty).all())
 
@@ -79,13 +112,43 @@ class StridedColumn(Column):
         if self.is_plain:
             context.request(_gather, self.files, (self.starts, self.segments, self._row_bytes, out))
             return out
+        if len(self._formats) == 1:
+            out[...] = self._stored_rows(self._formats[0], context)
+            return out
         for number, slots in groups(self._format_of[locate(self.starts, index)]):
-            row_format = self._formats[number]
-            stored = np.empty((len(slots), *row_format.shape), row_format.dtype)
-            request = self.starts, self.segments, row_format.nbytes, stored
-            _gather(self.files, context.for_rows(index[slots]), [request])
-            out[slots] = row_format.decode(stored)
+            out[slots] = self._stored_rows(self._formats[number], context.for_rows(index[slots]))
         return out
+
+    def _stored_rows(self, row_format: RowFormat, context: ReadContext) -> Array:
+        dtype, shape, size = (
+            row_format.dtype,
+            (len(context.index), *row_format.shape),
+            row_format.nbytes,
+        )
+        if row_format.strides and size > 2 * math.prod(row_format.shape) * dtype.itemsize:
+            return self._scattered_rows(row_format, context)
+        stored = context.allocate((shape[0] * size,), np.dtype(np.uint8))
+        _gather(self.files, context, [(self.starts, self.segments, size, stored)])
+        strides = row_format.strides and (size, *row_format.strides)
+        return row_format.decode(np.ndarray(shape, dtype, stored.data, strides=strides))
+
+    def _scattered_rows(self, row_format: RowFormat, context: ReadContext) -> Array:
+        """Rows that are mostly gaps, as in a transposed tensor, are copied run by run."""
+        (axes, size), index = row_format.runs(), context.index
+        stored, within = (
+            np.empty((len(index), *row_format.shape), row_format.dtype),
+            np.zeros(1, np.int64),
+        )
+        for count, stride in zip(row_format.shape[:axes], row_format.strides or (), strict=False):
+            within = (within[:, None] + np.arange(count) * stride).reshape(-1)
+        step = max(_MAX_RANGES // len(within), 1)
+        for first in range(0, len(index), step):
+            rows = row_ranges(index[first : first + step], self.starts, self.segments, size)
+            ranges = rows.repeat(len(within), axis=0)
+            ranges[:, 1] += np.tile(within, len(rows))
+            ranges[:, 3] = np.arange(len(ranges)) * size
+            context.reader_of(self.files).copy(ranges, stored[first : first + step])
+        return stored
 
     def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
         if not (self.is_plain and ops.is_native):

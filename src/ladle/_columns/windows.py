@@ -1,14 +1,13 @@
 """Sliding windows over consecutive rows."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ladle._arrays import Array, Index, starts_of
 from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.fields import Field
 from ladle._columns.strided import StridedColumn
 from ladle._errors import count_text
 from ladle._native import locate
@@ -18,7 +17,7 @@ _SCANNED_ROWS = 2**18
 
 
 @dataclass(frozen=True, eq=False)
-class _Windows:
+class Windows:
     """Run r of consecutive rows begins at row firsts[r], and has the windows from starts[r] on."""
 
     firsts: Index
@@ -35,6 +34,21 @@ class _Windows:
         seeds = None if context.seeds is None else (context.seeds[:, None] ^ steps).reshape(-1)
         return context.for_rows((self.first_rows(context.index)[:, None] + steps).ravel(), seeds)
 
+    def of(self, column: Column) -> Column:
+        """The column whose rows are these windows of another's."""
+        counts = np.diff(self.starts)
+        if (
+            isinstance(column, StridedColumn)
+            and column.is_contiguous
+            and self.length
+            and counts.any()
+        ):
+            firsts, counts = self.firsts[counts > 0], counts[counts > 0]
+            lasts = firsts + (counts - 1) * self.stride + self.length - 1
+            if (locate(column.starts, firsts) == locate(column.starts, lasts)).all():
+                return column.windows(firsts, starts_of(counts), self.length, self.stride)
+        return WindowColumn(column, self)
+
     def boundaries(self, inner: ColumnSet) -> list[Boundaries]:
         return [
             Boundaries([paths[n] for n in locate(starts, self.firsts).tolist()], self.starts)
@@ -45,9 +59,9 @@ class _Windows:
 class WindowColumn(Column):
     """Windows that are read row by row, since they are not one range of bytes."""
 
-    def __init__(self, inner: Column, windows: _Windows) -> None:
+    def __init__(self, inner: Column, windows: Windows) -> None:
         self._inner, self._windows = inner, windows
-        self.field = Field(inner.field.dtype, (windows.length, *inner.field.shape))
+        self.field = replace(inner.field, shape=(windows.length, *inner.field.shape))
         self.length, self.traits = int(windows.starts[-1]), inner.traits
 
     def read(self, context: ReadContext) -> Array:
@@ -86,13 +100,8 @@ def window_columns(columns: ColumnSet, rows: RowMap, length: int, stride: int) -
     stride = min(stride, longest)
     firsts, sizes = firsts[sizes >= length], sizes[sizes >= length]
     starts = starts_of((sizes - length) // stride + 1)
-    windows = _Windows(firsts, starts, length, stride)
-    windowed: dict[str, Column] = {
-        name: column.windows(firsts, starts, length, stride)
-        if isinstance(column, StridedColumn) and column.is_contiguous
-        else WindowColumn(column, windows)
-        for name, column in columns.by_name.items()
-    }
+    windows = Windows(firsts, starts, length, stride)
+    windowed = {name: windows.of(column) for name, column in columns.by_name.items()}
     return ColumnSet(windowed, columns.classes, functools.partial(windows.boundaries, columns))
 
 

@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class Dataset:
     """An immutable table of rows that are read on demand. `ladle.open` returns one.
 
     `ds[i]` is one row as a dict. A slice, an array of row numbers or a mask gives a dict of arrays.
+    `ds["label"]` is that field of all rows, as one array.
 
     >>> ladle.open(np.arange(6))[[4, 1]]
     {'data': array([4, 1])}
@@ -88,7 +89,7 @@ class Dataset:
 
     def __repr__(self) -> str:
         fields = list_text(f"{name}: {field}" for name, field in self._columns.fields.items())
-        files = file_count(*self._columns.boundaries())
+        files = file_count(*self._columns.all_files())
         rows = count_text(len(self), "row")
         if len(self) < len(self._columns):
             rows += f" of {len(self._columns):,}"
@@ -99,7 +100,13 @@ class Dataset:
             f"<ladle.Dataset: {rows} {place}, {size_text(len(self) * self._row_bytes())}; {fields}>"
         )
 
-    def __getitem__(self, key: int | slice | Sequence[int] | Array) -> Batch:
+    @overload
+    def __getitem__(self, key: str) -> Array: ...
+    @overload
+    def __getitem__(self, key: int | slice | Sequence[int] | Array) -> Batch: ...
+    def __getitem__(self, key: str | int | slice | Sequence[int] | Array) -> Array | Batch:
+        if isinstance(key, str):
+            return self._whole_field(key)
         if isinstance(key, int | np.integer) or getattr(key, "ndim", None) == 0:
             return self.__getitems__([checked_int("A row number", key)])[0]
         return self._read(self._index(key))
@@ -221,6 +228,16 @@ class Dataset:
         """
         save(os.fspath(folder), self._columns, len(self), self._scan)
 
+    def _whole_field(self, name: str) -> Array:
+        if name not in self._names:
+            raise KeyError(f"There is no field {name!r}, only {list(self._names)}.")
+        if (field := self._columns.fields[name])._is_ragged:
+            return np.asarray(self._read(self._index(slice(None)), [name])[name])
+        out = np.empty((len(self), *field.shape), field.dtype)
+        for index, batch in self._scan([name]):
+            out[index[0] : index[-1] + 1] = batch[name]
+        return out
+
     def _view(self, rows: RowMap) -> "Dataset":
         return Dataset(self._columns, compose(rows, self._rows))
 
@@ -287,7 +304,7 @@ class Dataset:
         if isinstance(key, slice):
             return np.arange(*key.indices(length), dtype=np.int64)
         if isinstance(key, str):
-            raise TypeError(f"A dataset is indexed by row. For a field, use ds[rows][{key!r}].")
+            raise TypeError(f"Rows are not picked by name. For that field, use ds[{key!r}].")
         given = np.asarray(key)
         if given.dtype == object and given.ndim == 1:  # integers too large for NumPy
             given = np.array([min(max(operator.index(n), -(2**63)), 2**63 - 1) for n in given])

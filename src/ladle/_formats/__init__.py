@@ -2,15 +2,27 @@
 
 import importlib
 
-from ladle._errors import DataError
-from ladle._formats import raw
+from ladle._errors import DataError, argument
+from ladle._formats import foreign, megatron, npy, raw
 from ladle._formats.format import DataFile, Format, Members
 
-_MODULES = ("npy", "npz", "raw", "safetensors")  # tried in this order
+# Tried in this order.
+_MODULES = (
+    "npy",
+    "pytorch",
+    "npz",
+    "safetensors",
+    "megatron",
+    "llmc",
+    "idx",
+    "tar",
+    "hdf5",
+    "arrow",
+)
 
 FORMATS: list[Format] = [importlib.import_module(f"{__name__}.{name}") for name in _MODULES]
-HEADER_SUFFIXES = tuple(suffix for one in FORMATS if one is not raw for suffix in one.SUFFIXES)
-SUFFIXES_TEXT = f"{', '.join(HEADER_SUFFIXES[:-1])} or {HEADER_SUFFIXES[-1]}"
+HEADER_SUFFIXES = tuple(suffix for one in FORMATS for suffix in one.SUFFIXES)
+NUMPY_SUFFIXES = (".npy", ".npz")
 
 
 def folder_suffixes(with_raw: bool) -> list[tuple[str, ...]]:
@@ -18,27 +30,36 @@ def folder_suffixes(with_raw: bool) -> list[tuple[str, ...]]:
 
     Model weights and metadata are often stored beside NumPy data, and are not more rows.
     """
-    numpy = (".npy", ".npz")
-    others = tuple(suffix for suffix in HEADER_SUFFIXES if suffix not in numpy)
-    return [numpy + raw.SUFFIXES if with_raw else numpy, others]
+    others = tuple(suffix for suffix in HEADER_SUFFIXES if suffix not in NUMPY_SUFFIXES)
+    first = [NUMPY_SUFFIXES + raw.SUFFIXES] if with_raw else [NUMPY_SUFFIXES, raw.SUFFIXES]
+    return [*first, others, foreign.SUFFIXES]  # the last, so that they are refused by name
 
 
 def find_format(file: DataFile) -> Format:
-    if not file.size and (not file.may_be_raw or file.path.lower().endswith(HEADER_SUFFIXES)):
+    if file.options.offset is not None:
+        return raw
+    if npy.sniff(file):
+        return npy
+    if not file.size and (not file.may_be_raw or file.path.lower().endswith(NUMPY_SUFFIXES)):
         raise DataError(f"{file.path} is empty (0 bytes). Copy or write it again, or remove it.")
-    found = next((one for one in FORMATS if one.sniff(file)), None)
-    if found is None and not file.may_be_raw:
+    foreign.refuse_by_signature(file)
+    if found := next((one for one in FORMATS if one.sniff(file)), None):
+        return found
+    foreign.refuse_by_guess(file)
+    if not file.may_be_raw:
+        megatron.refuse_tokens(file)
         raise DataError(
-            f"{file.path} is not a {SUFFIXES_TEXT} file: it has no such header. If it holds raw "
-            "values, pass dtype= and shape= (of one row), or describe it in "
-            f"{file.path}{raw.SIDECAR}."
+            f"{file.path} is not a .npy file, and has no other header that ladle knows. If it "
+            f"holds raw values, pass {argument('dtype')} and {argument('shape')} (of one row), or "
+            f"describe it in {file.path}{raw.SIDECAR}."
         )
-    return found or raw
+    return raw
 
 
 def describe(file: DataFile) -> Members:
     members = find_format(file).describe(file)
-    if isinstance(unnamed := members.get(None), list):
-        for array in unnamed:
-            raw.check_agreement(array, file)
-    return members
+    return (
+        raw.with_options(members, file)
+        if file.may_be_raw or file.options.row_shape is not None
+        else members
+    )

@@ -1,47 +1,37 @@
 """The Format protocol: from a file's header to where its arrays are stored."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import IO, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ladle._arrays import Array, DType, Shape
+from ladle._arrays import Array, DType, Shape, span_bytes
 from ladle._errors import DataError
+from ladle._formats.layouts import BYTE, ArrayLayout, Layout
 
 DEFAULT_FIELD = "data"  # for an array that has no name
+HEAD_BYTES = 512
+MAX_MEMBERS = 50_000
 # What a damaged header can raise on its way to a dtype and a shape.
 PARSE_ERRORS = (ValueError, TypeError, SyntaxError, LookupError, OverflowError, RecursionError)
+READ_BYTES = 2**23
 _MAX_AXES = 31  # NumPy 1 allows 32, and row_per_file adds one
 _MAX_BYTES = 2**62
-_READ_BYTES = 2**23
+
+# Reads a file, given with its path, and writes what is derived from it. Its name is in the cache
+# key, so it needs a new name whenever its output changes.
+Derive = Callable[[IO[bytes], str, IO[bytes]], None]
 
 
-class Deflated(NamedTuple):
-    """A raw deflate stream in a file."""
+class Unsupported(DataError):
+    """A member of a type that ladle cannot serve. It is left out, unless it is asked for."""
 
-    offset: int
-    size: int
-    crc: int  # of the inflated bytes
-
-
-@dataclass(frozen=True, slots=True)
-class ArrayLayout:
-    dtype: DType
-    shape: Shape
-    offset: int  # of the first value: in the file or, if deflated, in the inflated bytes
-    fortran: bool = False
-    deflated: Deflated | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def transposed(self) -> bool:
-        """Whether the values are not in C order. With one long axis, the two orders agree."""
-        return self.fortran and self.nbytes > 0 and sum(size > 1 for size in self.shape) > 1
+    @classmethod
+    def member(cls, file: str, name: str | None, what: str) -> "Unsupported":
+        place = file if name is None else f"{file}, member {name!r},"
+        return cls(f"{place} is {what}, which ladle cannot serve. Save it as a plain array.")
 
 
 class OpenOptions(NamedTuple):
@@ -50,12 +40,33 @@ class OpenOptions(NamedTuple):
     dtype: DType | None = None
     row_shape: Shape | None = None
     row_per_file: bool = False
-    padded: bool = False  # with row_per_file: the files may differ in length
+    padded: bool = False  # whether there is a pad_value
+    offset: int | None = None
 
     @property
     def shape_is_whole(self) -> bool:
         """Whether `row_shape` includes a file's first axis."""
         return self.row_per_file and not self.padded
+
+
+class Contents(NamedTuple):
+    """The `size` bytes from `start` on, in a file or an entry of the cache."""
+
+    source: Any  # for layouts
+    stream: IO[bytes]
+    start: int
+    size: int
+
+    def as_bytes(self) -> ArrayLayout:
+        return ArrayLayout(BYTE, (self.size,), self.start, source=self.source)
+
+
+class Opener(Protocol):
+    def sibling(self, path: str) -> AbstractContextManager["DataFile"]:
+        """Another file that this one refers to. Raises DataError if it is missing."""
+
+    def derived(self, derive: Derive) -> AbstractContextManager[Contents]:
+        """What `derive` makes of this file. It runs once, and the cache keeps the result."""
 
 
 class DataFile(NamedTuple):
@@ -64,18 +75,32 @@ class DataFile(NamedTuple):
     path: str
     size: int
     stream: IO[bytes]  # seekable, and at any position
-    head: bytes  # the first 512 bytes
+    head: bytes  # the first HEAD_BYTES
     options: OpenOptions
     sidecar: ArrayLayout | None
+    source: Any  # for the layouts of another file that point into this one
+    opener: Opener
+
+    @property
+    def given_dtype(self) -> DType | None:
+        return self.sidecar.dtype if self.sidecar else self.options.dtype
 
     @property
     def may_be_raw(self) -> bool:
-        return self.sidecar is not None or self.options.dtype is not None
+        return self.given_dtype is not None
+
+    def claims(self, suffixes: tuple[str, ...]) -> bool:
+        """Whether the name alone says what the file is, so that a bad header means damage."""
+        return not self.may_be_raw and self.path.lower().endswith(suffixes)
+
+    def read(self, offset: int, size: int) -> bytes:
+        self.stream.seek(min(offset, self.size))
+        return self.stream.read(max(min(size, self.size - offset), 0))
 
 
-# By name, or under None in a file with one unnamed array. A member's arrays follow one another.
+# By name, or under None in a file with one unnamed array. A member's parts follow one another.
 # A member that cannot be used is a DataError, which is raised only if that member is asked for.
-Members = dict[str | None, list[ArrayLayout] | DataError]
+Members = dict[str | None, list[Layout] | DataError]
 Values = Iterator[tuple[str | None, Array]]
 
 
@@ -91,24 +116,48 @@ class Format(Protocol):
         """Reads headers only. Raises DataError if they are damaged."""
 
     def verify(self, file: DataFile, members: Members) -> Values:
-        """Yields these members' values in flat parts, and checks any checksums."""
+        """Yields these members' values in parts, in any order, and checks any checksums."""
+
+
+def damaged(path: str, kind: str, cause: object) -> DataError:
+    text = str(cause)[:200].rstrip(".") or "it ends too early"
+    return DataError(
+        f"{path} is a damaged or incomplete {kind} file: {text}. Copy or write it again."
+    )
 
 
 def stored_values(file: DataFile, members: Members) -> Values:
-    """`verify` for a format with neither compression nor checksums."""
+    """`verify` for plain arrays with neither compression nor checksums."""
     for name, arrays in members.items():
         for array in arrays if isinstance(arrays, list) else ():
+            assert isinstance(array, ArrayLayout)
             file.stream.seek(array.offset)
-            yield from ((name, values) for values in read_values(file.stream, array, file.path))
+            read = _read_strided if array.strides and array.nbytes else read_values
+            yield from ((name, values) for values in read(file.stream, array, file.path))
 
 
 def read_values(stream: IO[bytes], array: ArrayLayout, path: str) -> Iterator[Array]:
-    step = max(_READ_BYTES - _READ_BYTES % max(array.dtype.itemsize, 1), array.dtype.itemsize)
+    step = max(READ_BYTES - READ_BYTES % max(array.dtype.itemsize, 1), array.dtype.itemsize)
     for at in range(0, array.nbytes, step):
-        size = min(step, array.nbytes - at)
-        if len(data := stream.read(size)) < size:
-            raise DataError(f"{path} ended early while it was read. Copy or write it again.")
-        yield np.frombuffer(data, array.dtype)
+        yield np.frombuffer(_read(stream, min(step, array.nbytes - at), path), array.dtype)
+
+
+def _read_strided(stream: IO[bytes], array: ArrayLayout, path: str) -> Iterator[Array]:
+    """Steps along the axis with the longest stride, so that each read is one short range."""
+    axes = sorted(zip(array.strides or (), array.shape, strict=True), reverse=True)
+    strides, (rows, *shape) = zip(*axes, strict=True)
+    step = max(READ_BYTES // max(strides[0], array.nbytes // rows), 1)
+    for first in range(0, rows, step):
+        part = (min(step, rows - first), *shape)
+        stream.seek(array.offset + first * strides[0])
+        data = _read(stream, span_bytes(part, strides, array.dtype), path)
+        yield np.ndarray(part, array.dtype, data, strides=strides)
+
+
+def _read(stream: IO[bytes], size: int, path: str) -> bytes:
+    if len(data := stream.read(size)) < size:
+        raise DataError(f"{path} ended early while it was read. Copy or write it again.")
+    return data
 
 
 def checked_shape(shape: object, dtype: DType) -> Shape:

@@ -2,22 +2,23 @@
 
 import functools
 import warnings
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from ladle._arrays import DType, Shape
+from ladle._dtypes import is_ml_float
 from ladle._errors import DataError, count_text, size_text
 from ladle._fork import ForkSafeLock
 from ladle._formats import literal
 from ladle._formats.format import (
     PARSE_ERRORS,
-    ArrayLayout,
     DataFile,
     Members,
     checked_shape,
     stored_values,
 )
+from ladle._formats.layouts import ArrayLayout, Layout
 
 SUFFIXES: tuple[str, ...] = (".npy",)
 MAGIC = b"\x93NUMPY"
@@ -34,7 +35,8 @@ def sniff(file: DataFile) -> bool:
 def describe(file: DataFile) -> Members:
     """Every array in a file: np.save appends when it is given an open handle."""
     name, size, stream, *_ = file
-    arrays, end = [], 0
+    arrays: list[Layout] = []
+    end = 0
     while end < size:
         stream.seek(end)
         if stream.read(len(MAGIC)) != MAGIC:
@@ -72,12 +74,13 @@ def read_header(stream: IO[bytes], start: int, size: int, name: str) -> ArrayLay
     return array
 
 
-def header(dtype: DType, shape: Shape) -> bytes:
+def header(dtype: DType, shape: Shape, min_bytes: int = 0) -> bytes:
     """The header for values in C order. NumPy's public writers cannot write version 3."""
-    descr = np.lib.format.dtype_to_descr(dtype)
+    descr = f"|V{dtype.itemsize}" if is_ml_float(dtype) else np.lib.format.dtype_to_descr(dtype)
     text = repr({"descr": descr, "fortran_order": False, "shape": shape})
     encoded = text.encode()
     version, length_bytes = (1, 2) if text.isascii() and len(encoded) < 65_000 else (3, 4)
+    encoded = encoded.ljust(min_bytes - len(MAGIC) - 2 - length_bytes - 1)
     encoded += b" " * (-(len(MAGIC) + 2 + length_bytes + len(encoded) + 1) % 64) + b"\n"
     return MAGIC + bytes([version, 0]) + len(encoded).to_bytes(length_bytes, "little") + encoded
 
@@ -111,7 +114,9 @@ def _parse(header: bytes, utf8: bool) -> tuple[DType, Shape, bool]:
         keys = literal.parse(text)
         if not isinstance(keys, dict) or keys.keys() != {"descr", "fortran_order", "shape"}:
             raise ValueError("it does not have exactly descr, fortran_order and shape")
-        dtype = np.lib.format.descr_to_dtype(keys["descr"])
+        # np.save writes "<f1" for float8_e5m2, which not even NumPy reads.
+        descr: Any = "V1" if keys["descr"] == "<f1" else keys["descr"]
+        dtype = np.lib.format.descr_to_dtype(descr)
     if not isinstance(keys["fortran_order"], bool):
         raise ValueError("fortran_order is neither True nor False")
     if dtype.shape and keys["fortran_order"]:

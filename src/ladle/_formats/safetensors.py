@@ -3,22 +3,25 @@
 import json
 from typing import Any
 
-import numpy as np
-
+from ladle._dtypes import as_dtype
 from ladle._errors import DataError, size_text
 from ladle._formats.format import (
     PARSE_ERRORS,
-    ArrayLayout,
     DataFile,
     Members,
+    Unsupported,
     checked_shape,
+    damaged,
     stored_values,
 )
+from ladle._formats.layouts import ArrayLayout, Layout
 
 SUFFIXES: tuple[str, ...] = (".safetensors",)
 _MAX_HEADER_BYTES = 100_000_000  # as in the format's own library
 _NUMBERS = {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)}
 _DTYPES = _NUMBERS | {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8"}
+_DTYPES |= {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
+_DTYPES |= {f"F8_{bits}": f"float8_{bits.lower()}" for bits in ("E5M2", "E4M3FNUZ", "E5M2FNUZ")}
 
 verify = stored_values
 
@@ -49,19 +52,13 @@ def describe(file: DataFile) -> Members:
             raise ValueError(f"it has {file.size:,} bytes, and its header says {start + end:,}")
         return {name: _member(file, name, entry, start) for name, entry in tensors.items()}
     except (*PARSE_ERRORS, AttributeError) as error:
-        raise DataError(
-            f"{file.path} is a damaged or incomplete safetensors file: {error!s:.200}. Copy or "
-            "write it again."
-        ) from None
+        raise damaged(file.path, "safetensors", error) from None
 
 
-def _member(file: DataFile, name: str, entry: Any, start: int) -> list[ArrayLayout] | DataError:
+def _member(file: DataFile, name: str, entry: Any, start: int) -> list[Layout] | DataError:
     if entry["dtype"] not in _DTYPES:
-        return DataError(
-            f"{file.path}, tensor {name!r}, has the dtype {entry['dtype']!s:.20}, which ladle "
-            "cannot read. Save it as float16 or float32."
-        )
-    dtype, (first, last) = np.dtype(_DTYPES[entry["dtype"]]), entry["data_offsets"]
+        return Unsupported.member(file.path, name, f"of the dtype {entry['dtype']!s:.20}")
+    dtype, (first, last) = as_dtype(_DTYPES[entry["dtype"]]), entry["data_offsets"]
     array = ArrayLayout(dtype, checked_shape(entry["shape"], dtype), start + first)
     if array.nbytes != last - first:
         raise ValueError(f"the size of {name!r} does not match its shape")

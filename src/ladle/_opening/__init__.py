@@ -1,8 +1,9 @@
 """ladle.open: from the user's paths, URLs and arrays to a dataset."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,18 +11,25 @@ from numpy.typing import DTypeLike
 from ladle._arguments import checked_int, wanted_fields
 from ladle._columns.column_set import ColumnSet
 from ladle._dataset.dataset import Dataset
+from ladle._dtypes import as_dtype
+from ladle._errors import argument
 from ladle._formats.format import OpenOptions
 from ladle._opening import ragged
-from ladle._opening.builder import ColumnBuilder, Wanted
+from ladle._opening.builder import ColumnBuilder
+from ladle._opening.joining import joined_set
+from ladle._opening.objects import flattened
+from ladle._opening.padding import Padding, with_lengths
+from ladle._opening.shards import Wanted
 from ladle._opening.specs import Spec
 
 
 def open(
-    source: Spec | Mapping[str, Spec],
+    source: Spec | Mapping[str, Spec | Dataset],
     *,
     fields: str | Iterable[str] | Mapping[str, str] | None = None,
     dtype: DTypeLike | None = None,
     shape: int | Sequence[int] | None = None,
+    offset: int | None = None,
     row_per_file: bool = False,
     offsets: Spec | Mapping[str, str] | None = None,
     pad_value: Any = None,
@@ -35,17 +43,19 @@ def open(
     {'x': array([0., 0., 0.], dtype=float32), 'y': np.int64(7)}
 
     Args:
-        source: A file, a folder, a glob or an array; a list of those, to concatenate them; or a
-            dict of any of these, with one field per key. A path may be a URL, such as "s3://a/b".
+        source: A file, a folder, a glob, an array or a table; a list of those, to concatenate
+            them; or a dict of any of these or of datasets, with one field per key. A path may be
+            a URL, such as "s3://a/b". A file's format is told by its contents.
         fields: The fields to keep, or a dict from new names to those in the files.
         dtype: The dtype of headerless files. A file with a header must agree with it.
         shape: The shape of one row of headerless files; `()` if left out. For variable-length
             rows, leave out their first axis.
+        offset: The number of bytes to skip in headerless files. Even 0 says that they are raw.
         row_per_file: Treat each file as one row.
         offsets: For variable-length rows stored end to end: a path or an array with the start of
             each row, and the end of the last. Or a dict from each such field to its offsets' field.
-        pad_value: With `row_per_file` or `offsets`, the value that pads a batch to its longest
-            row. A dict gives one value per field.
+        pad_value: The value that pads a batch of variable-length rows to its longest, and that
+            replaces a null integer. A dict gives one value per field.
         mmap: False uses read calls, for file systems on which memory mapping is slow.
         storage_options: fsspec's options for URLs, such as credentials or an endpoint.
 
@@ -55,9 +65,14 @@ def open(
     """
     if not isinstance(mmap, bool):
         raise TypeError(f"mmap must be True or False, not {mmap!r}.")
-    wanted, open_options = wanted_fields(fields), checked_options(dtype, shape, row_per_file)
-    columns = describe(source, wanted, open_options, pad_value, offsets, mmap, storage_options)
-    return Dataset(columns.opened())
+    wanted, options = wanted_fields(fields), checked_options(dtype, shape, row_per_file, offset)
+    described = describe(source, wanted, options, pad_value, offsets, mmap, storage_options)
+    return Dataset(described.columns.opened())
+
+
+class Described(NamedTuple):
+    columns: ColumnSet
+    builder: ColumnBuilder
 
 
 def describe(
@@ -68,30 +83,38 @@ def describe(
     offsets: Any = None,
     mmap: bool = True,
     storage_options: Mapping[str, Any] | None = None,
-) -> ColumnSet:
-    """Reads only the headers, and the first and last entry of any offsets."""
-    padding, is_ragged = ragged.Padding(pad_value), pad_value is not None or offsets is not None
-    if is_ragged and open_options.row_per_file == (offsets is not None):
-        raise ValueError("Variable-length rows need either row_per_file=True or offsets=.")
-    open_options = open_options._replace(padded=is_ragged and open_options.row_per_file)
-    builder = ColumnBuilder(open_options, storage_options, mmap, padding.covers)
-    if not is_ragged:
-        return ColumnSet(dict(builder.columns(source, wanted)), builder.classes)
+) -> Described:
+    """Reads only headers, indexes and offsets."""
+    if open_options.row_per_file and offsets is not None:
+        raise ValueError(
+            f"Variable-length rows need either {argument('row_per_file', True)} or "
+            f"{argument('offsets')}, not both."
+        )
+    padding, source = Padding(pad_value), flattened(source)
+    open_options = open_options._replace(padded=pad_value is not None)
+    builder = ColumnBuilder(open_options, storage_options, mmap, padding)
     if offsets is None:
-        return ragged.from_files(builder, source, wanted, padding)
-    return ragged.from_offsets(builder, source, wanted, offsets, padding)
+        columns = ragged.from_files(builder, source, wanted)
+    else:
+        columns = ragged.from_offsets(builder, source, wanted, offsets)
+    padding.refuse_unused(list(columns), open_options.row_per_file or offsets is not None)
+    for error in builder.left_out.values():
+        message = f"{error} It is left out, which {argument('fields')} does without this warning."
+        warnings.warn(message, stacklevel=3)
+    return Described(joined_set(with_lengths(columns), builder.classes, builder.datasets), builder)
 
 
-def checked_options(dtype: Any, shape: Any, row_per_file: Any) -> OpenOptions:
+def checked_options(dtype: Any, shape: Any, row_per_file: Any, offset: Any) -> OpenOptions:
     if not isinstance(row_per_file, bool):
         raise TypeError(f"row_per_file must be True or False, not {row_per_file!r}.")
     if shape is not None:
         sizes = shape if np.iterable(shape) else [shape]
         shape = tuple(checked_int("Each size in shape (of one row)", size, 1) for size in sizes)
     if dtype is not None:
-        dtype = np.dtype(dtype)
+        dtype = as_dtype(dtype)
         if dtype.hasobject or not dtype.itemsize or not math.prod(dtype.shape):
             raise ValueError(f"dtype must have a fixed size and no objects, and {dtype} does not.")
         if dtype.shape:
             dtype, shape = dtype.base, (*(shape or ()), *dtype.shape)
-    return OpenOptions(dtype, shape, row_per_file)
+    offset = None if offset is None else checked_int("offset", offset, 0)
+    return OpenOptions(dtype, shape, row_per_file, offset=offset)

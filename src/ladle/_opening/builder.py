@@ -5,49 +5,54 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from ladle._arguments import field_names
+from ladle._columns.column import Column
 from ladle._columns.fields import Classes, common_classes
-from ladle._columns.strided import StridedColumn
-from ladle._errors import DataError, list_text
-from ladle._formats.format import OpenOptions
+from ladle._dataset.dataset import Dataset
+from ladle._errors import DataError, argument
+from ladle._formats.format import OpenOptions, Unsupported
+from ladle._opening.joining import joined_column
 from ladle._opening.listing import FileSystem, Listing
+from ladle._opening.objects import object_shard
+from ladle._opening.padding import Padding
 from ladle._opening.pairing import FieldFiles, FileGroups, distinct, refuse_misaligned
-from ladle._opening.shards import Shard, memory_shard, pick, read_shard, split_structured
-from ladle._opening.specs import FileSystems, is_item, items_of, spec_text
+from ladle._opening.shards import Shard, Wanted, only_field, pick, split_structured
+from ladle._opening.specs import FileSystems, is_item, items_of, read_shard, spec_text
 from ladle._opening.stacking import Stack
 from ladle._storage.files import FileSet, Storage
 from ladle._storage.remote.store import CONNECTIONS
 from ladle._storage.remote.urls import Url
+from ladle._storage.unpack import CachedArray
 from ladle._threads import parallel_map
 
-Wanted = dict[str, str]  # each new name, with the name in the data
 _MANY_FIELDS, _MAX_KEPT_FIELDS = 16, 2**18
 
 
 class ColumnBuilder:
-    """One call to open. `pads` says which fields, by their new names, may vary in length."""
+    """One call to open."""
 
     def __init__(
         self,
         open_options: OpenOptions,
         storage_options: Mapping[str, Any] | None,
         mmap: bool,
-        pads: Callable[[str], bool],
+        padding: Padding,
     ) -> None:
-        self.open_options, self._pads, self.files = open_options, pads, FileSet(mmap)
+        self.open_options, self.padding, self.files = open_options, padding, FileSet(mmap)
         self._systems = FileSystems(storage_options)
         self._numbers: dict[int, tuple[int, Storage]] = {}
         self.classes: Classes | None = None
         self.ragged: set[str] = set()  # fields whose column has a segment for each row
         self.field_files: list[FieldFiles] = []  # of every call to `columns`
+        self.left_out: dict[str, Unsupported] = {}
+        self.unpacked: dict[str, set[str]] = {}  # why each field is not read in place, if it is not
+        self.datasets: dict[str, Dataset] = {}  # that joined fields are from
         # Many fields may name one archive, whose directory is as long as there are fields.
         self._archives: dict[tuple[object, ...], Shard] = {}
 
     def columns(
         self, source: Any, wanted: Wanted | None, are_offsets: bool = False
-    ) -> dict[str, StridedColumn]:
+    ) -> dict[str, Column]:
         if isinstance(source, Mapping):
             return self._join(source, wanted, are_offsets)
         stack = self._concat(source, lambda shard: wanted, True, are_offsets)
@@ -64,7 +69,9 @@ class ColumnBuilder:
         ((_, shards),) = self._shards(items_of(source)[:1])
         return list(split_structured(next(iter(shards))).fields)
 
-    def file_number(self, storage: Storage) -> int:
+    def _file_number(self, field: str, storage: Storage) -> int:
+        if isinstance(storage, CachedArray):
+            self.unpacked.setdefault(field, set()).update(storage.reasons)
         if id(storage) not in self._numbers:  # the entry keeps it alive, and so its id unique
             self._numbers[id(storage)] = self.files.add(storage), storage
         return self._numbers[id(storage)][0]
@@ -81,10 +88,10 @@ class ColumnBuilder:
         files = [(one.system, path) for one in listings.values() for path in one.paths]
         remote = iter(parallel_map(lambda file: self._shard(*file), files, CONNECTIONS))
         for item in items:
-            if isinstance(item, np.ndarray):
-                yield None, [memory_shard(item)]
-            elif isinstance(item, Url):
+            if isinstance(item, Url):
                 yield listings[item], itertools.islice(remote, len(listings[item].paths))
+            elif not isinstance(item, str):
+                yield None, [object_shard(item)]
             else:
                 listing = list_files(item)
                 yield listing, (self._shard(listing.system, path) for path in listing.paths)
@@ -103,12 +110,12 @@ class ColumnBuilder:
         splits_structured: bool,
         are_offsets: bool,
     ) -> Stack:
-        stack = Stack(self.file_number, self.open_options, self._pads, are_offsets)
+        stack = Stack(self._file_number, self.open_options, self.padding, are_offsets)
         for listing, shards in self._shards(items_of(spec)):
             all_unnamed, (_, paths, folder) = True, listing or (None, [], None)
             for shard in map(split_structured, shards) if splits_structured else shards:
                 all_unnamed = all_unnamed and shard.is_unnamed
-                picked = pick(shard, choose(shard))
+                picked = pick(shard, choose(shard), self.left_out.setdefault)
                 try:
                     stack.add(shard, picked)
                 except DataError as error:
@@ -122,31 +129,36 @@ class ColumnBuilder:
 
     def _join(
         self, specs: Mapping[str, Any], wanted: Wanted | None, are_offsets: bool
-    ) -> dict[str, StridedColumn]:
+    ) -> dict[str, Column]:
         if wanted is None or not self.field_files:  # with offsets, there is a call for each field
             field_names(specs)
-        columns: dict[str, StridedColumn] = {}
+        columns: dict[str, Column] = {}
+        classes: list[Classes] = []
         field_files: list[FieldFiles] = []
         for new_name, name in (wanted or {name: name for name in specs}).items():
             if name not in specs:
-                raise ValueError(f"fields= names {name!r}, but the dict has only {list(specs)}.")
-            choose = functools.partial(only_field, field=name, new_name=new_name)
+                raise ValueError(
+                    f"{argument('fields')} names {name!r}, but there are only {list(specs)}."
+                )
+            if isinstance(dataset := specs[name], Dataset):
+                (columns[new_name], theirs), self.datasets[new_name] = (
+                    joined_column(dataset, name),
+                    dataset,
+                )
+                classes += [] if theirs is None else [theirs]
+                field_files.append(FieldFiles(name, [("a dataset", len(dataset))], True))
+                continue
+            choose = functools.partial(wanted_for_key, key=name, new_name=new_name)
             stack = self._concat(specs[name], choose, False, are_offsets)
             columns.update(stack.columns(self.files, spec_text(specs[name])))
             field_files.append(FieldFiles(name, stack.shard_rows, not is_item(specs[name])))
         for one, other in itertools.combinations(distinct(field_files), 2):
             refuse_misaligned(one, other)
         self.field_files += field_files
+        self.classes = classes[0] if len(classes) == 1 else self.classes
         return columns
 
 
-def only_field(shard: Shard, field: str, new_name: str | None = None) -> Wanted:
-    if field in shard.fields:
-        return {new_name or field: field}
-    if len(shard.fields) == 1:
-        return {new_name or field: next(iter(shard.fields))}
-    raise DataError(
-        f"{shard.name} has the fields {list_text(map(repr, shard.fields))}, so it is unclear "
-        f"which of them is {field!r}. Use one of their names as the dict's key, and rename it "
-        "with fields= if needed."
-    )
+def wanted_for_key(shard: Shard, key: str, new_name: str | None = None) -> Wanted:
+    names = [n for n, one in shard.fields.items() if n == key or not isinstance(one, Unsupported)]
+    return {new_name or key: only_field(shard.name, names or shard.fields, key)}

@@ -1,5 +1,6 @@
 """The folder walker: from a path, a folder or a glob to data files in natural order."""
 
+import functools
 import os
 import re
 import warnings
@@ -7,12 +8,15 @@ from collections.abc import Collection, Hashable, Iterator
 from contextlib import AbstractContextManager
 from typing import IO, Literal, NamedTuple, Protocol
 
-from ladle._errors import DataError
-from ladle._formats import SUFFIXES_TEXT, folder_suffixes, manifest, raw
+from ladle._errors import DataError, argument, list_text, source_text
+from ladle._formats import FORMATS, NUMPY_SUFFIXES, folder_suffixes, manifest, megatron, raw
+from ladle._opening import huggingface
 from ladle._storage.local import LocalFile
 from ladle._storage.remote.store import RemoteFile
 
+_MAX_JSON_BYTES = 2**26
 _NUMBER = re.compile(r"0*([0-9]+)")
+_ZARR = {"zarr.json", ".zarray", ".zgroup"}
 WILDCARD = re.compile(r"[*?\[]")
 
 Kind = Literal["file", "folder", "glob"]
@@ -58,13 +62,37 @@ def list_files(system: FileSystem, path: str, with_raw: bool) -> Listing:
     matches = [(path, True)] if kind == "folder" else sorted(system.glob(path))
     for suffixes in folder_suffixes(with_raw):
         if found := set(_data_files(system, matches, suffixes, with_any_case(path)[1])):
-            return Listing(
-                system, sorted(found, key=natural_key), path if kind == "folder" else None
-            )
+            if NUMPY_SUFFIXES[0] not in suffixes or not with_raw:
+                found = _one_per_dataset(system, path, found, NUMPY_SUFFIXES[0] in suffixes)
+            paths = sorted(found, key=natural_key)
+            return Listing(system, paths, path if kind == "folder" else None)
+    if kind == "folder" and _ZARR & {entry.name for entry in system.entries(path)}:
+        raise DataError(
+            f"{path} is a Zarr store. Pass zarr.open({path!r}, mode='r') to ladle.open."
+        )
     raise DataError(
-        f"{path} has no data files: no {SUFFIXES_TEXT}, and nothing with a {raw.SIDECAR} sidecar. "
-        f"For headerless {', '.join(raw.SUFFIXES)} files, pass dtype= and shape=."
+        f"{path} has no data files: none has a suffix that ladle knows, or a sidecar. "
+        f"Name the files with a glob, and for headerless ones pass {argument('dtype')} and "
+        f"{argument('shape')}."
     )
+
+
+def _one_per_dataset(system: FileSystem, path: str, found: set[str], is_numpy: bool) -> set[str]:
+    """Leaves out what would repeat rows: tokens beside their index, or a file's gzipped copy."""
+    for tokens in [one for one in found if one.endswith(megatron.TOKENS)]:
+        index = tokens.removesuffix(megatron.TOKENS) + megatron.INDEX
+        if system.size(index) is not None and not has_sidecar(system, tokens):
+            found.discard(tokens)
+            found.add(index)
+    found -= {f"{one}.gz" for one in found}
+    kinds = {form: one for form in FORMATS for one in found if one.lower().endswith(form.SUFFIXES)}
+    if len(kinds) > 1 and not is_numpy:
+        pattern = os.path.join(path, f"*{os.path.splitext(min(kinds.values()))[1]}")
+        raise DataError(
+            f"{path} has files of several formats, such as {list_text(sorted(kinds.values()))}. "
+            f"Pick one with a glob: {source_text(pattern)}"
+        )
+    return found
 
 
 def _data_files(
@@ -105,6 +133,10 @@ def walk(
         if manifest.NAME in names:
             yield _saved_dataset(system, os.path.join(folder, manifest.NAME), entries, suffixes)
             continue
+        read = functools.partial(_read_json, system)
+        if ".arrow" in suffixes and (listed := huggingface.listed_files(folder, names, read)):
+            yield from listed
+            continue
         described = _described_files(names)
         yield from (os.path.join(folder, name) for name in described - names)
         for name, path, is_folder, is_link in entries:
@@ -142,7 +174,7 @@ def _described_files(names: Collection[str]) -> set[str]:
 def _saved_dataset(
     system: FileSystem, path: str, entries: list[Entry], suffixes: tuple[str, ...]
 ) -> str:
-    listed = set(read_manifest(system, path).files.values())
+    listed = set(read_manifest(system, path).files)
     for entry in entries:
         if entry.name not in listed and (entry.is_folder or entry.name.lower().endswith(suffixes)):
             raise DataError(
@@ -150,6 +182,11 @@ def _saved_dataset(
                 f"be left out. Move it elsewhere, or open {path} for the saved dataset alone."
             )
     return path
+
+
+def _read_json(system: FileSystem, path: str) -> bytes:
+    with system.open(path) as (file, stream):
+        return stream.read(min(file.size, _MAX_JSON_BYTES))
 
 
 def has_sidecar(system: FileSystem, path: str) -> bool:

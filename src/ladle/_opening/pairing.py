@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from ladle._errors import DataError, count_text
+from ladle._errors import DataError, count_text, source_text
 
 ShardRows = list[tuple[str, int]]
 
@@ -168,10 +168,9 @@ class FileGroups:
         if len(set(names)) < len(names):
             names = [f"field{number}" for number in range(len(names))]
         patterns = (glob.escape(self._root) + pattern for pattern in self._members)
-        entries = ", ".join(f"{k!r}: {v!r}" for k, v in zip(names, patterns, strict=True))
         return (
             f" If these are different fields of the same rows, open them side by side:\n"
-            f"  ladle.open({{{entries}}})"
+            f"  {source_text(dict(zip(names, patterns, strict=True)))}"
         )
 
     def refuse_several_fields(self, folder: str, rows: dict[str, int]) -> None:
@@ -182,7 +181,7 @@ class FileGroups:
                 raise DataError(
                     f"{folder} mixes two series of files, such as {self._members[one][0]} "
                     f"and {self._members[other][0]}.{self.advice()}\nIf they are all rows of one "
-                    f"field, say so with a glob:\n  ladle.open({everything!r})"
+                    f"field, say so with a glob:\n  {source_text(everything)}"
                 )
 
     def _look_like_fields(self, one: str, other: str, rows: dict[str, int]) -> bool:

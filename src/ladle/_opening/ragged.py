@@ -1,83 +1,40 @@
 """Opens variable-length fields: one file per row, or flat values with offsets."""
 
-import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ladle._arguments import constant_for, wanted_fields
+from ladle._arguments import wanted_fields
 from ladle._arrays import starts_of
 from ladle._columns.column import Column, read_now
-from ladle._columns.column_set import ColumnSet, boundaries_of
-from ladle._columns.fields import RaggedField, length_name
+from ladle._columns.column_set import boundaries_of
 from ladle._columns.ragged import BOUNDS, LengthColumn, RaggedColumn
 from ladle._columns.strided import RowFormat, StridedColumn
-from ladle._errors import DataError, count_text
+from ladle._errors import DataError, argument, count_text
 from ladle._formats.format import OpenOptions
-from ladle._opening.builder import ColumnBuilder, Wanted
+from ladle._opening.builder import ColumnBuilder
+from ladle._opening.nested import boundaries_of_shards
+from ladle._opening.padding import Padding
 from ladle._opening.pairing import distinct, refuse_misnamed
-from ladle._opening.shards import IN_MEMORY
+from ladle._opening.segments import IN_MEMORY
+from ladle._opening.shards import Wanted
 from ladle._opening.specs import repeatable
 
-_Columns = dict[str, StridedColumn | RaggedColumn]
 
-
-class Padding:
-    """The argument pad_value: one value, or a dict that also says which fields are padded."""
-
-    def __init__(self, given: Any) -> None:
-        self._given = given
-
-    def covers(self, name: str) -> bool:
-        return name in self._given if isinstance(self._given, Mapping) else self._given is not None
-
-    def field(self, name: str, values: Column, rows: int) -> RaggedField:
-        if not self.covers(name):
-            raise ValueError(f"The rows of {name!r} differ in length, so pass a pad_value for it.")
-        given = self._given[name] if isinstance(self._given, Mapping) else self._given
-        pad = constant_for("pad_value", given, name, values.field.dtype)
-        return RaggedField.of(values.field, pad, -(-values.length // rows))
-
-    def column_set(self, columns: _Columns) -> ColumnSet:
-        ragged = [name for name, column in columns.items() if isinstance(column, RaggedColumn)]
-        named = list(self._given) if isinstance(self._given, Mapping) else []
-        if not ragged or set(named) - set(ragged):
-            raise ValueError(
-                f"pad_value is for fields whose rows have a length, and those are {ragged} here, "
-                f"among {list(columns)}. Correct it, or leave it out."
-            )
-        if taken := [length_name(name) for name in ragged if length_name(name) in columns]:
-            raise DataError(
-                f"The field {taken[0]!r} has the name that ladle uses for a padded field's "
-                "lengths. Leave it out or rename it, with fields=."
-            )
-        by_name: dict[str, Column] = {}
-        for name, column in columns.items():
-            by_name[name] = column
-            if isinstance(column, RaggedColumn):
-                by_name[length_name(name)] = column.lengths
-        # On a tie, a fixed-shape field says which file a row is in.
-        ranked = sorted(by_name.values(), key=lambda column: not isinstance(column, StridedColumn))
-        return ColumnSet(by_name, boundaries=functools.partial(boundaries_of, ranked))
-
-
-def from_files(
-    builder: ColumnBuilder, source: Any, wanted: Wanted | None, padding: Padding
-) -> ColumnSet:
-    columns: _Columns = {
-        name: _by_file(name, column, padding) if name in builder.ragged else column
-        for name, column in builder.columns(source, wanted).items()
-    }
-    return padding.column_set(columns)
+def from_files(builder: ColumnBuilder, source: Any, wanted: Wanted | None) -> dict[str, Column]:
+    columns = builder.columns(source, wanted)
+    for name in builder.ragged:
+        columns[name] = _by_file(name, _plain(name, columns[name]), builder.padding)
+    return columns
 
 
 def from_offsets(
-    builder: ColumnBuilder, source: Any, wanted: Wanted | None, offsets: Any, padding: Padding
-) -> ColumnSet:
-    flat: dict[str, tuple[StridedColumn, StridedColumn]] = {}
-    columns: _Columns = {}
+    builder: ColumnBuilder, source: Any, wanted: Wanted | None, offsets: Any
+) -> dict[str, Column]:
+    flat: dict[str, tuple[Column, Column]] = {}
+    columns: dict[str, Column] = {}
     if isinstance(offsets, Mapping):
         source, pairs = repeatable(source), wanted_fields(offsets) or {}
         of_offsets = set(pairs.values())
@@ -85,7 +42,7 @@ def from_offsets(
         wanted = wanted or {name: name for name in names}
         if unknown := pairs.keys() - wanted.keys():
             raise ValueError(
-                f"offsets= names {unknown.pop()!r}, but the fields are {list(wanted)}."
+                f"{argument('offsets')} names {unknown.pop()!r}, but the fields are {list(wanted)}."
             )
         for name, theirs in pairs.items():
             values = builder.columns(source, {name: wanted[name]})[name]
@@ -99,22 +56,36 @@ def from_offsets(
         flat = {name: (values, starts) for name, values in every.items()}
     for one, other in itertools.combinations(distinct(builder.field_files), 2):
         refuse_misnamed(one, other)
-    columns.update({name: _by_offsets(name, *pair, padding) for name, pair in flat.items()})
-    _check_row_counts(columns)
-    return padding.column_set({name: columns[name] for name in wanted or columns})
+    for name, (values, starts) in flat.items():
+        columns[name] = _by_offsets(
+            name, _plain(name, values), _plain(name, starts), builder.padding
+        )
+    _check_row_counts({n: one for n, one in columns.items() if n not in builder.datasets}, columns)
+    return {name: columns[name] for name in wanted or columns}
 
 
-def _check_row_counts(columns: _Columns) -> None:
-    by_row = {
-        n: one.lengths.bounds if isinstance(one, RaggedColumn) else one
-        for n, one in columns.items()
-    }
+def _plain(name: str, column: Column) -> StridedColumn:
+    if isinstance(column, StridedColumn):
+        (files,) = boundaries_of([column])
+        if len(files.paths) == len(column.segments):
+            return column
+    raise DataError(
+        f"{argument('offsets')} needs the values and offsets of {name!r} as plain arrays, each in "
+        "one piece. Save them with np.save, or as a list column in Arrow."
+    )
+
+
+def _check_row_counts(opened: dict[str, Column], columns: dict[str, Column]) -> None:
+    """`opened` leaves out joined datasets, whose files need not line up."""
+    by_row = {n: boundaries_of([one.lengths or one])[0] for n, one in opened.items()}
+    for name in columns.keys() - opened.keys():
+        by_row[name] = boundaries_of_shards([("a dataset", columns[name].length)])
     for (name, one), (other_name, other) in itertools.pairwise(by_row.items()):
         sizes = np.diff(one.starts), np.diff(other.starts)
         if len(sizes[0]) != len(sizes[1]):
             sizes = one.starts[-1:], other.starts[-1:]
         for part in np.flatnonzero(sizes[0] != sizes[1])[:1]:
-            paths = [_paths(field)[part] for field in (one, other)]
+            paths = [field.paths[part] or IN_MEMORY for field in (one, other)]
             raise DataError(
                 f"Field {name!r} has {count_text(int(sizes[0][part]), 'row')} ({paths[0]}), but "
                 f"field {other_name!r} has {sizes[1][part]:,} ({paths[1]}). Fields need the same "
@@ -129,8 +100,11 @@ def _by_file(name: str, values: StridedColumn, padding: Padding) -> RaggedColumn
     bounds = StridedColumn(
         BOUNDS, values.files, starts_of([rows]), segment, formats, np.zeros(1, np.int64)
     )
-    lengths = LengthColumn(bounds, starts_of([values.length]))
-    return RaggedColumn(padding.field(name, values, rows), values, lengths, np.arange(rows + 1))
+    lengths = LengthColumn(
+        bounds, bounds.starts, starts_of([values.length]), bounds.boundaries()[0]
+    )
+    field = padding.field(name, values.field, -(-values.length // rows))
+    return RaggedColumn(field, values, lengths, np.arange(rows + 1))
 
 
 def _by_offsets(
@@ -163,8 +137,10 @@ def _by_offsets(
     starts = starts_of(entries - 1)
     if not starts[-1]:
         raise DataError(f"{paths[0]} is empty: it has no rows. Write it again with data in it.")
-    lengths = LengthColumn(offsets.windows(offsets.starts[:-1], starts, 2, 1), values.starts)
-    return RaggedColumn(padding.field(name, values, lengths.length), values, lengths, starts)
+    bounds = offsets.windows(offsets.starts[:-1], starts, 2, 1)
+    lengths = LengthColumn(bounds, starts, values.starts, bounds.boundaries()[0])
+    field = padding.field(name, values.field, -(-values.length // lengths.length))
+    return RaggedColumn(field, values, lengths, starts)
 
 
 def _paths(column: StridedColumn) -> list[str]:

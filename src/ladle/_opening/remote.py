@@ -15,6 +15,10 @@ from ladle._storage.remote.urls import WEB, Url
 _PAGE = 1000  # a listing of up to this many is one request, so a cheap check for changes
 
 
+def _folder_of(path: str) -> str:
+    return f"{path.rpartition('/')[0]}/"
+
+
 class RemoteFileSystem(FileSystem):
     """Answers from one listing. If the URL is one object, its neighbours are looked up by name."""
 
@@ -23,6 +27,9 @@ class RemoteFileSystem(FileSystem):
         self._files: dict[str, RemoteFile | None] = {}
         self._folders: dict[str, list[Entry]] = {}
         self._root: str | None = None  # of the listing, if there is one
+        self._listed: re.Pattern[str] | None = None  # the paths that it covers
+        # The folder in which other files may be looked up: its URL, and its key.
+        self._roots = _folder_of(url.name), _folder_of(self._key.removesuffix(url.query))
 
     def classify(self, path: str) -> Kind:
         url = self._url
@@ -50,6 +57,8 @@ class RemoteFileSystem(FileSystem):
         versions = self._store.list(prefix, deep, name)
         is_cheap = len(versions) <= _PAGE and all(one.tag for one in versions.values())
         root = self._root = shown.rpartition("/")[0]
+        self._listed = re.compile(re.escape(shown) + (".*" if deep else "[^/]*"), re.S)
+        self._roots = _folder_of(shown), _folder_of(prefix)
         for key, version in versions.items():
             if "/." not in (path := shown + key.removeprefix(prefix))[len(root) :]:
                 folder, _, leaf = path.rpartition("/")
@@ -83,9 +92,10 @@ class RemoteFileSystem(FileSystem):
         return folder
 
     def _find(self, path: str) -> RemoteFile | None:
-        if self._root is None and path not in self._files:
-            key = f"{self._key.rpartition('/')[0]}/{path.rpartition('/')[2]}"
-            version = self._store.version(key, path)
+        is_listed = self._listed is not None and self._listed.fullmatch(path)
+        root, key_root = self._roots
+        if not is_listed and path not in self._files and path.startswith(root):
+            version = self._store.version(key := key_root + path.removeprefix(root), path)
             self._files[path] = version and RemoteFile(self._store, key, path, version)
         return self._files.get(path)
 

@@ -3,22 +3,33 @@
 import errno
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
-
-from ladle._arrays import Array
+from ladle import _formats
 from ladle._dataset.dataset import Dataset
-from ladle._opening.listing import Listing, list_files, natural_key
+from ladle._formats.format import OpenOptions
+from ladle._opening.files import open_data_file
+from ladle._opening.listing import FileSystem, Listing, is_manifest, list_files, natural_key
 from ladle._opening.local import LocalFileSystem, absolute
+from ladle._opening.objects import is_object, is_series_of_paths
 from ladle._opening.remote import RemoteFileSystem
-from ladle._opening.shards import IN_MEMORY
+from ladle._opening.saved import saved_shard
+from ladle._opening.segments import IN_MEMORY
+from ladle._opening.shards import Shard, shard_of
 from ladle._storage.remote.s3 import S3Store
 from ladle._storage.remote.store import Store
 from ladle._storage.remote.urls import WEB, Url, is_url
 from ladle._storage.remote.web import WebStore
 
-Item = str | os.PathLike[str] | Array
+
+class Shaped(Protocol):
+    """An array, a tensor or a table."""
+
+    @property
+    def shape(self) -> Any: ...
+
+
+Item = str | os.PathLike[str] | Shaped
 Spec = Item | Iterable[Item]
 
 _STORES: dict[str, type[Store]] = {"s3": S3Store, "s3a": S3Store} | dict.fromkeys(WEB, WebStore)
@@ -58,8 +69,19 @@ class FileSystems:
         return self._stores[key]
 
 
+def read_shard(system: FileSystem, path: str, options: OpenOptions) -> Shard:
+    if is_manifest(path):
+        return saved_shard(system, path, options)
+    with open_data_file(system, path, options) as file:
+        return shard_of(path, file.source, _formats.describe(file), options)
+
+
+def is_path(spec: Any) -> bool:
+    return isinstance(spec, str | os.PathLike)
+
+
 def is_item(spec: Any) -> bool:
-    return isinstance(spec, str | os.PathLike | np.ndarray)
+    return is_path(spec) or is_object(spec)
 
 
 def repeatable(source: Any) -> Any:
@@ -70,30 +92,33 @@ def repeatable(source: Any) -> Any:
 
 
 def _in_order(spec: Any) -> list[Any]:
-    items = [spec]
-    if isinstance(spec, Iterable) and not isinstance(
-        spec, str | bytes | np.ndarray | Mapping | Dataset
+    if (
+        is_item(spec)
+        or not isinstance(spec, Iterable)
+        or isinstance(spec, bytes | Mapping | Dataset)
     ):
-        # A set or an iterator, such as Path.glob gives, has an order that differs between machines.
-        items = list(spec)
-        if not isinstance(spec, Sequence) and not any(isinstance(i, np.ndarray) for i in items):
-            items.sort(key=lambda item: natural_key(str(item)))
+        return [spec]
+    items = list(spec)
+    # A set or an iterator, such as Path.glob gives, has an order that differs between machines.
+    if not (isinstance(spec, Sequence) or is_series_of_paths(spec) or any(map(is_object, items))):
+        items.sort(key=lambda item: natural_key(str(item)))
     return items
 
 
-def items_of(spec: Any) -> list[str | Url | Array]:
+def items_of(spec: Any) -> list[Any]:
+    """Paths as str, URLs and objects."""
     items = _in_order(spec)
     if not items:
         raise ValueError("ladle.open was given an empty list. Check the search that produced it.")
     for item in items:
         if not is_item(item):
-            advice = (
-                "ladle.concat joins datasets" if isinstance(item, Dataset) else "Use np.asarray"
-            )
+            advice = "Use np.asarray"
+            if isinstance(item, Dataset):
+                advice = "ladle.concat joins datasets end to end, and a dict of them side by side"
             raise TypeError(
-                f"ladle.open takes paths and NumPy arrays, not {type(item).__name__}. {advice}."
+                f"ladle.open takes paths and arrays, not {type(item).__name__}. {advice}."
             )
-    return [item if isinstance(item, np.ndarray) else path_or_url(item) for item in items]
+    return [path_or_url(item) if is_path(item) else item for item in items]
 
 
 def path_or_url(item: str | os.PathLike[str]) -> str | Url:
@@ -106,4 +131,4 @@ def path_or_url(item: str | os.PathLike[str]) -> str | Url:
 def spec_text(spec: Any) -> str:
     if isinstance(spec, str | os.PathLike):
         return str(path_or_url(spec))
-    return IN_MEMORY if isinstance(spec, np.ndarray) else "Each of the files"
+    return IN_MEMORY if is_object(spec) else "Each of the files"

@@ -6,7 +6,7 @@ import functools
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from ladle._errors import DataError, size_text
 from ladle._platform import is_private_folder, locked, read_at, user_id, write_at
@@ -14,10 +14,11 @@ from ladle._progress import progress
 from ladle._storage.leases import Lease, leased_keys
 from ladle._storage.unpack import CachedArray, unpack
 
-HEADER_BYTES = 4096  # an unpacked array begins with its origin, for `ladle cache list`
+HEADER_BYTES = 4096  # an unpacked array begins with its origin, for `ladle cache list`, and size
 TRAILER_BYTES = 256  # a piece of a remote file ends with its origin
 PIECES = "pieces"
-_SUFFIX = ".rows"
+SUFFIX = ".rows"
+DERIVING = ".deriving"  # ends the name of an entry that derived.py is writing
 _BLOCK = 4096
 _DEFAULT_LIMIT_GB = 200
 
@@ -34,13 +35,13 @@ class Entry(NamedTuple):
 
     @property
     def is_piece(self) -> bool:
-        return not self.path.endswith(_SUFFIX)
+        return not self.path.endswith(SUFFIX)
 
     def origin(self) -> str:
         with open(self.path, "rb") as stream:
             if self.is_piece:
                 stream.seek(max(stream.seek(0, os.SEEK_END) - TRAILER_BYTES, 0))
-            return os.fsdecode(stream.read(HEADER_BYTES).rstrip(b"\0"))
+            return os.fsdecode(stream.read(HEADER_BYTES).partition(b"\0")[0])
 
 
 class Usage:
@@ -134,12 +135,35 @@ def folder_error(error: OSError, what: str) -> OSError:
     )
 
 
+@contextlib.contextmanager
+def explaining_errors(array: CachedArray) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # from a remote store, and already explained
+            raise
+        raise folder_error(error, f"{array.label} could not be unpacked into") from None
+
+
+def entry_header(array: CachedArray) -> bytes:
+    origin = os.fsencode(array.label.rstrip(","))[: HEADER_BYTES - 9]
+    return origin.ljust(HEADER_BYTES - 8, b"\0") + array.nbytes.to_bytes(8, "little")
+
+
+@contextlib.contextmanager
+def new_entry(path: str) -> Iterator[IO[bytes]]:
+    with open(path, "wb", opener=functools.partial(os.open, mode=0o600)) as out:
+        yield out
+        out.flush()
+        os.fsync(out.fileno())
+
+
 def ensure_unpacked(arrays: Sequence[CachedArray]) -> tuple[list[str], Lease]:
     """Unpack the arrays that are not cached yet. Returns all their paths, and a lease on them."""
     keys = [array.key() for array in arrays]
-    try:
+    with explaining_errors(arrays[0]):
         folder = private_folder()
-        paths = [os.path.join(folder, key + _SUFFIX) for key in keys]
+        paths = [os.path.join(folder, key + SUFFIX) for key in keys]
         wanted = dict(zip(paths, arrays, strict=True))
         lease = Lease(folder, keys)
         try:
@@ -150,10 +174,6 @@ def ensure_unpacked(arrays: Sequence[CachedArray]) -> tuple[list[str], Lease]:
         except BaseException:
             lease.end()
             raise
-    except OSError as error:
-        if error.errno is None:  # from a remote store, and already explained
-            raise
-        raise folder_error(error, f"{arrays[0].label} could not be unpacked into") from None
     return paths, lease
 
 
@@ -161,7 +181,7 @@ def entries(folder: str | None = None) -> list[Entry]:
     """Least recently used first."""
     folder = folder or location()
     pieces = _scan(os.path.join(folder, PIECES), "")
-    found = [*_scan(folder, _SUFFIX), *(p._replace(size=size_on_disk(p.size)) for p in pieces)]
+    found = [*_scan(folder, SUFFIX), *(p._replace(size=size_on_disk(p.size)) for p in pieces)]
     return sorted(found, key=lambda entry: entry.last_used)
 
 
@@ -178,6 +198,9 @@ def clear() -> None:
     folder = private_folder()
     with _fill_lock(folder), leased_keys(folder) as leased:
         _remove(*(entry.path for entry in entries(folder) if entry.key not in leased))
+    for entry in list(_scan(folder, DERIVING)):  # left by a crash, unless it is locked
+        with contextlib.suppress(BlockingIOError), locked(f"{entry.path}.lock", wait=False):
+            _remove(entry.path)
 
 
 def _missing(wanted: dict[str, CachedArray]) -> dict[str, CachedArray]:
@@ -226,12 +249,9 @@ def _fill(folder: str, missing: dict[str, CachedArray]) -> None:
         Evictor(folder).make_room(usage, size, scratch_bytes)
     with progress("ladle: unpacking", sum(a.nbytes + a.scratch_bytes for a in arrays)) as advance:
         for path, array in missing.items():
-            with open(partial, "xb", opener=functools.partial(os.open, mode=0o600)) as out:
-                origin = os.fsencode(array.label.rstrip(","))
-                out.write(origin[:HEADER_BYTES].ljust(HEADER_BYTES, b"\0"))
+            with new_entry(partial) as out:
+                out.write(entry_header(array))
                 unpack(array, out, scratch, advance)
-                out.flush()
-                os.fsync(out.fileno())
             os.replace(partial, path)
 
 

@@ -1,4 +1,4 @@
-"""Turns deflated or Fortran-order values into plain rows, in bounded memory."""
+"""Turns compressed or Fortran-order values into plain rows, in bounded memory."""
 
 import contextlib
 import hashlib
@@ -12,6 +12,7 @@ import numpy as np
 
 from ladle._arrays import Shape
 from ladle._errors import DataError
+from ladle._formats.format import Derive
 from ladle._native.fallback import CHECK_ALL
 from ladle._progress import Advance
 from ladle._storage.local import FileVersion, LocalFile, LocalReader, read_error
@@ -21,7 +22,7 @@ from ladle._storage.remote.stream import open_remote
 
 _STEP = 2**20
 _TILE = 2**24
-_REQUEST = 2**24
+_REQUEST, _SCAN_REQUEST = 2**24, 2**22
 
 
 class CachedArray(NamedTuple):
@@ -33,6 +34,18 @@ class CachedArray(NamedTuple):
     nbytes: int
     deflated: tuple[int, int, int] | None  # the stream's offset, size and CRC
     fortran_shape: Shape | None
+    derive: Derive | None = None  # instead of those two: what makes the entry from the whole file
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why its rows are not read in place. An index holds no rows."""
+        is_compressed = self.derive and self.derive.__name__.startswith("decompressed")
+        found = {
+            "deflated": self.deflated,
+            "Fortran order": self.fortran_shape,
+            "compressed": is_compressed,
+        }
+        return [reason for reason, applies in found.items() if applies]
 
     @property
     def path(self) -> str:
@@ -55,12 +68,18 @@ class CachedArray(NamedTuple):
         # A rewrite can preserve the mtime, so the key includes the CRC or, without one, the ctime.
         content = tuple(self.deflated or [ctime_ns])
         identity = ascii(((name, *version, self.offset, self.nbytes), self.fortran_shape, content))
+        if self.derive:
+            identity = ascii((name, *version, content, self.derive.__name__))
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
 def unpack(array: CachedArray, out: IO[bytes], scratch_path: str, advance: Advance) -> None:
     """Write the values to `out` in C order. Progress adds up to nbytes + scratch_bytes."""
-    if array.fortran_shape is None:
+    if array.derive:
+        with _open_unchanged(array.file, _SCAN_REQUEST) as stream:
+            array.derive(stream, array.path, out)
+        advance(array.nbytes)
+    elif array.fortran_shape is None:
         _inflate(array, out, advance)
     elif isinstance(array.file, LocalFile) and not array.deflated:
         _transpose(array, array.file, array.offset, out, advance)

@@ -9,6 +9,7 @@ from ladle._arguments import field_names
 from ladle._arrays import Allocate, Batch, Index
 from ladle._columns.fields import Field
 from ladle._columns.fused_ops import FusedOps, apply_all_ops
+from ladle._dtypes import kind_of
 from ladle._order.epoch import ROW_KEYS, SEED
 from ladle._transforms.draws import take_places
 
@@ -44,7 +45,9 @@ class BuiltIn:
         raise NotImplementedError
 
     def _targets(self, fields: Mapping[str, Field]) -> Sequence[str]:
-        axes = {name: len(one.shape) for name, one in fields.items() if one.dtype.kind in "buifc"}
+        axes = {
+            name: len(one.shape) for name, one in fields.items() if kind_of(one.dtype) in "buifc"
+        }
         usable = [name for name, count in axes.items() if count >= self._min_axes]
         listed = (f"{name!r} ({one})" for name, one in fields.items() if name not in ROW_KEYS)
         has = f"the batch has {', '.join(listed)}."

@@ -9,6 +9,7 @@ import numpy as np
 from ladle._arguments import constant_for, field_names
 from ladle._arrays import Allocate, Array, Batch, DType
 from ladle._columns.fields import length_name
+from ladle._dtypes import kind_of
 from ladle._native import kernel
 from ladle._order.epoch import ROW_KEYS
 from ladle._transforms.fusion import FieldNames
@@ -28,7 +29,7 @@ class _Sequences:
     def used_width(self, pad: Array, minimum: int) -> int:
         """The width without trailing padding. Prepended columns never count as padding."""
         values, skipped = self.values, max(minimum - self.front, 0)
-        if values.dtype.kind in "fc":  # bytes cannot be compared: -0.0 == 0.0, and NaNs vary
+        if kind_of(values.dtype) in "fc":  # bytes cannot be compared: -0.0 == 0.0, and NaNs vary
             rest = values[:, skipped:]
             real = (rest != pad if pad == pad else rest == rest).any(axis=(0, *range(2, rest.ndim)))
             return self.front + skipped + int(np.flatnonzero(real).max(initial=-1)) + 1

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ladle._arrays import Index
 from ladle._columns.fused_ops import channel_axis
+from ladle._dtypes import as_dtype, kind_of
 from ladle._transforms.fusion import BuiltIn, Extended, FieldNames, FieldOps, Place
 
 
@@ -64,14 +65,15 @@ class Cast(BuiltIn):
     {'x': array([  0., 255.], dtype=float32)}
 
     Args:
+        dtype: A NumPy dtype, "bfloat16", or a float8 such as "float8_e4m3fn".
         field: The field or fields. Needed unless there is just one candidate.
     """
 
     __module__ = "ladle.transforms"
 
     def __init__(self, dtype: DTypeLike, field: FieldNames = None) -> None:
-        self._dtype = np.dtype(dtype).newbyteorder("=")
-        if dtype is None or self._dtype.kind not in "buifc":
+        self._dtype = as_dtype(dtype).newbyteorder("=")
+        if dtype is None or kind_of(self._dtype) not in "buifc":
             raise ValueError(f"Cast converts to numbers or bool, not to {dtype!r}.")
         super().__init__(field, dtype=str(self._dtype))
 

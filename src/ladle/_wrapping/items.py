@@ -9,6 +9,7 @@ import numpy as np
 
 from ladle._arrays import Array, Index
 from ladle._columns.fields import Field
+from ladle._dtypes import kind_of, tensor_as_array
 from ladle._errors import DataError
 from ladle._formats.format import DEFAULT_FIELD
 
@@ -48,8 +49,7 @@ def find_keys(item: Any, wanted: dict[str, str] | None, renames: bool) -> dict[s
 
 def _as_array(value: Any) -> Array:
     if hasattr(value, "detach"):  # a tensor; np.asarray is several times slower
-        array: Array = value.numpy(force=True)
-        return array
+        return tensor_as_array(value)
     return np.asarray(value)
 
 
@@ -111,7 +111,7 @@ def _is_number(field: Field) -> bool:
 
 def _fits(array: Array, field: Field) -> bool:
     """Whether the values survive the change of dtype, as a label of 0 does among floats."""
-    if array.dtype.kind not in "buif" or field.dtype.kind not in "buif":
+    if kind_of(array.dtype) not in "buif" or kind_of(field.dtype) not in "buif":
         return bool(np.can_cast(array.dtype, field.dtype))
     with np.errstate(all="ignore"):
         return np.array_equal(array.astype(field.dtype), array, equal_nan=True)

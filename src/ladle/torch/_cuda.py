@@ -17,7 +17,7 @@ from ladle._arrays import Array, Batch, DType, Shape
 from ladle._loader.buffers import MIN_BYTES, BufferPool
 from ladle._loader.output import OutputConverter
 from ladle.torch._pinned import Block, PinnedMemory
-from ladle.torch._tensors import has_tensor_type, moved
+from ladle.torch._tensors import as_tensor, has_tensor_type, moved
 
 # A tensor keeps its whole range alive on the GPU. So a field with this many bytes per group gets
 # its own range. Otherwise, keeping the labels for a metric would keep the images too.
@@ -101,13 +101,13 @@ class CudaConverter(OutputConverter):
             runs[-1][2].append(value)
             end = address + value.array.nbytes
         return [
-            _Range(block, np.frombuffer(block.pages, dtype.str, _size(run), offset), run)
+            _Range(block, np.frombuffer(block.pages, dtype, _size(run), offset), run)
             for block, offset, run in runs
         ]
 
     def _packed(self, values: list[_Value], dtype: DType) -> _Range:
         size = _size(values)
-        memory = self.allocate((max(size, MIN_BYTES // dtype.itemsize),), np.dtype(dtype.str))
+        memory = self.allocate((max(size, MIN_BYTES // dtype.itemsize),), dtype)
         block = self._memory.holding(memory.ctypes.data)
         assert block is not None
         host = np.concatenate([one.array for one in values], axis=None, out=memory[:size])
@@ -135,8 +135,7 @@ class CudaConverter(OutputConverter):
             for one in transfer.ranges:
                 one.block.pin()
             transfer.copies = [
-                torch.from_numpy(one.host).to(self._device, non_blocking=True)
-                for one in transfer.ranges
+                as_tensor(one.host).to(self._device, non_blocking=True) for one in transfer.ranges
             ]
         finally:
             copied.record(self._stream)

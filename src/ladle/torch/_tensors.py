@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ladle._arrays import Allocate, Batch
+from ladle._arrays import Allocate, Array, Batch
+from ladle._dtypes import is_ml_float
 from ladle._loader.output import OutputConverter
 
 _TENSOR_CHARS = frozenset("?bBhHiIlLqQefdFD")
@@ -18,7 +19,19 @@ _ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def has_tensor_type(values: Any) -> bool:
-    return isinstance(values, np.ndarray) and values.dtype.char in _TENSOR_CHARS
+    if not isinstance(values, np.ndarray):
+        return False
+    if is_ml_float(values.dtype):
+        return hasattr(torch, values.dtype.name)  # older versions lack some
+    return values.dtype.char in _TENSOR_CHARS
+
+
+def as_tensor(values: Array) -> torch.Tensor:
+    if is_ml_float(values.dtype):
+        bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
+        return bits.view(getattr(torch, values.dtype.name))
+    # PyTorch refuses NumPy's second name for uint64, ulonglong, which the view replaces.
+    return torch.from_numpy(values.view(values.dtype.str))
 
 
 def as_tensors(batch: Batch) -> Batch:
@@ -27,11 +40,7 @@ def as_tensors(batch: Batch) -> Batch:
         return dict(zip(batch, map(torch.from_numpy, batch.values()), strict=False))
     except (TypeError, ValueError):
         pass
-    # PyTorch refuses NumPy's second name for uint64, ulonglong, which the view replaces.
-    return {
-        name: torch.from_numpy(values.view(values.dtype.str)) if has_tensor_type(values) else values
-        for name, values in batch.items()
-    }
+    return {name: as_tensor(one) if has_tensor_type(one) else one for name, one in batch.items()}
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:

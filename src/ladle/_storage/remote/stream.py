@@ -4,7 +4,7 @@ import collections
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from ladle._storage.remote.store import RemoteFile
 
@@ -37,6 +37,15 @@ class _Stream(io.RawIOBase):
             raise OSError("cannot seek before the start of the file")
         self._at = at
         return at
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        data = self.read(len(target))
+        target[: len(data)] = data
+        return len(data)
 
     def read(self, size: int = -1) -> bytes:
         start, end = self._at, self._file.size

@@ -1,0 +1,84 @@
+"""The column for arrays that only their own library can read, such as h5py's or Zarr's."""
+
+import io
+from collections.abc import Sequence
+from typing import IO, Any, NamedTuple, cast
+
+import numpy as np
+
+from ladle._arrays import Array, Index, groups, starts_of
+from ladle._columns.column import Column, ReadContext, Traits
+from ladle._columns.fields import Field
+from ladle._errors import DataError
+from ladle._formats.layouts import LibraryLayout
+from ladle._native import locate
+from ladle._storage.files import FileSet
+from ladle._storage.reader import Reader
+
+_LISTED_ROWS = 512  # h5py's time for a list of rows grows faster than its length
+
+
+class LibraryArray(NamedTuple):
+    name: str
+    file: int  # its number and size, if the library reads from a stream
+    size: int
+    layout: LibraryLayout
+
+
+class LibraryColumn(Column):
+    """Each read opens its arrays again, so nothing is held open. With `is_whole`, each is a row."""
+
+    def __init__(
+        self, field: Field, files: FileSet, arrays: Sequence[LibraryArray], is_whole: bool
+    ) -> None:
+        self.field, self._files, self._arrays, self._is_whole = field, files, arrays, is_whole
+        self._starts = starts_of([1 if is_whole else one.layout.rows for one in arrays])
+        self.length, self.traits = int(self._starts[-1]), Traits(is_slow=True, sources=(files,))
+
+    def read(self, context: ReadContext) -> Array:
+        out = context.empty(self.field)
+        for number, slots in groups(locate(self._starts, context.index)):
+            name, file, size, layout = self._arrays[number]
+            rows, places = np.unique(
+                context.index[slots] - self._starts[number], return_inverse=True
+            )
+            stream = _Stream(context.reader_of(self._files), file, size)
+            try:
+                with layout.open(cast(IO[bytes], stream)) as array:
+                    out[slots] = array[()] if self._is_whole else _take(array, rows)[places]
+            except (OSError, RuntimeError, ValueError, KeyError) as error:
+                raise stream.failure or DataError(
+                    f"{name} could not be read: {error!s:.200}. If it is closed, keep it open. If "
+                    "it is damaged, copy or write it again."
+                ) from None
+        return out
+
+
+def _take(array: Any, rows: Index) -> Array:
+    first, last = int(rows[0]), int(rows[-1])
+    if last - first < 2 * len(rows):
+        return np.asarray(array[first : last + 1])[rows - first]
+    parts = np.split(rows, range(_LISTED_ROWS, len(rows), _LISTED_ROWS))
+    return np.concatenate([array[part] for part in parts])
+
+
+class _Stream(io.RawIOBase):
+    """A file through a Reader, which caches remote files and notices changes."""
+
+    def __init__(self, reader: Reader, file: int, size: int) -> None:
+        self._reader, self._file, self._size, self._at = reader, file, size, 0
+        self.failure: Exception | None = None
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        out = np.frombuffer(buffer, np.uint8)[: max(self._size - self._at, 0)]
+        try:
+            self._reader.copy(np.array([[self._file, min(self._at, self._size), len(out), 0]]), out)
+        except Exception as error:
+            self.failure = error
+            raise
+        self._at += len(out)
+        return len(out)

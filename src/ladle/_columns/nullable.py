@@ -1,0 +1,89 @@
+"""Columns for Arrow's encodings: booleans as bits, nulls, and dictionaries."""
+
+from typing import Any
+
+import numpy as np
+
+from ladle._arrays import Array, Index
+from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits, read_now
+from ladle._columns.fields import Field, RaggedField
+from ladle._errors import DataError
+from ladle._native import locate
+from ladle._rowmaps import Runs
+
+
+class BitColumn(Column):
+    """Part p has the rows from starts[p] on, and begins at bit first_bits[p] of `data`."""
+
+    field = Field(np.dtype(bool), ())
+
+    def __init__(self, data: Column, starts: Index, first_bits: Index) -> None:
+        self._data, self._starts, self._shifts = data, starts, first_bits - starts[:-1]
+        self.length, self.traits = int(starts[-1]), data.traits
+
+    def _bits(self, index: Index) -> Index:
+        return index + self._shifts[locate(self._starts, index)]
+
+    def read(self, context: ReadContext) -> Array:
+        bits = self._bits(context.index)
+        return np.asarray(
+            read_now(self._data, bits >> 3, context.reader_of) >> (bits & 7) & 1, bool
+        )
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        firsts, counts = rows.cut(self._starts)
+        bits = self._bits(firsts)
+        return self._data.byte_ranges(Runs(bits >> 3, ((bits & 7) + counts + 7) >> 3))
+
+
+class NullableColumn(Column):
+    """A row that is not valid is `fill`. Its stored value may be anything, and is not read."""
+
+    def __init__(self, values: Column, valid: Column, fill: Any) -> None:
+        self._values, self._valid, self._fill = values, valid, fill
+        self.field, self.length = values.field, values.length
+        self.traits = Traits.union([values, valid])
+        self.lengths = values.lengths and NullableColumn(values.lengths, valid, 0)
+
+    def read(self, context: ReadContext) -> Array:
+        valid = read_now(self._valid, context.index, context.reader_of)
+        if valid.all():
+            return self._values.read(context)
+        values = read_now(self._values, context.index[valid], context.reader_of)
+        if isinstance(self.field, RaggedField):
+            out = context.padded(self.field, values.shape[1])
+        else:
+            out = context.empty(self.field)
+            out[~valid] = self._fill
+        out[valid] = values
+        return out
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        return [*self._valid.byte_ranges(rows), *self._values.byte_ranges(rows)]
+
+
+class DictionaryColumn(Column):
+    """Part p has the rows from starts[p] on, and its dictionary is rows extents[p] of `values`."""
+
+    def __init__(
+        self, codes: Column, values: Column, starts: Index, extents: Index, files: Boundaries
+    ) -> None:
+        self._codes, self._values, self._starts = codes, values, starts
+        self._extents, self._files = extents, files
+        self.field, self.length = values.field, codes.length
+        self.traits = Traits.union([codes, values])
+
+    def read(self, context: ReadContext) -> Array:
+        codes = read_now(self._codes, context.index, context.reader_of).astype(np.int64)
+        firsts, ends = self._extents[locate(self._starts, context.index)].T
+        if (wrong := (codes < 0) | (codes >= ends - firsts)).any():
+            path, row = self._files.place_of(int(context.index[wrong.argmax()]))
+            raise DataError(
+                f"{path} gives its row {row:,} the code {codes[wrong.argmax()]:,}, which is not in "
+                "its dictionary. Copy or write it again."
+            )
+        distinct, slots = np.unique(firsts + codes, return_inverse=True)
+        return read_now(self._values, distinct, context.reader_of).take(slots, axis=0)
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        return self._codes.byte_ranges(rows)

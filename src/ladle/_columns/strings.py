@@ -1,0 +1,93 @@
+"""Text and bytes of variable length, as arrays of Python objects."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ladle._arrays import Array, Index, starts_of
+from ladle._columns.column import ByteRanges, Column, ReadContext, read_now
+from ladle._columns.concat import Concatenator
+from ladle._columns.fields import Field, widest_field
+from ladle._columns.ragged import BOUNDS, LengthColumn
+from ladle._columns.strided import StridedColumn
+from ladle._errors import DataError
+from ladle._native import locate
+from ladle._rowmaps import Runs
+from ladle._storage.reader import row_ranges
+
+_VIEW_BYTES, _INLINE_BYTES = 16, 12
+
+
+class StringColumn(Column):
+    """`extents` says which bytes of `data` each row has."""
+
+    def __init__(
+        self, field: Field, data: StridedColumn, extents: LengthColumn, is_text: bool
+    ) -> None:
+        self.field, self._data, self._extents, self._is_text = field, data, extents, is_text
+        self.length, self.traits = extents.length, data.traits
+        self.merge_key = extents.merge_key and ("strings", is_text)
+
+    def read(self, context: ReadContext) -> Array:
+        firsts, sizes = self._extents.extents(context.index, context.reader_of)
+        places, slots, data = starts_of(sizes), np.flatnonzero(sizes), self._data
+        ranges = row_ranges(firsts[slots], data.starts, data.segments, 0)
+        ranges[:, 2], ranges[:, 3] = sizes[slots], places[slots]
+        stored = np.empty(places[-1], np.uint8)
+        context.reader_of(data.files).copy(ranges, stored)
+        parts = map(
+            stored.data.__getitem__, itertools.starmap(slice, itertools.pairwise(places.tolist()))
+        )
+        values: list[str | bytes] = []
+        try:
+            values.extend(
+                map(str, parts, itertools.repeat("utf-8")) if self._is_text else map(bytes, parts)
+            )
+        except UnicodeDecodeError as error:
+            path, row = self._extents.files.place_of(int(context.index[len(values)]))
+            raise DataError(
+                f"{path} has text in its row {row:,} that is not UTF-8 ({error.reason}). Write it "
+                "again, as UTF-8 or as bytes."
+            ) from None
+        return np.fromiter(values, object, len(values))
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        extents = self._extents
+        return [*extents.byte_ranges(rows), *self._data.byte_ranges(extents.value_runs(rows))]
+
+    def merge(self, columns: Sequence["StringColumn"], concatenator: Concatenator) -> Column:
+        data = concatenator.columns([column._data for column in columns])
+        extents = concatenator.columns([column._extents for column in columns])
+        return StringColumn(widest_field([c.field for c in columns]), data, extents, self._is_text)
+
+
+class ViewBounds(Column):
+    """The bounds, as offsets in a file, that Arrow's string views stand for.
+
+    Part p has the rows from starts[p] on, its views at offsets[p], and the data buffers[p].
+    """
+
+    field = BOUNDS
+
+    def __init__(self, views: Column, starts: Index, offsets: Index, buffers: list[Index]) -> None:
+        self._views, self._starts, self._offsets = views, starts, offsets
+        self._first_buffers = starts_of([len(one) for one in buffers])
+        self._buffers = np.concatenate([*buffers, [(0, -1)]])  # the last stands for a missing one
+        self.length, self.traits = views.length, views.traits
+
+    def read(self, context: ReadContext) -> Array:
+        index, part = context.index, locate(self._starts, context.index)
+        sizes, _, number, within = (
+            read_now(self._views, index, context.reader_of).astype(np.int64).T
+        )
+        first, end = self._first_buffers[part], self._first_buffers[part + 1]
+        exists = (number >= 0) & (number < end - first)
+        offsets, limits = self._buffers[np.where(exists, first + number, -1)].T
+        outside = np.where((within >= 0) & (within + sizes <= limits), offsets + within, -1)
+        inline = self._offsets[part] + (index - self._starts[part]) * _VIEW_BYTES + 4
+        begins = np.where(sizes <= _INLINE_BYTES, inline, outside)
+        return np.column_stack([begins, begins + sizes])
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        return self._views.byte_ranges(rows)

@@ -1,0 +1,106 @@
+"""Writes one field of a saved dataset, batch by batch. The layout is in docs/formats.md."""
+
+import contextlib
+import os
+from typing import Any
+
+import numpy as np
+
+from ladle._arrays import Array, Batch, DType, Shape
+from ladle._columns.fields import Field, RaggedField, length_name, pad_of
+from ladle._dtypes import is_ml_float
+from ladle._formats import npy
+from ladle._formats.manifest import SavedField
+
+_BYTE, _INT64 = np.dtype(np.uint8), np.dtype(np.int64)
+_LONGEST = 2**62
+
+
+class _ArrayFile:
+    """A .npy file. If `rows` is unknown, the header has room for any number."""
+
+    def __init__(
+        self, stack: contextlib.ExitStack, path: str, dtype: DType, shape: Shape, rows: int | None
+    ) -> None:
+        self.name, self._out = os.path.basename(path), stack.enter_context(open(path, "xb"))  # noqa: SIM115
+        self._dtype, self._shape, self.rows = dtype, shape, 0
+        self._header_bytes = self._out.write(npy.header(dtype, (rows or _LONGEST, *shape)))
+
+    def write(self, values: Array) -> None:
+        self._out.write(values.reshape(-1).view(_BYTE).data)
+        self.rows += len(values)
+
+    def finish(self) -> str:
+        self._out.seek(0)
+        self._out.write(npy.header(self._dtype, (self.rows, *self._shape), self._header_bytes))
+        self._out.flush()
+        os.fsync(self._out.fileno())
+        return self.name
+
+
+class _Offsets(_ArrayFile):
+    def __init__(self, stack: contextlib.ExitStack, path: str) -> None:
+        super().__init__(stack, path, _INT64, (), None)
+        self.write(np.zeros(1, _INT64))
+        self._end = 0
+
+    def add(self, lengths: Any) -> None:
+        self.write(self._end + np.cumsum(lengths, dtype=_INT64))
+        self._end += int(np.sum(lengths))
+
+
+class FieldWriter:
+    """`stem` is the path of the field's main file, without ".npy"."""
+
+    def __init__(
+        self, stack: contextlib.ExitStack, stem: str, name: str, field: Field, rows: int
+    ) -> None:
+        self._stack, self._stem, self._name, self._field = stack, stem, name, field
+        self._shape = field.shape[field._is_ragged :]
+        self._offsets = _Offsets(stack, f"{stem}.offsets.npy") if field._is_ragged else None
+        self._strings = _Offsets(stack, f"{stem}.strings.npy") if field.dtype.hasobject else None
+        dtype, shape = (_BYTE, ()) if self._strings else (field.dtype, self._shape)
+        known = None if self._offsets or self._strings else rows
+        self._values = _ArrayFile(stack, f"{stem}.npy", dtype, shape, known)
+        self._kinds: set[type] = set()
+        self._valid = bytearray()
+
+    def write(self, batch: Batch) -> None:
+        values = batch[self._name]
+        if self._offsets:
+            self._offsets.add(lengths := batch[length_name(self._name)])
+            values = values[np.arange(values.shape[1]) < lengths[:, None]]
+        if self._strings:
+            encoded = list(map(self._encoded, objects := values.reshape(-1).tolist()))
+            self._valid.extend(one is not None for one in objects)
+            self._strings.add(list(map(len, encoded)))
+            values = np.frombuffer(b"".join(encoded), _BYTE)
+        self._values.write(values)
+
+    def _encoded(self, value: Any) -> bytes:
+        if value is not None:
+            self._kinds.add(next((one for one in (str, bytes) if isinstance(value, one)), object))
+        if object in self._kinds or len(self._kinds) > 1:
+            raise ValueError(
+                f"The field {self._name!r} holds Python objects that are not all text or all "
+                f"bytes, such as a {type(value).__name__}. Convert it, or leave it out."
+            )
+        return value.encode() if isinstance(value, str) else value or b""
+
+    def finish(self) -> SavedField:
+        field = self._field
+        saved = SavedField(
+            self._values.finish(), field.dtype.name if is_ml_float(field.dtype) else None
+        )
+        if self._strings:
+            kind, offsets = "bytes" if bytes in self._kinds else "text", self._strings.finish()
+            saved = saved._replace(strings=kind, string_offsets=offsets, shape=self._shape)
+        if 0 in self._valid:
+            valid = _ArrayFile(self._stack, f"{self._stem}.valid.npy", _BYTE, (), None)
+            valid.write(np.packbits(np.frombuffer(self._valid, _BYTE), bitorder="little"))
+            saved = saved._replace(valid=valid.finish())
+        if self._offsets and isinstance(field, RaggedField):
+            pad = pad_of(field).item() if self._strings else pad_of(field).tobytes()
+            how = {"pad_bytes": pad.hex()} if isinstance(pad, bytes) else {"pad_value": pad}
+            saved = saved._replace(offsets=self._offsets.finish(), **how)
+        return saved

@@ -1,0 +1,160 @@
+"""Arrow IPC, as a file or a stream: Feather 2, and Hugging Face datasets' own files.
+
+pyarrow reads the metadata from a memory map without copying, so the address of each buffer tells
+where in the file it is.
+"""
+
+import contextlib
+import io
+import mmap
+import struct
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+from ladle._errors import needs_extra
+from ladle._formats.format import Contents, DataFile, Members, Values, damaged
+
+SUFFIXES: tuple[str, ...] = (".arrow", ".arrows", ".feather", ".ipc")
+_FILE_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
+
+
+def sniff(file: DataFile) -> bool:
+    if file.head.startswith(_FILE_MAGIC + b"\0\0") or file.claims(SUFFIXES):
+        return True
+    if not file.head.startswith(_CONTINUATION) or len(file.head) < 64:
+        return False
+    # A stream has no signature, and raw values can begin with -1. So its first message must also
+    # be a flatbuffer: a root table whose vtable lists the four or five fields of a Message.
+    size, root = struct.unpack_from("<2I", file.head, 4)
+    if size % 8 or not 4 <= root < min(size, 48):
+        return False
+    vtable = 8 + root - struct.unpack_from("<i", file.head, 8 + root)[0]
+    return 12 <= vtable < 60 and file.head[vtable : vtable + 2] in (b"\x0a\0", b"\x0c\0", b"\x0e\0")
+
+
+def describe(file: DataFile) -> Members:
+    with needs_extra("arrow", f"Reading {file.path}"):
+        from ladle._formats import arrow_layouts
+
+    with _as_data_error(file.path):
+        with contextlib.suppress(arrow_layouts.NotInPlace):
+            return _describe(file.path, Contents(file.source, file.stream, 0, file.size))
+        with file.opener.derived(decompressed_arrow) as contents:
+            return _describe(file.path, contents)
+
+
+def verify(file: DataFile, members: Members) -> Values:
+    from ladle._formats import arrow_layouts
+
+    with _as_data_error(file.path):
+        for batch in _batches(_python_file(file.stream), file.size):
+            batch.validate(full=True)
+            for name, column in zip(batch.schema.names, batch.columns, strict=True):
+                found = arrow_layouts.numbers(name, column)
+                yield from (one for one in found if isinstance(members.get(one[0]), list))
+
+
+def decompressed_arrow(stream: IO[bytes], path: str, out: IO[bytes]) -> None:
+    import pyarrow as pa
+
+    with _as_data_error(path), contextlib.ExitStack() as stack:
+        writer = None
+        for batch in _batches(_python_file(stream), stream.seek(0, 2)):
+            writer = writer or stack.enter_context(pa.ipc.new_stream(out, batch.schema))
+            writer.write_batch(batch)
+
+
+def _python_file(stream: IO[bytes]) -> Any:
+    import pyarrow as pa
+
+    return pa.PythonFile(_Unclosed(stream), "r")
+
+
+class _Unclosed:
+    closed = False
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.read, self.seek, self.tell = stream.read, stream.seek, stream.tell
+
+    def close(self) -> None:
+        """The stream belongs to the caller."""
+
+
+@contextlib.contextmanager
+def _as_data_error(path: str) -> Iterator[None]:
+    import pyarrow as pa
+
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno:  # not pyarrow's
+            raise
+        raise damaged(path, "Arrow", error) from None
+
+
+def _batches(source: Any, size: int) -> Iterator[Any]:
+    """At least one batch, which may be empty."""
+    import pyarrow as pa
+
+    source.seek(0)
+    is_file, count = source.read(len(_FILE_MAGIC)) == _FILE_MAGIC, 0
+    source.seek(0)
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    reader = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source, options=options)
+    end = 0 if is_file else source.tell()
+    for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+        end, count = source.tell(), count + 1
+        yield batch
+    if not is_file:  # pyarrow takes a stream that stops after any batch for a whole one
+        if source.tell() == end:
+            raise ValueError(
+                "it lacks its end marker, so it is cut short or its writer was not closed"
+            )
+        if source.tell() != size:
+            raise ValueError("there is more after the end of its stream")
+    if not count:
+        yield pa.RecordBatch.from_pylist([], reader.schema)
+
+
+def _describe(path: str, contents: Contents) -> Members:
+    import pyarrow as pa
+
+    from ladle._formats import arrow_layouts
+
+    if isinstance(contents.stream, io.BufferedIOBase):  # a local file
+        whole = pa.py_buffer(mmap.mmap(contents.stream.fileno(), 0, access=mmap.ACCESS_READ))
+        memory = arrow_layouts.Memory(whole, contents)
+        source = pa.BufferReader(whole.slice(contents.start))
+        return arrow_layouts.members_of(path, _batches(source, contents.size), memory)
+    try:
+        memory = arrow_layouts.Memory(whole := _metadata_only(contents), contents)
+        return arrow_layouts.members_of(path, _batches(pa.BufferReader(whole), len(whole)), memory)
+    except (pa.ArrowException, OSError, ValueError):  # it needed a body, as a compressed file does
+        raise arrow_layouts.NotInPlace from None
+
+
+def _metadata_only(contents: Contents) -> Any:
+    """A sparse copy of a remote file, with zeros in place of the record batches' bodies."""
+    import pyarrow as pa
+
+    with tempfile.TemporaryFile() as sparse:
+        sparse.truncate(contents.size)
+        copy = mmap.mmap(sparse.fileno(), contents.size)
+
+    def load(first: int, size: int) -> bytes:
+        contents.stream.seek(first)
+        data = contents.stream.read(size)
+        copy[first : first + len(data)] = data
+        return data
+
+    source, head = pa.BufferReader(whole := pa.py_buffer(copy)), load(0, 128)
+    source.seek(max(head.find(_CONTINUATION), 0))
+    while (prefix := load(first := source.tell(), 8))[:4] == _CONTINUATION and any(prefix[4:]):
+        load(first + 8, int.from_bytes(prefix[4:], "little"))
+        if pa.ipc.read_message(source).type != "record batch":
+            load(first, source.tell() - first)
+    if prefix != _CONTINUATION + bytes(4):
+        raise ValueError("its messages cannot be followed")
+    load(first, contents.size - first)  # the footer
+    return whole

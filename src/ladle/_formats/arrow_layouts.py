@@ -1,0 +1,268 @@
+"""Turns pyarrow's arrays into layouts, by where their buffers are. It copies no values."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ladle._arrays import Array, DType, Shape
+from ladle._errors import DataError
+from ladle._formats.format import Contents, Members, Unsupported, Values
+from ladle._formats.layouts import (
+    ANY_LENGTH,
+    BYTE,
+    ArrayLayout,
+    BitLayout,
+    DictionaryLayout,
+    Layout,
+    ListLayout,
+    NullableLayout,
+    StringLayout,
+    StringViews,
+)
+
+_NOTHING = np.zeros(8, BYTE)  # the source of empty arrays
+_INT32, _INT64 = np.dtype("<i4"), np.dtype("<i8")
+_OFFSETS: dict[str, DType] = {
+    "string": _INT32,
+    "binary": _INT32,
+    "large_string": _INT64,
+    "large_binary": _INT64,
+}
+_VIEWS = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
+_DATES = {"date32[day]": (_INT32, np.dtype("M8[D]")), "date64[ms]": (np.dtype("M8[ms]"), None)}
+
+# By field name. A string says what the field is, if ladle cannot serve it.
+_Found = Iterator[tuple[str, Layout | str]]
+_RowOf = Callable[[int], int]  # from a position in an array to its row in the file
+
+
+class NotInPlace(Exception):
+    """pyarrow had to copy a buffer, to decompress it or to change its byte order."""
+
+
+class Memory:
+    """`whole` maps the file with these contents. Without them, buffers are served from memory."""
+
+    def __init__(self, whole: Any = None, contents: Contents | None = None) -> None:
+        self._first: int = whole.address if contents else 0
+        self._size: int = whole.size if contents else 0
+        self.contents = contents
+        self.dictionaries: dict[Any, tuple[Any, list[tuple[str, Layout | str]]]] = {}
+
+    def has(self, buffer: Any) -> bool:
+        return bool(0 <= buffer.address - self._first <= self._size - buffer.size)
+
+    def array(self, buffer: Any, dtype: DType, shape: Shape, first: int = 0) -> ArrayLayout:
+        if not (size := math.prod(shape) * dtype.itemsize):
+            return ArrayLayout(dtype, shape, 0, source=_NOTHING)
+        if buffer is None or first * dtype.itemsize + size > buffer.size:
+            raise ValueError("a buffer is too short")
+        if self.contents is None:
+            return ArrayLayout(
+                dtype, shape, first * dtype.itemsize, source=np.frombuffer(buffer, BYTE)
+            )
+        if not self.has(buffer):
+            raise NotInPlace
+        offset = buffer.address - self._first + first * dtype.itemsize
+        return ArrayLayout(dtype, shape, offset, source=self.contents.source)
+
+    def read(self, array: ArrayLayout) -> Array:
+        if isinstance(array.source, np.ndarray) or self.contents is None:
+            return np.frombuffer(array.source, array.dtype, array.rows, array.offset)
+        self.contents.stream.seek(array.offset)
+        return np.frombuffer(self.contents.stream.read(array.nbytes), array.dtype)
+
+
+def members_of(path: str, batches: Iterable[Any], memory: Memory) -> Members:
+    members, row = Members(), 0
+    for number, batch in enumerate(batches):
+        found = [
+            one
+            for name, column in zip(batch.schema.names, batch.columns, strict=True)
+            for one in _layouts(name, column, memory, row.__add__)
+        ]
+        for name, layout in found:
+            parts = members.setdefault(name, [])
+            if isinstance(layout, str):
+                members[name] = Unsupported.member(path, name, layout)
+            elif isinstance(parts, list) and len(parts) > number:
+                members[name] = DataError(f"{path} has two columns named {name!r}. Rename one.")
+            elif isinstance(parts, list):
+                parts.append(layout)
+        row += batch.num_rows
+    for key, parts in members.items():
+        if isinstance(parts, list) and _varies_inside(parts):
+            members[key] = Unsupported.member(
+                path, key, "made of inner lists that differ in length"
+            )
+    return members
+
+
+def _varies_inside(parts: list[Any]) -> bool:
+    """Only a row's first axis can be padded."""
+    is_inside = False
+    while hasattr(parts[0], "values"):
+        if is_inside and isinstance(parts[0], ListLayout):
+            lengths = {part.length for part in parts} - {ANY_LENGTH}
+            if None in lengths or len(lengths) > 1:
+                return True
+        is_inside |= not isinstance(parts[0], NullableLayout)
+        parts = [part.values for part in parts]
+    return False
+
+
+def _layouts(name: str, array: Any, memory: Memory, row_of: _RowOf) -> _Found:
+    """One layout, or one for each child of a struct."""
+    shape = None
+    if isinstance(array, pa.ExtensionArray):
+        is_tensor = isinstance(array.type, pa.FixedShapeTensorType)
+        if is_tensor and (order := list(array.type.permutation or ())) != sorted(order):
+            yield name, "a tensor with permuted axes"
+            return
+        shape, array = tuple(array.type.shape) if is_tensor else None, array.storage
+        if shape is None:
+            yield from _layouts(name, array, memory, row_of)
+            return
+    rows, valid, mask = len(array), None, None
+    if array.null_count and (bits := array.buffers()[0]) is not None:
+        valid = _bits(bits, array, memory)
+        flags = np.unpackbits(memory.read(valid.data), bitorder="little").view(bool)
+        mask = flags[valid.first_bit :][:rows]
+    first_null = 0 if mask is None else row_of(int(mask.argmin()))
+    for field, layout in _values(name, array, memory, row_of, mask, shape):
+        if not isinstance(layout, str):
+            layout = NullableLayout(rows, layout, valid, first_null)
+        yield field, layout
+
+
+def _bits(buffer: Any, array: Any, memory: Memory) -> BitLayout:
+    first, bit = divmod(array.offset, 8)
+    return BitLayout(
+        len(array), memory.array(buffer, BYTE, (-(-(bit + len(array)) // 8),), first), bit
+    )
+
+
+def _values(
+    name: str, array: Any, memory: Memory, row_of: _RowOf, mask: Array | None, shape: Shape | None
+) -> _Found:
+    kind, rows = array.type, len(array)
+    if isinstance(kind, pa.StructType):
+        for number, child in enumerate(kind):
+            yield from _layouts(f"{name}/{child.name}", array.field(number), memory, row_of)
+    elif isinstance(kind, pa.FixedSizeListType):
+        size, first = kind.list_size, array.offset
+        if len(values := array.values) < (first + rows) * size:
+            raise ValueError("a list has too few values")
+        for field, inner in _layouts(name, values, memory, lambda at: row_of(at // size - first)):
+            sizes = (size,) if shape is None else shape
+            yield (
+                field,
+                inner if isinstance(inner, str) else ListLayout.fixed(inner, rows, sizes, first),
+            )
+    elif isinstance(kind, pa.ListType | pa.LargeListType):
+        yield from _list(name, array, memory, row_of, mask)
+    elif isinstance(kind, pa.DictionaryType):
+        yield from _dictionary(name, array, memory)
+    else:
+        yield name, _flat(array, memory) or f"of the Arrow type {kind!s:.60}"
+
+
+def _flat(array: Any, memory: Memory) -> Layout | None:
+    kind, name, rows = array.type, str(array.type), len(array)
+    if name in _VIEWS and memory.contents is None:
+        return _flat(array.cast(_VIEWS[name]), memory)
+    buffers = array.buffers()
+    if name == "bool":
+        return _bits(buffers[1], array, memory)
+    if name in _OFFSETS:
+        size = buffers[2].size if buffers[2] else 0
+        bounds = _offsets(array, _OFFSETS[name], memory).as_bounds()
+        return StringLayout(
+            rows, bounds, memory.array(buffers[2], BYTE, (size,)), "string" in name, size
+        )
+    if name in _VIEWS:
+        assert memory.contents is not None
+        views = memory.array(buffers[1], _INT32, (rows, 4), 4 * array.offset)
+        data = [memory.array(one, BYTE, (one.size if one else 0,)) for one in buffers[2:]]
+        places = np.array([(one.offset, one.rows) for one in data], np.int64).reshape(-1, 2)
+        source, _, start, size = memory.contents
+        whole, total = ArrayLayout(BYTE, (start + size,), 0, source=source), int(places[:, 1].sum())
+        return StringLayout(rows, StringViews(rows, views, places), whole, "string" in name, total)
+    dtype, cast = _DATES.get(name) or (_dtype(kind), None)
+    if dtype is None:
+        return None
+    layout = memory.array(buffers[1], dtype, (rows,), array.offset)
+    return dataclasses.replace(layout, cast=cast) if cast else layout
+
+
+def _dtype(kind: Any) -> DType | None:
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        letter = "f" if pa.types.is_floating(kind) else str(kind)[0]
+        return np.dtype(f"<{letter}{kind.byte_width}")
+    if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
+        return np.dtype(f"{'M' if pa.types.is_timestamp(kind) else 'm'}8[{kind.unit}]")
+    return np.dtype(f"V{kind.byte_width}") if pa.types.is_fixed_size_binary(kind) else None
+
+
+def _offsets(array: Any, dtype: DType, memory: Memory) -> ArrayLayout:
+    if not len(array):  # its buffer may be empty
+        return ArrayLayout(dtype, (1,), 0, source=_NOTHING)
+    return memory.array(array.buffers()[1], dtype, (len(array) + 1,), array.offset)
+
+
+def _list(name: str, array: Any, memory: Memory, row_of: _RowOf, mask: Array | None) -> _Found:
+    stored = _offsets(array, _INT64 if isinstance(array.type, pa.LargeListType) else _INT32, memory)
+    offsets, values = memory.read(stored), array.values
+    lengths = np.diff(offsets)
+    if offsets[0] < 0 or offsets[-1] > len(values) or (offsets[1:] < offsets[:-1]).any():
+        raise ValueError(f"the offsets of {name!r} decrease, or point outside its values")
+    real = lengths if mask is None else lengths[mask]
+    length: int | None = ANY_LENGTH
+    if len(real):
+        length = int(real[0]) if real.min() == real.max() else None
+    first = int(offsets[0]) if (lengths == length).all() else None
+    total = int(offsets[-1] - offsets[0]) if len(real) else 0
+
+    def outer_row(at: int) -> int:
+        return row_of(int(np.searchsorted(offsets, at, "right")) - 1)
+
+    for field, inner in _layouts(name, values, memory, outer_row):
+        if not isinstance(inner, str):
+            inner = ListLayout(len(array), stored.as_bounds(), inner, total, length, first)
+        yield field, inner
+
+
+def _dictionary(name: str, array: Any, memory: Memory) -> _Found:
+    """Batches mostly share their dictionary, and then share its layout too."""
+    values = array.dictionary
+    buffers = [one for one in values.buffers() if one is not None]
+    key = name, len(values), values.offset, tuple(one.address for one in buffers)
+    if key not in memory.dictionaries:
+        # pyarrow joins a dictionary that comes in several parts, so it is no longer in the file.
+        inner = memory if all(map(memory.has, buffers)) else Memory()
+        memory.dictionaries[key] = values, list(_layouts(name, values, inner, lambda at: 0))
+    dtype = _dtype(array.type.index_type)
+    assert dtype is not None
+    codes = memory.array(array.buffers()[1], dtype, (len(array),), array.offset)
+    for field, found in memory.dictionaries[key][1]:
+        yield field, found if isinstance(found, str) else DictionaryLayout(len(array), codes, found)
+
+
+def numbers(name: str, array: Any) -> Values:
+    """The numbers in an array, without its nulls."""
+    kind = array.type
+    if isinstance(array, pa.ExtensionArray):
+        yield from numbers(name, array.storage)
+    elif isinstance(kind, pa.StructType):
+        for child, values in zip(kind, array.flatten(), strict=True):
+            yield from numbers(f"{name}/{child.name}", values)
+    elif isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        yield from numbers(name, array.values if isinstance(kind, pa.MapType) else array.flatten())
+    elif isinstance(kind, pa.DictionaryType) and _dtype(kind.value_type):
+        yield from numbers(name, array.dictionary_decode())
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        yield name, array.drop_null().to_numpy()

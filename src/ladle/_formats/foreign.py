@@ -1,0 +1,107 @@
+"""Recognises formats that ladle cannot read, so that they are refused by name, not served raw."""
+
+import contextlib
+import io
+import pickletools
+import re
+from typing import NoReturn
+
+from ladle._errors import DataError, argument
+from ladle._formats.format import DataFile
+
+_CONVERT = "Load it with {}, and save the arrays with np.save."
+_AUDIO = "Decode it with soundfile or torchaudio, in a dataset for ladle.wrap or into .npy files."
+_IMAGE = "Open its folder with ladle.open_images."
+_UNPACK = "Decompress it first."
+_TEXT = "Read it with pandas, and pass the DataFrame to ladle.open or save it with to_feather."
+
+# The start of a file, its name in a message, and what to do.
+_SIGNATURES = [
+    (rb"version https://git-lfs", "a Git LFS pointer", "Download its data with `git lfs pull`."),
+    (rb"(RIF[FX]|RF64)....WAVE", "a WAV file", _AUDIO),
+    (
+        rb"fLaC[\0\x80]\0\0\x22|OggS\0\x02|ID3[\x02-\x04]\0\0[\0-\x7f]{4}[A-Z]{3}",
+        "an audio file",
+        _AUDIO,
+    ),
+    (rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff...(JFIF|Exif)|RIFF....WEBP|GIF8[79]a", "an image", _IMAGE),
+    (rb"PAR1\x15", "a Parquet file", "Pass pyarrow.parquet.read_table(path) to ladle.open."),
+    (rb"FEA1\0\0\0\0", "a Feather 1 file", "Write it again with pyarrow.feather.write_feather."),
+    (rb"CDF[\x01\x02\x05][\0\xff]", "a netCDF 3 file", "Convert it with `nccopy -k nc4`."),
+    (rb"MATLAB 5\.0 MAT", "a MATLAB 5 file", _CONVERT.format("scipy.io.loadmat")),
+    (rb"SQLite format 3\0", "an SQLite database", _CONVERT.format("sqlite3")),
+    (rb"GGUF[\x01-\x03]\0\0\0", "a GGUF model", _CONVERT.format("gguf")),
+    (rb"TNTIDX\0\0", "a legacy fairseq index", 'Preprocess again with "--dataset-impl mmap".'),
+    (rb"\xfd7zXZ\0|BZh[1-9]1AY&SY", "compressed by xz or bzip2", _UNPACK),
+    (rb"\s*<(!DOCTYPE html|html)\b", "a web page", "Its download probably failed: try again."),
+]
+_SIGNATURE = re.compile(b"|".join(b"(?:%s)" % one[0] for one in _SIGNATURES), re.S)
+_TFRECORD = "a TFRecord file", _CONVERT.format("tf.data.TFRecordDataset")
+_PICKLE = "a pickle, which ladle never runs", "If you trust it: " + _CONVERT.format("pickle")
+_CSV = "a CSV file", _TEXT
+_BY_SUFFIX = {
+    (".csv", ".tsv"): _CSV,
+    (".jsonl", ".ndjson"): ("a JSON Lines file", _TEXT),
+    (".tfrecord", ".tfrecords"): _TFRECORD,
+    (".pkl", ".pickle"): _PICKLE,
+    (".zst", ".lz4"): ("compressed by zstd or LZ4", _UNPACK),
+}
+SUFFIXES = (".parquet", ".wav", ".flac", ".jpg", ".jpeg", ".png", *sum(_BY_SUFFIX, ())[:-2])
+
+
+def refuse_by_signature(file: DataFile) -> None:
+    """Runs before the formats, since a Git LFS pointer has the name of the file it stands for."""
+    if _SIGNATURE.match(file.head):
+        refuse(file, *next(one[1:] for one in _SIGNATURES if re.match(one[0], file.head, re.S)))
+
+
+def refuse_by_guess(file: DataFile) -> None:
+    """For a file that no format has recognised."""
+    if _is_tfrecord(file):
+        refuse(file, *_TFRECORD)
+    if _is_pickle(file):
+        refuse(file, *_PICKLE)
+    dtype = file.given_dtype
+    if (dtype is None or dtype.itemsize > 1) and _is_csv(file.head):  # bytes may be text's tokens
+        refuse(file, *_CSV)
+    for suffixes, (what, advice) in _BY_SUFFIX.items():
+        # Raw values under one of the other names would have shown no signature above.
+        if file.path.lower().endswith(suffixes) and (not file.may_be_raw or advice == _TEXT):
+            refuse(file, what, advice)
+
+
+def refuse(file: DataFile, what: str, advice: str) -> NoReturn:
+    raw = f" To serve its bytes as they are, pass {argument('offset')}." * file.may_be_raw
+    raise DataError(f"{file.path} is {what}, and ladle cannot read that. {advice}{raw}")
+
+
+def _is_tfrecord(file: DataFile) -> bool:
+    """A record starts with its length, and that length's masked CRC-32C."""
+    if not 0 < int.from_bytes(file.head[:8], "little") < 2**32:
+        return False
+    crc = 0xFFFFFFFF
+    for byte in file.head[:8]:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= 0xFFFFFFFF
+    return file.head[8:12] == (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
+
+
+def _is_pickle(file: DataFile) -> bool:
+    """Only lists the opcodes. Raw values seldom start with several valid ones."""
+    count = 0
+    if re.match(rb"\x80[\x02-\x05]", file.head):
+        with contextlib.suppress(ValueError):
+            for _ in pickletools.genops(io.BytesIO(file.head)):
+                count += 1
+    # joblib puts an array's bytes in the middle of its pickle, where the listing stops.
+    return (count > 2 and file.read(file.size - 1, 1) == b".") or count > 12
+
+
+def _is_csv(head: bytes) -> bool:
+    if not re.fullmatch(rb"(\xef\xbb\xbf)?[\t\r\n -~]*", head):
+        return False
+    lines = head.splitlines()[:-1]
+    counts = ({line.count(separator) for line in lines} for separator in (b",", b";", b"\t"))
+    return len(lines) > 1 and any(len(each) == 1 and each != {0} for each in counts)

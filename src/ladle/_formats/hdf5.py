@@ -1,0 +1,239 @@
+"""HDF5, which netCDF 4, MATLAB 7.3 and h5ad files are too. h5py reads the metadata.
+
+h5py is given streams, not paths, so it takes no file lock and works for URLs. With a stream it
+would look for another file's objects in the same stream, so links are followed here instead.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from ladle._arrays import DType
+from ladle._errors import DataError, argument, needs_extra
+from ladle._formats.format import (
+    MAX_MEMBERS,
+    READ_BYTES,
+    DataFile,
+    Members,
+    Unsupported,
+    Values,
+    checked_shape,
+    damaged,
+)
+from ladle._formats.layouts import ArrayLayout, Layout, LibraryLayout
+
+SUFFIXES: tuple[str, ...] = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat")
+UNSUPPORTED = "made of references or variable-length numbers"
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_ERRORS = (OSError, RuntimeError, KeyError, ValueError, OverflowError)  # h5py's, for damage
+_MAX_LINKS, _MAX_DEPTH = 16, 64
+_SEARCHED_BYTES = 2**12  # for a user block, in a file that is probably raw
+
+
+def sniff(file: DataFile) -> bool:
+    """The signature follows a user block of 0, 512, 1024... bytes."""
+    is_likely = not file.may_be_raw or file.path.lower().endswith(SUFFIXES)
+    end = file.size if is_likely else min(file.size, _SEARCHED_BYTES + 1)
+    places = (2**power for power in range(9, (end - 1).bit_length()))
+    if file.head.startswith(_SIGNATURE) or any(file.read(at, 8) == _SIGNATURE for at in places):
+        return True
+    return file.claims((".h5", ".hdf5", ".h5ad"))
+
+
+def describe(file: DataFile) -> Members:
+    members: Members = {}
+    with _opened(file) as root:
+        for name, owner, dataset in _datasets(file, root, "", ()):
+            if isinstance(dataset, DataError):
+                members[name] = dataset
+            elif dataset.shape is not None:
+                members[name] = _member(owner, name, dataset)
+            if len(members) > MAX_MEMBERS:
+                raise DataError(
+                    f"{file.path} is over the limit of {MAX_MEMBERS:,} datasets. Each is a field: "
+                    "if yours are samples, stack them, or read them through ladle.wrap."
+                )
+    _refuse_overlaps(file, members)
+    return members
+
+
+def verify(file: DataFile, members: Members) -> Values:
+    with _opened(file) as root:
+        for name, owner, dataset in _datasets(file, root, "", ()):
+            if isinstance(members.get(name), list):
+                with _library_layout(owner.path, dataset).open(owner.stream) as array:
+                    rows = len(dataset) if dataset.shape else 0
+                    step = max(READ_BYTES * rows // max(dataset.nbytes, 1), 1)
+                    parts = (slice(first, first + step) for first in range(0, rows, step))
+                    yield from (
+                        (name, np.asarray(array[part])) for part in (parts if rows else [()])
+                    )
+
+
+@contextlib.contextmanager
+def _opened(file: DataFile) -> Iterator[Any]:
+    with needs_extra("hdf5", f"Reading {file.path}"):
+        import h5py
+    try:
+        with h5py.File(file.stream, "r") as root:
+            yield root
+    except _ERRORS as error:
+        raise damaged(file.path, "HDF5", error) from None
+
+
+def _datasets(
+    file: DataFile, group: Any, prefix: str, above: tuple[Any, ...]
+) -> Iterator[tuple[str, DataFile, Any]]:
+    """Each dataset with its name and its file, which is open meanwhile. Or else a DataError."""
+    import h5py
+
+    if len(above) > _MAX_DEPTH:
+        raise ValueError("its groups are nested too deeply")
+    if (identity := (file.path, h5py.h5o.get_info(group.id).addr)) in above:  # a loop of links
+        return
+    above += (identity,)
+    for key in group:
+        name = prefix + (key if isinstance(key, str) else key.decode("latin-1"))
+        with contextlib.ExitStack() as stack:
+            try:
+                owner, found = _follow(file, group, [key], stack)
+            except DataError as error:
+                yield name, file, type(error)(f"{file.path}, member {name!r}: {error}")
+                continue
+            if isinstance(found, h5py.Dataset):
+                yield name, owner, found
+            elif isinstance(found, h5py.Group) and name != "#refs#":  # MATLAB's cells
+                yield from _datasets(owner, found, f"{name}/", above)
+
+
+def _follow(
+    file: DataFile, node: Any, keys: list[Any], stack: contextlib.ExitStack
+) -> tuple[DataFile, Any]:
+    import h5py
+
+    links = 0
+    while keys:
+        key = keys.pop(0)
+        link = node.get(key, getlink=True) if isinstance(node, h5py.Group) else None
+        if isinstance(link, h5py.HardLink):
+            node = node[key]
+            continue
+        if link is None or (links := links + 1) > _MAX_LINKS:
+            raise Unsupported(f"its link leads to nothing in {file.path}. Remove the link.")
+        keys = [part for part in link.path.split("/") if part not in ("", ".")] + keys
+        if isinstance(link, h5py.ExternalLink):
+            file = stack.enter_context(file.opener.sibling(_beside(file.path, link.filename)))
+            node = stack.enter_context(_opened(file))
+        elif link.path.startswith("/"):
+            node = node.file
+    return file, node
+
+
+def _beside(path: str, name: str) -> str:
+    """Where HDF5 looks for a file that `path` names. Absolute names go stale when data moves."""
+    if os.path.isabs(name) and ("://" in path or not os.path.exists(name)):
+        name = os.path.basename(name)
+    return path if name == "." else os.path.join(os.path.dirname(path), os.path.normpath(name))
+
+
+def _member(file: DataFile, name: str, dataset: Any) -> list[Layout] | DataError:
+    import h5py
+
+    try:
+        layout = dataset_layout(file.path, dataset, file.source)
+    except TypeError as error:
+        return Unsupported.member(file.path, name, f"of a type that NumPy lacks ({error!s:.80})")
+    if layout is None:
+        return Unsupported.member(file.path, name, UNSUPPORTED)
+    if isinstance(layout, ArrayLayout):
+        if layout.offset + layout.nbytes > file.size:
+            raise ValueError(f"{name!r} reaches past its end")
+        return [layout]
+    place, properties = f"{file.path}, member {name!r},", dataset.id.get_create_plist()
+    if dataset.external:
+        return DataError(
+            f"{place} keeps its values in the raw file {dataset.external[0][0]}. Open that, with "
+            f"{argument('dtype')}, {argument('shape')} and {argument('offset')}."
+        )
+    for code, *_, label in map(properties.get_filter, range(properties.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            return DataError(
+                f"{place} needs the HDF5 filter {code} ({label.decode('latin-1'):.40}). Import "
+                "hdf5plugin first."
+            )
+    try:  # HDF5 would serve the fill value in place of a source that is missing
+        for path, inner in _virtual_sources(file.path, dataset):
+            if "://" in path:
+                return DataError(
+                    f"{place} is virtual, and so cannot be at a URL. Open its sources."
+                )
+            with file.opener.sibling(path) as other, _opened(other) as root:
+                if inner not in root:
+                    raise DataError(f"{path} has no {inner!r}. Write one of the two again.")
+    except DataError as error:
+        return DataError(f"{place} is virtual: {error}")
+    return [layout]
+
+
+def dataset_layout(path: str, dataset: Any, source: Any) -> ArrayLayout | LibraryLayout | None:
+    """None if ladle cannot serve the dataset's type."""
+    import h5py
+
+    dtype, identifier = dataset.dtype, dataset.id
+    if dtype.hasobject and not h5py.check_string_dtype(dtype):
+        return None
+    if not dtype.hasobject and (offset := identifier.get_offset()) is not None:
+        shape = checked_shape(dataset.shape, dtype)
+        array = ArrayLayout(plain_dtype(dtype.base), shape, offset, source=source)
+        # HDF5 converts other types, such as strings that are padded with spaces, as it reads.
+        is_same_type = identifier.get_type() == h5py.h5t.py_create(dtype, logical=True)
+        if is_same_type and identifier.get_storage_size() == array.nbytes and not dataset.external:
+            return array
+    return _library_layout(path, dataset)._replace(source=source)
+
+
+def plain_dtype(dtype: DType) -> DType:
+    """Without h5py's metadata, which np.save would warn of."""
+    return np.dtype(dtype.str) if dtype.metadata else dtype
+
+
+def with_text(dataset: Any) -> Any:
+    """The dataset, with variable-length UTF-8 read as str."""
+    import h5py
+
+    return dataset.asstr() if h5py.check_vlen_dtype(dataset.dtype) is str else dataset
+
+
+def _library_layout(path: str, dataset: Any) -> LibraryLayout:
+    sources = sorted({one for one, _ in _virtual_sources(path, dataset)})
+    opener = functools.partial(_open_dataset, dataset.name, [path, *sources] if sources else [])
+    shape = checked_shape(dataset.shape, dataset.dtype)
+    return LibraryLayout(plain_dtype(dataset.dtype.base), shape, opener)
+
+
+def _virtual_sources(path: str, dataset: Any) -> list[tuple[str, str]]:
+    sources = dataset.virtual_sources() if dataset.is_virtual else ()
+    return sorted({(_beside(path, one.file_name), one.dset_name) for one in sources})
+
+
+@contextlib.contextmanager
+def _open_dataset(name: str, virtual_paths: list[str], stream: IO[bytes]) -> Iterator[Any]:
+    import h5py
+
+    for path in virtual_paths:
+        os.stat(path)  # raises if it has vanished
+    with h5py.File(virtual_paths[0] if virtual_paths else stream, "r") as root:
+        yield with_text(root[name])
+
+
+def _refuse_overlaps(file: DataFile, members: Members) -> None:
+    arrays = [parts[0] for parts in members.values() if isinstance(parts, list)]
+    own = [one for one in arrays if isinstance(one, ArrayLayout) and one.source is file.source]
+    extents = sorted({(one.offset, one.offset + one.nbytes) for one in own})  # links repeat them
+    if any(first < end for (_, end), (first, _) in itertools.pairwise(extents)):
+        raise damaged(file.path, "HDF5", "two of its datasets overlap")

@@ -1,0 +1,146 @@
+"""Layouts: plain data that says where a member's values are stored, and how."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from ladle._arrays import Array, DType, Index, Shape
+
+BYTE = np.dtype(np.uint8)
+ANY_LENGTH = -1  # of lists with no rows, or only null ones
+
+
+class Deflated(NamedTuple):
+    """A raw deflate stream in a file."""
+
+    offset: int
+    size: int
+    crc: int  # of the inflated bytes
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ArrayLayout:
+    dtype: DType
+    shape: Shape
+    offset: int  # of the first value: in the file or, if deflated, in the inflated bytes
+    fortran: bool = False
+    deflated: Deflated | None = None
+    strides: Shape | None = None  # in bytes and never negative, if the values are not contiguous
+    source: Any = None  # another DataFile's `source`, or bytes in memory, if not in this file
+    cast: DType | None = None  # the dtype to serve, if it is not the stored one
+
+    @classmethod
+    def in_memory(cls, values: Array) -> "ArrayLayout":
+        source = np.ascontiguousarray(values).reshape(-1).view(BYTE)
+        return cls(values.dtype, values.shape, 0, source=source)
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the values are not in C order. With one long axis, the two orders agree."""
+        return self.fortran and self.nbytes > 0 and sum(size > 1 for size in self.shape) > 1
+
+    def as_bounds(self) -> "ArrayLayout":
+        """n + 1 offsets, as n overlapping rows of (begin, end)."""
+        shape, strides = (self.rows - 1, 2), (self.dtype.itemsize,) * 2
+        return ArrayLayout(self.dtype, shape, self.offset, strides=strides, source=self.source)
+
+
+class BitLayout(NamedTuple):
+    """Booleans, eight per byte and starting from the lowest bit."""
+
+    rows: int
+    data: ArrayLayout
+    first_bit: int = 0
+
+
+class StringViews(NamedTuple):
+    """Bounds as Arrow's 16-byte views, which hold a short string or point into a buffer."""
+
+    rows: int
+    views: ArrayLayout
+    buffers: Index  # the offset and size of each, in the file
+
+
+class StringLayout(NamedTuple):
+    """Row i is data[begin:end], where (begin, end) is bounds[i]."""
+
+    rows: int
+    bounds: ArrayLayout | StringViews
+    data: ArrayLayout
+    is_text: bool  # UTF-8, as opposed to bytes
+    total: int  # about how many bytes the rows have together
+
+
+class ListLayout(NamedTuple):
+    """Row i is values[begin:end], where (begin, end) is bounds[i]."""
+
+    rows: int
+    bounds: ArrayLayout | None  # None if the rows can only have one length
+    values: "Layout"
+    total: int  # about how many values the rows have together
+    length: int | None = None  # if all rows that are not null have the same
+    first: int | None = None  # if they also follow one another, the value that they begin with
+    # If `values` is bytes and the bounds count bytes: the dtype and shape of one value.
+    item: tuple[DType, Shape] | None = None
+    as_array: ArrayLayout | None = None  # the same rows, if they are equally long and far apart
+    pad: Array | None = None  # the default pad_value
+
+    @classmethod
+    def fixed(cls, values: "Layout", rows: int, shape: Shape, first: int = 0) -> "Layout":
+        """Rows of this shape, made of consecutive values, after `first` rows are skipped."""
+        if not shape:
+            return values
+        inner = cls.fixed(values, (first + rows) * shape[0], shape[1:])
+        return cls(rows, None, inner, rows * shape[0], shape[0], first * shape[0])
+
+
+class NullableLayout(NamedTuple):
+    rows: int
+    values: "Layout"
+    valid: BitLayout | None = None  # None if no row is null
+    first_null: int = 0  # the file's first row with a null here, for messages
+
+
+class DictionaryLayout(NamedTuple):
+    """Row i is values[codes[i]]."""
+
+    rows: int
+    codes: ArrayLayout
+    values: "Layout"
+
+
+class LibraryLayout(NamedTuple):
+    """An array that is read through its own library, which is slow."""
+
+    dtype: DType
+    shape: Shape
+    # Given a stream of the file, yields an object that takes a slice or ascending row numbers.
+    open: Callable[[IO[bytes]], AbstractContextManager[Any]]
+    source: Any = None
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0]
+
+
+Layout = (
+    ArrayLayout
+    | BitLayout
+    | StringLayout
+    | ListLayout
+    | NullableLayout
+    | DictionaryLayout
+    | LibraryLayout
+)

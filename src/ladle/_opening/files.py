@@ -1,0 +1,47 @@
+"""Opens a path as the DataFile that formats read."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ladle._errors import DataError
+from ladle._formats import raw
+from ladle._formats.format import HEAD_BYTES, Contents, DataFile, Derive, OpenOptions
+from ladle._opening.listing import FileSystem, has_sidecar
+from ladle._storage import cache
+from ladle._storage.derived import open_derived
+from ladle._storage.local import LocalFile
+from ladle._storage.remote.store import RemoteFile
+from ladle._storage.unpack import CachedArray
+
+
+@contextlib.contextmanager
+def open_data_file(system: FileSystem, path: str, options: OpenOptions) -> Iterator[DataFile]:
+    with system.open(path) as (file, stream):
+        sidecar = None
+        if has_sidecar(system, path):
+            with system.open(path + raw.SIDECAR) as (_, text):
+                sidecar, offset = raw.parse_sidecar(text, path + raw.SIDECAR)
+            options = options if options.offset is not None else options._replace(offset=offset)
+        head, opener = stream.read(HEAD_BYTES), _Opener(system, file)
+        yield DataFile(path, file.size, stream, head, options, sidecar, file, opener)
+
+
+class _Opener(NamedTuple):
+    system: FileSystem
+    file: LocalFile | RemoteFile
+
+    def sibling(self, path: str) -> contextlib.AbstractContextManager[DataFile]:
+        if self.system.size(path) is None:
+            raise DataError(
+                f"{self.file.path} refers to {path}, which is missing. Copy that file there too."
+            )
+        return open_data_file(self.system, path, OpenOptions())
+
+    @contextlib.contextmanager
+    def derived(self, derive: Derive) -> Iterator[Contents]:
+        with open_derived(CachedArray(self.file, None, 0, 0, None, None, derive)) as (
+            entry,
+            stream,
+        ):
+            yield Contents(entry, stream, cache.HEADER_BYTES, entry.nbytes)

@@ -1,0 +1,181 @@
+"""Objects as sources: NumPy, PyTorch, pandas, Arrow, h5py and Zarr."""
+
+import contextlib
+import functools
+import mmap
+import os
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from ladle._arrays import Array
+from ladle._columns.strided import RowFormat
+from ladle._dtypes import tensor_as_array
+from ladle._errors import DataError, needs_extra
+from ladle._formats import NUMPY_SUFFIXES, hdf5, raw
+from ladle._formats.format import DEFAULT_FIELD, Members, OpenOptions, Unsupported
+from ladle._formats.layouts import ArrayLayout, Layout, LibraryLayout
+from ladle._opening.segments import IN_MEMORY, Segment
+from ladle._opening.shards import Shard, shard_of
+from ladle._platform import mapped_inode
+from ladle._storage.local import LocalFile
+
+_OBJECT = np.dtype(object)
+
+
+def _packages(value: Any) -> set[str]:
+    return {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+
+
+def is_object(value: Any) -> bool:
+    """Whether it holds rows itself. Iterating over it would not give paths or shards."""
+    if isinstance(value, np.ndarray):
+        return True
+    if isinstance(value, str | Sequence):
+        return False
+    return not is_series_of_paths(value) and (
+        hasattr(value, "shape") or bool(_packages(value) & {"pyarrow", "h5py", "zarr"})
+    )
+
+
+def is_series_of_paths(value: Any) -> bool:
+    if "pandas" not in _packages(value) or getattr(value, "ndim", 0) != 1 or not len(value):
+        return False
+    if not isinstance(first := next(iter(value)), str):
+        return isinstance(first, os.PathLike)
+    is_data = first.lower().endswith(NUMPY_SUFFIXES + raw.SUFFIXES)
+    return (
+        is_data or os.path.exists(first + raw.SIDECAR) or (os.sep in first and os.path.isdir(first))
+    )
+
+
+def flattened(source: Any) -> Any:
+    """An h5py or Zarr group as a dict of its arrays, by path. Anything else is unchanged."""
+    if not (_packages(source) & {"h5py", "zarr"} and hasattr(source, "create_group")):
+        return source
+    found: dict[str, Any] = {}
+    for key in sorted(source):
+        if isinstance(inner := flattened(source[key]), dict):
+            found |= {f"{key}/{name}": array for name, array in inner.items()}
+        elif getattr(inner, "shape", None):
+            found[key] = inner
+    return found
+
+
+def object_shard(value: Any) -> Shard:
+    packages = _packages(value)
+    if "torch" in packages:
+        value = tensor_as_array(value)
+    if isinstance(value, np.ndarray):
+        return _array_shard(value)
+    members: Members
+    if "pandas" in packages:
+        members = _frame(value) if value.ndim == 2 else _series(None, value)
+    elif packages & {"pyarrow", "polars"}:
+        members = _table(None, value.to_arrow() if hasattr(value, "to_arrow") else value)
+    elif packages & {"h5py", "zarr"} and getattr(value, "shape", None):
+        layout = _h5py_layout(value) if "h5py" in packages else _lazy(value, value.dtype)
+        members = {DEFAULT_FIELD: [layout]}
+    else:
+        advice = "Use np.asarray, or ladle.wrap"
+        if "datasets" in packages:
+            advice = "Open the folder that its save_to_disk writes"
+        raise TypeError(f"ladle.open cannot take rows from this {type(value).__name__}. {advice}.")
+    return shard_of(IN_MEMORY, None, members, OpenOptions())
+
+
+def _array_shard(array: Array) -> Shard:
+    if array.dtype.kind in "OT" and array.ndim and _are_strings(objects := array.astype(object)):
+        return shard_of(IN_MEMORY, None, {None: [_lazy(objects, _OBJECT)]}, OpenOptions())
+    if array.dtype.hasobject or not array.ndim or np.ma.is_masked(array):
+        raise DataError(
+            f"An array passed to ladle.open is {array.dtype} {array.shape}, and has no rows of "
+            "plain values: it is 0-d, masked or made of objects. Convert it, with np.stack, "
+            ".filled() or .astype(str) for example."
+        )
+    row_format = RowFormat(array.dtype, array.shape[1:])
+    storage, offset = _mapped_file(array) or (ArrayLayout.in_memory(array).source, 0)
+    segment = Segment(storage, offset, row_format.nbytes, len(array), row_format)
+    return Shard(IN_MEMORY, {DEFAULT_FIELD: [segment]}, True)
+
+
+def _are_strings(objects: Array) -> bool:
+    kinds = set(map(type, objects.flat)) - {type(None)}
+    return bool(kinds) and any(all(issubclass(k, one) for k in kinds) for one in (str, bytes))
+
+
+def _mapped_file(array: Array) -> tuple[LocalFile, int] | None:
+    """The file and offset of a read-only np.memmap, so that a pickle need not copy it."""
+    root = array.base if isinstance(array.base, np.memmap) else array
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
+        return None
+    if root.mode != "r" or not array.flags.c_contiguous or not array.nbytes:
+        return None
+    path, offset = str(root.filename), root.offset + array.ctypes.data - root.ctypes.data
+    with contextlib.suppress(OSError), open(path, "rb") as stream:
+        status = os.fstat(stream.fileno())
+        # By now the name may belong to another file. Only the system knows which one is mapped.
+        is_same = mapped_inode(array.ctypes.data) == status.st_ino
+        if is_same and offset + array.nbytes <= status.st_size:
+            return LocalFile.of(path, status), offset
+    return None
+
+
+@contextlib.contextmanager
+def _itself(array: Any, stream: IO[bytes]) -> Iterator[Any]:
+    yield array
+
+
+def _lazy(array: Any, dtype: Any) -> LibraryLayout:
+    base = _OBJECT if dtype.kind == "T" else hdf5.plain_dtype(dtype.base)
+    return LibraryLayout(base, (*array.shape, *dtype.shape), functools.partial(_itself, array))
+
+
+def _h5py_layout(dataset: Any) -> Layout:
+    """If its file is open only for reading, it is read from that file, and can be pickled."""
+    file, source = dataset.file, None
+    if file.mode == "r" and file.driver == "sec2" and not file.swmr_mode:
+        with contextlib.suppress(OSError):
+            status = os.stat(path := os.path.abspath(file.filename))
+            if os.path.samestat(status, os.fstat(file.id.get_vfd_handle())):
+                source = LocalFile.of(path, status)
+    if (layout := hdf5.dataset_layout(os.path.abspath(file.filename), dataset, source)) is None:
+        raise Unsupported.member(file.filename, dataset.name, hdf5.UNSUPPORTED)
+    return layout if source else _lazy(hdf5.with_text(dataset), dataset.dtype)
+
+
+def _frame(frame: Any) -> Members:
+    if len(set(map(str, frame.columns))) < frame.shape[1]:
+        raise DataError("A DataFrame passed to ladle.open has two columns of one name. Rename one.")
+    return {k: v for name, one in frame.items() for k, v in _series(str(name), one).items()}
+
+
+def _series(name: str | None, series: Any) -> Members:
+    if isinstance(series.dtype, np.dtype) and not series.dtype.hasobject:
+        return {name: [ArrayLayout.in_memory(series.to_numpy())]}
+    objects = np.array(series.to_numpy(object))
+    objects[np.asarray(series.isna())] = None
+    if _are_strings(objects):
+        return {name: [_lazy(objects, _OBJECT)]}
+    if len(objects) and isinstance(objects[0], np.ndarray):  # pyarrow takes only flat ones
+        with contextlib.suppress(ValueError):
+            if not (stacked := np.stack(list(objects))).dtype.hasobject:
+                return {name: [ArrayLayout.in_memory(stacked)]}
+    with needs_extra("arrow", f"A pandas column of {series.dtype}"):
+        import pyarrow as pa
+    try:
+        return _table(name, pa.array(series, from_pandas=True))
+    except (pa.ArrowException, OverflowError):
+        return {name: Unsupported.member("The DataFrame or Series", name, "made of mixed objects")}
+
+
+def _table(name: str | None, value: Any) -> Members:
+    import pyarrow as pa
+
+    from ladle._formats.arrow_layouts import Memory, members_of
+
+    is_column = isinstance(value, pa.Array | pa.ChunkedArray)
+    table = pa.table({name or DEFAULT_FIELD: value} if is_column else value)
+    batches = table.to_batches() or [pa.RecordBatch.from_pylist([], table.schema)]
+    return members_of("The table passed to ladle.open", batches, Memory())

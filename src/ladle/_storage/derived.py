@@ -1,0 +1,69 @@
+"""Cache entries whose size is known only once they are written, such as a tar's index."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import IO, Any, cast
+
+from ladle._errors import DataError, size_text
+from ladle._platform import locked
+from ladle._storage import cache
+from ladle._storage.unpack import CachedArray, unpack
+
+
+@contextlib.contextmanager
+def open_derived(array: CachedArray) -> Iterator[tuple[CachedArray, IO[bytes]]]:
+    """Yields the array with its size, and its entry, which is written if it is missing."""
+    with cache.explaining_errors(array):
+        folder, key = cache.private_folder(), array.key()
+        path = os.path.join(folder, key + cache.SUFFIX)
+        if (stream := _open_whole(path)) is None:
+            # There are sixteen locks, so that the files of one dataset are scanned side by side.
+            partial = os.path.join(folder, f"{key[0]}{cache.DERIVING}")
+            with locked(f"{partial}.lock"):
+                stream = _open_whole(path) or _write(array, partial, path)
+    with stream:
+        yield array._replace(nbytes=stream.seek(0, os.SEEK_END) - cache.HEADER_BYTES), stream
+
+
+def _open_whole(path: str) -> IO[bytes] | None:
+    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
+        stream = stack.enter_context(open(path, "rb"))
+        size = cache.HEADER_BYTES + int.from_bytes(stream.read(cache.HEADER_BYTES)[-8:], "little")
+        if cache.touch(path, size):
+            stack.pop_all()
+            return stream
+    return None
+
+
+def _write(array: CachedArray, partial: str, path: str) -> IO[bytes]:
+    folder = os.path.dirname(path)
+    try:
+        with cache.new_entry(partial) as out:
+            out.seek(cache.HEADER_BYTES)
+            unpack(array, cast(IO[bytes], limited := _Limited(out, array)), "", lambda _: None)
+            out.seek(0)
+            out.write(cache.entry_header(array._replace(nbytes=limited.size)))
+        stream = open(partial, "rb")  # noqa: SIM115  (before another process can evict it)
+        with cache.locked_usage(folder) as usage:
+            cache.Evictor(folder).make_room(usage, cache.HEADER_BYTES + limited.size, 0)
+            os.replace(partial, path)
+        return stream
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+class _Limited(io.RawIOBase):
+    def __init__(self, out: IO[bytes], array: CachedArray) -> None:
+        self._out, self._path, self._limit, self.size = out, array.path, cache.size_limit(), 0
+
+    def write(self, data: Any) -> int:
+        self.size += (size := self._out.write(data))
+        if cache.HEADER_BYTES + self.size > self._limit:
+            raise DataError(
+                f"{self._path} needs more than the cache's size limit of {size_text(self._limit)}. "
+                "Raise LADLE_CACHE_MAX_GB or, if the file is compressed, decompress it."
+            )
+        return size

@@ -1,0 +1,112 @@
+"""Each format works with the features that know nothing about it."""
+
+import gzip
+import json
+import os
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from making import column, free_port, idx_bytes, numbered, write_arrow, write_megatron, write_tar
+from s3_server import Proxy, environment, s3_server
+
+import ladle
+from ladle._cli import main
+
+
+def hdf5(path, rows, **options):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("data", data=rows, **options)
+
+
+WRITERS = {
+    "a.pt": lambda path, rows: torch.save(torch.from_numpy(rows), path),
+    "transposed.pt": lambda path, rows: torch.save(torch.from_numpy(rows.T.copy()).T, path),
+    "a.h5": hdf5,
+    "gzip.h5": lambda path, rows: hdf5(path, rows, compression="gzip"),
+    "a.arrow": lambda path, rows: write_arrow(path, {"data": list(rows)}, 100),
+    "a.arrows": lambda path, rows: write_arrow(path, {"data": list(rows)}, 100, stream=True),
+    "lz4.feather": lambda path, rows: write_arrow(
+        path, {"data": list(rows)}, 100, compression="lz4"
+    ),
+    "a.idx": lambda path, rows: write_megatron(path, rows, "i4", 4),
+    "a-idx2-ubyte.gz": lambda path, rows: path.write_bytes(gzip.compress(idx_bytes(rows, 12))),
+    "a.tar": lambda path, rows: write_tar(path, {f"{n}.npy": one for n, one in enumerate(rows)}),
+    "a.tgz": lambda path, rows: write_tar(
+        path, {f"{n}.npy": one for n, one in enumerate(rows)}, "w:gz"
+    ),
+}
+ROWS = numbered(400, 500, dtype="i4")
+
+
+@pytest.fixture(params=WRITERS)
+def folder(request, tmp_path):
+    (folder := tmp_path / "rows").mkdir()
+    for number, rows in enumerate(np.split(ROWS, [300])):
+        WRITERS[request.param](folder / f"{number}{request.param}", rows)
+    return folder
+
+
+def opened(source, **options):
+    is_tar = "npy" in ladle.open(source, **options).fields
+    return ladle.open(source, fields={"x": "npy" if is_tar else "data"}, **options)
+
+
+@pytest.mark.parametrize("shuffle", [True, "block"])
+def test_views_ranks_transforms_and_processes(folder, shuffle):
+    ds = pickle.loads(pickle.dumps(opened(folder, mmap=shuffle is True)))
+    assert [file.rows for file in ds.files if file.path.suffix != ".bin"] == [300, 100]
+    assert np.array_equal(ds.select_files(lambda path: path.name[0] == "1")["x"], ROWS[300:])
+    options = {"shuffle": shuffle, "transform": ladle.transforms.Cast("f8"), "world_size": 2}
+    executors = enumerate(["thread", "process"])
+    batches = [
+        b
+        for rank, how in executors
+        for b in ladle.Loader(ds, 50, rank=rank, executor=how, **options)
+    ]
+    assert sorted(column(batches)) == list(range(400))
+    assert np.array_equal(column(batches, "x"), ROWS[column(batches)])
+
+
+def test_a_changed_file_fails_the_pass(folder):
+    loader = ladle.Loader(opened(folder), 100)
+    list(loader)
+    os.utime(min(folder.iterdir()), (0, 0))
+    with pytest.raises(ladle.DataError, match="since the dataset was opened"):
+        list(loader)
+
+
+def test_commands(folder, capsys):
+    assert main(["inspect", str(folder), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["rows"] == 400
+    assert main(["check", str(folder)]) == 0
+    assert "runs from 1 (in " in (said := capsys.readouterr().out)
+    assert "to 200,000 (in " in said
+    assert main(["bench", str(folder), "--seconds", "0.01"]) == 0
+    assert main(["preview", str(folder), "-o", str(folder / "a.png")]) == 0
+
+
+@pytest.fixture(scope="module")
+def server():
+    with s3_server(free_port()) as running:
+        running.put("bucket")
+        yield running
+
+
+def test_urls(folder, server, monkeypatch, capsys):
+    prefix = f"bucket/{folder.parent.name}"
+    for path in folder.iterdir():
+        server.put(f"{prefix}/{path.name}", path.read_bytes())
+    last = max(folder.iterdir())
+    with Proxy(server) as proxy:
+        for name, value in environment(proxy.endpoint).items():
+            monkeypatch.setenv(name, value)
+        ds = ladle.open(f"s3://{prefix}")
+        if last.suffix not in (".tar", ".tgz", ".gz", ".feather"):  # which are read whole
+            assert proxy.downloaded() < ROWS.nbytes / 4
+        assert np.array_equal(ds[next(iter(ds.fields))], ROWS)
+        assert np.array_equal(opened(f"s3://{prefix}/{last.name}")["x"], ROWS[300:])
+        assert main(["check", f"s3://{prefix}"]) == 0
+        assert "to 200,000" in capsys.readouterr().out

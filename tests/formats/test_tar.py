@@ -1,0 +1,170 @@
+import os
+import pickle
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+import webdataset
+from making import assert_same, numbered, run, run_python, unpadded, write_tar
+
+import ladle
+from ladle._storage import cache
+
+
+def link(name, target, kind=tarfile.SYMTYPE):
+    (info := tarfile.TarInfo(name)).type, info.linkname = kind, target
+    return name, info
+
+
+@pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
+def test_a_shard_gives_webdatasets_values(tmp_path, name):
+    with webdataset.TarWriter(path := str(tmp_path / name)) as writer:
+        for row in range(9):
+            sample = {"__key__": f"v1.0/{'long' * 30}é{row}", "cls": row - 1, "txt": "é" * row}
+            sample |= {
+                "json": {"n": row},
+                "seg.png": bytes(range(row)),
+                "npy": numbered(2, 3) + row,
+            }
+            writer.write(sample)
+    theirs = list(webdataset.WebDataset(path, shardshuffle=False))
+    decoded = list(
+        webdataset.WebDataset(path, shardshuffle=False)
+        .select(lambda one: one.pop("seg.png") is not None)
+        .decode()
+    )
+    rows = ladle.open(path)[:]
+    assert rows.keys() == {"__key__", "cls", "txt", "json", "seg.png", "npy"}
+    for field in ("__key__", "cls", "txt"):
+        assert rows[field].tolist() == [one[field] for one in decoded]
+    assert rows["seg.png"].tolist() == [one["seg.png"] for one in theirs]
+    assert rows["json"].tolist() == [one["json"].decode() for one in theirs]
+    assert np.array_equal(rows["npy"], [one["npy"] for one in decoded])
+    assert (rows["cls"].dtype, rows["npy"].dtype) == (np.int64, np.float32)
+
+
+def test_a_folder_archived_by_tar_gives_the_same_rows_as_a_clean_shard(tmp_path):
+    files = {
+        "1.JPG": "a",
+        "2.jpg": "b",
+        "._1.jpg": "x",
+        "README": "x",
+        "2.cls": " 7\n",
+        "1.cls": "5",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    os.link(tmp_path / "2.jpg", tmp_path / "3.jpg")
+    os.symlink("4.cls", tmp_path / "3.cls")
+    (tmp_path / "4.cls").write_text("9")
+    names = [*files, "3.jpg", "3.cls", "4.cls"]
+    for form in ("gnu", "pax", "v7"):
+        run(["tar", "cf", f"{form}.tar", f"--format={form}", *names], cwd=tmp_path)
+        rows = {n: one.tolist() for n, one in ladle.open(tmp_path / f"{form}.tar")[:].items()}
+        assert rows == {
+            "jpg": [b"a", b"b", b"b", None],
+            "cls": [5, 7, 9, 9],
+            "__key__": list("1234"),
+        }
+
+
+def test_concatenated_tars_and_repeated_keys_lose_no_row(tmp_path):
+    one = write_tar(tmp_path / "a.tar", {"0.cls": "1", "1.cls": "2"}).read_bytes()
+    (path := tmp_path / "b.tar").write_bytes(one * 2)
+    assert ladle.open(path)["cls"].tolist() == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("change", [np.asarray, np.asfortranarray, lambda one: one.astype(">f4")])
+@pytest.mark.parametrize("lengths", [(2, 2, 2), (2, 0, 300)])
+def test_arrays_are_served_however_they_were_saved(tmp_path, change, lengths):
+    arrays = [numbered(length, 3) + row for row, length in enumerate(lengths)]
+    members = {}
+    for row, values in enumerate(arrays):
+        members |= {
+            f"{row}.x.npy": change(values) if row else values,
+            f"{row}.y.npy": np.array(row / 2),
+        }
+        members[f"{row}.txt"] = "spaces the rows unevenly" * 90 * row
+    ds = ladle.open(write_tar(tmp_path / "a.tar", members), pad_value=0)
+    assert unpadded(ds, "x.npy") == [one.tolist() for one in arrays]
+    assert ds["y.npy"].tolist() == [0, 0.5, 1]
+    assert (ds.fields["x.npy"].shape[0] is None) == (0 in lengths)
+
+
+def test_a_missing_file_is_a_null(tmp_path):
+    path = write_tar(tmp_path / "a.tar", {"0.cls": "1", "0.npy": np.ones(2), "1.txt": "a"})
+    with pytest.raises(ladle.DataError, match="null in row 1 of field 'cls'"):
+        ladle.open(path)
+    expected = {"cls": [1, -1], "npy": [[1, 1], [np.nan] * 2], "txt": np.array([None, "a"])}
+    assert_same(ladle.open(path, fields=list(expected), pad_value=-1)[:], expected)
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_second_open_does_not_scan_and_a_rewrite_does(tmp_path, monkeypatch, mode):
+    ds = ladle.open(write_tar(path := tmp_path / "a.tar", {"0.txt": "old"}, mode))
+    with monkeypatch.context() as patch:
+        patch.setattr(tarfile, "TarFile", None)
+        assert ladle.open(path)["txt"].tolist() == ["old"]
+    pickled = pickle.dumps(ds)
+    del ds
+    cache.clear()
+    assert pickle.loads(pickled)["txt"].tolist() == ["old"]
+    for entry in cache.entries():
+        os.truncate(entry.path, entry.size - 1)
+    assert ladle.open(path)["txt"].tolist() == ["old"]
+    assert ladle.open(write_tar(path, {"0.txt": "new"}, mode))["txt"].tolist() == ["new"]
+    assert os.listdir(tmp_path) == ["a.tar"]
+
+
+def test_a_gzipped_tar_over_the_caches_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("LADLE_CACHE_MAX_GB", "0.001")
+    with pytest.raises(ladle.DataError, match=r"a\.tgz needs more than the cache's size limit"):
+        ladle.open(write_tar(tmp_path / "a.tgz", {"0.bin": bytes(2**22)}, "w:gz"))
+    assert not cache.entries()
+
+
+@pytest.mark.parametrize(
+    ("members", "cause"),
+    [
+        ([("0.cls", "cat")], "'0.cls': b'cat' is not an integer"),
+        ([("0.npy", np.array([None]))], "never unpickles"),
+        ([("0.npy", np.ones(2)), ("1.npy", np.ones(2, "i4"))], "must agree in dtype"),
+        ([("0.npy", b"\x93NUMPY\1\0\xff\xff")], "0.npy"),
+        ([("0.txt", "a"), ("0.txt", "b")], "0.txt twice"),
+        ([link("0.jpg", "/data/0.jpg")], "link to '/data/0.jpg', which is not in it"),
+        ([(f"img.{n}.jpg", "") for n in range(300)], "limit of 256 suffixes"),
+        ([("0.txt", b"\xff")], "row 0 that is not UTF-8"),
+        ([], "holds no array"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_members_are_refused_by_name(tmp_path, members, cause):
+    with pytest.raises(ladle.DataError, match=rf"a\.tar.*{cause}"):
+        ladle.open(write_tar(tmp_path / "a.tar", members))[:]
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_cut_or_a_damaged_header_never_ends_the_rows_in_silence(tmp_path, mode):
+    path = write_tar(tmp_path / "a.tar", {f"{row}.txt": "text" for row in range(3)}, mode)
+    whole = path.read_bytes()
+    damaged = [whole[:size] for size in (range(0, 3300, 128) if mode == "w" else range(len(whole)))]
+    for data in [*damaged, whole[:1030] + b"flip" + whole[1034:]]:
+        path.write_bytes(data)
+        with pytest.raises(ladle.DataError, match=r"a\.tar"):
+            ladle.open(path)
+
+
+def test_many_shards_open_with_few_descriptors(tmp_path):
+    first = write_tar(tmp_path / "0.tar", {"0.cls": "3", "0.txt": "a"})
+    for number in range(1, 100):
+        shutil.copy(first, tmp_path / f"{number}.tar")
+    code = """
+        import resource, sys, ladle
+        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+        print(sum(ladle.open(sys.argv[1])[:]["cls"].sum() for _ in range(2)))
+    """
+    assert run_python(code, tmp_path).stdout == "600\n"
