@@ -60,6 +60,6 @@ $(VENV)-bench/.ready: benchmarks/requirements.txt pyproject.toml setup.py $(KERN
 	$(@D)/bin/python -m pip install --quiet --requirement $< --editable ".[all]"
 	touch $@
 
-$(VENV)/.fuzz: | $(VENV)/.ladle
+$(VENV)/.fuzz: | $(VENV)/.dev
 	$(INSTALL) atheris
 	touch $@

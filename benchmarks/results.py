@@ -15,11 +15,11 @@ from ladle._native import KERNEL_NAME
 
 # A figure's name in the JSON, its heading, and how it is shown.
 _COLUMNS = {
-    "rows_a_second": ("Thousands of rows a second", lambda value: figure(value / 1e3)),
+    "rows_a_second": ("Thousands of rows per second", lambda value: figure(value / 1e3)),
     "first_batch_seconds": ("Seconds to the first batch", "{:.2f}".format),
     "extra_disk_bytes": ("Extra disk, MB", lambda value: f"{value / 1e6:,.0f}"),
     "peak_private_bytes": ("Peak private memory, MB", lambda value: f"{value / 1e6:,.0f}"),
-    "cpu_seconds_a_row": ("CPU microseconds a row", lambda value: figure(value * 1e6)),
+    "cpu_seconds_a_row": ("CPU microseconds per row", lambda value: figure(value * 1e6)),
     "setting": ("Fastest setting", str),
 }
 

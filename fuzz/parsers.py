@@ -3,6 +3,8 @@
 Any file must either give a DataError, or open and agree with np.load wherever that reads it too.
 """
 
+import contextlib
+import gzip
 import io
 import os
 import sys
@@ -13,12 +15,21 @@ from pathlib import Path
 
 import atheris
 import numpy as np
+import torch
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 with atheris.instrument_imports(include=["ladle"]):
     import ladle
     from ladle._storage import cache
 
-NPY, NPZ, SIDECAR, MANIFEST, HEADER, MEMBER, SAFETENSORS, KINDS = range(8)
+import making
+
+NPY, NPZ, SIDECAR, MANIFEST, HEADER, MEMBER, SAFETENSORS = range(7)
+TORCH, PICKLE, TAR, TAR_MEMBER, IDX, TOKENS, MEGATRON, SAVED, KINDS = range(7, 16)
+SAVED_FILES = {
+    path.name: path.read_bytes() for path in making.ROOT.glob("tests/dataset/golden/v2-saved/*")
+}
 
 
 def npy(array):
@@ -27,9 +38,23 @@ def npy(array):
 
 
 def archive(member, method):
-    with zipfile.ZipFile(stream := io.BytesIO(), "w", method) as out:
-        out.writestr("x.npy", member)
-    return stream.getvalue()
+    return making.write_zip(io.BytesIO(), {"x.npy": member}, method).getvalue()
+
+
+def tar(members):
+    making.write_tar(None, members, fileobj=(stream := io.BytesIO()))
+    return stream.getvalue().rstrip(b"\0") + bytes(1536)
+
+
+def torch_file(is_zip):
+    values = torch.arange(24.0).reshape(4, 6)
+    tensors = {"x": values[:, ::2], "more": (values.T[:4].bfloat16(), torch.nn.Parameter(values))}
+    torch.save(tensors, stream := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
+    return stream
+
+
+with zipfile.ZipFile(torch_file(True)) as saved:
+    TORCH_MEMBERS = {name: saved.read(name) for name in saved.namelist()}
 
 
 def seeds():
@@ -49,10 +74,25 @@ def seeds():
     yield SIDECAR, b'{"shape": [4, 6], "dtype": "<i8", "order": "F", "offset": 0}'
     fields = b'"fields": [{"name": "x", "file": "a.npy"}]'
     yield MANIFEST, b'{"format": "ladle dataset", "version": 1, "rows": 4, %s}' % fields
+    yield SAVED, SAVED_FILES["ladle.json"]
+    yield from ((TORCH, torch_file(is_zip).getvalue()) for is_zip in (True, False))
+    yield PICKLE, TORCH_MEMBERS["archive/data.pkl"]
+    shard = tar({"a.cls": "1", "a.npy": values, "b.txt": "text", f"{'long' * 30}.npy": values})
+    yield from ((TAR, shard), (TAR, gzip.compress(shard)), (TAR_MEMBER, npy(values)))
+    yield from ((IDX, pack(making.idx_bytes(values, 8)[:40])) for pack in (bytes, gzip.compress))
+    yield IDX, making.idx_bytes(values.astype("f4"), 13)
+    yield TOKENS, making.llmc_bytes(np.arange(9, dtype="<u2"))
+    yield TOKENS, b"\x80\x04\x95a,b\n1,2\nRIFF"
+    yield MEGATRON, making.write_megatron(Path(scratch, "a.idx"), [[1] * 5, [2] * 7]).read_bytes()
 
 
 def files_for(kind, data):
-    """HEADER and MEMBER mend the lengths and checksums that mutation would seldom get right."""
+    """Some kinds mend the lengths and checksums that mutation would seldom get right."""
+    if kind == PICKLE:
+        members = TORCH_MEMBERS | {"archive/data.pkl": data}
+        return {"a.pt": making.write_zip(io.BytesIO(), members).getvalue()}
+    if kind == TAR_MEMBER:
+        return {"a.tar": tar({"a.npy": data, "a.cls": data[:3], "b.npy": data[: len(data) | 7]})}
     if kind == HEADER:
         return {
             "a.npy": b"\x93NUMPY\1\0" + len(data).to_bytes(2, "little") + data + bytes(range(192))
@@ -64,6 +104,12 @@ def files_for(kind, data):
         MEMBER: {"a.npz": archive(data, zipfile.ZIP_DEFLATED)},
         SIDECAR: {"a.bin": bytes(192), "a.bin.conf": data},
         MANIFEST: {"a.npy": npy(np.arange(4)), "ladle.json": data},
+        SAVED: SAVED_FILES | {"ladle.json": data},
+        TORCH: {"a.pt": data},
+        TAR: {"a.tar": data},
+        IDX: {"a-idx3-ubyte": data},
+        TOKENS: {"a.bin": data},
+        MEGATRON: {"a.bin": bytes(24), "a.idx": data},
     }[kind]
 
 
@@ -90,15 +136,23 @@ def assert_agree(ours, theirs):
 def one_input(data):
     if not data:
         return
-    files = files_for(data[0] % KINDS, data[1:])
+    files = files_for(kind := data[0] % KINDS, data[1:])
+    options = {"pad_value": 0} if kind in (TAR, TAR_MEMBER, MEGATRON) and data[0] > 100 else {}
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         for name, contents in files.items():
             Path(folder, name).write_bytes(contents)
         try:
-            ds = ladle.open(folder, row_per_file=data[0] > 200)
+            ds = ladle.open(folder, row_per_file=data[0] > 200, **options)
         except ladle.DataError:
             return
-        rows = ds[:50]
+        except ValueError as error:
+            if "pad" in str(error):  # the file has no use for the pad value
+                return
+            raise
+        rows = {}
+        with contextlib.suppress(ladle.DataError):  # offsets and text are checked as they are read
+            rows = ds[:50]
+        assert rows or kind in (SAVED, TAR, TAR_MEMBER)
         if len(files) == 1 and data[0] <= 200:
             for name, values in numpy_fields(Path(folder, *files)).items():
                 if name in rows and values.nbytes:
@@ -110,6 +164,7 @@ def one_input(data):
 
 if __name__ == "__main__":
     warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", "(?s).*It is left out")
     scratch = tempfile.mkdtemp(prefix="ladle-fuzz-")
     os.environ |= {"LADLE_CACHE_DIR": scratch, "LADLE_CACHE_MAX_GB": "0.1"}
     corpus = tempfile.mkdtemp(dir=scratch)

@@ -30,7 +30,8 @@ def test_a_pages_code_runs_without_warnings(page, tmp_path, monkeypatch):
 def test_a_pages_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
-        headings = [line.lower().replace(" ", "-") for line in re.findall(r"^#+ (.*)", text, re.M)]
+        titles = re.findall(r"^#+ (.*)", text.lower(), re.M)
+        headings = [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in titles]  # as GitHub
         assert not anchor or anchor in headings, (path, anchor)
 
 

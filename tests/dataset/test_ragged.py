@@ -176,13 +176,11 @@ def test_what_makes_no_sense_for_variable_length_rows_is_refused(tmp_path):
             ladle.open(folder, row_per_file=True, pad_value=pad)
     with pytest.raises(ValueError, match="row_per_file=True or offsets="):
         ladle.open(folder, pad_value=0)
-    with pytest.raises(ValueError, match="pass a pad_value"):
+    with pytest.raises(ValueError, match="pass pad_value="):
         ladle.open(np.arange(3), offsets=np.array([0, 3]))
     ds = ladle.open(folder, row_per_file=True, pad_value=0)
     with pytest.raises(ladle.DataError, match="padded with 1"):
         ladle.concat([ds, ladle.open(folder, row_per_file=True, pad_value=1)])
-    with pytest.raises(ValueError, match="offsets="):
-        ds.save(tmp_path / "saved")
     with pytest.raises(ValueError, match="cannot form windows"):
         ds.windows(2)
 

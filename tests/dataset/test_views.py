@@ -49,7 +49,7 @@ def test_indexing_is_as_in_numpy(key):
         ([0.5], TypeError),
         ((0, 1), TypeError),
         ([[0]], TypeError),
-        ("data", TypeError),
+        ("label", KeyError),
     ],
 )
 def test_a_bad_index_is_refused(key, error):

@@ -125,7 +125,7 @@ HEADER = "{{'descr': {}, 'fortran_order': False, 'shape': {}}}"
         (GOOD + GOOD[:-1], "cut short"),
         (GOOD + npy_bytes(np.zeros(3)), "an earlier array in it"),
         (GOOD[:6] + b"\4\0" + GOOD[8:], "version 4.0"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "no such header"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (npy_bytes(np.float32(1)), "0-d"),
         (npy_bytes(np.zeros((0, 3))), "no rows"),
         (npy_bytes(np.array([{}, 1], object)), "never unpickles.*allow_pickle"),

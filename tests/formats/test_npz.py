@@ -171,3 +171,12 @@ def test_outsize_archives_are_refused_under_a_memory_cap(tmp_path):
     assert "over the limit of 50,000 members" in many
     assert "16 MiB" in huge
     assert "cannot unpack to 1.0 TB" in bomb
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "u1"}])
+def test_a_zip_that_spans_several_disks_is_refused(tmp_path, options):
+    whole = write_zip(tmp_path / "a.zip", {"x.npy": npy_bytes(np.ones(3))}).read_bytes()
+    locator = b"PK\6\7" + (1).to_bytes(4, "little") + bytes(8) + (2).to_bytes(4, "little")
+    (tmp_path / "a.zip").write_bytes(whole[:-22] + locator + whole[-22:])
+    with pytest.raises(ladle.DataError, match=r"a\.zip .*multiple disks"):
+        ladle.open(tmp_path / "a.zip", **options)

@@ -17,12 +17,17 @@ def link(name, target, kind=tarfile.SYMTYPE):
     return name, info
 
 
-@pytest.mark.filterwarnings(
-    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
-)
+def read_by_webdataset(path):
+    """It leaves the files that it opens open, so it is given one that this function closes."""
+    with open(path, "rb") as stream:
+        files = webdataset.tariterators.tar_file_expander([{"url": path, "stream": stream}])
+        return list(webdataset.tariterators.group_by_keys(files))
+
+
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
 def test_a_shard_gives_webdatasets_values(tmp_path, name):
-    with webdataset.TarWriter(path := str(tmp_path / name)) as writer:
+    path = str(tmp_path / name)
+    with open(path, "wb") as out, webdataset.TarWriter(out, compress=".gz" in name) as writer:
         for row in range(9):
             sample = {"__key__": f"v1.0/{'long' * 30}é{row}", "cls": row - 1, "txt": "é" * row}
             sample |= {
@@ -31,12 +36,8 @@ def test_a_shard_gives_webdatasets_values(tmp_path, name):
                 "npy": numbered(2, 3) + row,
             }
             writer.write(sample)
-    theirs = list(webdataset.WebDataset(path, shardshuffle=False))
-    decoded = list(
-        webdataset.WebDataset(path, shardshuffle=False)
-        .select(lambda one: one.pop("seg.png") is not None)
-        .decode()
-    )
+    theirs, decode = read_by_webdataset(path), webdataset.autodecode.Decoder([])
+    decoded = [decode(one) for one in theirs]
     rows = ladle.open(path)[:]
     assert rows.keys() == {"__key__", "cls", "txt", "json", "seg.png", "npy"}
     for field in ("__key__", "cls", "txt"):

@@ -163,7 +163,7 @@ def test_fused_ops_match_the_fallback_for_any_crop(sides, in_type, change, moves
         )
     assert outputs[0].tobytes() == outputs[1].tobytes()
     for wrong in (ops._replace(width=width + 1), ops._replace(geometry=np.zeros(3, int))):
-        with pytest.raises(ValueError, match="does not fit"):
+        with pytest.raises(ValueError, match="do not fit their column"):
             _kernel.gather(
                 in_memory(_kernel, misaligned), np.arange(5), [(*column, outputs[0], wrong)], True
             )

@@ -3,8 +3,8 @@
 import pickle
 import random
 
+import dask.array
 import h5py
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -104,7 +104,7 @@ def test_arrow_tables_and_arrays_are_sources():
 
 def test_other_arrays_are_refused_not_iterated_over():
     with pytest.raises(TypeError, match=r"np\.asarray"):
-        ladle.open(jnp.ones((4, 3)))
+        ladle.open(dask.array.ones((4, 3)))
 
 
 def test_datasets_join_by_row(tmp_path):

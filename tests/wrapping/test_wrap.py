@@ -170,8 +170,8 @@ def test_views_concat_and_save_work_and_freezing_warns(tmp_path):
     assert_same(ladle.open(tmp_path / "both")[:], {"data": np.concatenate([ROWS[10:], ROWS])})
     with pytest.warns(UserWarning, match="freezes one draw"):
         ladle.wrap(Made(draws)).save(tmp_path / "frozen")
-    with pytest.raises(ValueError, match="no fixed size"):
-        ladle.wrap(["text"]).save(tmp_path / "text")
+    ladle.wrap(["text"]).save(tmp_path / "text")
+    assert ladle.open(tmp_path / "text")["data"].tolist() == ["text"]
 
 
 def test_replaying_a_random_dataset_warns_even_unshuffled():

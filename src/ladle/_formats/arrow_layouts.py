@@ -115,8 +115,10 @@ def _varies_inside(parts: list[Any]) -> bool:
     return False
 
 
-def _layouts(name: str, array: Any, memory: Memory, row_of: _RowOf) -> _Found:
-    """One layout, or one for each child of a struct."""
+def _layouts(
+    name: str, array: Any, memory: Memory, row_of: _RowOf, parent_mask: Array | None = None
+) -> _Found:
+    """One layout, or one for each child of a struct. A mask is False for null rows."""
     shape = None
     if isinstance(array, pa.ExtensionArray):
         is_tensor = isinstance(array.type, pa.FixedShapeTensorType)
@@ -125,7 +127,7 @@ def _layouts(name: str, array: Any, memory: Memory, row_of: _RowOf) -> _Found:
             return
         shape, array = tuple(array.type.shape) if is_tensor else None, array.storage
         if shape is None:
-            yield from _layouts(name, array, memory, row_of)
+            yield from _layouts(name, array, memory, row_of, parent_mask)
             return
     rows, valid, mask = len(array), None, None
     if array.null_count and (bits := array.buffers()[0]) is not None:
@@ -133,6 +135,8 @@ def _layouts(name: str, array: Any, memory: Memory, row_of: _RowOf) -> _Found:
         flags = np.unpackbits(memory.read(valid.data), bitorder="little").view(bool)
         mask = flags[valid.first_bit :][:rows]
     first_null = 0 if mask is None else row_of(int(mask.argmin()))
+    if parent_mask is not None:
+        mask = parent_mask if mask is None else mask & parent_mask
     for field, layout in _values(name, array, memory, row_of, mask, shape):
         if not isinstance(layout, str):
             layout = NullableLayout(rows, layout, valid, first_null)
@@ -152,7 +156,7 @@ def _values(
     kind, rows = array.type, len(array)
     if isinstance(kind, pa.StructType):
         for number, child in enumerate(kind):
-            yield from _layouts(f"{name}/{child.name}", array.field(number), memory, row_of)
+            yield from _layouts(f"{name}/{child.name}", array.field(number), memory, row_of, mask)
     elif isinstance(kind, pa.FixedSizeListType):
         size, first = kind.list_size, array.offset
         if len(values := array.values) < (first + rows) * size:

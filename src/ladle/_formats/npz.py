@@ -17,7 +17,7 @@ def sniff(file: DataFile) -> bool:
     # Raw values can begin with zip's four bytes by chance.
     return file.path.lower().endswith(SUFFIXES) or (
         file.head.startswith(zips.MAGICS)
-        and (not file.may_be_raw or zipfile.is_zipfile(file.stream))
+        and (not file.may_be_raw or zips.has_directory(file.stream))
     )
 
 

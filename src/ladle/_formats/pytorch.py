@@ -50,7 +50,7 @@ def sniff(file: DataFile) -> bool:
         return False
     if f"/{_PICKLE}".encode() in file.head:
         return True
-    if not zipfile.is_zipfile(file.stream):
+    if not zips.has_directory(file.stream):
         return file.claims(SUFFIXES)
     with zips.open_archive(file.stream, file.path) as archive:
         return _pickle_name(archive) is not None

@@ -17,6 +17,13 @@ _MAX_DIRECTORY_BYTES = 2**24
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
+def has_directory(stream: IO[bytes]) -> bool:
+    try:
+        return zipfile.is_zipfile(stream)
+    except zipfile.BadZipFile:  # it has one, which open_archive will report
+        return True
+
+
 def data_offset(info: zipfile.ZipInfo, stream: IO[bytes], size: int) -> int:
     # The local header's extra field often differs in length from the directory's.
     stream.seek(info.header_offset)

@@ -59,6 +59,12 @@ class _Limited(io.RawIOBase):
     def __init__(self, out: IO[bytes], array: CachedArray) -> None:
         self._out, self._path, self._limit, self.size = out, array.path, cache.size_limit(), 0
 
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self.size
+
     def write(self, data: Any) -> int:
         self.size += (size := self._out.write(data))
         if cache.HEADER_BYTES + self.size > self._limit:
