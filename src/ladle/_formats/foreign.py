@@ -92,7 +92,7 @@ def _is_pickle(file: DataFile) -> bool:
     """Only lists the opcodes. Raw values seldom start with several valid ones."""
     count = 0
     if re.match(rb"\x80[\x02-\x05]", file.head):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, DeprecationWarning):
             for _ in pickletools.genops(io.BytesIO(file.head)):
                 count += 1
     # joblib puts an array's bytes in the middle of its pickle, where the listing stops.

@@ -64,7 +64,8 @@ def describe(file: DataFile) -> Members:
             if name in members or len(members) >= MAX_MEMBERS:
                 raise ValueError(f"it has {name!r} twice, or over {MAX_MEMBERS:,} members")
             members[name] = _member(file, name, value, storages)
-    except (*PARSE_ERRORS, AttributeError, zipfile.BadZipFile) as error:
+    # pickletools warns of a bad escape, and the user's filters may turn that into an error.
+    except (*PARSE_ERRORS, AttributeError, zipfile.BadZipFile, DeprecationWarning) as error:
         raise damaged(file.path, "torch.save", error) from None
     return members
 
