@@ -138,13 +138,11 @@ def _over_datasets(workload: Workload, folder: Path, workers: int) -> Epoch:
     import datasets
 
     dtype, shape = workload.fields["data"]
-    parts = [datasets.table.MemoryMappedTable.from_file(str(p)) for p in sorted(folder.iterdir())]
-    features = None
+    streams = [pa.ipc.open_stream(pa.memory_map(str(path))) for path in sorted(folder.iterdir())]
+    values = pa.chunked_array(batch["data"] for stream in streams for batch in stream)
     if len(shape) > 1:  # its fastest type for such rows
-        features = datasets.Features(data=datasets.Array3D(shape, dtype))
-    whole = datasets.Dataset(
-        datasets.table.concat_tables(parts), datasets.DatasetInfo(features=features)
-    )
+        values = datasets.Array3D(shape, dtype)().wrap_array(values)
+    whole = datasets.Dataset(pa.table({"data": values}), fingerprint="rows")
     return data_loader(
         whole.with_format("torch", dtype=getattr(torch, dtype)), workload.batch_size, workers
     )
