@@ -22,7 +22,7 @@ from benchmarks.report import Targets, table
 from benchmarks.rows import read_ahead
 from benchmarks.scale import in_fresh_process, median_seconds
 from benchmarks.workloads import IMAGES, TABULAR, Workload
-from ladle._loader.block_prefetch import PrefetchPlan
+from ladle._loader.prefetch_plan import PrefetchPlan
 from ladle._native import tuning
 from ladle._storage.local import LocalReader
 

@@ -1,8 +1,11 @@
 """moto's S3 server on loopback, behind a proxy that keeps a log and injects faults."""
 
 import contextlib
+import hashlib
+import hmac
 import http.client
 import os
+import re
 import socket
 import struct
 import subprocess
@@ -79,6 +82,25 @@ def running(command, port):
             process.kill()
 
 
+def is_signed_correctly(method, target, headers):
+    """Signature Version 4, from its specification. Any key id has the one secret."""
+    pattern = r"AWS4-HMAC-SHA256 Credential=[^/]+/(\S+), SignedHeaders=(\S+), Signature=(\w+)"
+    scope, names, signature = re.fullmatch(pattern, headers["Authorization"]).groups()
+    path, _, query = target.partition("?")
+    parameters = sorted(one.partition("=")[::2] for one in query.split("&") if one)
+    lines = [method, path, "&".join(map("=".join, parameters))]
+    lines += [f"{name}:{headers[name]}" for name in names.split(";")]
+    request = "\n".join([*lines, "", names, headers["X-Amz-Content-SHA256"]])
+    digest, key = hashlib.sha256(request.encode()).hexdigest(), f"AWS4{SECRET}".encode()
+    for part in [
+        *scope.split("/"),
+        f"AWS4-HMAC-SHA256\n{headers['X-Amz-Date']}\n{scope}\n{digest}",
+    ]:
+        key = hmac.digest(key, part.encode(), "sha256")
+    must_be_signed = {name.lower() for name in headers if name.lower().startswith("x-amz-")}
+    return key.hex() == signature and must_be_signed | {"host"} <= set(names.split(";"))
+
+
 def _answers(server):
     with contextlib.suppress(ConnectionError):
         return server.ask("GET", "/")
@@ -92,9 +114,13 @@ class Request(NamedTuple):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault` is called with each request. It may wait, and may name a fault or an HTTP status."""
+    """Checks S3's signatures, which moto does not.
 
-    request_queue_size = 128
+    `fault` is called with each request. It may wait, and may return the name of a fault, an HTTP
+    status, or a status with headers.
+    """
+
+    request_queue_size = 256
 
     def __init__(self, behind):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -130,9 +156,12 @@ class _Handler(BaseHTTPRequestHandler):
             request := Request(self.command, self.path, span, dict(self.headers))
         )
         fault = self.server.fault(request)
-        if isinstance(fault, int):  # as real servers do, it quotes the request
+        if self.headers.get("Authorization", "").startswith("AWS4"):
+            fault = fault if is_signed_correctly(self.command, self.path, self.headers) else 403
+        if isinstance(fault, int | tuple):  # as real servers do, it quotes the request
+            status, more = fault if isinstance(fault, tuple) else (fault, {})
             body = f"<Error><Code>Refused</Code><Message>{self.headers}</Message></Error>"
-            return self._send(fault, {"Content-Length": len(body)}, body.encode())
+            return self._send(status, {"Content-Length": len(body), **more}, body.encode())
         if fault == "shifted":
             headers["Range"] = f"bytes={first + 1}-{last + 1}"
         if fault == "whole":

@@ -149,6 +149,21 @@ def runs_of(rows: RowMap, view: Runs) -> Runs:
     return _concat_runs(found or [view], [0] * max(len(found), 1))
 
 
+def starts_in_view(starts: Index, rows: RowMap) -> Index:
+    """Where the view passes from one part of its source to another. `starts` divides the source."""
+    if isinstance(rows, Runs):
+        firsts, lengths = rows.cut(starts)
+        return np.append(
+            starts_of(lengths)[:-1][np.diff(locate(starts, firsts), prepend=-1) != 0], len(rows)
+        )
+    found, before = [], -1
+    for index in aranges(len(rows)):
+        parts = locate(starts, rows(index))
+        found.append(index[np.diff(parts, prepend=before) != 0])
+        before = parts[-1]
+    return np.concatenate([*found, [len(rows)]])
+
+
 def _concat_runs(runs: Sequence[Runs], shifts: Sequence[int]) -> Runs:
     return Runs(
         np.concatenate([one.firsts + shift for one, shift in zip(runs, shifts, strict=True)]),

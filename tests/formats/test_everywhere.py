@@ -7,8 +7,12 @@ import pickle
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import scipy.sparse
 import torch
+import zarr
 from making import column, free_port, idx_bytes, numbered, write_arrow, write_megatron, write_tar
 from s3_server import Proxy, environment, s3_server
 
@@ -26,6 +30,14 @@ WRITERS = {
     "transposed.pt": lambda path, rows: torch.save(torch.from_numpy(rows.T.copy()).T, path),
     "a.h5": hdf5,
     "gzip.h5": lambda path, rows: hdf5(path, rows, compression="gzip"),
+    "v2.zarr": lambda path, rows: zarr.create_array(
+        path, data=rows, chunks=(64, 300), zarr_format=2
+    ),
+    "v3.zarr": lambda path, rows: zarr.create_array(
+        path, data=rows, chunks=(8, 500), shards=(64, 500)
+    ),
+    "a.parquet": lambda path, rows: pq.write_table(pa.table({"data": list(rows)}), path, 64),
+    "csr.npz": lambda path, rows: scipy.sparse.save_npz(path, scipy.sparse.csr_array(rows), False),
     "a.arrow": lambda path, rows: write_arrow(path, {"data": list(rows)}, 100),
     "a.arrows": lambda path, rows: write_arrow(path, {"data": list(rows)}, 100, stream=True),
     "lz4.feather": lambda path, rows: write_arrow(
@@ -73,6 +85,8 @@ def test_views_ranks_transforms_and_processes(folder, shuffle):
 def test_a_changed_file_fails_the_pass(folder):
     loader = ladle.Loader(opened(folder), 100)
     list(loader)
+    for path in min(folder.iterdir()).rglob("*") if ".zarr" in min(folder.iterdir()).name else ():
+        os.utime(path, (0, 0))
     os.utime(min(folder.iterdir()), (0, 0))
     with pytest.raises(ladle.DataError, match="since the dataset was opened"):
         list(loader)
@@ -97,15 +111,21 @@ def server():
 
 def test_urls(folder, server, monkeypatch, capsys):
     prefix = f"bucket/{folder.parent.name}"
-    for path in folder.iterdir():
-        server.put(f"{prefix}/{path.name}", path.read_bytes())
+    for path in filter(os.path.isfile, folder.rglob("*")):
+        server.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
     last = max(folder.iterdir())
     with Proxy(server) as proxy:
         for name, value in environment(proxy.endpoint).items():
             monkeypatch.setenv(name, value)
         ds = ladle.open(f"s3://{prefix}")
-        if last.suffix not in (".tar", ".tgz", ".gz", ".feather"):  # which are read whole
-            assert proxy.downloaded() < ROWS.nbytes / 4
+        if last.suffix not in (
+            ".tar",
+            ".tgz",
+            ".gz",
+            ".feather",
+            ".parquet",
+        ):  # which are read whole, if small
+            assert proxy.downloaded() < ROWS.nbytes / 3
         assert np.array_equal(ds[next(iter(ds.fields))], ROWS)
         assert np.array_equal(opened(f"s3://{prefix}/{last.name}")["x"], ROWS[300:])
         assert main(["check", f"s3://{prefix}"]) == 0

@@ -8,8 +8,6 @@ import wave
 
 import h5py
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 from making import assert_same, llmc_bytes, npy_bytes, write_arrow, write_tar
@@ -35,7 +33,6 @@ FOREIGN = {
     "a pickle": pickle.dumps({"x": np.arange(300)}),
     "a CSV file": b"price,rooms\r\n1.5,2\r\n2.5,3\r\n1,1\r\n",
     "a Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 99\n",
-    "a Parquet file": written(lambda out: pq.write_table(pa.table({"x": [1]}), out)),
     "an image": written(lambda out: Image.new("L", (4, 4)).save(out, "JPEG")),
     "compressed by xz": lzma.compress(b"data"),
     "gzipped, but neither": gzip.compress(npy_bytes(np.arange(300))),
@@ -65,10 +62,6 @@ def test_a_git_lfs_pointer_is_named_whatever_its_suffix(tmp_path, name):
 def test_a_folder_of_what_ladle_cannot_read_is_refused_by_name(tmp_path):
     (tmp_path / "a.csv").write_text("one column\n1\n")
     with pytest.raises(ladle.DataError, match="is a CSV file"):
-        ladle.open(tmp_path)
-    (tmp_path / "zarr.json").write_text("{}")
-    (tmp_path / "a.csv").unlink()
-    with pytest.raises(ladle.DataError, match="is a Zarr store"):
         ladle.open(tmp_path)
 
 

@@ -1,7 +1,8 @@
 """The Column protocol, and the state that the columns of one read share."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -14,10 +15,14 @@ from ladle._storage.files import FileSet
 from ladle._storage.reader import Ranges, Reader
 
 if TYPE_CHECKING:
+    from ladle._columns.chunked import ChunkedColumn
     from ladle._columns.concat import Concatenator
 
 T = TypeVar("T")
-ByteRanges = Iterable[tuple[FileSet, Ranges]]
+# For a chunked column, the offsets and sizes count its rows.
+ByteRanges = Iterable[tuple["FileSet | ChunkedColumn", Ranges]]
+
+_read_numbers = itertools.count()
 
 
 class Boundaries(NamedTuple):
@@ -44,6 +49,30 @@ def file_count(*boundaries: Boundaries) -> int:
     return len(set().union(*(one.paths for one in boundaries)) - {""})
 
 
+class Chunking(NamedTuple):
+    """Which rows are decoded together."""
+
+    starts: Index | None  # None if a view has scattered them
+    row_bytes: int  # once decoded
+
+
+class Readers(NamedTuple):
+    """Gives the Reader of each FileSet, along with whatever else a pass has prepared."""
+
+    held: Mapping[object, Any] = {}  # a Reader by its FileSet, and DecodedRows by their column
+    reads_ahead: bool = True  # False if the pass has prefetched the rows
+    unpacks: bool = False  # whether compressed chunks are read from the cache
+
+    def __call__(self, files: FileSet) -> Reader:
+        reader: Reader | None = self.held.get(files)
+        return reader or (
+            files.reader() if self.reads_ahead else files.reader().without_read_ahead()
+        )
+
+
+PLAIN_READERS = Readers()
+
+
 class Source(Protocol):
     def check_unchanged(self, also: PathFilter | None) -> None: ...
 
@@ -52,7 +81,7 @@ class Traits(NamedTuple):
     is_slow: bool = False  # a row takes computation, not just a copy
     is_wrapped: bool = False  # reading runs the user's code, which may use the global generators
     is_random: bool = False  # and has been seen to use them
-    sources: tuple[Source, ...] = ()  # the file sets and wrapped datasets that it reads
+    sources: tuple[Source, ...] = ()  # its file sets, chunked columns and wrapped datasets
 
     @classmethod
     def union(cls, columns: Iterable["Column"]) -> "Traits":
@@ -82,6 +111,10 @@ class Column(Protocol):
         """The bytes that reading these rows needs, for prefetching."""
         return ()
 
+    def chunking(self) -> Chunking | None:
+        """None if it has no compressed chunks."""
+        return None
+
     def boundaries(self) -> list[Boundaries]:
         """Which file holds each row. For columns derived from others, their ColumnSet says."""
         return []
@@ -99,9 +132,10 @@ class ReadContext:
         index: Index,
         seeds: Index | None = None,
         allocate: Allocate = np.empty,
-        reader_of: Callable[[FileSet], Reader] = FileSet.reader,
+        readers: Readers = PLAIN_READERS,
     ) -> None:
-        self.index, self.seeds, self.allocate, self.reader_of = index, seeds, allocate, reader_of
+        self.index, self.seeds, self.allocate, self.readers = index, seeds, allocate, readers
+        self.number = next(_read_numbers)
         self._shared: dict[Hashable, Any] = {}
         self._requests: dict[tuple[Any, Any, ReadContext], list[Any]] = {}
         self._callbacks: list[Callable[[], object]] = []
@@ -151,10 +185,8 @@ class ReadContext:
             self._callbacks.clear()
 
 
-def read_now(
-    column: Column, index: Index, reader_of: Callable[[FileSet], Reader] = FileSet.reader
-) -> Array:
+def read_now(column: Column, index: Index, readers: Readers = PLAIN_READERS) -> Array:
     """A separate read, for values that are needed at once."""
-    values = column.read(context := ReadContext(index, reader_of=reader_of))
+    values = column.read(context := ReadContext(index, readers=readers))
     context.finish()
     return values

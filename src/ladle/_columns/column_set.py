@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from ladle._arrays import Batch, PathFilter
-from ladle._columns.column import Boundaries, Column, ReadContext, Traits
+from ladle._columns.chunked import chunked_columns
+from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits
 from ladle._columns.fields import Classes
 from ladle._columns.fused_ops import FusedOps, apply_all_ops
 from ladle._rowmaps import Runs
 from ladle._storage.files import FileSet
-from ladle._storage.reader import Ranges, Reader
 
 
 class ColumnSet:
@@ -48,18 +48,20 @@ class ColumnSet:
         context.finish()
         return apply_all_ops(batch, unfused, context.allocate)
 
-    def byte_ranges(self, rows: Runs) -> list[tuple[Reader, Ranges]]:
-        by_files = collections.defaultdict(list)
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        by_source = collections.defaultdict(list)
         for column in self.by_name.values():
-            for files, ranges in column.byte_ranges(rows):
-                by_files[files].append(ranges)
-        return [(files.reader(), np.concatenate(each)) for files, each in by_files.items()]
+            for source, ranges in column.byte_ranges(rows):
+                by_source[source].append(ranges)
+        return [(source, np.concatenate(each)) for source, each in by_source.items()]
 
     def opened(self) -> "ColumnSet":
         """Unpacks compressed arrays now, so that the first batch need not."""
         for source in self.traits.sources:
             if isinstance(source, FileSet):
                 source.reader()
+        for column in chunked_columns(self.traits):
+            column.refuse_nulls()
         return self
 
     def check_unchanged(self, also: PathFilter | None = None) -> None:

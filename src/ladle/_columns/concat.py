@@ -5,14 +5,26 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from ladle._arrays import Array, Index, groups, starts_of
-from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits, file_count
+import numpy as np
+
+from ladle._arrays import Array, Index, groups, join_starts, starts_of
+from ladle._columns.column import (
+    Boundaries,
+    ByteRanges,
+    Chunking,
+    Column,
+    ReadContext,
+    Traits,
+    file_count,
+)
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.fields import Classes, RaggedField, widest_field
+from ladle._columns.fields import Classes, RaggedField, field_bytes, widest_field
 from ladle._columns.strided import StridedColumn
 from ladle._native import locate
 from ladle._rowmaps import Runs
 from ladle._storage.files import FileSet
+
+_PLAIN_CHUNK_BYTES = 2**18  # for a part that is not compressed, beside others that are
 
 
 class ConcatColumn(Column):
@@ -46,6 +58,21 @@ class ConcatColumn(Column):
         for part, slots in groups(locate(self._starts, firsts)):
             inner = Runs(firsts[slots] - self._starts[part], lengths[slots])
             yield from self._parts[part].byte_ranges(inner)
+
+    def chunking(self) -> Chunking | None:
+        each = [part.chunking() for part in self._parts]
+        if not (known := [one for one in each if one]):
+            return None
+        row_bytes = max(
+            field_bytes(self.field) if None in each else 1, *(c.row_bytes for c in known)
+        )
+        starts, step = [], max(_PLAIN_CHUNK_BYTES // row_bytes, 1)
+        for part, one in zip(self._parts, each, strict=True):
+            own = one.starts if one else np.append(np.arange(0, part.length, step), part.length)
+            if own is None:
+                return Chunking(None, row_bytes)
+            starts.append(own)
+        return Chunking(join_starts(starts), row_bytes)
 
 
 def _part(context: ReadContext, slots: Index, first: int) -> ReadContext:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ladle._arguments import unknown_id
 from ladle._arrays import Array
-from ladle._columns.column import ByteRanges, Column, ReadContext
+from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.concat import Concatenator
 from ladle._columns.fields import Field, RaggedField, pad_of
@@ -43,6 +43,9 @@ class EncodedColumn(Column):
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         return self._keys.byte_ranges(rows)
+
+    def chunking(self) -> Chunking | None:
+        return self._keys.chunking()
 
     def merge(self, columns: Sequence["EncodedColumn"], concatenator: Concatenator) -> Column:
         keys = concatenator.columns([column._keys for column in columns])

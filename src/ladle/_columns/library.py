@@ -1,6 +1,5 @@
 """The column for arrays that only their own library can read, such as h5py's or Zarr's."""
 
-import io
 from collections.abc import Sequence
 from typing import IO, Any, NamedTuple, cast
 
@@ -13,7 +12,7 @@ from ladle._errors import DataError
 from ladle._formats.layouts import LibraryLayout
 from ladle._native import locate
 from ladle._storage.files import FileSet
-from ladle._storage.reader import Reader
+from ladle._storage.stream import ReaderStream
 
 _LISTED_ROWS = 512  # h5py's time for a list of rows grows faster than its length
 
@@ -42,7 +41,7 @@ class LibraryColumn(Column):
             rows, places = np.unique(
                 context.index[slots] - self._starts[number], return_inverse=True
             )
-            stream = _Stream(context.reader_of(self._files), file, size)
+            stream = ReaderStream(context.readers(self._files), file, size)
             try:
                 with layout.open(cast(IO[bytes], stream)) as array:
                     out[slots] = array[()] if self._is_whole else _take(array, rows)[places]
@@ -60,25 +59,3 @@ def _take(array: Any, rows: Index) -> Array:
         return np.asarray(array[first : last + 1])[rows - first]
     parts = np.split(rows, range(_LISTED_ROWS, len(rows), _LISTED_ROWS))
     return np.concatenate([array[part] for part in parts])
-
-
-class _Stream(io.RawIOBase):
-    """A file through a Reader, which caches remote files and notices changes."""
-
-    def __init__(self, reader: Reader, file: int, size: int) -> None:
-        self._reader, self._file, self._size, self._at = reader, file, size, 0
-        self.failure: Exception | None = None
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        out = np.frombuffer(buffer, np.uint8)[: max(self._size - self._at, 0)]
-        try:
-            self._reader.copy(np.array([[self._file, min(self._at, self._size), len(out), 0]]), out)
-        except Exception as error:
-            self.failure = error
-            raise
-        self._at += len(out)
-        return len(out)

@@ -26,9 +26,7 @@ class BitColumn(Column):
 
     def read(self, context: ReadContext) -> Array:
         bits = self._bits(context.index)
-        return np.asarray(
-            read_now(self._data, bits >> 3, context.reader_of) >> (bits & 7) & 1, bool
-        )
+        return np.asarray(read_now(self._data, bits >> 3, context.readers) >> (bits & 7) & 1, bool)
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         firsts, counts = rows.cut(self._starts)
@@ -46,10 +44,10 @@ class NullableColumn(Column):
         self.lengths = values.lengths and NullableColumn(values.lengths, valid, 0)
 
     def read(self, context: ReadContext) -> Array:
-        valid = read_now(self._valid, context.index, context.reader_of)
+        valid = read_now(self._valid, context.index, context.readers)
         if valid.all():
             return self._values.read(context)
-        values = read_now(self._values, context.index[valid], context.reader_of)
+        values = read_now(self._values, context.index[valid], context.readers)
         if isinstance(self.field, RaggedField):
             out = context.padded(self.field, values.shape[1])
         else:
@@ -74,7 +72,7 @@ class DictionaryColumn(Column):
         self.traits = Traits.union([codes, values])
 
     def read(self, context: ReadContext) -> Array:
-        codes = read_now(self._codes, context.index, context.reader_of).astype(np.int64)
+        codes = read_now(self._codes, context.index, context.readers).astype(np.int64)
         firsts, ends = self._extents[locate(self._starts, context.index)].T
         if (wrong := (codes < 0) | (codes >= ends - firsts)).any():
             path, row = self._files.place_of(int(context.index[wrong.argmax()]))
@@ -83,7 +81,7 @@ class DictionaryColumn(Column):
                 "its dictionary. Copy or write it again."
             )
         distinct, slots = np.unique(firsts + codes, return_inverse=True)
-        return read_now(self._values, distinct, context.reader_of).take(slots, axis=0)
+        return read_now(self._values, distinct, context.readers).take(slots, axis=0)
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         return self._codes.byte_ranges(rows)

@@ -1,20 +1,28 @@
 """Columns for variable-length rows, which are padded to the longest in each read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ladle._arrays import Array, Index, join_starts
-from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits, read_now
+from ladle._columns.column import (
+    PLAIN_READERS,
+    Boundaries,
+    ByteRanges,
+    Column,
+    ReadContext,
+    Readers,
+    Traits,
+    read_now,
+)
 from ladle._columns.concat import Concatenator
 from ladle._columns.fields import Field, RaggedField, value_bytes
 from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError
 from ladle._native import locate
 from ladle._rowmaps import Runs
-from ladle._storage.files import FileSet
-from ladle._storage.reader import Reader, row_ranges
+from ladle._storage.reader import row_ranges
 
 BOUNDS = Field(np.dtype(np.int64), (2,))
 
@@ -40,13 +48,11 @@ class LengthColumn(Column):
         return self.shared_extents(context)[1]
 
     def shared_extents(self, context: ReadContext) -> tuple[Index, Index]:
-        return context.shared(self, lambda: self.extents(context.index, context.reader_of))
+        return context.shared(self, lambda: self.extents(context.index, context.readers))
 
-    def extents(
-        self, index: Index, reader_of: Callable[[FileSet], Reader] = FileSet.reader
-    ) -> tuple[Index, Index]:
+    def extents(self, index: Index, readers: Readers = PLAIN_READERS) -> tuple[Index, Index]:
         """Where each row begins, counted through all the shards, and its length."""
-        begins, ends = read_now(self._bounds, index, reader_of).astype(np.int64, copy=False).T
+        begins, ends = read_now(self._bounds, index, readers).astype(np.int64, copy=False).T
         shard, shards = locate(self.starts, index), self._shards
         wrong = (begins < 0) | (ends < begins) | (ends > shards[shard + 1] - shards[shard])
         if wrong.any():
@@ -120,11 +126,11 @@ class RaggedColumn(Column):
             ranges = row_ranges(firsts[slots], values.starts, values.segments, 0)
             ranges[:, 2] = lengths[slots] * value_bytes(self.field)
             ranges[:, 3] = slots * (out.nbytes // max(len(out), 1))
-            context.reader_of(values.files).copy(ranges, out)
+            context.readers(values.files).copy(ranges, out)
         else:
             index = Runs(firsts, lengths)(np.arange(lengths.sum()))
             real = np.arange(out.shape[1]) < lengths[:, None]
-            out[real] = read_now(values, index, context.reader_of)
+            out[real] = read_now(values, index, context.readers)
         return out
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:

@@ -147,7 +147,7 @@ class StridedColumn(Column):
             ranges = rows.repeat(len(within), axis=0)
             ranges[:, 1] += np.tile(within, len(rows))
             ranges[:, 3] = np.arange(len(ranges)) * size
-            context.reader_of(self.files).copy(ranges, stored[first : first + step])
+            context.readers(self.files).copy(ranges, stored[first : first + step])
         return stored
 
     def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
@@ -202,7 +202,7 @@ class StridedColumn(Column):
 
 def _gather(files: FileSet, context: ReadContext, requests: list[GatherRequest]) -> None:
     """All strided columns of a dataset share this one call."""
-    index, reader = context.index, context.reader_of(files)
+    index, reader = context.index, context.readers(files)
     if reader.gather(index, requests):
         return
     for starts, segments, row_bytes, out, *ops in requests:

@@ -30,12 +30,12 @@ class StringColumn(Column):
         self.merge_key = extents.merge_key and ("strings", is_text)
 
     def read(self, context: ReadContext) -> Array:
-        firsts, sizes = self._extents.extents(context.index, context.reader_of)
+        firsts, sizes = self._extents.extents(context.index, context.readers)
         places, slots, data = starts_of(sizes), np.flatnonzero(sizes), self._data
         ranges = row_ranges(firsts[slots], data.starts, data.segments, 0)
         ranges[:, 2], ranges[:, 3] = sizes[slots], places[slots]
         stored = np.empty(places[-1], np.uint8)
-        context.reader_of(data.files).copy(ranges, stored)
+        context.readers(data.files).copy(ranges, stored)
         parts = map(
             stored.data.__getitem__, itertools.starmap(slice, itertools.pairwise(places.tolist()))
         )
@@ -78,9 +78,7 @@ class ViewBounds(Column):
 
     def read(self, context: ReadContext) -> Array:
         index, part = context.index, locate(self._starts, context.index)
-        sizes, _, number, within = (
-            read_now(self._views, index, context.reader_of).astype(np.int64).T
-        )
+        sizes, _, number, within = read_now(self._views, index, context.readers).astype(np.int64).T
         first, end = self._first_buffers[part], self._first_buffers[part + 1]
         exists = (number >= 0) & (number < end - first)
         offsets, limits = self._buffers[np.where(exists, first + number, -1)].T

@@ -1,11 +1,11 @@
 """A view's field as a column, so that datasets can be joined by row."""
 
 from ladle._arrays import Array, starts_of
-from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext
+from ladle._columns.column import Boundaries, ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.fused_ops import FusedOps
 from ladle._native import locate
-from ladle._rowmaps import RowMap, Runs, runs_of
+from ladle._rowmaps import RowMap, Runs, is_scattered, runs_of, starts_in_view
 
 
 class ViewColumn(Column):
@@ -29,6 +29,14 @@ class ViewColumn(Column):
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         return self._inner.byte_ranges(runs_of(self._rows, rows))
+
+    def chunking(self) -> Chunking | None:
+        if (inner := self._inner.chunking()) is None or inner.starts is None:
+            return inner
+        rows = self._rows
+        return inner._replace(
+            starts=None if is_scattered(rows) else starts_in_view(inner.starts, rows)
+        )
 
 
 def view_column(column: Column, rows: RowMap) -> Column:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ladle._arrays import Array, Index, starts_of
-from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext
+from ladle._columns.column import Boundaries, ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.strided import StridedColumn
 from ladle._errors import count_text
 from ladle._native import locate
-from ladle._rowmaps import RowMap, Runs, is_scattered, runs_of, share_in_runs
+from ladle._rowmaps import RowMap, Runs, is_scattered, runs_of, share_in_runs, starts_in_view
 
 _SCANNED_ROWS = 2**18
 
@@ -73,6 +73,14 @@ class WindowColumn(Column):
         firsts, counts = rows.cut(windows.starts)
         lengths = (counts - 1) * windows.stride + windows.length
         return self._inner.byte_ranges(Runs(windows.first_rows(firsts), lengths))
+
+    def chunking(self) -> Chunking | None:
+        if (inner := self._inner.chunking()) is None or inner.starts is None:
+            return inner
+        stride = self._windows.stride
+        covered = Runs(self._windows.firsts, np.diff(self._windows.starts) * stride)
+        starts = np.unique(-(-starts_in_view(inner.starts, covered) // stride))
+        return Chunking(starts, inner.row_bytes * stride)
 
 
 def window_columns(columns: ColumnSet, rows: RowMap, length: int, stride: int) -> ColumnSet:

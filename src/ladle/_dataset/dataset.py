@@ -12,14 +12,16 @@ import numpy as np
 
 from ladle._arguments import checked_choice, checked_int, checked_seed, field_names, function
 from ladle._arrays import Array, Batch, Index
-from ladle._columns.column import ReadContext, file_count
+from ladle._columns.column import PLAIN_READERS, ReadContext, Readers, file_count
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.encoded import encode_column
 from ladle._columns.fields import Classes, Field, field_bytes, length_name, value_bytes
 from ladle._columns.windows import window_columns
 from ladle._dataset import by_file, splitting
+from ladle._dataset.chunk_sources import chunk_sources
 from ladle._dataset.saving import save
 from ladle._errors import count_text, list_text, size_text
+from ladle._order.chunks import ChunkSource
 from ladle._order.epoch import Shuffle, shuffled_order
 from ladle._order.order import Order
 from ladle._platform import default_workers
@@ -48,6 +50,7 @@ class Dataset:
         self._rows = Runs([0], [len(columns)]) if rows is None else rows
         self._names = tuple(columns.fields)
         self._files: list[by_file.File] | None = None
+        self._chunks: list[ChunkSource] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._columns, self._rows)
@@ -245,11 +248,17 @@ class Dataset:
         return sum(field_bytes(self._columns.fields[name]) for name in names or self._names)
 
     def _read(
-        self, index: Index, names: Iterable[str] | None = None, seeds: Index | None = None
+        self,
+        index: Index,
+        names: Iterable[str] | None = None,
+        seeds: Index | None = None,
+        readers: Readers = PLAIN_READERS,
     ) -> Batch:
-        return self._columns.read(ReadContext(self._rows(index), seeds), names or self._names, {})
+        return self._columns.read(
+            ReadContext(self._rows(index), seeds, readers=readers), names or self._names, {}
+        )
 
-    # A Loader reads a Dataset and a Mixture alike, through these three.
+    # A Loader reads a Dataset and a Mixture alike, through these four.
 
     @property
     def _dataset(self) -> "Dataset":
@@ -260,7 +269,12 @@ class Dataset:
         return len(self)
 
     def _order(self, shuffle: Shuffle, seed: int, epoch: int) -> Order:
-        return shuffled_order(len(self), shuffle, seed, epoch)
+        return shuffled_order(len(self), shuffle, seed, epoch, self._chunk_sources)
+
+    def _chunk_sources(self) -> list[ChunkSource]:
+        if self._chunks is None:
+            self._chunks = chunk_sources(self._columns, self._rows, [len(self)])
+        return self._chunks
 
     def _check_unchanged(self, read_elsewhere: bool = False) -> None:
         """Checks the files that this process has read from or, if others did, all the view's."""

@@ -11,9 +11,11 @@ import numpy as np
 
 from ladle._arguments import checked_int
 from ladle._columns.fields import Classes, Field
+from ladle._dataset.chunk_sources import chunk_sources
 from ladle._dataset.concat import concat, listed_datasets
 from ladle._dataset.dataset import Dataset
 from ladle._errors import count_text, list_text
+from ladle._order.chunks import ChunkSizes, ChunkSource
 from ladle._order.epoch import Shuffle
 from ladle._order.mixture import MixtureOrder, apportion
 from ladle._permutation import MAX_ROWS
@@ -25,9 +27,16 @@ class Mixture:
     def __init__(self, dataset: Dataset, lengths: list[int], counts: list[int]) -> None:
         self._dataset, self._lengths, self._counts = dataset, lengths, counts
         self._longest_source = max(lengths)
+        self._chunks: list[ChunkSource] | None = None
 
     def _order(self, shuffle: Shuffle, seed: int, epoch: int) -> MixtureOrder:
-        return MixtureOrder(self._lengths, self._counts, shuffle, seed, epoch)
+        chunks = self._chunk_sources() if isinstance(shuffle, ChunkSizes) else ()
+        return MixtureOrder(self._lengths, self._counts, shuffle, seed, epoch, chunks)
+
+    def _chunk_sources(self) -> list[ChunkSource]:
+        if self._chunks is None:
+            self._chunks = chunk_sources(self._dataset._columns, self._dataset._rows, self._lengths)
+        return self._chunks
 
     def __len__(self) -> int:
         return sum(self._counts)

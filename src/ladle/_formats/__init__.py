@@ -3,12 +3,13 @@
 import importlib
 
 from ladle._errors import DataError, argument
-from ladle._formats import foreign, megatron, npy, raw
+from ladle._formats import foreign, gzipped, idx, megatron, npy, raw, tar
 from ladle._formats.format import DataFile, Format, Members
 
 # Tried in this order.
 _MODULES = (
     "npy",
+    "zarr",
     "pytorch",
     "npz",
     "safetensors",
@@ -18,6 +19,7 @@ _MODULES = (
     "tar",
     "hdf5",
     "arrow",
+    "parquet",
 )
 
 FORMATS: list[Format] = [importlib.import_module(f"{__name__}.{name}") for name in _MODULES]
@@ -43,6 +45,11 @@ def find_format(file: DataFile) -> Format:
     if not file.size and (not file.may_be_raw or file.path.lower().endswith(NUMPY_SUFFIXES)):
         raise DataError(f"{file.path} is empty (0 bytes). Copy or write it again, or remove it.")
     foreign.refuse_by_signature(file)
+    if gzipped.is_gzipped(file) and not (idx.sniff(file) or tar.sniff(file)):
+        upload = ", and upload it without Content-Encoding: gzip" * ("://" in file.path)
+        foreign.refuse(
+            file, "gzipped, but neither a tar nor an idx file", f"Decompress it{upload}."
+        )
     if found := next((one for one in FORMATS if one.sniff(file)), None):
         return found
     foreign.refuse_by_guess(file)

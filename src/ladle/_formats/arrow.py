@@ -35,9 +35,11 @@ def sniff(file: DataFile) -> bool:
 
 def describe(file: DataFile) -> Members:
     with needs_extra("arrow", f"Reading {file.path}"):
-        from ladle._formats import arrow_layouts
+        from ladle._formats import arrow_chunks, arrow_layouts
 
-    with _as_data_error(file.path):
+    with as_data_error(file.path):
+        if members := arrow_chunks.compressed_members(file, file.head.startswith(_FILE_MAGIC)):
+            return members
         with contextlib.suppress(arrow_layouts.NotInPlace):
             return _describe(file.path, Contents(file.source, file.stream, 0, file.size))
         with file.opener.derived(decompressed_arrow) as contents:
@@ -47,25 +49,22 @@ def describe(file: DataFile) -> Members:
 def verify(file: DataFile, members: Members) -> Values:
     from ladle._formats import arrow_layouts
 
-    with _as_data_error(file.path):
-        for batch in _batches(_python_file(file.stream), file.size):
-            batch.validate(full=True)
-            for name, column in zip(batch.schema.names, batch.columns, strict=True):
-                found = arrow_layouts.numbers(name, column)
-                yield from (one for one in found if isinstance(members.get(one[0]), list))
+    with as_data_error(file.path):
+        for batch in _batches(python_file(file.stream), file.size):
+            yield from arrow_layouts.verified(batch, members)
 
 
 def decompressed_arrow(stream: IO[bytes], path: str, out: IO[bytes]) -> None:
     import pyarrow as pa
 
-    with _as_data_error(path), contextlib.ExitStack() as stack:
+    with as_data_error(path), contextlib.ExitStack() as stack:
         writer = None
-        for batch in _batches(_python_file(stream), stream.seek(0, 2)):
+        for batch in _batches(python_file(stream), stream.seek(0, 2)):
             writer = writer or stack.enter_context(pa.ipc.new_stream(out, batch.schema))
             writer.write_batch(batch)
 
 
-def _python_file(stream: IO[bytes]) -> Any:
+def python_file(stream: IO[bytes]) -> Any:
     import pyarrow as pa
 
     return pa.PythonFile(_Unclosed(stream), "r")
@@ -76,13 +75,15 @@ class _Unclosed:
 
     def __init__(self, stream: IO[bytes]) -> None:
         self.read, self.seek, self.tell = stream.read, stream.seek, stream.tell
+        if hasattr(stream, "read_buffer"):  # which saves a copy
+            self.read_buffer = stream.read_buffer
 
     def close(self) -> None:
         """The stream belongs to the caller."""
 
 
 @contextlib.contextmanager
-def _as_data_error(path: str) -> Iterator[None]:
+def as_data_error(path: str, kind: str = "Arrow") -> Iterator[None]:
     import pyarrow as pa
 
     try:
@@ -90,7 +91,7 @@ def _as_data_error(path: str) -> Iterator[None]:
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         if isinstance(error, OSError) and error.errno:  # not pyarrow's
             raise
-        raise damaged(path, "Arrow", error) from None
+        raise damaged(path, kind, error) from None
 
 
 def _batches(source: Any, size: int) -> Iterator[Any]:

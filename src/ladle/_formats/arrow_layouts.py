@@ -256,6 +256,12 @@ def _dictionary(name: str, array: Any, memory: Memory) -> _Found:
         yield field, found if isinstance(found, str) else DictionaryLayout(len(array), codes, found)
 
 
+def verified(batch: Any, members: Members) -> Values:
+    batch.validate(full=True)
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        yield from (one for one in numbers(name, column) if isinstance(members.get(one[0]), list))
+
+
 def numbers(name: str, array: Any) -> Values:
     """The numbers in an array, without its nulls."""
     kind = array.type

@@ -25,7 +25,6 @@ _SIGNATURES = [
         _AUDIO,
     ),
     (rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff...(JFIF|Exif)|RIFF....WEBP|GIF8[79]a", "an image", _IMAGE),
-    (rb"PAR1\x15", "a Parquet file", "Pass pyarrow.parquet.read_table(path) to ladle.open."),
     (rb"FEA1\0\0\0\0", "a Feather 1 file", "Write it again with pyarrow.feather.write_feather."),
     (rb"CDF[\x01\x02\x05][\0\xff]", "a netCDF 3 file", "Convert it with `nccopy -k nc4`."),
     (rb"MATLAB 5\.0 MAT", "a MATLAB 5 file", _CONVERT.format("scipy.io.loadmat")),
@@ -46,7 +45,7 @@ _BY_SUFFIX = {
     (".pkl", ".pickle"): _PICKLE,
     (".zst", ".lz4"): ("compressed by zstd or LZ4", _UNPACK),
 }
-SUFFIXES = (".parquet", ".wav", ".flac", ".jpg", ".jpeg", ".png", *sum(_BY_SUFFIX, ())[:-2])
+SUFFIXES = (".wav", ".flac", ".jpg", ".jpeg", ".png", *sum(_BY_SUFFIX, ())[:-2])
 
 
 def refuse_by_signature(file: DataFile) -> None:

@@ -42,6 +42,7 @@ class OpenOptions(NamedTuple):
     row_per_file: bool = False
     padded: bool = False  # whether there is a pad_value
     offset: int | None = None
+    wants_sparse_parts: bool = False  # as opposed to the rows of the matrix
 
     @property
     def shape_is_whole(self) -> bool:
@@ -64,6 +65,15 @@ class Contents(NamedTuple):
 class Opener(Protocol):
     def sibling(self, path: str) -> AbstractContextManager["DataFile"]:
         """Another file that this one refers to. Raises DataError if it is missing."""
+
+    def size(self, path: str) -> int | None:
+        """None if there is no such file."""
+
+    def subfolders(self, folder: str) -> list[str]:
+        """Their names, in order."""
+
+    def files_under(self, root: str, prefix: str) -> Callable[[], dict[str, Any]]:
+        """A function that lists the sources in `root`/`prefix`, by their paths from `root`."""
 
     def derived(self, derive: Derive) -> AbstractContextManager[Contents]:
         """What `derive` makes of this file. It runs once, and the cache keeps the result."""

@@ -22,6 +22,14 @@ def plain_head(file: DataFile) -> bytes:
     return file.head
 
 
+def is_gzipped(file: DataFile) -> bool:
+    """Raw values may begin with gzip's three bytes, but will not then inflate to a full head."""
+    head = plain_head(file)
+    return head is not file.head and (
+        len(head) == HEAD_BYTES or not file.may_be_raw or file.path.lower().endswith(".gz")
+    )
+
+
 def contents(file: DataFile) -> contextlib.AbstractContextManager[Contents]:
     if file.head.startswith(_MAGIC):
         return file.opener.derived(decompressed)

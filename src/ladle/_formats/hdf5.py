@@ -13,8 +13,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from ladle._arrays import DType
+from ladle._arrays import Array, DType
 from ladle._errors import DataError, argument, needs_extra
+from ladle._formats import sparse
+from ladle._formats.chunks import decoded_values
 from ladle._formats.format import (
     MAX_MEMBERS,
     READ_BYTES,
@@ -25,7 +27,8 @@ from ladle._formats.format import (
     checked_shape,
     damaged,
 )
-from ladle._formats.layouts import ArrayLayout, Layout, LibraryLayout
+from ladle._formats.hdf5_chunks import chunked_layout
+from ladle._formats.layouts import ArrayLayout, ChunkedLayout, Layout, LibraryLayout
 
 SUFFIXES: tuple[str, ...] = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat")
 UNSUPPORTED = "made of references or variable-length numbers"
@@ -51,8 +54,10 @@ def describe(file: DataFile) -> Members:
         for name, owner, dataset in _datasets(file, root, "", ()):
             if isinstance(dataset, DataError):
                 members[name] = dataset
+            elif isinstance(dataset, tuple):
+                sparse.join_parts(file.path, members, name, f"{name}/", *dataset)
             elif dataset.shape is not None:
-                members[name] = _member(owner, name, dataset)
+                members[name] = _member(owner, name, dataset, file.options.row_per_file)
             if len(members) > MAX_MEMBERS:
                 raise DataError(
                     f"{file.path} is over the limit of {MAX_MEMBERS:,} datasets. Each is a field: "
@@ -63,16 +68,26 @@ def describe(file: DataFile) -> Members:
 
 
 def verify(file: DataFile, members: Members) -> Values:
+    matrices = {f"{one[0]}/{one[1]}": one for one in sparse.parts_of(members)}
     with _opened(file) as root:
         for name, owner, dataset in _datasets(file, root, "", ()):
-            if isinstance(members.get(name), list):
-                with _library_layout(owner.path, dataset).open(owner.stream) as array:
-                    rows = len(dataset) if dataset.shape else 0
-                    step = max(READ_BYTES * rows // max(dataset.nbytes, 1), 1)
-                    parts = (slice(first, first + step) for first in range(0, rows, step))
-                    yield from (
-                        (name, np.asarray(array[part])) for part in (parts if rows else [()])
-                    )
+            if name in matrices:
+                _, part, matrix = matrices[name]
+                for values in _values(owner, name, dataset, getattr(matrix, part)):
+                    yield from sparse.checked(file.path, *matrices[name], values)
+            elif isinstance(layouts := members.get(name), list) and not isinstance(dataset, tuple):
+                yield from ((name, one) for one in _values(owner, name, dataset, layouts[0]))
+
+
+def _values(file: DataFile, name: str, dataset: Any, layout: Layout) -> Iterator[Array]:
+    if isinstance(layout, ChunkedLayout):
+        yield from decoded_values(file, name, layout)
+        return
+    with _library_layout(file.path, dataset).open(file.stream) as array:
+        rows = len(dataset) if dataset.shape else 0
+        step = max(READ_BYTES * rows // max(dataset.nbytes, 1), 1)
+        parts = (slice(first, first + step) for first in range(0, rows, step))
+        yield from (np.asarray(array[part]) for part in (parts if rows else [()]))
 
 
 @contextlib.contextmanager
@@ -89,7 +104,10 @@ def _opened(file: DataFile) -> Iterator[Any]:
 def _datasets(
     file: DataFile, group: Any, prefix: str, above: tuple[Any, ...]
 ) -> Iterator[tuple[str, DataFile, Any]]:
-    """Each dataset with its name and its file, which is open meanwhile. Or else a DataError."""
+    """Each dataset with its name and its file, which is open meanwhile.
+
+    In its place there may be a DataError or, after a sparse matrix's parts, its format and shape.
+    """
     import h5py
 
     if len(above) > _MAX_DEPTH:
@@ -109,6 +127,8 @@ def _datasets(
                 yield name, owner, found
             elif isinstance(found, h5py.Group) and name != "#refs#":  # MATLAB's cells
                 yield from _datasets(owner, found, f"{name}/", above)
+                if matrix := "indptr" in found and sparse.group_format(found.attrs):
+                    yield name, owner, matrix
 
 
 def _follow(
@@ -141,18 +161,20 @@ def _beside(path: str, name: str) -> str:
     return path if name == "." else os.path.join(os.path.dirname(path), os.path.normpath(name))
 
 
-def _member(file: DataFile, name: str, dataset: Any) -> list[Layout] | DataError:
+def _member(file: DataFile, name: str, dataset: Any, is_row: bool) -> list[Layout] | DataError:
     import h5py
 
     try:
-        layout = dataset_layout(file.path, dataset, file.source)
+        layout = dataset_layout(file.path, dataset, file.source, by_chunk=not is_row)
+    except DataError as error:
+        return error
     except TypeError as error:
         return Unsupported.member(file.path, name, f"of a type that NumPy lacks ({error!s:.80})")
     if layout is None:
         return Unsupported.member(file.path, name, UNSUPPORTED)
-    if isinstance(layout, ArrayLayout):
-        if layout.offset + layout.nbytes > file.size:
-            raise ValueError(f"{name!r} reaches past its end")
+    if isinstance(layout, ArrayLayout) and layout.offset + layout.nbytes > file.size:
+        raise ValueError(f"{name!r} reaches past its end")
+    if not isinstance(layout, LibraryLayout):
         return [layout]
     place, properties = f"{file.path}, member {name!r},", dataset.id.get_create_plist()
     if dataset.external:
@@ -180,21 +202,24 @@ def _member(file: DataFile, name: str, dataset: Any) -> list[Layout] | DataError
     return [layout]
 
 
-def dataset_layout(path: str, dataset: Any, source: Any) -> ArrayLayout | LibraryLayout | None:
+def dataset_layout(path: str, dataset: Any, source: Any, by_chunk: bool) -> Layout | None:
     """None if ladle cannot serve the dataset's type."""
     import h5py
 
     dtype, identifier = dataset.dtype, dataset.id
     if dtype.hasobject and not h5py.check_string_dtype(dtype):
         return None
-    if not dtype.hasobject and (offset := identifier.get_offset()) is not None:
+    # HDF5 converts other types, such as strings that are padded with spaces, as it reads.
+    is_plain = not dtype.hasobject and identifier.get_type() == h5py.h5t.py_create(dtype, True)
+    if is_plain and (offset := identifier.get_offset()) is not None:
         shape = checked_shape(dataset.shape, dtype)
         array = ArrayLayout(plain_dtype(dtype.base), shape, offset, source=source)
-        # HDF5 converts other types, such as strings that are padded with spaces, as it reads.
-        is_same_type = identifier.get_type() == h5py.h5t.py_create(dtype, logical=True)
-        if is_same_type and identifier.get_storage_size() == array.nbytes and not dataset.external:
+        if identifier.get_storage_size() == array.nbytes and not dataset.external:
             return array
-    return _library_layout(path, dataset)._replace(source=source)
+    library = _library_layout(path, dataset)._replace(source=source)
+    if by_chunk and dataset.chunks and not dataset.is_virtual:
+        return chunked_layout(f"{path}, member {dataset.name[1:]!r},", dataset, library, is_plain)
+    return library
 
 
 def plain_dtype(dtype: DType) -> DType:

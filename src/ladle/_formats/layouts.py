@@ -1,17 +1,18 @@
 """Layouts: plain data that says where a member's values are stored, and how."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ladle._arrays import Array, DType, Index, Shape
+from ladle._arrays import Allocate, Array, DType, Index, Shape
 
 BYTE = np.dtype(np.uint8)
 ANY_LENGTH = -1  # of lists with no rows, or only null ones
+NO_FILL = ...  # a Target's fill, if a null is an error
 
 
 class Deflated(NamedTuple):
@@ -135,6 +136,69 @@ class LibraryLayout(NamedTuple):
         return self.shape[0]
 
 
+class StoredFiles(Protocol):
+    """A member's files, by name. "" is the file that was described."""
+
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+
+    def read(self, spans: Sequence[tuple[str, int, int]]) -> list[Array]:
+        """The bytes of each (name, offset, size)."""
+
+    def stream(self) -> IO[bytes]:
+        """The file "", for the format's own library."""
+
+
+class Target(NamedTuple):
+    """What chunks are decoded to. It is settled once all of a field's files are known."""
+
+    place: str  # the file and field, for messages
+    dtype: DType
+    shape: tuple[Any, ...]  # of one row. It starts with None if the rows differ in length.
+    fill: Any = NO_FILL  # replaces a null
+    allocate: Allocate = np.empty
+
+
+class Decoded(NamedTuple):
+    values: Array  # the rows or, if they differ in length, their values end to end
+    lengths: Index | None = None
+
+
+class Decoder(Protocol):
+    """Picklable and thread-safe. It may raise any exception for damage."""
+
+    def decode(self, chunks: range, files: StoredFiles, target: Target) -> Decoded: ...
+
+
+class ChunkedLayout(NamedTuple):
+    """Chunk c has the rows from starts[c] up to starts[c + 1], and is decoded whole."""
+
+    dtype: DType
+    row_shape: tuple[Any, ...]  # with None and ANY_LENGTH, as for a ListLayout's length
+    starts: Index
+    total: int  # about how many bytes the rows have, once decoded
+    decoder: Decoder
+    is_nullable: bool = False
+    may_vary: bool = False  # whether its rows could be padded, if another file's are longer
+    with_nulls: Sequence[int] = ()  # some chunks that may well have nulls
+    source: Any = None
+    files: Callable[[], dict[str, Any]] = dict  # lists the sources of its other files, by name
+
+    @property
+    def rows(self) -> int:
+        return int(self.starts[-1])
+
+
+class SparseLayout(NamedTuple):
+    """A CSR matrix."""
+
+    rows: int
+    width: int
+    indptr: "Layout"
+    indices: "Layout"
+    data: "Layout"
+
+
 Layout = (
     ArrayLayout
     | BitLayout
@@ -143,4 +207,6 @@ Layout = (
     | NullableLayout
     | DictionaryLayout
     | LibraryLayout
+    | ChunkedLayout
+    | SparseLayout
 )

@@ -23,7 +23,7 @@ from ladle._formats.layouts import ArrayLayout, Layout
 SUFFIXES: tuple[str, ...] = (".npy",)
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 2**20
-_FILTERS = ForkSafeLock()  # two threads in catch_warnings can leave every warning ignored
+WARNING_FILTERS = ForkSafeLock()  # two threads in catch_warnings can leave every warning ignored
 
 verify = stored_values
 
@@ -109,7 +109,7 @@ def refuse_short(array: ArrayLayout, size: int, name: str, declared_by: str) -> 
 @functools.lru_cache(maxsize=64)  # the files of one dataset mostly share their header
 def _parse(header: bytes, utf8: bool) -> tuple[DType, Shape, bool]:
     text = header.decode("utf-8" if utf8 else "latin-1")
-    with _FILTERS, warnings.catch_warnings():
+    with WARNING_FILTERS, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # old spellings of dtypes, and stray backslashes
         keys = literal.parse(text)
         if not isinstance(keys, dict) or keys.keys() != {"descr", "fortran_order", "shape"}:

@@ -4,8 +4,10 @@ import dataclasses
 import zipfile
 from typing import IO
 
+import numpy as np
+
 from ladle._errors import DataError, size_text
-from ladle._formats import npy, zips
+from ladle._formats import npy, sparse, zips
 from ladle._formats.format import DataFile, Members, Values, read_values
 from ladle._formats.layouts import ArrayLayout, Deflated
 
@@ -40,10 +42,41 @@ def describe(file: DataFile) -> Members:
                     members[key] = [array]
             except DataError as error:
                 members[key] = error
+        if not (file.options.wants_sparse_parts or file.options.row_per_file):
+            _join_sparse(archive, name, members)
     return members
 
 
+def _join_sparse(archive: zipfile.ZipFile, path: str, members: Members) -> None:
+    """If scipy.sparse.save_npz wrote the archive, it is one matrix."""
+    if members.keys() - sparse.NPZ_MEMBERS or not {"format", "shape", "data"} <= members.keys():
+        return
+    small = {}
+    for info in archive.infolist():
+        if (key := _key(info)) in ("format", "shape"):
+            if isinstance(members[key], DataError) or info.file_size > 2**10:
+                return
+            with zips.as_data_error(path), archive.open(info) as member:
+                small[key] = np.lib.format.read_array(member, allow_pickle=False).tolist()
+    kind = (
+        small["format"].decode("latin-1") if isinstance(small["format"], bytes) else small["format"]
+    )
+    if kind in ("csr", "csc", "coo", "bsr", "dia"):
+        sparse.join_parts(path, members, "data", "", kind, small["shape"])
+
+
 def verify(file: DataFile, members: Members) -> Values:
+    matrix = {part: (name, layout) for name, part, layout in sparse.parts_of(members)}
+    if matrix:
+        members = {part: [getattr(layout, part)] for part, (_, layout) in matrix.items()}
+    for key, values in _checked_values(file, members):
+        if key in matrix:
+            yield from sparse.checked(file.path, "data", key, matrix[key][1], values)
+        else:
+            yield key, values
+
+
+def _checked_values(file: DataFile, members: Members) -> Values:
     with zips.open_archive(file.stream, file.path) as archive:
         for info in filter(_is_readable, archive.infolist()):
             key = _key(info)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ladle._errors import DataError
-from ladle._formats import foreign, gzipped, tar_index
-from ladle._formats.format import HEAD_BYTES, Contents, DataFile, Members, Values
+from ladle._formats import gzipped, tar_index
+from ladle._formats.format import Contents, DataFile, Members, Values
 from ladle._formats.layouts import (
     BYTE,
     ArrayLayout,
@@ -26,12 +26,7 @@ _INT64 = np.dtype("<i8")
 def sniff(file: DataFile) -> bool:
     head = gzipped.plain_head(file)
     # The oldest format has no signature, so it is known only by its name.
-    if head[257:262] == b"ustar" or file.claims(SUFFIXES):
-        return True
-    # Raw values may begin with gzip's three bytes, but will not then inflate to a full head.
-    if head is not file.head and (len(head) == HEAD_BYTES or file.path.lower().endswith(".gz")):
-        foreign.refuse(file, "gzipped, but neither a tar nor an idx file", "Decompress it first.")
-    return False
+    return head[257:262] == b"ustar" or file.claims(SUFFIXES)
 
 
 def describe(file: DataFile) -> Members:

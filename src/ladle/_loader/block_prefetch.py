@@ -1,82 +1,45 @@
 """For the block shuffle: prefetches the next window's blocks while the current one is read."""
 
-import math
+import collections
 import threading
 import time
-import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ladle import _platform
+from ladle._arrays import Index
+from ladle._columns.column import ByteRanges, Readers
+from ladle._columns.decoded import DecodedRows
 from ladle._dataset.dataset import Dataset
-from ladle._errors import size_text
 from ladle._fork import delaying_forks
+from ladle._loader.buffers import BufferPool
+from ladle._loader.prefetch_plan import SLICES, PrefetchPlan
 from ladle._order.blocks import WindowSpan
+from ladle._order.epoch import step_positions
 from ladle._order.order import Order
 from ladle._order.schedule import Schedule
 from ladle._rowmaps import Runs, runs_of
-from ladle._storage.reader import Ranges, Reader
+from ladle._storage.extents import ExtentReader, HeldBytes
+from ladle._storage.files import FileSet
 from ladle._threads import GRACE_SECONDS, Future, ThreadPool
 
-_SLICES = 8  # a window is prefetched in this many parts
 _PACE = 2  # slices of the next window per slice of this one, so that it is ready in time
 _SKIP_BYTES = 2**28  # after a window is found in memory, this much more is assumed to be too
-_MAX_WASTE_BYTES = 2**16  # of other machines' rows, read per row that this machine needs
+_PERIOD_STEPS = 1024  # after this many steps, a rank reads the same lanes of a chunk order again
+_UNSETTLED = range(0), 0, Readers()
 
 
-class PrefetchPlan(NamedTuple):
-    """Of every `period` lanes, this rank reads `lanes`, starting at `first_lane`."""
-
-    first_lane: int
-    lanes: int
-    period: int
-    row_bytes: int
-    stride: int  # number of positions between two lookups of the current windows
-    releases: bool  # whether to evict finished windows, since the data does not fit in memory
-    groups: int  # batch groups that may be in flight
-    is_complete: bool  # whether it covers every source of a mixture
-
-    @classmethod
-    def create(
-        cls, order: Order, schedule: Schedule, dataset: Dataset, groups: int, may_warn: bool
-    ) -> "PrefetchPlan | None":
-        """None if this machine needs too little of each block, or has no room for the windows."""
-        rows, size, row_bytes = schedule.usual_rows, schedule.size, dataset._row_bytes()
-        period = math.gcd(size, order.lanes)
-        machine_rows = min(rows * _platform.local_ranks(), size)
-        share = min(machine_rows / period, 1)  # the fraction of blocks that this machine needs
-        if (share * size / machine_rows - 1) * row_bytes > _MAX_WASTE_BYTES:
-            return None
-        spans, memory = order.windows(0, 0), _platform.available_memory()
-        two_windows = sum(min(one.blocks.window_count, 2) * one.blocks.window for one in spans)
-        needed, window = two_windows * row_bytes * share, max(one.blocks.window for one in spans)
-        if needed <= memory:
-            counts = [one.share for one in spans]
-            # A source advances through its window in proportion to its share of the positions.
-            stride = max(window * schedule.length // max(counts) // _SLICES, 1)
-            releases = not _platform.fits_in_page_cache(len(dataset) * row_bytes)
-            lanes, is_complete = (schedule.own_first, rows, period), sum(counts) == schedule.length
-            return cls(*lanes, row_bytes, stride, releases, groups, is_complete)
-        if may_warn:
-            warnings.warn(
-                f'shuffle="block" keeps two windows in the page cache, {size_text(needed)} here, '
-                f"but only {size_text(memory)} is available, so rows will be read one by one. "
-                f"Pass a window_size below {window:,}.",
-                stacklevel=4,
-            )
-        return None
-
-
-@dataclass
+@dataclass(eq=False)
 class _Window:
     span: WindowSpan
     number: int
     is_skipped: bool
+    is_first: bool = False  # of the pass
     is_cold: bool | None = None  # judged by its first slice, which is a fair sample
     slices: list[Future[None]] = field(default_factory=list)  # those submitted so far
+    # What is in private memory: Extents with their FileSet, and Pieces with their column.
+    held: list[tuple[Any, Any]] = field(default_factory=list)
 
 
 @dataclass
@@ -89,52 +52,91 @@ class _SourceState:
 class BlockPrefetcher:
     """Serves one pass in one process, and is shared by that process's worker threads."""
 
-    def __init__(self, plan: PrefetchPlan, order: Order, dataset: Dataset) -> None:
-        self._plan, self._order, self._dataset = plan, order, dataset
+    def __init__(
+        self, plan: PrefetchPlan, order: Order, dataset: Dataset, schedule: Schedule
+    ) -> None:
+        self._plan, self._order, self._dataset, self._schedule = plan, order, dataset, schedule
         self._pool, self._lock = ThreadPool(1, "ladle-prefetch"), threading.Lock()
+        self._slices = 1 if plan.is_chunked else SLICES
+        self._buffers, self._is_shut_down = BufferPool(plan.window_bytes * 5 // 4), False
         self._sources: dict[int, _SourceState] = {}
-        self._settled = range(0), False  # positions already handled, and what `advance` returned
+        self.delivered: int | None = None  # positions, if the training loop is in this process
+        self._longest = 0  # of the reads so far
+        self._settled = _UNSETTLED  # what `advance` last handled, and its result
+        self._joined: tuple[list[_Window], dict[object, Any]] = [], {}
 
-    def advance(self, first: int, last: int) -> bool:
-        """Prefetch the windows of these positions, and start on the next in the background.
-
-        Returns False if any was skipped, so that the read still needs its own read-ahead.
-        """
-        positions, is_prefetched = self._settled
-        if first in positions and last in positions:
-            return is_prefetched
-        plan = self._plan
+    def advance(self, first: int, last: int) -> Readers:
+        """Prefetch the windows of these positions, and start on the next in the background."""
+        plan, self._longest = self._plan, max(self._longest, last + 1 - first)
+        oldest = max(first - plan.groups * self._longest, 0)  # that others may still read
+        oldest = oldest if self.delivered is None else self.delivered
+        positions, oldest_stride, readers = self._settled
+        if first in positions and last in positions and oldest // plan.stride == oldest_stride:
+            return readers
+        del readers
         positions = range(first, last - last % plan.stride + plan.stride)
-        oldest = max(first - plan.groups * (last + 1 - first), 0)  # others may still read it
         with self._lock:
             for span in self._order.windows(oldest, oldest):
                 self._release_before(span)
             spans = self._order.windows(first, positions[-1])
-            needed = [self._submit(span, n, _SLICES) for span in spans for n in span.windows]
+            needed = [self._submit(span, n, self._slices) for span in spans for n in span.windows]
         for window in needed:
             for future in window.slices[-1:]:
                 future.wait()  # an error is ignored, since reading the rows will raise it too
         with self._lock:
+            is_prefetched = plan.is_complete and not any(window.is_skipped for window in needed)
+            readers = Readers(self._held(spans), reads_ahead=not is_prefetched)
+            self._settled = positions, oldest // plan.stride, readers
             for span in spans:
-                blocks, number = span.blocks, span.windows.stop
-                if number < blocks.window_count:
-                    done = (span.first - (number - 1) * blocks.window) * _SLICES // blocks.window
-                    self._submit(span, number, min(_PACE * max(done + 1, 1), _SLICES))
-        is_prefetched = plan.is_complete and not any(window.is_skipped for window in needed)
-        self._settled = positions, is_prefetched
-        return is_prefetched
+                self._submit_next(span)
+        return readers
 
     def shutdown(self) -> None:
+        self._is_shut_down = True
         self._pool.shutdown(time.monotonic() + GRACE_SECONDS / 2)
+
+    def _held(self, spans: list[WindowSpan]) -> dict[object, Any]:
+        """What all windows up to these hold, joined so that a read is one gather."""
+        windows = [
+            window
+            for span in spans
+            for key, window in self._sources[span.source].windows.items()
+            if window.held and key < (span.cycle, span.windows.stop)
+        ]
+        if windows != self._joined[0]:
+            parts: dict[Any, list[Any]] = collections.defaultdict(list)
+            for source, part in (one for window in windows for one in window.held):
+                parts[source].append(part)
+            self._joined = (
+                windows,
+                {
+                    source: ExtentReader(source.reader(), HeldBytes(some))
+                    if isinstance(source, FileSet)
+                    else DecodedRows(source.field, some)
+                    for source, some in parts.items()
+                },
+            )
+        return self._joined[1]
 
     def _release_before(self, span: WindowSpan) -> None:
         oldest = span.cycle, span.windows.start
         source = self._sources.setdefault(span.source, _SourceState(oldest))
         source.oldest = max(source.oldest, oldest)
         for window in [source.windows.pop(key) for key in [*source.windows] if key < oldest]:
+            self._settled, self._joined = _UNSETTLED, ([], {})
             # The first window of a new cycle may have some of the same rows.
             if self._plan.releases and window.span.cycle == span.cycle and not window.is_skipped:
-                self._pool.submit(self._apply, window, 0, _SLICES, lambda one, r: one.release(r))
+                held = {one for one, _ in window.held}
+                self._pool.submit(self._evict, _Window(window.span, window.number, False), held)
+
+    def _submit_next(self, span: WindowSpan) -> None:
+        blocks, number = span.blocks, span.windows.stop
+        windows = self._sources[span.source].windows.items()
+        # So that private memory holds no more than two windows.
+        is_full = any(one.held and key < (span.cycle, number - 1) for key, one in windows)
+        if number < blocks.window_count and not is_full:
+            done = (span.first - blocks.window_start(number - 1)) * SLICES // blocks.window
+            self._submit(span, number, min(_PACE * max(done + 1, 1), self._slices))
 
     def _submit(self, span: WindowSpan, number: int, slices: int) -> _Window:
         key, source = (span.cycle, number), self._sources[span.source]
@@ -142,29 +144,64 @@ class BlockPrefetcher:
             return _Window(span, number, True)
         if (window := source.windows.get(key)) is None:
             source.skip_bytes -= span.blocks.window * self._plan.row_bytes
-            window = source.windows[key] = _Window(span, number, source.skip_bytes > 0)
+            window = _Window(span, number, source.skip_bytes > 0, is_first=not source.windows)
+            source.windows[key] = window
         while len(window.slices) < slices and not window.is_skipped and window.is_cold is not False:
             window.slices.append(self._pool.submit(self._prefetch, window, len(window.slices)))
         return window
 
     def _prefetch(self, window: _Window, part: int) -> None:
-        if window.is_cold is not False:
-            is_cold = self._apply(window, part, part + 1, lambda one, r: one.prefetch(r))
-            if window.is_cold is None and is_cold is not None:
-                window.is_cold = is_cold
-                self._sources[window.span.source].skip_bytes = 0 if is_cold else _SKIP_BYTES
-
-    def _apply(
-        self, window: _Window, first: int, end: int, call: Callable[[Reader, Ranges], object]
-    ) -> bool | None:
-        """Calls each reader with this rank's blocks in these slices. None if there are none."""
-        plan, blocks, dataset = self._plan, window.span.blocks, self._dataset
-        lanes = np.arange(blocks.lanes * first // _SLICES, blocks.lanes * end // _SLICES)
-        turns = window.number * blocks.lanes + lanes - plan.first_lane
-        if not len(lanes := lanes[turns % plan.period < plan.lanes]):
-            return None
+        if window.is_cold is False:
+            return
         with delaying_forks(is_urgent=True):
-            firsts, lengths = blocks.runs(window.number, lanes)
-            rows = runs_of(dataset._rows, Runs(firsts + window.span.first_row, lengths))
-            results = [call(*each) for each in dataset._columns.byte_ranges(rows)]
-        return any(results)
+            found = [self._fetch(window, *one) for one in self._ranges(window, part, part + 1)]
+        if window.is_cold is None and found:
+            window.is_cold = any(found)
+            self._sources[window.span.source].skip_bytes = 0 if any(found) else _SKIP_BYTES
+
+    def _fetch(self, window: _Window, source: Any, ranges: Index) -> bool:
+        """Returns whether anything was missing from memory."""
+        if not isinstance(source, FileSet):
+            pieces = source.decode_ahead(ranges, self._buffers, lambda: self._is_shut_down)
+            window.held += [(source, piece) for piece in pieces]
+            return True
+        reader, schedule = source.reader(), self._schedule
+        # Other ranks download what this one holds again, so it must be a small part of the data.
+        is_alone = schedule.usual_rows == schedule.size or window.span.blocks.window_count >= 16
+        is_first = window.is_first and is_alone and window.span.blocks.window_count > 1
+        if self._plan.holds_bytes and (extents := reader.load(ranges, self._buffers, is_first)):
+            window.held.append((source, extents))
+            return True
+        return reader.prefetch(ranges)
+
+    def _evict(self, window: _Window, held: set[Any]) -> None:
+        with delaying_forks(is_urgent=True):
+            for source, ranges in self._ranges(window, 0, self._slices):
+                if isinstance(source, FileSet) and source not in held:
+                    source.reader().release(ranges)
+
+    def _ranges(self, window: _Window, first: int, end: int) -> ByteRanges:
+        """Those of this rank's blocks in these slices."""
+        blocks, dataset = window.span.blocks, self._dataset
+        if not len(lanes := self._lanes(window, first, end)):
+            return ()
+        firsts, lengths = blocks.runs(window.number, lanes)
+        rows = runs_of(dataset._rows, Runs(firsts + window.span.first_row, lengths))
+        return dataset._columns.byte_ranges(rows)
+
+    def _lanes(self, window: _Window, first: int, end: int) -> Index:
+        plan, blocks, schedule = self._plan, window.span.blocks, self._schedule
+        if not plan.is_chunked or plan.lanes >= plan.period:
+            lanes = np.arange(
+                blocks.lanes * first // self._slices, blocks.lanes * end // self._slices
+            )
+            turns = window.number * blocks.lanes + lanes - plan.first_lane
+            return lanes[turns % plan.period < plan.lanes]
+        low, high = (blocks.window_start(window.number + n) for n in (0, 1))
+        steps = range(max(low // schedule.size, schedule.first_step), -(-high // schedule.size))
+        steps = range(min(steps.start, schedule.steps - 1), min(steps.stop, schedule.steps))
+        is_read = np.zeros(blocks.lanes, bool)
+        for some in filter(None, (steps[: _PERIOD_STEPS + 1], steps[-1:])):
+            positions = step_positions(self._order, 0, schedule, some)[0]
+            is_read[positions[(low <= positions) & (positions < high)] % blocks.lanes] = True
+        return np.flatnonzero(is_read)

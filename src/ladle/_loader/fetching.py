@@ -1,19 +1,19 @@
 """Reads and transforms batches: the work that is done ahead of the training loop."""
 
+import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ladle._arrays import Allocate, Batch, Index
-from ladle._columns.column import ReadContext
+from ladle._columns.column import ReadContext, Readers
 from ladle._fork import delaying_forks
-from ladle._loader.block_prefetch import BlockPrefetcher, PrefetchPlan
+from ladle._loader.block_prefetch import BlockPrefetcher
 from ladle._loader.ordering import Loadable, OrderConfig
-from ladle._order.epoch import INDEX, SEED, row_keys
+from ladle._loader.prefetch_plan import PrefetchPlan
+from ladle._order.epoch import INDEX, SEED, step_positions
 from ladle._order.schedule import Schedule
 from ladle._permutation import Purpose, derive_key
-from ladle._storage.files import FileSet
-from ladle._storage.reader import Reader
 from ladle._transforms.draws import Counts
 from ladle._transforms.pipeline import Pipeline
 
@@ -40,6 +40,7 @@ class PassConfig(NamedTuple):
     order: OrderConfig
     epoch: int
     schedule: Schedule
+    unpacks: bool  # whether compressed chunks are read from the cache
     prefetch: PrefetchPlan | None = None
     name: str = ""  # unique, so that a worker, and Dask, can tell that a new pass has begun
     max_bytes: int = _GROUP_BYTES  # a group ends with the batch that takes it over this
@@ -53,10 +54,20 @@ class Fetcher:
     ) -> None:
         self.data, self.pipeline, self.allocate, self.config = data, pipeline, allocate, config
         self.columns = data._dataset._columns
-        self._order = config.order.build(data, config.epoch, config.schedule.size)
+        self._plain = Readers(unpacks=config.unpacks)
+        self._thread = thread = threading.local()  # has the Readers of its current read
+        size = config.schedule.size
+        self._order = config.order.build(data, config.epoch, size, lambda: thread.readers)
         self._seed_key = derive_key(Purpose.ROW_SEEDS, config.order.seed, config.epoch)
         plan = config.prefetch
-        self.prefetcher = BlockPrefetcher(plan, self._order, data._dataset) if plan else None
+        self.prefetcher = (
+            BlockPrefetcher(plan, self._order, data._dataset, config.schedule) if plan else None
+        )
+
+    def note_delivered(self, steps: int) -> None:
+        """No step before this one will be fetched again."""
+        if self.prefetcher is not None:
+            self.prefetcher.delivered = self.config.schedule.boundary(steps)
 
     def fetch(self, steps: range) -> BatchGroup:
         with delaying_forks():
@@ -87,19 +98,21 @@ class Fetcher:
 
     def _read_steps(self, steps: range) -> Iterable[Batch]:
         schedule, prefetcher = self.config.schedule, self.prefetcher
-        reader_of: Callable[[FileSet], Reader] = FileSet.reader
+        readers = self._plain
 
         def read(rows: Index, keys: Batch) -> Batch:
-            context = ReadContext(rows, keys[SEED], self.allocate, reader_of)
+            context = ReadContext(rows, keys[SEED], self.allocate, readers)
             field_ops = self.pipeline.field_ops(keys[SEED])
             return self.columns.read(context, self.columns.fields, field_ops) | keys
 
         try:
             first, end = steps.start * schedule.size, steps.stop * schedule.size
-            if prefetcher is not None and prefetcher.advance(first, end - 1):
-                reader_of = _reader_without_read_ahead
-            spans, ends = schedule.spans_of(steps)
-            keys = row_keys(self._order, self._seed_key, spans, ends[-1])
+            if prefetcher is not None:
+                readers = prefetcher.advance(first, end - 1)
+            positions, others, ends = step_positions(self._order, self._seed_key, schedule, steps)
+            self._thread.readers = readers  # bucketing reads the rows' lengths
+            keys = {INDEX: self._order.rows_at(positions), **others}
+            del self._thread.readers
             rows = self.data._dataset._rows(keys[INDEX])
             if not self.pipeline.is_ragged:
                 return _split(read(rows, keys), ends)
@@ -110,10 +123,6 @@ class Fetcher:
             return (batch for at in steps for batch in self._read_steps(range(at, at + 1)))
         # Each batch is padded to its own width, so its size is known only once it is read.
         return (read(part.pop("rows"), part) for part in _split(keys | {"rows": rows}, ends))
-
-
-def _reader_without_read_ahead(files: FileSet) -> Reader:
-    return files.reader().without_read_ahead()
 
 
 def batch_bytes(pipeline: Pipeline, rows: int) -> int:

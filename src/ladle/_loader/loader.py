@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from ladle._arguments import checked_choice, checked_int
 from ladle._arrays import Batch
+from ladle._columns.chunked import chunked_columns
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.mixture import Mixture
 from ladle._errors import count_text
-from ladle._loader.block_prefetch import PrefetchPlan
 from ladle._loader.buffers import BufferPool
 from ladle._loader.cursor import Cursor, Stats
 from ladle._loader.dataloader_arguments import explain_dataloader_arguments
@@ -21,6 +21,7 @@ from ladle._loader.fetching import BatchGroup, Fetcher, PassConfig, group_bytes
 from ladle._loader.ordering import Loadable, Ordering
 from ladle._loader.output import OutputConverter
 from ladle._loader.prefetch import prefetch
+from ladle._loader.prefetch_plan import PrefetchPlan
 from ladle._loader.ranks import find_ranks
 from ladle._loader.workers import WorkerConfig
 from ladle._loader.workers.threads import ThreadWorkers
@@ -50,7 +51,7 @@ class Loader:
         batch_size: Number of rows per rank.
         global_batch_size: Number of rows over all ranks, instead. It need not divide evenly.
         shuffle: True gives each epoch a new, uniformly random order. "block" shuffles so that
-            reads are long and sequential, for data that is larger than RAM.
+            reads are long and sequential, for data that is compressed or larger than RAM.
         block_size: With "block", the number of rows read together. Defaults to at most 1 MiB.
         window_size: With "block", the number of rows mixed together. Defaults to 256+ blocks.
         bucket_by: A field of lengths, or a variable-length field. Batches rows of similar length.
@@ -238,7 +239,7 @@ class Loader:
             self._cursor.note_indexed(step, schedule.steps)
         epoch = self.epoch if epoch is None else checked_int("epoch", epoch, 0)
         converter = self._converter()
-        config = PassConfig(self._ordering.config, epoch, schedule)
+        config = PassConfig(self._ordering.config, epoch, schedule, self._ordering.unpacks)
         fetcher = Fetcher(self._data, self._pipeline, converter.allocate, config)
         group = fetcher.fetch(range(step, step + 1))
         return next(_delivered(group._replace(batches=converter.prepare(group.batches)), converter))
@@ -273,12 +274,23 @@ class Loader:
         return schedule
 
     def _pass_config(self, epoch: int, schedule: Schedule) -> PassConfig:
-        config, plan, groups = self._ordering.config, None, self._worker_config.max_groups
-        if self._ordering.is_sequential:
+        config, plan, unpacks = self._ordering.config, None, self._ordering.unpacks
+        if unpacks:  # here, so that worker processes find it done
+            for column in chunked_columns(self._dataset._columns.traits):
+                column.unpacked()
+        elif self._ordering.is_sequential:
+            workers = self._worker_config
             order = config.build(self._data, epoch, schedule.size)
-            plan = PrefetchPlan.create(order, schedule, self._dataset, groups, not self._has_begun)
+            plan = PrefetchPlan.create(
+                order,
+                schedule,
+                self._data,
+                workers.max_groups,
+                workers.are_threads,
+                not self._has_begun,
+            )
         self._has_begun = True
-        return PassConfig(config, epoch, schedule, plan, uuid.uuid4().hex)
+        return PassConfig(config, epoch, schedule, unpacks, plan, uuid.uuid4().hex)
 
     def _spare_bytes(self) -> int:
         """The memory that a pass uses at once, plus an eighth because buffer sizes round up."""

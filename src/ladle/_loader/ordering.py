@@ -1,19 +1,23 @@
 """Validates the arguments that determine a loader's order, and checks saved states against them."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ladle._arguments import checked_int, checked_seed
 from ladle._arrays import Array, Index
+from ladle._columns.column import Readers
 from ladle._columns.fields import length_name
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.mixture import Mixture
+from ladle._errors import size_text
 from ladle._loader import state as state_format
+from ladle._loader.unpacking import needs_unpacking
 from ladle._order.blocks import BlockSizes
 from ladle._order.buckets import BucketOrder
+from ladle._order.chunks import ChunkSizes, ChunkSource
 from ladle._order.epoch import Shuffle
 from ladle._order.order import Order
 from ladle._order.schedule import Position
@@ -22,20 +26,28 @@ from ladle._rowmaps import is_scattered
 
 Loadable = Dataset | Mixture
 
+_ENOUGH_BLOCKS = 64  # per window
+
 
 class OrderConfig(NamedTuple):
     shuffle: Shuffle
     seed: int
     bucket_by: str | None  # an integer field
 
-    def build(self, data: Loadable, epoch: int, global_batch_size: int) -> Order:
+    def build(
+        self,
+        data: Loadable,
+        epoch: int,
+        global_batch_size: int,
+        readers: Callable[[], Readers] = Readers,
+    ) -> Order:
         order = data._order(self.shuffle, self.seed, epoch)
         if (name := self.bucket_by) is None:
             return order
 
         def lengths_of(index: Index) -> Array:
             # These seeds are the same on all ranks, so they sort a wrapped dataset identically.
-            return np.asarray(data._dataset._read(index, [name], seeds=index)[name])
+            return np.asarray(data._dataset._read(index, [name], index, readers())[name])
 
         key = derive_key(Purpose.BUCKETS, self.seed, epoch) if self.shuffle else None
         return BucketOrder(order, len(data), global_batch_size, key, name, lengths_of)
@@ -53,7 +65,7 @@ class Ordering:
         self._given = {name: checked_int(name, size, 1) for name, size in named if size is not None}
         self.is_sequential = False  # whether the order's blocks are contiguous in the files
         if isinstance(shuffle, str) and shuffle == "block":
-            shuffle = self._block_sizes(data._dataset, data._longest_source)
+            shuffle = self._block_sizes(data)
         elif not isinstance(shuffle, bool | np.bool_):
             raise ValueError(f'shuffle must be True, False or "block", not {shuffle!r}.')
         elif self._given:
@@ -62,18 +74,26 @@ class Ordering:
             shuffle = bool(shuffle)
         field = None if bucket_by is None else _length_field(data._dataset, bucket_by)
         self.config = OrderConfig(shuffle, checked_seed(seed), field)
+        self.unpacks = needs_unpacking(data._dataset, shuffle)
         self._fingerprint = self.config.fingerprint(data)
         self._bucket_rows: int | None = None  # the global batch size used up to the position
 
-    def _block_sizes(self, dataset: Dataset, length: int) -> BlockSizes:
+    def _block_sizes(self, data: Loadable) -> BlockSizes | ChunkSizes:
+        dataset, chunks = data._dataset, data._chunk_sources()
         given = map(self._given.get, BlockSizes._fields)
-        sizes = BlockSizes.chosen(length, dataset._row_bytes(), *given)
+        sizes: BlockSizes | ChunkSizes
+        if chunks:
+            sizes = ChunkSizes.chosen(chunks, *given)
+        else:
+            sizes = BlockSizes.chosen(data._longest_source, dataset._row_bytes(), *given)
         if sizes.window_size < sizes.block_size:
             raise ValueError(
                 f"window_size ({sizes.window_size:,} rows) must be at least block_size "
                 f"({sizes.block_size:,} rows)."
             )
-        self.is_sequential = not is_scattered(dataset._rows)
+        if chunks:
+            _warn_of_large_chunks(chunks, sizes, "window_size" in self._given)
+        self.is_sequential = bool(chunks) or not is_scattered(dataset._rows)
         if not self.is_sequential and sizes.block_size > 1 and len(dataset) > sizes.window_size:
             warnings.warn(
                 'shuffle="block" cannot read sequentially here: this view\'s rows are scattered '
@@ -93,10 +113,10 @@ class Ordering:
         """Calls `global_batch_size` only if needed, since the ranks may not be known yet."""
         state_format.check_version(state)
         config = self.config
-        if isinstance(config.shuffle, BlockSizes) and state["shuffle"] == "block":
+        if not isinstance(config.shuffle, bool) and state["shuffle"] in ("block", "chunk"):
             # Default sizes depend on the row size, which may have changed, so use the saved ones.
             sizes = state_format.block_sizes(state)._replace(**self._given)
-            config = config._replace(shuffle=sizes)
+            config = config._replace(shuffle=type(config.shuffle)(*sizes))
         epoch, position = state_format.decode(state, fingerprint := config.fingerprint(self._data))
         bucket_rows = state.get(state_format.BUCKET_ROWS)
         if config.bucket_by is not None:
@@ -120,6 +140,25 @@ class Ordering:
                 f"rows and skip others. Pass global_batch_size={before!r}, which suits any world "
                 "size, or start a new epoch with set_epoch."
             )
+
+
+def _warn_of_large_chunks(
+    sources: Sequence[ChunkSource], sizes: tuple[int, int], is_given: bool
+) -> None:
+    (block_size, window_size), longest = sizes, max(sources, key=lambda one: int(one.starts[-1]))
+    length, blocks = int(longest.starts[-1]), len(longest.block_starts(block_size)) - 1
+    windows = min(-(-length // window_size), blocks)
+    if windows > 1 and blocks * len(sources) < windows * (16 if is_given else _ENOUGH_BLOCKS):
+        enough = min(_ENOUGH_BLOCKS * length // blocks, length)
+        warnings.warn(
+            f'shuffle="block" mixes only about {blocks // windows} of this data\'s {blocks:,} '
+            f"chunks or row groups at a time, since each has about {length // blocks:,} rows. If "
+            "the rows are sorted, as with one row group per class, batches will be biased. Use "
+            f"shuffle=True, which decodes them once into the cache; or window_size={enough}, "
+            f"which takes up to {size_text(2 * enough * longest.row_bytes)} of memory; or write "
+            "the data again with smaller chunks.",
+            stacklevel=5,
+        )
 
 
 def _length_field(dataset: Dataset, name: Any) -> str:

@@ -62,6 +62,7 @@ def prefetch(start_workers: Callable[[], ThreadWorkers]) -> Generator[BatchGroup
             if workers.process != os.getpid():  # a fork copies the futures, but not their threads
                 workers, submitted = start_workers(), delivered
                 pending.clear()
+            workers.fetcher.note_delivered(delivered)
             if workers.in_flight:
                 top_up()
                 steps, future = pending.popleft()
@@ -78,6 +79,7 @@ def prefetch(start_workers: Callable[[], ThreadWorkers]) -> Generator[BatchGroup
                 workers.shutdown()
                 workers.check_unchanged()
             elif group.error is None:
+                workers.fetcher.note_delivered(delivered)
                 top_up()
                 if pending and (following := pending[0][1].value):
                     workers.converter.start(group.batches, following.batches)

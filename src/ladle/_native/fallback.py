@@ -1,6 +1,7 @@
 """The C kernels in plain NumPy: the reference in tests, and the fallback without a compiler."""
 
 import contextlib
+import errno
 import io
 import os
 from collections.abc import Iterator
@@ -325,6 +326,14 @@ def copy(files: Any, ranges: Index, out: Array, detect_cold: bool, /) -> ReadFai
         elif failure := _copy_file(files, file, in_file, target):
             return failure
     return _check_if_few(files)
+
+
+def read_direct(files: Any, ranges: Index, out: Array, /) -> ReadFailure | None:
+    """Like `copy`, but past the page cache, which only the C kernel on Linux can do.
+
+    `out` and the ranges are aligned to the disk's blocks, so a range may reach past its file's end.
+    """
+    return OUT_OF_BOUNDS, errno.ENOSYS
 
 
 def advise(files: Any, ranges: Index, will_need: bool, /) -> None:

@@ -13,6 +13,7 @@ from ladle._columns.column_set import ColumnSet
 from ladle._dataset.dataset import Dataset
 from ladle._dtypes import as_dtype
 from ladle._errors import argument
+from ladle._formats import sparse
 from ladle._formats.format import OpenOptions
 from ladle._opening import ragged
 from ladle._opening.builder import ColumnBuilder
@@ -91,7 +92,11 @@ def describe(
             f"{argument('offsets')}, not both."
         )
     padding, source = Padding(pad_value), flattened(source)
-    open_options = open_options._replace(padded=pad_value is not None)
+    named = {*(source if isinstance(source, Mapping) else (wanted or {}).values())}
+    wants_parts = offsets is not None or bool(named & sparse.NPZ_MEMBERS - {"data"})
+    open_options = open_options._replace(
+        padded=pad_value is not None, wants_sparse_parts=wants_parts
+    )
     builder = ColumnBuilder(open_options, storage_options, mmap, padding)
     if offsets is None:
         columns = ragged.from_files(builder, source, wanted)

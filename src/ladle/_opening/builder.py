@@ -122,7 +122,9 @@ class ColumnBuilder:
                     advice = FileGroups(paths).advice() if paths and all_unnamed else ""
                     raise DataError(f"{error}{advice}") from None
             if folder and all_unnamed:
-                rows = dict(stack.shard_rows[-len(paths) :])
+                rows = {
+                    p: n for p, (_, n) in zip(paths, stack.shard_rows[-len(paths) :], strict=True)
+                }
                 FileGroups(paths).refuse_several_fields(folder, rows)
         self.ragged.update(stack.ragged)
         return stack

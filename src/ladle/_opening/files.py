@@ -1,13 +1,14 @@
 """Opens a path as the DataFile that formats read."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from ladle._errors import DataError
 from ladle._formats import raw
 from ladle._formats.format import HEAD_BYTES, Contents, DataFile, Derive, OpenOptions
-from ladle._opening.listing import FileSystem, has_sidecar
+from ladle._opening.listing import FileSystem, has_sidecar, visible_entries
 from ladle._storage import cache
 from ladle._storage.derived import open_derived
 from ladle._storage.local import LocalFile
@@ -37,6 +38,22 @@ class _Opener(NamedTuple):
                 f"{self.file.path} refers to {path}, which is missing. Copy that file there too."
             )
         return open_data_file(self.system, path, OpenOptions())
+
+    def size(self, path: str) -> int | None:
+        return self.system.size(path)
+
+    def subfolders(self, folder: str) -> list[str]:
+        return sorted(one.name for one in visible_entries(self.system, folder) if one.is_folder)
+
+    def files_under(self, root: str, prefix: str) -> Callable[[], dict[str, Any]]:
+        return lambda: dict(self._walk(os.path.join(root, prefix).rstrip("/"), prefix))
+
+    def _walk(self, folder: str, prefix: str) -> Iterator[tuple[str, LocalFile | RemoteFile]]:
+        for name, path, is_folder, _ in visible_entries(self.system, folder):
+            if is_folder:
+                yield from self._walk(path, f"{prefix}{name}/")
+            else:
+                yield prefix + name, self.system.file(path)
 
     @contextlib.contextmanager
     def derived(self, derive: Derive) -> Iterator[Contents]:

@@ -9,14 +9,13 @@ from contextlib import AbstractContextManager
 from typing import IO, Literal, NamedTuple, Protocol
 
 from ladle._errors import DataError, argument, list_text, source_text
-from ladle._formats import FORMATS, NUMPY_SUFFIXES, folder_suffixes, manifest, megatron, raw
+from ladle._formats import FORMATS, NUMPY_SUFFIXES, folder_suffixes, manifest, megatron, raw, zarr
 from ladle._opening import huggingface
 from ladle._storage.local import LocalFile
 from ladle._storage.remote.store import RemoteFile
 
 _MAX_JSON_BYTES = 2**26
 _NUMBER = re.compile(r"0*([0-9]+)")
-_ZARR = {"zarr.json", ".zarray", ".zgroup"}
 WILDCARD = re.compile(r"[*?\[]")
 
 Kind = Literal["file", "folder", "glob"]
@@ -47,6 +46,9 @@ class FileSystem(Protocol):
     def size(self, path: str) -> int | None:
         """None if there is no such file."""
 
+    def file(self, path: str) -> LocalFile | RemoteFile:
+        """One that was listed."""
+
     def open(self, path: str) -> AbstractContextManager[OpenFile]: ...
 
 
@@ -66,10 +68,6 @@ def list_files(system: FileSystem, path: str, with_raw: bool) -> Listing:
                 found = _one_per_dataset(system, path, found, NUMPY_SUFFIXES[0] in suffixes)
             paths = sorted(found, key=natural_key)
             return Listing(system, paths, path if kind == "folder" else None)
-    if kind == "folder" and _ZARR & {entry.name for entry in system.entries(path)}:
-        raise DataError(
-            f"{path} is a Zarr store. Pass zarr.open({path!r}, mode='r') to ladle.open."
-        )
     raise DataError(
         f"{path} has no data files: none has a suffix that ladle knows, or a sidecar. "
         f"Name the files with a glob, and for headerless ones pass {argument('dtype')} and "
@@ -86,6 +84,8 @@ def _one_per_dataset(system: FileSystem, path: str, found: set[str], is_numpy: b
             found.add(index)
     found -= {f"{one}.gz" for one in found}
     kinds = {form: one for form in FORMATS for one in found if one.lower().endswith(form.SUFFIXES)}
+    if stores := list(filter(zarr.is_metadata, found)):
+        kinds[zarr] = os.path.dirname(min(stores))
     if len(kinds) > 1 and not is_numpy:
         pattern = os.path.join(path, f"*{os.path.splitext(min(kinds.values()))[1]}")
         raise DataError(
@@ -128,8 +128,13 @@ def walk(
         folder = (folders or linked_folders).pop()
         if seen.setdefault(system.identity(folder), folder) != folder:
             continue
-        entries = visible_entries(system, folder)
+        entries = _visible(everything := system.entries(folder))
         names = {entry.name for entry in entries} if arrays else set()
+        if arrays and (metadata := [one.path for one in everything if one.name in zarr.METADATA]):
+            if ".arrow" in suffixes:  # it is listed along with the other formats
+                yield max(metadata)
+                continue
+            entries = [one for one in entries if not one.is_folder]
         if manifest.NAME in names:
             yield _saved_dataset(system, os.path.join(folder, manifest.NAME), entries, suffixes)
             continue
@@ -159,7 +164,11 @@ def walk(
 
 
 def visible_entries(system: FileSystem, folder: str) -> list[Entry]:
-    entries = sorted(system.entries(folder), reverse=True)
+    return _visible(system.entries(folder))
+
+
+def _visible(entries: list[Entry]) -> list[Entry]:
+    entries = sorted(entries, reverse=True)
     return [one for one in entries if not one.name.startswith(".") and one.name != "lost+found"]
 
 

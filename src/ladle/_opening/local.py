@@ -60,6 +60,9 @@ class LocalFileSystem(FileSystem):
     def size(self, path: str) -> int | None:
         return os.path.getsize(path) if os.access(path, os.F_OK) else None
 
+    def file(self, path: str) -> LocalFile:
+        return LocalFile.of(path, os.stat(path))
+
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[OpenFile]:
         try:

@@ -7,20 +7,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle._arrays import Index, starts_of
+from ladle._columns.chunked import ChunkedColumn
 from ladle._columns.column import Boundaries, Column
 from ladle._columns.concat import ConcatColumn
 from ladle._columns.fields import Field, common_field, field_bytes
 from ladle._columns.library import LibraryArray, LibraryColumn
 from ladle._columns.nullable import BitColumn, DictionaryColumn, NullableColumn
 from ladle._columns.ragged import LengthColumn, RaggedColumn
+from ladle._columns.sparse import SparseColumn
 from ladle._columns.strided import StridedColumn
 from ladle._columns.strings import StringColumn, ViewBounds
 from ladle._columns.windows import Windows
-from ladle._dtypes import kind_of
 from ladle._errors import DataError, argument
-from ladle._formats import layouts
+from ladle._formats import layouts, sparse
 from ladle._formats.format import OpenOptions
 from ladle._formats.layouts import ANY_LENGTH, BYTE, ArrayLayout, BitLayout
+from ladle._opening.chunked import chunked_column
 from ladle._opening.padding import Padding
 from ladle._opening.segments import (
     IN_MEMORY,
@@ -31,6 +33,7 @@ from ladle._opening.segments import (
     disagreement,
     segment_of,
 )
+from ladle._opening.unpacking import cache_entries
 from ladle._storage.files import FileSet
 
 _ONES = np.full(1, 0xFF, BYTE)
@@ -44,6 +47,7 @@ class Part(NamedTuple):
     file: Any
     layout: Any
     is_one_row: bool = False
+    member: str | None = None  # its name in the file
 
     @property
     def rows(self) -> int:
@@ -80,6 +84,8 @@ class NestedBuilder(NamedTuple):
             layouts.NullableLayout: self._nullable,
             layouts.DictionaryLayout: self._dictionary,
             layouts.LibraryLayout: self._library,
+            layouts.ChunkedLayout: lambda run: chunked_column(self, run, _unpacked),
+            layouts.SparseLayout: self._sparse,
         }
         runs = [list(run) for _, run in itertools.groupby(parts, _kind)]
         columns = [(run[0].shard, builders[type(run[0].layout)](run)) for run in runs]
@@ -154,17 +160,14 @@ class NestedBuilder(NamedTuple):
         values = self.column(_inner(parts, "values"))
         if (first := next((part for part in parts if part.layout.valid), None)) is None:
             return values
-        fills = {"f": np.nan, "c": np.nan, "M": "NaT", "m": "NaT", "O": None}
-        fill: Any = fills.get(kind := kind_of(values.field.dtype))
-        if kind not in fills and not values.lengths:
-            if not self.padding.covers(self.name):
-                raise DataError(
-                    f"{first.shard} has a null in row {first.layout.first_null:,} of field "
-                    f"{self.name!r}, which {values.field.dtype} cannot hold. Pass "
-                    f"{argument('pad_value')} for what to serve instead, or leave the field out "
-                    f"with {argument('fields')}."
-                )
-            fill = self.padding.constant(self.name, values.field.dtype)
+        fill = None if values.lengths else self.padding.null_fill(self.name, values.field.dtype)
+        if fill is layouts.NO_FILL:
+            raise DataError(
+                f"{first.shard} has a null in row {first.layout.first_null:,} of field "
+                f"{self.name!r}, which {values.field.dtype} cannot hold. Pass "
+                f"{argument('pad_value')} for what to serve instead, or leave the field out "
+                f"with {argument('fields')}."
+            )
         valid = [p._replace(layout=p.layout.valid or _all_valid(p.rows)) for p in parts]
         return NullableColumn(values, self._bits(valid), fill)
 
@@ -180,7 +183,7 @@ class NestedBuilder(NamedTuple):
 
     def _library(self, parts: Sequence[Part]) -> Column:
         arrays = []
-        for shard, file, layout, _ in parts:
+        for shard, file, layout, *_ in parts:
             file = layout.source or file
             number, size = (self.file_number(file), file.size) if file else (0, 0)
             arrays.append(LibraryArray(f"{shard}, field {self.name!r},", number, size, layout))
@@ -188,12 +191,38 @@ class NestedBuilder(NamedTuple):
         field = Field(dtype.newbyteorder("="), shape, _object_bytes=_OBJECT_BYTES * dtype.hasobject)
         return LibraryColumn(field, self.files, arrays, parts[0].is_one_row)
 
+    def _sparse(self, parts: Sequence[Part]) -> Column:
+        (part,) = parts
+        indptr, indices, data = (self.column(_inner(parts, name)) for name in sparse.PARTS)
+        bounds = Windows(np.zeros(1, np.int64), _starts(parts), 2, 1).of(indptr)
+        extents = LengthColumn(bounds, _starts(parts), starts_of([data.length]), _files(parts))
+        return SparseColumn(part.layout.width, extents, indices, data)
+
+
+def _unpacked(column: ChunkedColumn) -> Column:
+    """The same rows, from the cache."""
+    files, numbers = FileSet(True), dict[int, int]()
+
+    def file_number(storage: Any) -> int:
+        return (
+            numbers[id(storage)]
+            if id(storage) in numbers
+            else numbers.setdefault(id(storage), files.add(storage))
+        )
+
+    parts = [Part(place, None, layout) for place, layout in cache_entries(column)]
+    unpacked = NestedBuilder("", files, file_number, Padding(None)).column(parts)
+    files.reader()
+    return unpacked
+
 
 def _kind(part: Part) -> Any:
     """Neighbouring parts of the same kind become one column."""
     layout = part.layout
     if isinstance(layout, layouts.ListLayout):
         return type(layout), layout.bounds is None, layout.item
+    if isinstance(layout, layouts.SparseLayout):
+        return id(layout)
     if isinstance(layout, layouts.StringLayout):
         return type(layout), type(layout.bounds), layout.is_text
     return _row_type(part) if isinstance(layout, layouts.LibraryLayout) else type(layout)
@@ -204,7 +233,7 @@ def _row_type(part: Part) -> tuple[Any, ...]:
 
 
 def _inner(parts: Sequence[Part], name: str) -> list[Part]:
-    return [Part(shard, file, getattr(layout, name)) for shard, file, layout, _ in parts]
+    return [p._replace(layout=getattr(p.layout, name), member=f"{p.member}/{name}") for p in parts]
 
 
 def _starts(parts: Sequence[Part]) -> Index:

@@ -50,6 +50,18 @@ def is_series_of_paths(value: Any) -> bool:
     )
 
 
+def zarr_path(value: Any) -> str | None:
+    """The folder of a Zarr array that is on a local disk, and open only for reading."""
+    root = (
+        getattr(getattr(value, "store", None), "root", None) if "zarr" in _packages(value) else None
+    )
+    return (
+        os.path.join(root, value.path)
+        if isinstance(root, os.PathLike) and value.read_only
+        else None
+    )
+
+
 def flattened(source: Any) -> Any:
     """An h5py or Zarr group as a dict of its arrays, by path. Anything else is unchanged."""
     if not (_packages(source) & {"h5py", "zarr"} and hasattr(source, "create_group")):
@@ -140,7 +152,11 @@ def _h5py_layout(dataset: Any) -> Layout:
             status = os.stat(path := os.path.abspath(file.filename))
             if os.path.samestat(status, os.fstat(file.id.get_vfd_handle())):
                 source = LocalFile.of(path, status)
-    if (layout := hdf5.dataset_layout(os.path.abspath(file.filename), dataset, source)) is None:
+    if (
+        layout := hdf5.dataset_layout(
+            os.path.abspath(file.filename), dataset, source, by_chunk=bool(source)
+        )
+    ) is None:
         raise Unsupported.member(file.filename, dataset.name, hdf5.UNSUPPORTED)
     return layout if source else _lazy(hdf5.with_text(dataset), dataset.dtype)
 

@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ladle._arguments import constant_for
 from ladle._arrays import Array, DType
 from ladle._columns.column import Column
 from ladle._columns.fields import Field, RaggedField, length_name
+from ladle._dtypes import kind_of
 from ladle._errors import DataError, argument
+from ladle._formats.layouts import NO_FILL
 
 
 class Padding:
@@ -23,6 +27,13 @@ class Padding:
     def constant(self, name: str, dtype: DType) -> Array:
         given = self._given[name] if isinstance(self._given, Mapping) else self._given
         return constant_for(argument("pad_value").rstrip("="), given, name, dtype)
+
+    def null_fill(self, name: str, dtype: DType) -> Any:
+        """What is served for a null, or NO_FILL."""
+        fills = {"f": np.nan, "c": np.nan, "M": "NaT", "m": "NaT", "O": None}
+        if kind_of(dtype) in fills:
+            return fills[kind_of(dtype)]
+        return self.constant(name, dtype) if self.covers(name) else NO_FILL
 
     def field(
         self, name: str, value: Field, mean_length: int, default: Array | None = None

@@ -6,9 +6,9 @@ import re
 from collections.abc import Hashable, Iterator
 
 from ladle._errors import DataError
-from ladle._formats import HEADER_SUFFIXES, raw
+from ladle._formats import HEADER_SUFFIXES, megatron, raw, zarr
 from ladle._opening.listing import WILDCARD, Entry, FileSystem, Kind, OpenFile, with_any_case
-from ladle._storage.remote.store import RemoteFile, Store
+from ladle._storage.remote.store import RemoteFile, Store, Version
 from ladle._storage.remote.stream import open_remote
 from ladle._storage.remote.urls import WEB, Url
 
@@ -35,7 +35,7 @@ class RemoteFileSystem(FileSystem):
         url = self._url
         wildcard = None if url.protocol in WEB else WILDCARD.search(url.place)
         if not wildcard and not url.name.endswith("/"):
-            if version := self._store.version(self._key, path):
+            if version := self._own_version(path):
                 self._files[path] = RemoteFile(self._store, self._key, path, version)
                 # A header needs no sidecar, and a signature is valid for one object only.
                 if url.query or path.lower().endswith(HEADER_SUFFIXES):
@@ -50,18 +50,28 @@ class RemoteFileSystem(FileSystem):
             raise FileNotFoundError(errno.ENOENT, "No such object or prefix", url.name)
         return "glob"
 
+    def _own_version(self, path: str) -> Version | None:
+        """S3 denies access to an absent object, unless the whole bucket may be listed."""
+        try:
+            return self._store.version(self._key, path)
+        except PermissionError:
+            if self._url.protocol not in WEB and self._store.list(f"{self._key}/", True, path):
+                return None
+            raise
+
     def _list(self, name: str, wild: str) -> None:
         """`wild` is the URL from its first wildcard on."""
         prefix, shown = (one.removesuffix(wild) if wild else f"{one}/" for one in (self._key, name))
-        deep = "/" in wild or "**" in wild or not with_any_case(wild)[1]
+        deep = "/" in wild or "**" in wild or not with_any_case(wild)[1] or wild.endswith(".zarr")
         versions = self._store.list(prefix, deep, name)
         is_cheap = len(versions) <= _PAGE and all(one.tag for one in versions.values())
         root = self._root = shown.rpartition("/")[0]
         self._listed = re.compile(re.escape(shown) + (".*" if deep else "[^/]*"), re.S)
         self._roots = _folder_of(shown), _folder_of(prefix)
         for key, version in versions.items():
-            if "/." not in (path := shown + key.removeprefix(prefix))[len(root) :]:
-                folder, _, leaf = path.rpartition("/")
+            folder, _, leaf = (path := shown + key.removeprefix(prefix)).rpartition("/")
+            is_zarr = leaf in (*zarr.METADATA, zarr.ATTRIBUTES)
+            if "/." not in (folder if is_zarr else path)[len(root) :]:
                 entries = self._folder(folder, root)
                 if leaf:  # consoles create an empty object to represent a folder
                     listing = (prefix, deep) if is_cheap else None
@@ -86,6 +96,8 @@ class RemoteFileSystem(FileSystem):
         return found
 
     def entries(self, folder: str) -> list[Entry]:
+        if folder not in self._folders:  # the URL named one object
+            raise DataError(f"{folder} must be listed. Give its URL instead, which HTTP cannot do.")
         return self._folders[folder]
 
     def identity(self, folder: str) -> Hashable:
@@ -95,19 +107,25 @@ class RemoteFileSystem(FileSystem):
         is_listed = self._listed is not None and self._listed.fullmatch(path)
         root, key_root = self._roots
         if not is_listed and path not in self._files and path.startswith(root):
-            version = self._store.version(key := key_root + path.removeprefix(root), path)
+            version, key = None, key_root + path.removeprefix(root)
+            is_optional = path.endswith((raw.SIDECAR, megatron.INDEX))  # see _own_version
+            with contextlib.suppress(*[PermissionError] * is_optional):
+                version = self._store.version(key, path)
             self._files[path] = version and RemoteFile(self._store, key, path, version)
         return self._files.get(path)
 
     def size(self, path: str) -> int | None:
         return file.size if (file := self._find(path)) else None
 
-    @contextlib.contextmanager
-    def open(self, path: str) -> Iterator[OpenFile]:
+    def file(self, path: str) -> RemoteFile:
         if (file := self._find(path)) is None:
             raise DataError(
                 f"{path} is missing, though its sidecar is there. Copy it again, or remove the "
                 "sidecar."
             )
-        with open_remote(file) as stream:
+        return file
+
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[OpenFile]:
+        with open_remote(file := self.file(path)) as stream:
             yield file, stream

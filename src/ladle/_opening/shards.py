@@ -53,7 +53,7 @@ def parts_of(
     return [
         segment_of(file, one, options, member)
         if isinstance(one, ArrayLayout)
-        else Part(path, file, one, options.row_per_file and isinstance(one, LibraryLayout))
+        else Part(path, file, one, options.row_per_file and isinstance(one, LibraryLayout), member)
         for one in layouts
     ]
 

@@ -7,11 +7,12 @@ from typing import Any, Protocol
 
 from ladle import _formats
 from ladle._dataset.dataset import Dataset
+from ladle._formats import zarr
 from ladle._formats.format import OpenOptions
 from ladle._opening.files import open_data_file
 from ladle._opening.listing import FileSystem, Listing, is_manifest, list_files, natural_key
 from ladle._opening.local import LocalFileSystem, absolute
-from ladle._opening.objects import is_object, is_series_of_paths
+from ladle._opening.objects import is_object, is_series_of_paths, zarr_path
 from ladle._opening.remote import RemoteFileSystem
 from ladle._opening.saved import saved_shard
 from ladle._opening.segments import IN_MEMORY
@@ -73,7 +74,8 @@ def read_shard(system: FileSystem, path: str, options: OpenOptions) -> Shard:
     if is_manifest(path):
         return saved_shard(system, path, options)
     with open_data_file(system, path, options) as file:
-        return shard_of(path, file.source, _formats.describe(file), options)
+        name = os.path.dirname(path) if zarr.is_metadata(path) else path
+        return shard_of(name, file.source, _formats.describe(file), options)
 
 
 def is_path(spec: Any) -> bool:
@@ -118,7 +120,7 @@ def items_of(spec: Any) -> list[Any]:
             raise TypeError(
                 f"ladle.open takes paths and arrays, not {type(item).__name__}. {advice}."
             )
-    return [path_or_url(item) if is_path(item) else item for item in items]
+    return [path_or_url(item) if is_path(item) else zarr_path(item) or item for item in items]
 
 
 def path_or_url(item: str | os.PathLike[str]) -> str | Url:

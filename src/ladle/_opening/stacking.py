@@ -67,7 +67,11 @@ class Stack:
                     if not isinstance(segments := runs[-1], SegmentList):
                         runs.append(segments := self._segment_list(name))
                     (segments.add_row if name in self.ragged else segments.add)(shard_name, part)
-                elif self._by_file and self._padding.covers(name) and part.layout.shape:
+                elif (
+                    self._by_file
+                    and self._padding.covers(name)
+                    and getattr(part.layout, "shape", None)
+                ):
                     raise DataError(
                         f"{shard_name} does not store {name!r} as a plain array, so it cannot be "
                         "padded. Write it again without chunks or compression."

@@ -5,7 +5,7 @@ so it is a fair sample even of sorted files. A lane is a block's slot in its win
 positions take one row from each lane in turn, and one pass over the lanes is called a round.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class BlockSizes(NamedTuple):
                 block = min(block, max(window // _USUAL_LANES, 1))
         if window is None:
             blocks = length // block
-            lanes = _power_of_two_below(max(min(blocks // 4, _USUAL_LANES), blocks // 32))
+            lanes = power_of_two_below(max(min(blocks // 4, _USUAL_LANES), blocks // 32))
             window = block * min(max(lanes, _MIN_LANES), _MAX_LANES)
         return cls(block, window)
 
@@ -45,7 +45,7 @@ class BlockSizes(NamedTuple):
         return {"shuffle": "block", **self._asdict()}
 
 
-def _power_of_two_below(number: int) -> int:
+def power_of_two_below(number: int) -> int:
     return 1 << (max(number, 1).bit_length() - 1)
 
 
@@ -66,7 +66,7 @@ class BlockShuffle(Order):
         if len(positions) >= 4 * self.lanes and (rows := self._grid(positions)) is not None:
             return rows
         rounds, lanes = _divmod(positions, self.lanes)
-        first, last = (self._window_at(int(pick(rounds))) for pick in (np.min, np.max))
+        first, last = (self._window_of_round(int(pick(rounds))) for pick in (np.min, np.max))
         if first == last:
             return self._in_window(first, rounds, lanes)
         windows = np.minimum(rounds // self.block, self.window_count - 1) + (rounds == self._rounds)
@@ -81,12 +81,18 @@ class BlockShuffle(Order):
     def windows(self, first: int, last: int) -> list["WindowSpan"]:
         return [WindowSpan(0, 0, 0, self._length, self, first, min(last, self._length - 1))]
 
+    def window_at(self, position: int) -> int:
+        return min(position // self.window, self.window_count - 1)
+
+    def window_start(self, window: int) -> int:
+        return window * self.window
+
     def _grid(self, positions: Index) -> Index | None:
         """Fast path: consecutive positions in one window form a grid of rounds by lanes."""
         first, skipped = divmod(int(positions[0]), self.lanes)
         last = int(positions[-1]) // self.lanes
-        window = self._window_at(first)
-        if window != self._window_at(last) or (positions[1:] - positions[:-1] != 1).any():
+        window = self._window_of_round(first)
+        if window != self._window_of_round(last) or (positions[1:] - positions[:-1] != 1).any():
             return None
         size, (firsts, offsets) = self._size(window), self._all_blocks(window)
         turns = permute(np.arange(first, last + self.lanes) % size, size, self._round_key)
@@ -103,7 +109,7 @@ class BlockShuffle(Order):
             latest = self._latest = window, self._blocks(window, np.arange(self.lanes))
         return latest[1]
 
-    def _window_at(self, round_: int) -> int:
+    def _window_of_round(self, round_: int) -> int:
         """The spare rows count as an extra window."""
         return min(round_ // self.block, self.window_count - 1) + (round_ == self._rounds)
 
@@ -156,6 +162,19 @@ class BlockShuffle(Order):
         return np.append(begins, 0), np.append(sizes - wrapped, wrapped.sum())
 
 
+class Windowed(Order, Protocol):
+    """An order that goes through its rows one shuffle window at a time."""
+
+    window: int  # in rows, roughly
+    window_count: int
+
+    def window_at(self, position: int) -> int: ...
+
+    def window_start(self, window: int) -> int: ...
+
+    def runs(self, window: int, lanes: Index) -> tuple[Index, Index]: ...
+
+
 class WindowSpan(NamedTuple):
     """Positions `first` to `last` in the block shuffle of one cycle through one source."""
 
@@ -163,14 +182,13 @@ class WindowSpan(NamedTuple):
     cycle: int
     first_row: int  # of the source, in the dataset
     share: int  # the source's positions per epoch
-    blocks: BlockShuffle
+    blocks: Windowed
     first: int
     last: int
 
     @property
     def windows(self) -> range:
-        size, final = self.blocks.window, self.blocks.window_count - 1
-        return range(min(self.first // size, final), min(self.last // size, final) + 1)
+        return range(self.blocks.window_at(self.first), self.blocks.window_at(self.last) + 1)
 
 
 def _divmod(values: Index, divisor: int) -> tuple[Index, Index]:

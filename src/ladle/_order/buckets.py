@@ -36,7 +36,11 @@ class BucketOrder(Order):
         return self._inner.fingerprint() | {"bucket_by": self._field}
 
     def windows(self, first: int, last: int) -> list[WindowSpan]:
-        return self._inner.windows(first, last)
+        low, high = (min(one // self._pool_rows, self._pools - 1) for one in (first, last))
+        return self._inner.windows(low * self._pool_rows, self._end_of(high) - 1)
+
+    def _end_of(self, pool: int) -> int:
+        return self._length if pool == self._pools - 1 else (pool + 1) * self._pool_rows
 
     def rows_at(self, positions: Index) -> Index:
         pools = np.minimum(positions // self._pool_rows, self._pools - 1)
@@ -50,8 +54,7 @@ class BucketOrder(Order):
         return rows
 
     def _pool(self, number: int) -> Index:
-        first = number * self._pool_rows
-        end = self._length if number == self._pools - 1 else first + self._pool_rows
+        first, end = number * self._pool_rows, self._end_of(number)
         rows = self._inner.rows_at(np.arange(first, end, dtype=np.int64))
         rows = rows[np.argsort(self._lengths_of(rows), kind="stable")]
         if self._key is None:

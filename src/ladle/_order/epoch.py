@@ -1,19 +1,21 @@
 """The order of a single dataset, and the keys added to each row. See docs/formats.md."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ladle._arrays import Batch, Index
-from ladle._native import kernel
+from ladle._native import fallback, kernel
 from ladle._order.blocks import BlockShuffle, BlockSizes
+from ladle._order.chunks import ChunkShuffle, ChunkSizes, ChunkSource
 from ladle._order.order import Order
-from ladle._order.schedule import Span
+from ladle._order.schedule import Schedule
 from ladle._permutation import Purpose, derive_key, permute
 
 INDEX, WEIGHT, SEED = ROW_KEYS = "_index", "_weight", "_seed"
 
-Shuffle = bool | BlockSizes
+Shuffle = bool | BlockSizes | ChunkSizes
 
 
 class PermutationOrder(Order):
@@ -29,16 +31,29 @@ class PermutationOrder(Order):
         return {"shuffle": self._key is not None}
 
 
-def shuffled_order(length: int, shuffle: Shuffle, seed: int, epoch: int) -> Order:
+def shuffled_order(
+    length: int,
+    shuffle: Shuffle,
+    seed: int,
+    epoch: int,
+    chunks: Callable[[], Sequence[ChunkSource]],
+) -> Order:
     key = derive_key(Purpose.SHUFFLE, seed, epoch)
+    if isinstance(shuffle, ChunkSizes):
+        return ChunkShuffle(chunks()[0], shuffle, key)
     if isinstance(shuffle, BlockSizes):
         return BlockShuffle(length, shuffle, key)
     return PermutationOrder(length, key if shuffle else None)
 
 
-def row_keys(order: Order, seed_key: int, spans: list[Span], rows: int) -> Batch:
-    """`rows` is the number of positions in the spans."""
-    positions, seeds = np.empty(rows, np.int64), np.empty(rows, np.int64)
-    weights = np.empty(rows, np.float32)
+def step_positions(
+    order: Order, seed_key: int, schedule: Schedule, steps: range
+) -> tuple[Index, Batch, Sequence[int]]:
+    """This rank's positions, their weights and seeds, and the number of them after each step."""
+    spans, ends = schedule.spans_of(steps)
+    positions, seeds = np.empty(ends[-1], np.int64), np.empty(ends[-1], np.int64)
+    weights = np.empty(ends[-1], np.float32)
     kernel.expand_spans(spans, seed_key, positions, seeds, weights)
-    return {INDEX: order.rows_at(positions), WEIGHT: weights, SEED: seeds}
+    if (shared := order.share_out(positions, schedule, steps)) is not positions:
+        seeds[:] = fallback.splitmix64(seed_key, shared) >> np.uint64(1)
+    return shared, {WEIGHT: weights, SEED: seeds}, ends

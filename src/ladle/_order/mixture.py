@@ -11,7 +11,8 @@ import numpy as np
 
 from ladle._arrays import Index, groups
 from ladle._native import fallback, kernel
-from ladle._order.blocks import BlockShuffle, BlockSizes, WindowSpan
+from ladle._order.blocks import BlockShuffle, BlockSizes, Windowed, WindowSpan
+from ladle._order.chunks import ChunkShuffle, ChunkSizes, ChunkSource
 from ladle._order.epoch import Shuffle
 from ladle._order.order import Order
 from ladle._permutation import MAX_ROWS, Purpose, derive_key
@@ -36,9 +37,15 @@ class MixtureOrder(Order):
     """Maps to rows of the concatenated sources. Source s gets counts[s] positions per epoch."""
 
     def __init__(
-        self, lengths: Sequence[int], counts: Sequence[int], shuffle: Shuffle, seed: int, epoch: int
+        self,
+        lengths: Sequence[int],
+        counts: Sequence[int],
+        shuffle: Shuffle,
+        seed: int,
+        epoch: int,
+        chunks: Sequence[ChunkSource] = (),
     ) -> None:
-        self._shuffle = shuffle
+        self._shuffle, self._chunks = shuffle, chunks
         self._phase_key = derive_key(Purpose.TURNS, seed, epoch) if shuffle else 0
         keys = fallback.splitmix64(derive_key(Purpose.CYCLES, seed), np.arange(len(lengths)))
         firsts = itertools.accumulate(lengths, initial=0)
@@ -47,10 +54,10 @@ class MixtureOrder(Order):
             cycle, drawn = divmod(epoch * count, max(length, 1))
             table.append((count, first, length, drawn, cycle % 2**64, key))
         self._sources = np.array(table, np.uint64).view(np.int64)
-        self._latest: dict[int, tuple[int, BlockShuffle]] = {}  # by source, with its cycle
+        self._latest: dict[int, tuple[int, Windowed]] = {}  # by source, with its cycle
 
     def rows_at(self, positions: Index) -> Index:
-        if isinstance(self._shuffle, BlockSizes):
+        if not isinstance(self._shuffle, bool):
             return self._by_blocks(positions, self._shuffle)
         kernel.mixture_rows(positions, self._sources, self._phase_key, self._shuffle)
         return positions
@@ -58,10 +65,16 @@ class MixtureOrder(Order):
     def fingerprint(self) -> dict[str, Any]:
         shuffle, lengths_and_counts = self._shuffle, self._sources[:, [2, 0]].T.ravel().tolist()
         digest = hashlib.sha256(" ".join(map(str, lengths_and_counts)).encode()).hexdigest()
-        keys = shuffle.fingerprint() if isinstance(shuffle, BlockSizes) else {"shuffle": shuffle}
+        keys: dict[str, Any] = {"shuffle": shuffle}
+        if not isinstance(shuffle, bool):
+            keys = (
+                shuffle.fingerprint(self._chunks)
+                if isinstance(shuffle, ChunkSizes)
+                else shuffle.fingerprint()
+            )
         return keys | {"mixture": digest[:16]}
 
-    def _by_blocks(self, positions: Index, sizes: BlockSizes) -> Index:
+    def _by_blocks(self, positions: Index, sizes: tuple[int, int]) -> Index:
         # With lengths equal to counts and no shuffle, a row number encodes the source and the draw.
         counts = self._sources[:, 0]
         starts, zeros = np.cumsum(counts) - counts, np.zeros_like(counts)
@@ -70,7 +83,9 @@ class MixtureOrder(Order):
         sources = np.searchsorted(starts, positions, "right") - 1
         # Handling a source separately pays off only if it has many positions within one cycle.
         in_call = np.minimum(np.bincount(sources, minlength=len(counts)), self._sources[:, 2])
-        sources_or_rest = np.where(in_call >= _MANY_ROWS, np.arange(len(counts)), -1)[sources]
+        sources_or_rest = np.where(
+            in_call >= (0 if self._chunks else _MANY_ROWS), np.arange(len(counts)), -1
+        )[sources]
         for source, slots in groups(sources_or_rest):
             if source < 0:
                 turns = positions[slots] - starts[sources[slots]]
@@ -82,29 +97,33 @@ class MixtureOrder(Order):
                 positions[slots[some]] = first + self._blocks(source, lap).rows_at(draws[some])
         return positions
 
-    def _one_by_one(self, sources: Index, turns: Index, sizes: BlockSizes) -> Index:
+    def _one_by_one(self, sources: Index, turns: Index, sizes: tuple[int, int]) -> Index:
         _, firsts, lengths, drawn, cycles, keys = self._sources.take(sources, axis=0).T.copy()
         laps, rows = np.divmod(turns + drawn, lengths)
         cycle_keys = fallback.splitmix64(keys.view(np.uint64), cycles + laps)
         kernel.block_rows(rows, lengths, cycle_keys, *(min(size, MAX_ROWS) for size in sizes))
         return np.asarray(firsts + rows)
 
-    def _blocks(self, source: int, lap: int) -> BlockShuffle:
+    def _blocks(self, source: int, lap: int) -> Windowed:
         """The shuffle of one cycle through a source, counted from this epoch's first cycle."""
         latest = self._latest.get(source)
         if latest is None or latest[0] != lap:
-            assert isinstance(self._shuffle, BlockSizes)
             _, _, length, _, cycle, key = self._sources[source].view(np.uint64).tolist()
             cycles = np.array([(cycle + lap) % 2**64], np.uint64)
             cycle_key = fallback.splitmix64(key, cycles).item()
-            latest = self._latest[source] = lap, BlockShuffle(length, self._shuffle, cycle_key)
+            if isinstance(self._shuffle, ChunkSizes):
+                latest = lap, ChunkShuffle(self._chunks[source], self._shuffle, cycle_key)
+            else:
+                assert isinstance(self._shuffle, BlockSizes)
+                latest = lap, BlockShuffle(length, self._shuffle, cycle_key)
+            self._latest[source] = latest
         return latest[1]
 
     def windows(self, first: int, last: int) -> list[WindowSpan]:
         """Covers the sources with the largest shares, and assumes an exactly even interleaving."""
         found, total = [], int(self._sources[:, 0].sum())
-        largest = np.argsort(-self._sources[:, 0], kind="stable")[:_MAX_FOLLOWED]
-        for source in np.sort(largest).tolist():
+        largest = np.argsort(-self._sources[:, 0], kind="stable")
+        for source in np.sort(largest[: None if self._chunks else _MAX_FOLLOWED]).tolist():
             count, first_row, length, drawn = self._sources[source, :4].tolist()
             if not count:
                 continue

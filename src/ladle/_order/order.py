@@ -6,6 +6,7 @@ from ladle._arrays import Index
 
 if TYPE_CHECKING:
     from ladle._order.blocks import WindowSpan
+    from ladle._order.schedule import Schedule
 
 
 class Order(Protocol):
@@ -15,6 +16,13 @@ class Order(Protocol):
 
     def rows_at(self, positions: Index) -> Index:
         """The row number at each position. May overwrite `positions`."""
+
+    def share_out(self, positions: Index, schedule: "Schedule", steps: range) -> Index:
+        """The positions that a rank takes at these steps, instead of those of its schedule.
+
+        It may permute each global batch, which does not change what a state refers to.
+        """
+        return positions
 
     def fingerprint(self) -> dict[str, Any]:
         """The order's parameters, except length, seed and epoch, for the loader's state."""

@@ -53,7 +53,7 @@ class Schedule:
         self.usual_rows = max(self._own_rows, 1)
         self._min_rows = self.usual_rows if last_batch == "pad" else 1
 
-    def _boundary(self, step: int) -> int:
+    def boundary(self, step: int) -> int:
         """The position at which a step's global batch begins."""
         return max(step * self.size, self._start.rows) if step < self.steps else self._end
 
@@ -66,9 +66,9 @@ class Schedule:
 
     def spans(self, step: int) -> list[Span]:
         """This rank's rows at a step: its share of the global batch, then any filler."""
-        first = self._boundary(step)
-        rows = self._boundary(step + 1) - first
-        window_end = self._boundary(step - step % self._accumulate + self._accumulate)
+        first = self.boundary(step)
+        rows = self.boundary(step + 1) - first
+        window_end = self.boundary(step - step % self._accumulate + self._accumulate)
         weight = self._world_size * self._accumulate / (window_end - self._window_start(step))
         offset, count = share(rows, self._world_size, self._rank)
         spans = [(first + offset, count, weight)]

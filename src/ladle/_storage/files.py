@@ -35,6 +35,7 @@ class FileSet:
         self.paths: list[str] = []  # "" for an array in memory
         self.others: dict[int, NonLocal] = {}
         self._mmap, self._versions = mmap, array("q")
+        self._ctimes, self.has_remote = array("q"), False
         self._opened: _Opened | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -44,9 +45,25 @@ class FileSet:
         """Returns the file's number. All files are added before the first read."""
         self.paths.append("" if isinstance(file, np.ndarray) else file.path)
         self._versions.extend(file.version if isinstance(file, LocalFile) else (0, 0, 0))
+        self._ctimes.append(file.ctime_ns if isinstance(file, LocalFile) else 0)
+        self.has_remote |= isinstance(file, RemoteFile)
         if not isinstance(file, LocalFile):
             self.others[len(self.paths) - 1] = file
         return len(self.paths) - 1
+
+    def file(self, number: int) -> Any:
+        if number in self.others:
+            return self.others[number]
+        version = FileVersion(*self._versions[3 * number : 3 * number + 3])
+        return LocalFile(self.paths[number], version, self._ctimes[number])
+
+    def identity(self, number: int) -> object:
+        """Changes whenever the file's contents do."""
+        return (
+            file.identity()
+            if isinstance(file := self.file(number), RemoteFile)
+            else tuple(file[1:])
+        )
 
     @classmethod
     def concat(cls, sets: Sequence["FileSet"]) -> "FileSet":
@@ -55,6 +72,8 @@ class FileSet:
             joined.others.update({len(joined.paths) + n: one for n, one in files.others.items()})
             joined.paths += files.paths
             joined._versions += files._versions
+            joined._ctimes += files._ctimes
+            joined.has_remote |= files.has_remote
         joined.reader()  # takes a lease on cache entries before the parts release theirs
         return joined
 
@@ -75,9 +94,11 @@ class FileSet:
         if also is None:
             return
         for number, path in enumerate(self.paths):
-            old = FileVersion(*self._versions[3 * number : 3 * number + 3])
+            if number in self.others:
+                continue
+            old = self.file(number).version
             with contextlib.suppress(OSError):
-                if number in self.others or FileVersion.of(os.stat(path)) == old:
+                if FileVersion.of(os.stat(path)) == old:
                     continue
             if also(path):  # last, since it may be slow
                 raise read_error(path, old)

@@ -9,15 +9,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ladle._arrays import Array, Index
+from ladle._arrays import Allocate, Array, Index, starts_of
 from ladle._errors import DataError
 from ladle._native import fallback, kernel, tuning
 from ladle._platform import disk_activity
 from ladle._storage.mappings import Mappings
 from ladle._storage.readahead import ReadAhead
-from ladle._storage.reader import Ranges, Reader, changed_error, in_file_order, request_ranges
+from ladle._storage.reader import (
+    Extents,
+    Ranges,
+    Reader,
+    changed_error,
+    in_file_order,
+    merged,
+    request_ranges,
+)
 
 _LONG_RUN = 256
+_ALIGNMENT = 4096  # of direct reads
+_DIRECT_GAP = 2**13
 _READS_IN_FLIGHT = 4096  # each holds a page or more until it is used
 
 
@@ -83,6 +93,28 @@ class LocalReader(Reader):
             self._read_unmapped(ranges, out)
         elif not self._read_mapped(kernel.copy, (ranges, out), lambda ranges, _: ranges):
             self.copy(ranges, out)
+
+    def load(self, ranges: Ranges, allocate: Allocate, is_first: bool) -> Extents | None:
+        return None if self._disk.fits else self._read_direct(ranges, allocate)
+
+    def _read_direct(self, ranges: Ranges, allocate: Allocate) -> Extents | None:
+        """Past the page cache, which takes more processor time than the rest of a read."""
+        ranges = merged(ranges[self._versions[ranges[:, 0], 0] > 0], _DIRECT_GAP)  # not in memory
+        if not (self._disk.reads_directly and len(ranges)):
+            return None
+        aligned = ranges.copy()
+        aligned[:, 1] &= -_ALIGNMENT
+        aligned[:, 2] = (ranges[:, 1] + ranges[:, 2] - aligned[:, 1] + _ALIGNMENT - 1) & -_ALIGNMENT
+        places = starts_of(aligned[:, 2])
+        aligned[:, 3], ranges[:, 3] = places[:-1], places[:-1] + ranges[:, 1] - aligned[:, 1]
+        memory = allocate((int(places[-1]) + _ALIGNMENT,), np.dtype(np.uint8))
+        data, before = memory[-memory.ctypes.data % _ALIGNMENT :], disk_activity()
+        failure = kernel.read_direct(self._unmapped, aligned, data)
+        # If nothing came from a disk, the file system is in memory or on a network.
+        if failure or disk_activity() == before:
+            self._disk.reads_directly = False  # an ordinary read will report any real fault
+            return None
+        return Extents(ranges, data)
 
     def prefetch(self, ranges: Ranges) -> bool:
         return self._disk.prefetch_blocks(ranges) or self._disk.is_cold

@@ -20,6 +20,7 @@ class ReadAhead:
         self.is_cold = is_cold  # whether the latest read went to a disk
         self._files, self._sizes, self._total = files, sizes, int(sizes.sum())
         self._requests = 0
+        self.reads_directly = True  # until that has failed
         self._fits: bool | None = None
 
     @property

@@ -1,17 +1,24 @@
 """The Reader protocol, which reads byte ranges of numbered files, and functions on ranges."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ladle._arrays import Array, Index
+from ladle._arrays import Allocate, Array, Index
 from ladle._errors import DataError
 from ladle._native import locate
 from ladle._native.fallback import GatherRequest
 
 # One row per range: the file's number, the offset, the size, and the offset in the output.
 Ranges = Index
+
+
+class Extents(NamedTuple):
+    """Bytes of files, at the ranges' offsets in `data`."""
+
+    ranges: Ranges
+    data: Array
 
 
 class Reader(Protocol):
@@ -25,6 +32,12 @@ class Reader(Protocol):
 
     def copy(self, ranges: Ranges, out: Array) -> None:
         """Fill `out` from ranges, which may be in any order."""
+
+    def load(self, ranges: Ranges, allocate: Allocate, is_first: bool) -> Extents | None:
+        """Read these bytes into private memory, if that is better than going through a cache.
+
+        `is_first` says that a pass's first batch is waiting for them.
+        """
 
     def prefetch(self, ranges: Ranges) -> bool:
         """Start to fetch bytes that will be read soon. Returns whether any was missing."""

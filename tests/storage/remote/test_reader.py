@@ -207,3 +207,38 @@ def test_pieces_and_unpacked_arrays_share_the_cap(stored, tmp_path, monkeypatch)
     for first in range(0, 12_000, 2000):
         remote[first : first + 2000]
     assert all(entry.is_piece for entry in cache.entries())
+
+
+@pytest.fixture
+def requested(monkeypatch):
+    sizes, read = [], Store.read
+    monkeypatch.setattr(Store, "read", lambda *a: sizes.append(a[3] - a[2]) or read(*a))
+    return sizes
+
+
+def test_the_first_batch_waits_for_its_own_window_and_no_byte_comes_twice(
+    stored, requested, monkeypatch
+):
+    url, rows = stored
+    loader = ladle.Loader(
+        ladle.open(url), 64, shuffle="block", block_size=20, window_size=1280, workers=0
+    )
+    requested.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr("ladle._loader.block_prefetch.BlockPrefetcher._submit_next", lambda *a: None)
+        next(batches := iter(loader))
+    assert 1280 * 1004 <= sum(requested) < 1.1 * 1280 * 1004
+    assert all(np.array_equal(batch["data"], rows[batch["_index"]]) for batch in batches)
+    assert_epoch(loader, rows)
+    assert sum(requested) < 1.01 * rows.nbytes
+
+
+def test_windows_of_more_than_the_cache_holds_go_through_memory_once(
+    stored, requested, monkeypatch
+):
+    monkeypatch.setenv("LADLE_CACHE_MAX_GB", "0.001")
+    url, rows = stored
+    assert_epoch(
+        ladle.Loader(ladle.open(url), 64, shuffle="block", block_size=20, window_size=1280), rows
+    )
+    assert sum(requested) < 1.1 * rows.nbytes

@@ -28,6 +28,7 @@ class WorkerConfig:
                 'generators that are seeded for each row. Use executor="process", or workers=0.'
             )
         self._executor: str | Executor = executor if self.workers else "thread"
+        self.are_threads = on_threads or not self.workers  # and so share what is prefetched
         self._pool: ProcessPool | None = None
         threads = self.workers * (CHANNELS if self._executor == "process" else 1)
         self.max_groups = threads + SPARE_GROUPS + 2  # plus the current and the previous group

@@ -364,6 +364,22 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
     return report(failed, failure);
 }
 
+static PyObject *read_direct(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule;
+    Py_buffer ranges, out;
+    if (!PyArg_ParseTuple(args, "Oy*w*", &capsule, &ranges, &out)) return NULL;
+    ladle_files *table = table_for(capsule, &ranges);
+    ladle_failure failure = {0, 0};
+    int failed = 0;
+    if (table) {
+        Py_BEGIN_ALLOW_THREADS
+        failed = ladle_read_direct(table, ranges.buf, words(&ranges) / 4, out.buf, out.len, &failure);
+        Py_END_ALLOW_THREADS
+    }
+    RELEASE(&ranges, &out);
+    return report(failed, failure);
+}
+
 static PyObject *advise(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule;
     Py_buffer ranges;
@@ -407,6 +423,7 @@ static PyMethodDef methods[] = {
     {"check_unchanged", check_unchanged, METH_O, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"copy", copy, METH_VARARGS, NULL},
+    {"read_direct", read_direct, METH_VARARGS, NULL},
     {"advise", advise, METH_VARARGS, NULL},
     {"load_huge_pages", load_huge_pages, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

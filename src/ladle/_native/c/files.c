@@ -107,6 +107,13 @@ int ladle_file_read(ladle_files *table, int64_t file, int64_t offset, int64_t by
     return error ? fail(failure, file, error) : 0;
 }
 
+int ladle_file_open_direct(ladle_files *table, int64_t file, ladle_open_file *reader,
+                           ladle_failure *failure) {
+    if (close_reader(table, reader, failure)) return -1;
+    *reader = (ladle_open_file){ladle_os_open_direct(table->files[file].path), file};
+    return reader->fd < 0 ? fail(failure, file, errno) : 0;
+}
+
 typedef struct {
     const ladle_files *table;
     _Atomic int64_t next, checked, changed;

@@ -74,6 +74,16 @@ void ladle_os_unmap(const char *base, int64_t bytes);
 /* Starts to read a range, or evicts it. `base` is the file's mapping, or NULL. */
 void ladle_os_advise(const char *base, int fd, int64_t offset, int64_t bytes, int will_need);
 void ladle_os_load_huge_page(int fd, int64_t offset, int64_t bytes);
+/* A queue of direct reads, which bypass the page cache. NULL if the system has none. */
+typedef struct ladle_queue ladle_queue;
+ladle_queue *ladle_os_queue_open(void);
+int ladle_os_open_direct(const char *path);
+/* Adds a read that must return at least `least` bytes. It may wait for earlier ones. */
+void ladle_os_queue_read(ladle_queue *, int fd, int64_t offset, int64_t bytes, int64_t least, char *out);
+/* Starts the reads that were added, after which their descriptors may be closed. */
+void ladle_os_queue_submit(ladle_queue *);
+/* Waits for all reads. Returns 0 or errno. */
+int ladle_os_queue_close(ladle_queue *);
 /* Runs work(argument) on up to `count` threads, this one included, and waits for them. */
 void ladle_os_parallel(void *(*work)(void *), void *argument, int64_t count);
 /* Runs work(argument). Returns NULL, or the address at which it met a bus error. */
@@ -120,6 +130,7 @@ typedef struct {
 /* These return 0, or -1 after filling in the failure. */
 int ladle_file_read(ladle_files *, int64_t file, int64_t offset, int64_t bytes, char *out,
                     ladle_open_file *, ladle_failure *);
+int ladle_file_open_direct(ladle_files *, int64_t file, ladle_open_file *, ladle_failure *);
 int ladle_check_unchanged(ladle_files *, int force, ladle_failure *);
 /* Ends a call that read: closes its descriptor and, unless it has failed, checks the files. */
 int ladle_files_finish(ladle_files *, ladle_open_file *, int failed, ladle_failure *);
@@ -220,6 +231,8 @@ INLINE int ladle_range_is_inside(const ladle_files *table, const ladle_range *ra
 
 int ladle_copy(ladle_files *, const ladle_range *, int64_t count, char *out, int64_t out_bytes,
                int detect_cold, ladle_failure *);
+int ladle_read_direct(ladle_files *, const ladle_range *, int64_t count, char *out, int64_t out_bytes,
+                      ladle_failure *);
 void ladle_advise(ladle_files *, const ladle_range *, int64_t count, int wanted);
 void ladle_load_huge_pages(ladle_files *, const ladle_range *extents, int64_t count);
 

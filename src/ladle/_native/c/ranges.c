@@ -9,6 +9,7 @@ enum {
     PREFETCH_ROWS = 8,
     GAP = 8 << 10,          /* copying this much costs less than another system call */
     LONGEST_READ = 1 << 19, /* of several ranges at once */
+    LONGEST_DIRECT = 1 << 20,
 };
 
 typedef struct {
@@ -88,6 +89,39 @@ int ladle_copy(ladle_files *table, const ladle_range *ranges, int64_t count, cha
     if (address) *failure = (ladle_failure){ladle_file_at(table, address), 0};
     free(work.scratch);
     return ladle_files_finish(table, &work.reader, work.failed, failure);
+}
+
+int ladle_read_direct(ladle_files *table, const ladle_range *ranges, int64_t count, char *out,
+                      int64_t out_bytes, ladle_failure *failure) {
+    *failure = (ladle_failure){FAILURE_BOUNDS, 0};
+    for (const ladle_range *one = ranges; one < ranges + count; one++) {
+        const ladle_range start = {one->file, one->offset, 1, 0};
+        if (!ladle_range_is_inside(table, &start) || !table->files[one->file].path ||
+            one->bytes < 0 || one->place < 0 || one->place > out_bytes - one->bytes)
+            return -1;
+    }
+    ladle_queue *queue = ladle_os_queue_open();
+    if (!queue) {
+        failure->error = ENOSYS;
+        return -1;
+    }
+    ladle_open_file reader = {-1, -1};
+    int failed = 0;
+    for (const ladle_range *one = ranges; !failed && one < ranges + count; one++) {
+        if (one->file != reader.file) {
+            ladle_os_queue_submit(queue);
+            failed = ladle_file_open_direct(table, one->file, &reader, failure);
+        }
+        const int64_t left = table->files[one->file].version.size - one->offset;
+        for (int64_t at = 0; !failed && at < one->bytes && at < left; at += LONGEST_DIRECT) {
+            const int64_t bytes = one->bytes - at < LONGEST_DIRECT ? one->bytes - at : LONGEST_DIRECT;
+            const int64_t least = bytes < left - at ? bytes : left - at;
+            ladle_os_queue_read(queue, reader.fd, one->offset + at, bytes, least, out + one->place + at);
+        }
+    }
+    const int error = ladle_os_queue_close(queue);
+    if (error && !failed) *failure = (ladle_failure){FAILURE_BOUNDS, error};
+    return ladle_files_finish(table, &reader, failed || error, failure);
 }
 
 /* Only a hint, so nothing here can fail: the read that follows reports any error. */

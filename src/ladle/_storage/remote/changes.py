@@ -1,6 +1,8 @@
 """Detects changes to objects that are not being downloaded, with a limited number of requests."""
 
 import itertools
+import time
+import warnings
 from collections.abc import Iterable
 
 from ladle._storage.reader import changed_error
@@ -8,6 +10,7 @@ from ladle._storage.remote.store import RemoteFile
 from ladle._threads import parallel_map
 
 _MAX_REQUESTS = 16  # per check; the next check continues with the remaining objects
+_PAUSE_SECONDS = 300  # after the store could not be asked
 
 
 class ChangeDetector:
@@ -16,10 +19,17 @@ class ChangeDetector:
         for file in files:
             groups.setdefault((file.store, file.listing or file.key), []).append(file)
         self._groups = itertools.cycle(groups.values())
-        self._count = min(len(groups), _MAX_REQUESTS)
+        self._count, self._next_check = min(len(groups), _MAX_REQUESTS), 0.0
 
     def check_unchanged(self) -> None:
-        parallel_map(_check, list(itertools.islice(self._groups, self._count)), _MAX_REQUESTS)
+        if time.monotonic() < self._next_check:
+            return
+        try:
+            parallel_map(_check, list(itertools.islice(self._groups, self._count)), _MAX_REQUESTS)
+        except OSError as error:  # whatever is not in the cache will fail when it is read
+            self._next_check = time.monotonic() + _PAUSE_SECONDS
+            message = f"{error} What is in the cache is still served, without a check for changes."
+            warnings.warn(message, stacklevel=2)
 
 
 def _check(files: list[RemoteFile]) -> None:

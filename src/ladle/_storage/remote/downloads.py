@@ -2,12 +2,15 @@
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from ladle._arrays import Index
 from ladle._errors import DataError
+from ladle._storage.extents import HeldBytes
+from ladle._storage.reader import Extents
 from ladle._storage.remote.layout import PieceLayout, Run
 from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import CONNECTIONS
@@ -23,6 +26,7 @@ class Downloads:
         self.pool, self._lock = ThreadPool(CONNECTIONS, "ladle-download"), threading.Lock()
         self._pending: dict[int, tuple[Run, Future[None]]] = {}  # by piece
         self._awaited: set[Future[None]] = set()
+        self.in_memory: list[Extents] = []  # downloaded already, and not yet in the cache
 
     @property
     def pending_bytes(self) -> int:
@@ -73,13 +77,34 @@ class Downloads:
     def _forget(self, run: Run) -> None:
         self._awaited.difference_update([self._pending.pop(n)[1] for n in run.numbers])
 
+    def _parts(self, run: Run, start: int, stop: int) -> Iterator[bytes | bytearray]:
+        """Whole pieces, for which only the bytes that are not in memory are requested."""
+        file, size = run.file, run.piece_bytes
+        held = HeldBytes(extents) if (extents := self.in_memory.copy()) else None
+        if held is None or not (known := held.within(run.file_number, start, stop)):
+            yield from file.store.read(file, start, stop, size)
+            return
+        waiting = bytearray()
+        for begin, end in [*known, (stop, stop)]:
+            copied = np.empty(end - begin, np.uint8)
+            held.copy(np.array([[run.file_number, begin, end - begin, 0]]), copied)
+            for data in itertools.chain[Any](
+                file.store.read(file, start, begin, size), [copied.data]
+            ):
+                waiting += data
+                while len(waiting) >= size:
+                    yield waiting[:size]
+                    del waiting[:size]
+            start = end
+        yield from [waiting] if waiting else ()
+
     def _download(self, run: Run) -> None:
         cached, file = self._pieces, run.file
         try:
             with cached.download_lock(run.prefix, run.first, len(run.numbers)):
                 groups = itertools.groupby(run.pieces(), lambda p: cached.has(p.path, p.size))
                 for group in [list(group) for is_cached, group in groups if not is_cached]:
-                    parts = file.store.read(file, group[0].start, group[-1].stop, run.piece_bytes)
+                    parts = self._parts(run, group[0].start, group[-1].stop)
                     cached.store(zip([one.path for one in group], parts, strict=True), file.path)
         except Exception as error:
             # In an outage every queued request would take as long to fail, so fail them now.

@@ -29,6 +29,7 @@ class Piece(NamedTuple):
 class Run(NamedTuple):
     """Neighbouring pieces of one object."""
 
+    file_number: int
     file: RemoteFile
     prefix: str
     piece_bytes: int
@@ -106,7 +107,9 @@ class PieceLayout:
             count = max(round(length / max_pieces), 1)
             for at, end in itertools.pairwise(low + length * n // count for n in range(count + 1)):
                 span, first = range(at, end), at - int(self._firsts[file])
-                yield Run(self._files[file], self._prefixes[file], self.piece_bytes, first, span)
+                yield Run(
+                    file, self._files[file], self._prefixes[file], self.piece_bytes, first, span
+                )
 
     def paths_and_sizes(self, numbers: Index) -> list[tuple[str, int]]:
         runs = self.runs(numbers, self.total)

@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ladle._arrays import Array, Index
+from ladle._arrays import Allocate, Array, Index
 from ladle._errors import DataError
 from ladle._native import fallback, kernel
 from ladle._storage import cache
 from ladle._storage.local import LocalReader
-from ladle._storage.reader import Ranges, Reader, merged, request_ranges
+from ladle._storage.reader import Extents, Ranges, Reader, merged, request_ranges
 from ladle._storage.remote.changes import ChangeDetector
 from ladle._storage.remote.downloads import REQUEST_BYTES, Downloads
+from ladle._storage.remote.in_memory import download
 from ladle._storage.remote.layout import PieceLayout
 from ladle._storage.remote.overflow import Overflow
 from ladle._storage.remote.pieces import PieceCache
@@ -23,6 +24,7 @@ from ladle._storage.remote.store import CONNECTIONS, RemoteFile
 _MAX_OPEN_PIECES = 2**18
 _MAX_REMEMBERED = 2**16
 _FIRST_ALLOWANCE = 2**30
+_REQUEST_GAP = 2**13
 
 
 class _OpenPieces:
@@ -66,6 +68,7 @@ class _State:
     prefetched: Index  # piece numbers, oldest first
     open: _OpenPieces | None = None
     allowance: int = _FIRST_ALLOWANCE  # unrequested bytes that may download and so delay a batch
+    has_served: bool = False  # the first batch waits for nothing but its own window
 
 
 class RemoteReader(Reader):
@@ -79,7 +82,7 @@ class RemoteReader(Reader):
         watched: Sequence[RemoteFile],
         mmap: bool,
     ) -> None:
-        self._local, self._mmap, self._reads_ahead = local, mmap, True
+        self._local, self._files, self._mmap, self._reads_ahead = local, remote, mmap, True
         self._is_remote = np.zeros(count, bool)
         self._is_remote[list(remote)] = True
         self._changes, pieces = ChangeDetector([*remote.values(), *watched]), PieceCache()
@@ -112,6 +115,23 @@ class RemoteReader(Reader):
             self._overflow.copy(parts, out)
             if self._fits:  # so the shortage is temporary
                 self._overflow.clear()
+        self._state.has_served = True
+
+    def load(self, ranges: Ranges, allocate: Allocate, is_first: bool) -> Extents | None:
+        remote = merged(ranges[self._is_remote.take(ranges[:, 0])], _REQUEST_GAP)
+        if not len(remote):
+            return self._local.load(ranges, allocate, is_first)
+        if not self._fits:
+            return download(self._files, remote, allocate)
+        # The pieces around a window's blocks can be many times its size.
+        missing = (
+            self._downloads.missing(self._all().unready(self._split(remote)[1])) if is_first else ()
+        )
+        if len(missing) * self._layout.piece_bytes < 1.5 * remote[:, 2].sum():
+            return None
+        self._downloads.in_memory.append(extents := download(self._files, remote, allocate))
+        self._state.has_served = True
+        return extents
 
     def prefetch(self, ranges: Ranges) -> bool:
         local, parts = self._split(merged(ranges, 0))
@@ -119,7 +139,7 @@ class RemoteReader(Reader):
         if not len(parts):
             return is_cold
         if self._fits:
-            self._start(parts, widen=True)
+            self._start(parts, widen=self._state.has_served)
             pieces = self._all()
             ready = pieces.ready[parts[:, 0]]
             is_cold |= bool(ready.any()) and pieces.reader.prefetch(parts[ready])
@@ -139,6 +159,7 @@ class RemoteReader(Reader):
 
     def check_unchanged(self) -> None:
         self._downloads.cancel_prefetches()  # those of an abandoned pass
+        self._downloads.in_memory = []
         self._overflow.clear()
         self._local.check_unchanged()
         self._changes.check_unchanged()

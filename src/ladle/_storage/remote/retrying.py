@@ -4,17 +4,23 @@ Those messages quote URLs and headers, which may contain credentials. So errors 
 only the kind of failure, and have no chained cause.
 """
 
+import contextlib
+import email.utils
 import errno
 import random
 import re
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from ladle._errors import DataError
 
 ATTEMPTS = 8
 FIRST_PAUSE = 0.1  # seconds, doubling up to the longest
 _LONGEST_PAUSE = 5.0
-_RETRYABLE_STATUSES = (408, 429)
+_LONGEST_REQUESTED_PAUSE = 60.0
+_KEY_ATTEMPTS = 3  # to fetch credentials, since there may simply be none
+RETRYABLE_STATUSES = (408, 429)
 _jitter = random.SystemRandom()  # the global generator is the user's
 
 T = TypeVar("T")
@@ -28,6 +34,25 @@ class Changed(Exception):
     """The object is no longer the version that was opened."""
 
 
+class Encoded(Exception):
+    """The store compresses or decompresses the object as it sends it."""
+
+
+class HttpError(Exception):
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status, self.headers = status, headers
+
+
+class Refused(OSError):
+    """The store finds fault with the request itself."""
+
+
+def lacks_credentials(error: Exception) -> bool:
+    """Whether fetching them failed, which may well work the next time."""
+    kind = type(error).__name__
+    return ("Credential" in kind and "Partial" not in kind) or kind.endswith("RetrievalError")
+
+
 def check_range(content_range: str | None, length: int | None, span: range, size: int) -> None:
     """Raises unless a response's headers describe the range that was requested."""
     if content_range is None and len(span) < size:
@@ -39,13 +64,17 @@ def check_range(content_range: str | None, length: int | None, span: range, size
 
 
 def retried(name: str, request: Callable[[], T]) -> T:
+    requested = 0.0
     for attempt in range(ATTEMPTS):
         if attempt:
-            time.sleep(min(FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * _jitter.uniform(0.25, 0.75))
+            pause = min(FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * _jitter.uniform(0.25, 0.75)
+            time.sleep(min(requested, _LONGEST_REQUESTED_PAUSE) + pause)
         try:
             return request()
         except Exception as error:
-            cause, fatal = _diagnose(name, error)
+            (cause, fatal), requested = _diagnose(name, error), _retry_after(error)
+            if lacks_credentials(error) and attempt + 1 < _KEY_ATTEMPTS:
+                fatal = None
         if fatal:
             raise fatal
     raise OSError(
@@ -61,6 +90,11 @@ def _diagnose(name: str, error: Exception) -> tuple[str, Exception | None]:
     cause = f"HTTP {status} {code}".strip() if status else kind
     if isinstance(error, BadResponse):
         return str(error), None
+    if isinstance(error, Encoded):
+        return cause, DataError(
+            f"{name} is stored or sent with Content-Encoding: gzip, so ranges of it cannot be "
+            "read. Upload it uncompressed, or turn off the server's compression for it."
+        )
     if isinstance(error, Changed) or status in (412, 416):
         return cause, Changed()
     if isinstance(error, FileNotFoundError) or status in (404, 410):
@@ -70,7 +104,8 @@ def _diagnose(name: str, error: Exception) -> tuple[str, Exception | None]:
         if missing.name in ("fsspec", "s3fs", "botocore", "aiohttp"):
             return cause, ModuleNotFoundError(name=missing.name)
         return cause, ImportError(f"{name} needs {missing.name}. Install it with pip.")
-    if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in kind:
+    is_denied = isinstance(error, PermissionError) or status in (401, 403)
+    if is_denied or "Credential" in kind or lacks_credentials(error):
         return cause, PermissionError(
             f"{name} cannot be read: access was refused ({cause}). Check the credentials in "
             "storage_options or the environment."
@@ -84,11 +119,11 @@ def _diagnose(name: str, error: Exception) -> tuple[str, Exception | None]:
             f"{name} cannot be read: the server's certificate is not trusted. Set AWS_CA_BUNDLE "
             "(for S3) or SSL_CERT_FILE to the path of its CA certificate."
         )
-    is_refusal = 0 < status < 500 and status not in _RETRYABLE_STATUSES and code != "RequestTimeout"
+    is_refusal = 0 < status < 500 and status not in RETRYABLE_STATUSES and code != "RequestTimeout"
     is_misuse = isinstance(error, TypeError | ValueError | NotImplementedError)
     if is_refusal or is_misuse or kind in ("ParamValidationError", "ProfileNotFound"):
         message = f"{name} could not be read ({cause}). Check the URL and storage_options."
-        return cause, OSError(message)
+        return cause, Refused(message)
     return cause, None
 
 
@@ -99,6 +134,28 @@ def _http_status(error: Exception) -> tuple[int, str]:
             code = str(response.get("Error", {}).get("Code"))
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             return int(status), code if code.isalpha() else ""
-        if isinstance(status := getattr(one, "status", None), int):
-            return status, ""
-    return 0, ""
+        # As aiohttp, Azure, the Hugging Face Hub and gcsfs keep it.
+        found = [getattr(one, "status", None), getattr(response, "status_code", None)]
+        found += [getattr(one, "code", None)] if type(one).__name__ == "HttpError" else []
+        for status in found:
+            if isinstance(status, int):
+                return status, ""
+    # gcsfs raises these two as a plain OSError and ValueError.
+    if str(error).startswith("Forbidden: "):
+        return 403, ""
+    return 401 * ("invalid authentication credentials" in str(error)), ""
+
+
+def _retry_after(error: Exception) -> float:
+    """The seconds that the response asks to wait, if it does."""
+    for one in (error, error.__cause__):
+        response: Any = getattr(one, "response", one)
+        headers = getattr(response, "headers", None) or {}
+        if isinstance(response, dict):
+            headers = response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+        for text in [value for name, value in headers.items() if name.lower() == "retry-after"]:
+            with contextlib.suppress(ValueError):
+                return max(0.0, float(text))
+            with contextlib.suppress(ValueError):
+                return max(0.0, email.utils.parsedate_to_datetime(text).timestamp() - time.time())
+    return 0.0

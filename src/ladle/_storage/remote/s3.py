@@ -1,16 +1,26 @@
-"""S3, with s3fs's options but through botocore's own client.
+"""S3, with s3fs's options but through botocore's own client, which also signs the range requests.
 
 s3fs checks neither the version nor the range that it gets, and its one event loop makes a first
 epoch a third longer.
 """
 
-from collections.abc import Mapping
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from ladle._storage.remote.retrying import Changed, check_range
+from ladle._storage.remote.retrying import Changed, Refused, check_range
+from ladle._storage.remote.signed_requests import Signed, SignedRequests
 from ladle._storage.remote.store import CONNECTIONS, Parts, RemoteFile, Store, Version
 from ladle._storage.remote.urls import Url
+
+_CA_BUNDLE = "REQUESTS_CA_BUNDLE"
+
+
+class _NotSent(BaseException):
+    """Stops botocore just before it sends a request, past its handlers for failures."""
 
 
 class _Client:
@@ -21,7 +31,10 @@ class _Client:
 
         fs = s3fs.S3FileSystem(**settings)  # only to apply fsspec's config; it does not connect
         # botocore's retries would multiply ladle's attempts.
-        config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
+        config: dict[str, Any] = {
+            "max_pool_connections": CONNECTIONS,
+            "retries": {"total_max_attempts": 1},
+        }
         config |= {"connect_timeout": fs.connect_timeout, "read_timeout": fs.read_timeout}
         config |= fs.config_kwargs | ({"signature_version": botocore.UNSIGNED} if fs.anon else {})
         config.pop("connector_args", None)  # which are for aiohttp
@@ -32,13 +45,58 @@ class _Client:
             "endpoint_url": fs.endpoint_url,
         }
         given = {name: value for name, value in options.items() if value is not None}
-        self._client = botocore.session.Session(**fs.kwargs).create_client(
+        session = botocore.session.Session(**fs.kwargs)
+        self._client = session.create_client(
             "s3",
             config=botocore.config.Config(**config),
             **{"use_ssl": fs.use_ssl} | fs.client_kwargs | given,
         )
         self._extra_arguments = fs.s3_additional_kwargs | fs.req_kw
-        self.address = str(self._client.meta.endpoint_url)
+        self.address, self._thread = str(self._client.meta.endpoint_url), threading.local()
+        self._client.meta.events.register(
+            "before-send.s3.GetObject", _stop_if_signing(self._thread)
+        )
+        # botocore's own order of precedence.
+        choices = [fs.client_kwargs.get("verify"), session.get_config_variable("ca_bundle")]
+        verify = next((one for one in choices if one is not None), None)
+        verify = os.getenv(_CA_BUNDLE, True) if verify is None else verify
+        self._requests = SignedRequests(verify, (config["connect_timeout"], config["read_timeout"]))
+
+    @contextlib.contextmanager
+    def get(self, key: str, byte_range: str) -> Iterator[tuple[Mapping[str, str], Any]]:
+        """The response's headers, and its body."""
+        with self._requests.get(key, byte_range, self._sign) as response:
+            if response is not None:
+                yield response.headers, response  # type: ignore[misc]
+                return
+        bucket, _, name = key.partition("/")
+        reply = self.call("get_object", Bucket=bucket, Key=name, Range=byte_range)
+        self._requests.refusals += 1
+        with contextlib.closing(reply["Body"]) as body:
+            yield reply["ResponseMetadata"]["HTTPHeaders"], body
+
+    def _sign(self, key: str) -> Signed | None:
+        from botocore.utils import get_environ_proxies
+
+        (bucket, _, name), config = key.partition("/"), self._client.meta.config
+        if (
+            config.proxies
+            or config.client_cert
+            or get_environ_proxies(self.address).keys() - {"no"}
+        ):
+            return None
+        self._thread.is_signing = True
+        try:
+            self.call("get_object", Bucket=bucket, Key=name)["Body"].close()
+        except _NotSent as stopped:
+            request = stopped.args[0]
+            headers = {
+                k: v.decode() if isinstance(v, bytes) else v for k, v in request.headers.items()
+            }
+            return Signed(request.url, headers)
+        finally:
+            self._thread.is_signing = False
+        return None
 
     def call(self, method: str, **arguments: Any) -> Any:
         meta = self._client.meta
@@ -51,6 +109,14 @@ class _Client:
         return getattr(self._client, method)(**extra | arguments)
 
 
+def _stop_if_signing(thread: threading.local) -> Any:
+    def handler(request: Any, **_: Any) -> None:
+        if getattr(thread, "is_signing", False):
+            raise _NotSent(request)
+
+    return handler
+
+
 class S3Store(Store):
     def key(self, url: Url) -> str:
         if url.query:
@@ -61,6 +127,15 @@ class S3Store(Store):
         return url.place.rstrip("/")
 
     def list(self, prefix: str, deep: bool, name: str) -> dict[str, Version]:
+        try:
+            return self._list(prefix, deep, name)
+        except Refused:  # S3 Express takes only prefixes that end in "/"
+            if prefix.endswith("/"):
+                raise
+        found = self._list(f"{prefix.rpartition('/')[0]}/", deep, name)
+        return {key: version for key, version in found.items() if key.startswith(prefix)}
+
+    def _list(self, prefix: str, deep: bool, name: str) -> dict[str, Version]:
         # Page by page, so that a failed request does not restart a long listing.
         bucket, slash, start = prefix.partition("/")
         if not slash:
@@ -96,14 +171,10 @@ class S3Store(Store):
         return Version.of(reply | {"size": reply["ContentLength"]})
 
     def _parts(self, fs: Any, file: RemoteFile, start: int, stop: int, size: int) -> Parts:
-        bucket, _, key = file.key.partition("/")
-        reply = fs.call("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
-        try:
-            if Version.of(reply | {"size": file.size}).tag != file.version.tag:
+        with fs.get(file.key, f"bytes={start}-{stop - 1}") as (headers, body):
+            if headers.get("etag", "").strip('"') != file.version.tag:
                 raise Changed
-            headers = reply.get("ContentRange"), reply.get("ContentLength")
-            check_range(*headers, range(start, stop), file.size)
+            length = int(headers["content-length"]) if "content-length" in headers else None
+            check_range(headers.get("content-range"), length, range(start, stop), file.size)
             for at in range(start, stop, size):
-                yield reply["Body"].read(min(size, stop - at))
-        finally:
-            reply["Body"].close()
+                yield body.read(min(size, stop - at))

@@ -12,8 +12,8 @@ from ladle._errors import needs_extra
 from ladle._fork import ForkSafeLock
 from ladle._platform import register_at_fork
 from ladle._storage.reader import changed_error
-from ladle._storage.remote.retrying import BadResponse, Changed, retried
-from ladle._storage.remote.urls import Url
+from ladle._storage.remote.retrying import BadResponse, Changed, Encoded, lacks_credentials, retried
+from ladle._storage.remote.urls import Url, without_signature
 
 CONNECTIONS = 32
 # The names that file systems use for metadata that changes whenever an object's contents do.
@@ -59,7 +59,7 @@ class RemoteFile(NamedTuple):
     def identity(self) -> str:
         # A timestamp can miss a rewrite, so without a tag, each ladle.open caches its own pieces.
         salt = "" if self.version.tag else self.store.salt
-        parts = ascii((self.store.address, self.key, *self.version, salt))
+        parts = ascii((self.store.address, without_signature(self.key), *self.version, salt))
         return hashlib.sha256(parts.encode()).hexdigest()[:32]
 
     def read(self, start: int, stop: int) -> bytes:
@@ -92,8 +92,12 @@ class Store:
     def list(self, prefix: str, deep: bool, name: str) -> dict[str, Version]:
         """The objects whose keys start with `prefix`. Unless `deep`, subfolders may be skipped."""
         folder = prefix.rpartition("/")[0]
-        found = self._retry(name, lambda fs: fs.find(folder, None if deep else 1, detail=True))
-        versions = {}
+
+        def find(fs: Any) -> Any:
+            fs.invalidate_cache()
+            return fs.find(folder, maxdepth=None if deep else 1, detail=True)
+
+        found, versions = self._retry(name, find), {}
         for key, info in found.items():
             if info["type"] == "file" and key.startswith(prefix):
                 # A listing may format times differently from `info`, which later checks use.
@@ -128,21 +132,24 @@ class Store:
                 parts.close()
 
     def _retry(self, name: str, request: Callable[..., T], *arguments: Any) -> T:
-        fs = self._file_system(name)
-
         def attempt() -> T:
-            with contextlib.nullcontext() if self._is_thread_safe(fs) else self._lock:
-                return request(fs, *arguments)
+            with self._lock:
+                if (fs := self._by_process.get(os.getpid())) is None:
+                    fs = self._connect()
+                    self._by_process[os.getpid()] = _connected[id(fs)] = fs
+            try:
+                with contextlib.nullcontext() if self._is_thread_safe(fs) else self._lock:
+                    return request(fs, *arguments)
+            except Exception as error:
+                if lacks_credentials(error):  # a client looks for them only when it is created
+                    self._by_process.pop(os.getpid(), None)
+                raise
 
-        return retried(name, attempt)
+        with needs_extra("remote", f"Reading {name}"):
+            return retried(name, attempt)
 
     def _file_system(self, name: str) -> Any:
-        with self._lock:
-            if os.getpid() not in self._by_process:
-                with needs_extra("remote", f"Reading {name}"):
-                    fs = retried(name, self._connect)
-                self._by_process[os.getpid()] = _connected[id(fs)] = fs
-            return self._by_process[os.getpid()]
+        return self._retry(name, lambda fs: fs)
 
     def _settings(self) -> dict[str, Any]:
         # Either of fsspec's caches would show the store as it was at an earlier open.
@@ -162,7 +169,10 @@ class Store:
         return f"{self._url.protocol}://{self._url.login}{host} {sorted(self._options.items())}"
 
     def _version(self, fs: Any, key: str) -> Version | None:
+        fs.invalidate_cache(key)  # hf:// keeps its listings, whatever use_listings_cache says
         info = fs.info(key)
+        if info.get("contentEncoding") == "gzip":  # which Google Cloud Storage would undo
+            raise Encoded
         return Version.of(info) if info["type"] == "file" else None
 
     def _parts(self, fs: Any, file: RemoteFile, start: int, stop: int, size: int) -> Parts:

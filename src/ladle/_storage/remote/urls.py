@@ -8,11 +8,24 @@ _START = re.compile(r"(?:\w+::)*[a-zA-Z][\w+.-]+://")
 _LOGIN = re.compile(r"(?:[^/:@\[]*:(?!\d+/)[^@]*@)?(?:[^/]*@)?")
 _WEB_QUERY = re.compile(r"[?#].*", re.S)
 _QUERY = re.compile(r"\?[\w.%-]+=.*", re.S)  # except in HTTP URLs, "?" is also a wildcard
+# The query parameters of S3's, Google's, CloudFront's and Azure's signed URLs.
+_SIGNATURE = re.compile(
+    r"(x-amz-|x-goog-)[\w-]+|awsaccesskeyid|googleaccessid|key-pair-id|policy|signature|expires"
+    r"|token|sig|s[eiprstv]|sip|spr|srt|sk(oid|tid|[estv])",
+    re.I,
+)
 WEB = ("http", "https")
 
 
 def is_url(text: str) -> bool:
     return "://" in text and _START.match(text) is not None
+
+
+def without_signature(url: str) -> str:
+    """The same for every signing of one URL. Other parameters may select the object."""
+    place, _, query = url.partition("?")
+    kept = [one for one in query.split("&") if not _SIGNATURE.fullmatch(one.partition("=")[0])]
+    return f"{place}?{'&'.join(kept)}".removesuffix("?")
 
 
 class Url:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ladle._errors import DataError
-from ladle._storage.remote.retrying import BadResponse, Changed, check_range
+from ladle._storage.remote.retrying import BadResponse, Changed, Encoded, check_range
 from ladle._storage.remote.store import Parts, RemoteFile, Store, Version
 from ladle._storage.remote.urls import Url
 
@@ -22,8 +22,9 @@ class WebStore(Store):
 
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_READ_SECONDS)
         settings = super()._settings()
-        settings["client_kwargs"] = {"timeout": timeout} | (settings.get("client_kwargs") or {})
         # Quoting a signed URL again would break its signature.
+        ours = {"timeout": timeout, "requote_redirect_url": False, "auto_decompress": False}
+        settings["client_kwargs"] = ours | (settings.get("client_kwargs") or {})
         return {"encoded": "%" in self._url.query} | settings
 
     def _version(self, fs: Any, key: str) -> Version:
@@ -61,6 +62,9 @@ def _version_in(reply: Any) -> Version:
         return Version(0, "")
     headers = reply.headers
     size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
+    encodings = headers.get("Content-Encoding"), headers.get("x-goog-stored-content-encoding")
+    if "gzip" in encodings and "Content-Range" not in headers:
+        raise Encoded
     if not size.isdigit():
         raise BadResponse("it did not send the file's size")
     return Version.of({key: headers.get(key) for key in ("ETag", "Last-Modified")} | {"size": size})

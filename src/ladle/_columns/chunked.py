@@ -1,0 +1,229 @@
+"""The column for compressed chunks, each of which is decoded whole."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle._arrays import Allocate, Array, Index, PathFilter, join_starts, starts_of
+from ladle._columns.chunk_cache import ChunkCache
+from ladle._columns.chunk_files import ChunkFiles
+from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext, Traits
+from ladle._columns.decoded import DecodedRows, Piece, rows_of
+from ladle._columns.fields import Field, field_bytes, widest_field
+from ladle._columns.fused_ops import FusedOps
+from ladle._errors import DataError
+from ladle._fork import ForkSafeLock
+from ladle._formats.chunks import decoding
+from ladle._formats.layouts import Decoded, Decoder, Target
+from ladle._native import locate
+from ladle._platform import default_workers
+from ladle._rowmaps import Runs
+from ladle._storage.files import FileSet
+from ladle._storage.reader import Ranges, merged
+from ladle._storage.remote.store import CONNECTIONS
+from ladle._threads import parallel_map
+
+_TASK_BYTES = 2**21  # neighbouring chunks are decoded together up to this size
+_REMOTE_BYTES = 2**27  # of the chunks that are downloaded at once
+
+
+class ChunkedArray(NamedTuple):
+    """One file's part of a field."""
+
+    member: str
+    starts: Index  # of its chunks
+    decoder: Decoder
+    target: Target
+    total: int  # about how many bytes it has, once decoded
+    file_set: FileSet
+    files: Mapping[str, tuple[int, int]]  # by name: its number in `file_set`, and its size
+    with_nulls: Sequence[int]  # chunks to try at open
+
+    def decode(self, chunks: range, allocate: Allocate = np.empty) -> Decoded:
+        files, first = (
+            ChunkFiles(self.file_set, self.files),
+            int(self.starts[chunks.start]),
+        )
+        try:
+            with decoding(self.target.place, first):
+                found = self.decoder.decode(chunks, files, self.target._replace(allocate=allocate))
+                rows = len(found.values if found.lengths is None else found.lengths)
+                if rows != self.starts[chunks.stop] - first:
+                    raise ValueError(f"it decodes to {rows:,} rows, which is not what it claims")
+        except DataError as error:
+            raise files.failure or error from None
+        return found
+
+
+class _Task(NamedTuple):
+    chunks: range
+    firsts: Index  # of the runs of rows that are wanted from them
+    counts: Index
+    is_whole: bool
+
+
+class ChunkedColumn(Column):
+    """`unpack` decodes all of it into the cache, and returns a column that reads from there."""
+
+    def __init__(
+        self, field: Field, arrays: Sequence[ChunkedArray], unpack: Callable[[Any], Column]
+    ) -> None:
+        self.field, self.arrays, self._unpack = field, arrays, unpack
+        self._starts = join_starts([one.starts for one in arrays])
+        self._first_chunks = starts_of([len(one.starts) - 1 for one in arrays])
+        self._file_sets = tuple(dict.fromkeys(one.file_set for one in arrays))
+        self.length, self.traits = int(self._starts[-1]), Traits(sources=(*self._file_sets, self))
+        self.merge_key = "chunked"
+        self.lengths = _Lengths(self) if field._is_ragged else None
+        self._cache, self._lock = ChunkCache[Decoded](), ForkSafeLock()
+        self._unpacked: Column | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_unpacked": None}
+
+    def read(self, context: ReadContext) -> Array:
+        if context.readers.unpacks:
+            return self.unpacked().read(context)
+        if not len(context.index):
+            return np.empty([0, *(size or 0 for size in self.field.shape)], self.field.dtype)
+        rows, slots = self.rows_for(context)
+        return rows.read(slots, context)
+
+    def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
+        if context.readers.unpacks:
+            return self.unpacked().read_fused(context, ops)
+        if self.field._is_ragged or self.field.dtype.hasobject or not ops.is_native:
+            return None
+        rows, slots = self.rows_for(context)
+        return rows.read(slots, context, ops)
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        zeros = np.zeros_like(rows.firsts)
+        return [(self, np.column_stack([zeros, rows.firsts, np.diff(rows.starts), zeros]))]
+
+    def chunking(self) -> Chunking:
+        return Chunking(self._starts, field_bytes(self.field))
+
+    def merge(self, columns: Sequence["ChunkedColumn"], concatenator: Any) -> Column:
+        arrays = [one for column in columns for one in column.arrays]
+        field = widest_field([column.field for column in columns])
+        # Strings of a fixed width are widened to the longest.
+        arrays = [one._replace(target=one.target._replace(dtype=field.dtype)) for one in arrays]
+        return ChunkedColumn(field, arrays, self._unpack)
+
+    def check_unchanged(self, also: PathFilter | None) -> None:
+        """Its file sets are sources themselves."""
+
+    def refuse_nulls(self) -> None:
+        """Where the metadata counts nulls that have no replacement, fails now and not mid-epoch."""
+        for one in self.arrays:
+            for chunk in one.with_nulls:
+                one.decode(range(chunk, chunk + 1))
+
+    def unpacked(self) -> Column:
+        with self._lock:
+            self._unpacked = self._unpacked or self._unpack(self)
+        return self._unpacked
+
+    def rows_for(self, context: ReadContext) -> tuple[DecodedRows, Index]:
+        """The context's rows, and their slots. Those that the pass does not hold are decoded."""
+
+        def find() -> tuple[DecodedRows, Index]:
+            pieces, missing = list[Piece](), context.index
+            if (held := context.readers.held.get(self)) is not None:
+                slots, missing = held.slots(context.index)
+                if not len(missing):
+                    return held, slots
+                pieces += held.pieces
+            self._cache.last_read = context.number
+            zeros = np.zeros_like(missing)
+            tasks = list(self._tasks(np.column_stack([zeros, missing, zeros + 1, zeros])))
+            pieces += parallel_map(self._piece, tasks, self._threads())
+            for files in self._file_sets[:8]:  # which notices a change, as any other read would
+                files.reader().copy(np.empty((0, 4), np.int64), np.empty(0, np.uint8))
+            rows = DecodedRows(self.field, pieces)
+            return rows, rows.slots(context.index)[0]
+
+        return context.shared(self, find)
+
+    def decode_ahead(
+        self, ranges: Ranges, allocate: Allocate, is_cancelled: Callable[[], bool]
+    ) -> list[Piece]:
+        """Leaves out a damaged chunk, so that only the batch that needs it fails."""
+
+        def piece(task: _Task) -> Piece | None:
+            try:
+                return None if is_cancelled() else self._piece(task, allocate)
+            except DataError:
+                return None
+
+        return list(filter(None, parallel_map(piece, [*self._tasks(ranges)], self._threads())))
+
+    def _threads(self) -> int:
+        if not any(one.has_remote for one in self._file_sets):
+            return default_workers()
+        chunk_bytes = self.length * field_bytes(self.field) // (len(self._starts) - 1)
+        return max(min(_REMOTE_BYTES // (chunk_bytes + 1), CONNECTIONS), default_workers())
+
+    def _tasks(self, ranges: Ranges) -> Iterator[_Task]:
+        if not len(ranges := merged(ranges, 0)):
+            return
+        firsts, counts = Runs(ranges[:, 1], ranges[:, 2]).cut(self._starts)
+        chunks, first_runs = np.unique(locate(self._starts, firsts), return_index=True)
+        is_whole = counts[first_runs] == self._starts[chunks + 1] - self._starts[chunks]
+        regions = self._starts[chunks] // max(_TASK_BYTES // max(field_bytes(self.field), 1), 1)
+        follows = is_whole[1:] & is_whole[:-1] & (np.diff(chunks) == 1) & (np.diff(regions) == 0)
+        follows &= np.diff(locate(self._first_chunks, chunks)) == 0
+        edges = [0, *(np.flatnonzero(~follows) + 1).tolist(), len(chunks)]
+        first_runs = np.append(first_runs, len(firsts))
+        for at, end in itertools.pairwise(edges):
+            runs, span = (
+                slice(first_runs[at], first_runs[end]),
+                range(chunks[at], chunks[end - 1] + 1),
+            )
+            yield _Task(span, firsts[runs], counts[runs], bool(is_whole[at]))
+
+    def _piece(self, task: _Task, allocate: Allocate = np.empty) -> Piece:
+        number = int(np.searchsorted(self._first_chunks, task.chunks.start, "right")) - 1
+        first = task.chunks.start - int(self._first_chunks[number])
+        decode = functools.partial(
+            self.arrays[number].decode, range(first, first + len(task.chunks))
+        )
+        if task.is_whole:
+            return Piece(task.firsts, task.counts, decode(allocate))
+        chunk = self._cache.get(task.chunks.start, decode, self._size_of)
+        within = task.firsts - self._starts[task.chunks.start]
+        return Piece(task.firsts, task.counts, rows_of(chunk, within, task.counts))
+
+    def _size_of(self, chunk: Decoded) -> int:
+        return chunk.values.nbytes + chunk.values.size * self.field._object_bytes + 2**10
+
+
+class _Lengths(Column):
+    field = Field(np.dtype(np.int64), ())
+    merge_key = "chunked lengths"
+
+    def __init__(self, values: ChunkedColumn) -> None:
+        self._values, self.length, self.traits = values, values.length, values.traits
+
+    def read(self, context: ReadContext) -> Array:
+        if context.readers.unpacks and (lengths := self._values.unpacked().lengths):
+            return lengths.read(context)
+        if not len(context.index):
+            return context.empty(self.field)
+        rows, slots = self._values.rows_for(context)
+        return rows.lengths(slots)
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        return self._values.byte_ranges(rows)
+
+    def merge(self, columns: Sequence["_Lengths"], concatenator: Any) -> Column:
+        lengths: Column = concatenator.columns([one._values for one in columns]).lengths
+        return lengths
+
+
+def chunked_columns(traits: Traits) -> list[ChunkedColumn]:
+    return [one for one in traits.sources if isinstance(one, ChunkedColumn)]

@@ -1,0 +1,100 @@
+"""Some of a chunked column's rows, decoded and in memory."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ladle._arrays import Array, Index, starts_of
+from ladle._columns.column import ReadContext
+from ladle._columns.fields import Field, RaggedField, field_bytes, value_bytes
+from ladle._columns.fused_ops import FusedOps
+from ladle._formats.layouts import Decoded
+from ladle._native import locate
+from ladle._rowmaps import Runs
+from ladle._storage.local import LocalReader
+from ladle._storage.reader import row_ranges
+
+
+class Piece(NamedTuple):
+    """Runs of rows, and their values."""
+
+    firsts: Index
+    counts: Index
+    decoded: Decoded
+
+
+def rows_of(decoded: Decoded, firsts: Index, counts: Index) -> Decoded:
+    """A copy of these runs, which does not keep the whole chunk in memory."""
+    rows = _expanded(firsts, counts)
+    if decoded.lengths is None:
+        return Decoded(decoded.values.take(rows, axis=0))
+    offsets = starts_of(decoded.lengths)
+    values = _expanded(offsets[firsts], offsets[firsts + counts] - offsets[firsts])
+    return Decoded(decoded.values.take(values, axis=0), decoded.lengths[rows])
+
+
+def _expanded(firsts: Index, counts: Index) -> Index:
+    starts = starts_of(counts)
+    return np.asarray(np.arange(starts[-1]) + (firsts - starts[:-1]).repeat(counts))
+
+
+class DecodedRows:
+    """The rows of all pieces, which may overlap, are numbered one after another as slots."""
+
+    def __init__(self, field: Field, pieces: Sequence[Piece]) -> None:
+        self._field, self.pieces = field, pieces
+        firsts, counts = (np.concatenate([one[n] for one in pieces]) for n in (0, 1))
+        order = np.argsort(firsts, kind="stable")
+        ends = (firsts + counts)[order]
+        adds = np.append(True, ends[1:] > np.maximum.accumulate(ends)[:-1])
+        order, self._ends = order[adds], ends[adds]
+        self._firsts, self._shifts = (
+            np.append(firsts[order], 0),
+            (starts_of(counts)[:-1] - firsts)[order],
+        )
+        values = [one.decoded.values for one in pieces]
+        if lengths := [one.decoded.lengths for one in pieces if one.decoded.lengths is not None]:
+            self._offsets = starts_of(np.concatenate(lengths))
+        if field.dtype.hasobject:
+            self._objects = np.concatenate(values)
+            return
+        self._size = value_bytes(field) if field._is_ragged else field_bytes(field)
+        self._starts = starts_of([len(one) for one in values])
+        self._segments = np.array([(n, 0, self._size) for n in range(len(values))], np.int64)
+        buffers = [one.reshape(-1).view(np.uint8) for one in values]
+        self._reader = LocalReader(buffers, np.zeros((len(buffers), 4), np.int64))
+
+    def slots(self, index: Index) -> tuple[Index, Index]:
+        """The slot of each row, and the rows that are not here."""
+        run = locate(self._firsts, index)
+        is_missing = (index < self._firsts[run]) | (index >= self._ends[run])
+        return index + self._shifts[run], index[is_missing]
+
+    def lengths(self, slots: Index) -> Index:
+        return np.asarray(self._offsets[slots + 1] - self._offsets[slots])
+
+    def read(self, slots: Index, context: ReadContext, ops: FusedOps | None = None) -> Array:
+        field = self._field
+        if isinstance(field, RaggedField):
+            return self._padded(field, self._offsets[slots], self.lengths(slots), context)
+        if field.dtype.hasobject:
+            return self._objects.take(slots, axis=0)
+        out = context.empty(ops.result if ops else field)
+        request = self._starts, self._segments, self._size, out
+        self._reader.gather(slots, [(*request, ops.for_kernel()) if ops else request])
+        return out
+
+    def _padded(
+        self, field: RaggedField, firsts: Index, lengths: Index, context: ReadContext
+    ) -> Array:
+        out = context.padded(field, int(lengths.max()))
+        if field.dtype.hasobject:
+            values = Runs(firsts, lengths)(np.arange(lengths.sum()))
+            out[np.arange(out.shape[1]) < lengths[:, None]] = self._objects[values]
+            return out
+        rows = np.flatnonzero(lengths)
+        ranges = row_ranges(firsts[rows], self._starts, self._segments, 0)
+        ranges[:, 2], ranges[:, 3] = lengths[rows] * self._size, rows * (out.nbytes // len(out))
+        self._reader.copy(ranges, out)
+        return out

@@ -1,0 +1,65 @@
+"""The column for a CSR matrix, whose rows are made dense as they are read."""
+
+import numpy as np
+
+from ladle._arrays import Array, Index, starts_of
+from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext, Traits, read_now
+from ladle._columns.fields import Field
+from ladle._columns.ragged import LengthColumn
+from ladle._errors import DataError
+from ladle._rowmaps import Runs, aranges
+
+
+class SparseColumn(Column):
+    """`extents` says which of the `indices` and `data` each row has."""
+
+    def __init__(self, width: int, extents: LengthColumn, indices: Column, data: Column) -> None:
+        self._extents, self._indices, self._data = extents, indices, data
+        self.field, self.length = Field(data.field.dtype, (width,)), extents.length
+        self.traits = Traits.union([extents, indices, data])
+        self._chunking: Chunking | None = None
+
+    def read(self, context: ReadContext) -> Array:
+        firsts, counts = self._extents.extents(context.index, context.readers)
+        starts, (width,) = starts_of(counts), self.field.shape
+        stored = np.arange(starts[-1]) + (firsts - starts[:-1]).repeat(counts)
+        indices = read_now(self._indices, stored, context.readers).astype(np.int64)
+        if len(indices) and not 0 <= indices.min() <= indices.max() < width:
+            at = int(((indices < 0) | (indices >= width)).argmax())
+            row = int(context.index[np.searchsorted(starts, at, "right") - 1])
+            path, row = self._extents.files.place_of(row)
+            raise DataError(
+                f"{path} gives its row {row:,} a value in column {indices[at]:,}, but its matrix "
+                f"has {width:,} columns. Copy or write it again."
+            )
+        places = indices + (np.arange(len(counts)) * width).repeat(counts)
+        flat = (out := context.empty(self.field)).reshape(-1)
+        flat.view(np.uint8).fill(0)
+        if (places[1:] > places[:-1]).all():
+            flat[places] = read_now(self._data, stored, context.readers)
+        else:  # there may be duplicates, which SciPy adds up
+            np.add.at(flat, places, read_now(self._data, stored, context.readers))
+        return out
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        stored = self._extents.value_runs(rows)
+        values = [*self._indices.byte_ranges(stored), *self._data.byte_ranges(stored)]
+        return [*self._extents.byte_ranges(rows), *values]
+
+    def chunking(self) -> Chunking | None:
+        inner = self._data.chunking() or self._indices.chunking()
+        if self._chunking is None and inner is not None and inner.starts is not None:
+            # Rows straddle the chunks of values, which wastes less if several are read together.
+            value_bytes = self._data.field.dtype.itemsize + self._indices.field.dtype.itemsize
+            row_bytes = 1 + value_bytes * self._data.length // self.length
+            self._chunking = Chunking(self._rows_at(inner.starts[::4]), row_bytes)
+        return self._chunking
+
+    def _rows_at(self, values: Index) -> Index:
+        """The first row that begins at or after each value, and the end."""
+        found, before = [np.array([0, self.length])], 0
+        for rows in aranges(self.length):
+            regions = np.searchsorted(values, self._extents.extents(rows)[0], "right")
+            found.append(rows[np.diff(regions, prepend=before) > 0])
+            before = regions[-1]
+        return np.unique(np.concatenate(found))

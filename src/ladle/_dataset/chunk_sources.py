@@ -1,0 +1,45 @@
+"""Finds where the compressed chunks of a view begin, for the block shuffle."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ladle._arrays import Index
+from ladle._columns.column_set import ColumnSet
+from ladle._columns.fields import field_bytes
+from ladle._order.chunks import ChunkSource
+from ladle._rowmaps import RowMap, Runs, aranges, runs_of, starts_in_view
+
+_MAX_SORTED_ROWS = 2**28  # a view that is not made of slices takes 8 bytes per row
+
+
+def chunk_sources(columns: ColumnSet, rows: RowMap, lengths: Sequence[int]) -> list[ChunkSource]:
+    """One for each consecutive part of the view. None at all if chunks cannot be read in turn."""
+    each = [(column.chunking(), field_bytes(column.field)) for column in columns.by_name.values()]
+    chunked = sorted((one for one, _ in each if one), key=lambda one: -one.row_bytes)
+    starts = [one.starts for one in chunked if one.starts is not None]
+    if not chunked or len(starts) < len(chunked):
+        return []
+    if not isinstance(rows, Runs) and len(rows) > _MAX_SORTED_ROWS:
+        return []
+    # Where all fields' chunks end together often enough, none is decoded twice.
+    common = functools.reduce(np.intersect1d, starts)
+    is_often = np.diff(common).max() <= 4 * np.diff(starts[0]).max()
+    chosen = common if is_often else starts[0]
+    row_bytes = max(sum(one.row_bytes if one else size for one, size in each), 1)
+    firsts = np.cumsum([0, *lengths]).tolist()
+    return [
+        ChunkSource(*_in_view(chosen, rows, first, length), row_bytes)
+        for first, length in zip(firsts, lengths, strict=False)
+    ]
+
+
+def _in_view(starts: Index, rows: RowMap, first: int, length: int) -> tuple[Index, Index | None]:
+    if not length:
+        return np.zeros(1, np.int64), None
+    if isinstance(rows, Runs):
+        return starts_in_view(starts, runs_of(rows, Runs([first], [length]))), None
+    stored = np.concatenate([rows(first + index) for index in aranges(length)])
+    order = np.argsort(stored, kind="stable") if (stored[1:] < stored[:-1]).any() else None
+    return np.unique(np.searchsorted(stored, starts, sorter=order)), order

@@ -1,0 +1,104 @@
+"""Parquet. pyarrow decodes one column of a few row groups at a time, without the GIL."""
+
+import functools
+import itertools
+from typing import IO, Any
+
+import numpy as np
+
+from ladle._arrays import Index, starts_of
+from ladle._errors import needs_extra
+from ladle._formats.arrow import as_data_error, python_file
+from ladle._formats.format import DataFile, Members, Values
+from ladle._formats.layouts import Decoded, Decoder, StoredFiles, Target
+
+SUFFIXES: tuple[str, ...] = (".parquet", ".parq", ".pq")
+_FIRST_ROWS, _BUFFER_BYTES = 256, 2**16
+
+
+def sniff(file: DataFile) -> bool:
+    return file.head.startswith((b"PAR1\x15", b"PARE")) or file.claims(SUFFIXES)
+
+
+def describe(file: DataFile) -> Members:
+    with needs_extra("arrow", f"Reading {file.path}"):
+        from ladle._formats import arrow_tables
+
+    with as_data_error(file.path, "Parquet"):
+        reader = _open(file.stream, None, buffer_size=_BUFFER_BYTES)
+        metadata, schema = reader.metadata, reader.schema_arrow
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        numbers = [number for number, group in enumerate(groups) if group.num_rows]
+        starts = starts_of([groups[number].num_rows for number in numbers])
+        if starts[-1] != metadata.num_rows or (np.diff(starts) < 0).any():
+            raise ValueError("its row groups do not add up to its number of rows")
+        columns, leaf_numbers = [], iter(range(metadata.num_columns))
+        for field in schema:
+            own = list(itertools.islice(leaf_numbers, arrow_tables.leaf_count(field.type)))
+            leaves = [_statistics([groups[n].column(leaf) for n in numbers]) for leaf in own]
+            paths = [metadata.schema.column(leaf).path for leaf in own]
+            read = functools.partial(_sample, reader, numbers, field.name, paths)
+            decoder = functools.partial(_RowGroups, metadata, numbers, starts, field, paths)
+            leaves = [arrow_tables.Leaf(*one) for one in leaves]
+            columns.append(arrow_tables.Column(field, leaves, read, decoder))
+        return arrow_tables.table_members(file.path, starts, columns)
+
+
+def verify(file: DataFile, members: Members) -> Values:
+    from ladle._formats import arrow_layouts
+
+    with as_data_error(file.path, "Parquet"):
+        for batch in _open(file.stream, None).iter_batches(4096, use_threads=False):
+            yield from arrow_layouts.verified(batch, members)
+
+
+def _open(stream: IO[bytes], metadata: Any, **options: Any) -> Any:
+    import pyarrow.parquet as pq
+
+    options |= {"pre_buffer": False, "page_checksum_verification": True}  # no threads of its own
+    return pq.ParquetFile(python_file(stream), metadata=metadata, **options)
+
+
+def _statistics(chunks: list[Any]) -> Any:
+    found = [
+        (one.num_values, getattr(one.statistics, "null_count", 0) or 0, one.total_uncompressed_size)
+        for one in chunks
+    ]
+    return np.array(found, np.int64).reshape(-1, 3).T
+
+
+def _sample(reader: Any, numbers: list[int], name: str, paths: list[str], chunk: int | None) -> Any:
+    import pyarrow as pa
+
+    if chunk is not None:
+        return reader.read_row_group(numbers[chunk], paths, use_threads=False).select([name])
+    batches = reader.iter_batches(_FIRST_ROWS, numbers[:1], paths, use_threads=False)
+    return pa.Table.from_batches([next(batches)]).select([name])
+
+
+class _RowGroups(Decoder):
+    def __init__(
+        self,
+        metadata: Any,
+        numbers: list[int],
+        starts: Index,
+        field: Any,
+        leaves: list[str],
+        path: str,
+        leaf: int | None,
+    ) -> None:
+        self._metadata, self._numbers, self._starts = metadata, numbers, starts
+        # Part of a struct can be read by itself, but not part of a map or an extension type.
+        is_whole = leaf is None or any(one in str(field.type) for one in ("map<", "extension<"))
+        self._leaves = leaves if is_whole or leaf is None else [leaves[leaf]]
+        self._name, self._path = field.name, path
+
+    def decode(self, chunks: range, files: StoredFiles, target: Target) -> Decoded:
+        from ladle._formats import arrow_values
+
+        reader, numbers = _open(files.stream(), self._metadata), self._numbers
+        table = reader.read_row_groups(
+            numbers[chunks.start : chunks.stop], self._leaves, use_threads=False
+        )
+        first_row = int(self._starts[chunks.start])
+        return arrow_values.decoded(table[self._name].chunks, self._path, first_row, target)

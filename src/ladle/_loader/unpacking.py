@@ -1,0 +1,32 @@
+"""Decides whether a pass reads compressed chunks from the cache, where they are decoded once."""
+
+from ladle._columns.chunked import chunked_columns
+from ladle._dataset.dataset import Dataset
+from ladle._errors import DataError, size_text
+from ladle._order.chunks import ChunkSizes
+from ladle._order.epoch import Shuffle
+from ladle._rowmaps import is_scattered
+from ladle._storage import cache
+
+_SMALL_BYTES = 2**23  # so little stays decoded in memory
+
+
+def needs_unpacking(dataset: Dataset, shuffle: Shuffle) -> bool:
+    """True if a batch would otherwise decode many chunks for a row or two of each."""
+    arrays = [one for column in chunked_columns(dataset._columns.traits) for one in column.arrays]
+    if not arrays or isinstance(shuffle, ChunkSizes):
+        return False
+    size = sum(one.total for one in arrays)
+    each = [column.chunking() for column in dataset._columns.by_name.values()]
+    is_in_order = not is_scattered(dataset._rows) and all(c.starts is not None for c in each if c)
+    if shuffle is False and (is_in_order or size <= _SMALL_BYTES):
+        return False
+    if size > cache.size_limit():
+        cause = "shuffle=True" if shuffle is True else "This view's rows are scattered, so it"
+        raise DataError(
+            f"{cause} needs the compressed chunks of {arrays[0].target.place.rstrip(',')} and the "
+            f"rest decoded into the cache. That takes about {size_text(size)}, but the cache's "
+            f'size limit is {size_text(cache.size_limit())}. Use shuffle="block", which needs no '
+            "cache, or raise LADLE_CACHE_MAX_GB."
+        )
+    return True

@@ -1,0 +1,116 @@
+"""Decodes a chunked column into the cache, so that any of its rows can be read in place.
+
+An entry holds one file's values. For strings, their offsets and validity bits follow; for
+variable-length rows, their offsets; and last a summary of three int64.
+"""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from ladle._arrays import Array, starts_of
+from ladle._columns.chunked import ChunkedArray, ChunkedColumn
+from ladle._columns.column import Column
+from ladle._columns.fields import RaggedField, pad_of
+from ladle._formats.layouts import (
+    BYTE,
+    ArrayLayout,
+    BitLayout,
+    Decoded,
+    Layout,
+    ListLayout,
+    NullableLayout,
+    StringLayout,
+)
+from ladle._platform import default_workers
+from ladle._progress import Advance, progress
+from ladle._storage.cache import HEADER_BYTES
+from ladle._storage.derived import open_derived
+from ladle._storage.unpack import CachedArray
+from ladle._threads import parallel_map
+
+_INT64 = np.dtype(np.int64)
+_TASK_BYTES = 2**22
+
+
+class _Writer:
+    """The Derive function of one array's entry."""
+
+    def __init__(self, array: ChunkedArray, advance: Advance) -> None:
+        self._array, self._advance = array, advance
+        files = [(name, array.file_set.identity(n)) for name, (n, _) in array.files.items()]
+        identity = ascii((array.target[1:4], array.member, files)).encode()
+        self.__name__ = f"decompressed_v1_{hashlib.sha256(identity).hexdigest()}"
+
+    def __call__(self, stream: IO[bytes], path: str, out: IO[bytes]) -> None:
+        sizes, valid, lengths, is_text = [], [], [], True
+        for values, row_lengths in self._chunks():
+            lengths += [] if row_lengths is None else [row_lengths]
+            if values.dtype.hasobject:
+                objects = values.reshape(-1).tolist()
+                is_text &= not any(isinstance(one, bytes) for one in objects)
+                strings = [one.encode() if isinstance(one, str) else one or b"" for one in objects]
+                sizes.append(np.fromiter(map(len, strings), _INT64, len(strings)))
+                valid.append(np.array([one is not None for one in objects], bool))
+                values = np.frombuffer(b"".join(strings), BYTE)
+            out.write(values.reshape(-1).view(BYTE).data)
+        summary = [out.tell(), sum(map(len, sizes)) if sizes else -1, is_text]
+        if sizes:
+            out.write(starts_of(np.concatenate(sizes)).view(BYTE).data)
+            out.write(np.packbits(np.concatenate(valid), bitorder="little").data)
+        if lengths:
+            out.write(starts_of(np.concatenate(lengths)).view(BYTE).data)
+        out.write(np.array(summary, _INT64).tobytes())
+
+    def _chunks(self) -> Iterator[Decoded]:
+        array, count, threads = self._array, len(self._array.starts) - 1, default_workers()
+        step = max(_TASK_BYTES * count // max(array.total, 1), 1)
+        spans = (range(first, min(first + step, count)) for first in range(0, count, step))
+        while several := list(itertools.islice(spans, threads)):
+            yield from parallel_map(array.decode, several, threads)
+            self._advance(array.total * sum(map(len, several)) // count)
+
+
+class Entry(NamedTuple):
+    place: str
+    layout: Layout
+
+
+def cache_entries(column: ChunkedColumn) -> list[Entry]:
+    """Writes those that are missing."""
+    arrays = [one for one in column.arrays if one.starts[-1]]
+    with progress("ladle: decoding", sum(one.total for one in arrays)) as advance:
+        return [Entry(one.target.place, _layout(column, one, advance)) for one in arrays]
+
+
+def _layout(column: Column, array: ChunkedArray, advance: Advance) -> Layout:
+    writer, field = _Writer(array, advance), column.field
+    file = array.file_set.file(array.files[""][0])
+    with open_derived(CachedArray(file, array.member, 0, 0, None, None, writer)) as (entry, stream):
+        stream.seek(HEADER_BYTES + entry.nbytes - 24)
+        size, strings, is_text = np.frombuffer(stream.read(24), _INT64).tolist()
+    at, rows, shape = HEADER_BYTES, int(array.starts[-1]), field.shape[field._is_ragged :]
+
+    def next_array(dtype: np.dtype[np.generic], *sizes: int) -> ArrayLayout:
+        nonlocal at
+        at += (found := ArrayLayout(dtype, sizes, at, source=entry)).nbytes
+        return found
+
+    values: Layout
+    per_value = max(math.prod(shape), 1)
+    if strings < 0:
+        count = size // (per_value * field.dtype.itemsize) if field._is_ragged else rows
+        values = next_array(field.dtype, count, *shape)
+    else:
+        data, bounds = next_array(BYTE, size), next_array(_INT64, strings + 1).as_bounds()
+        valid = BitLayout(strings, next_array(BYTE, -(-strings // 8)))
+        values = NullableLayout(strings, StringLayout(strings, bounds, data, is_text, size), valid)
+        values = ListLayout.fixed(values, strings // per_value if field._is_ragged else rows, shape)
+    if not isinstance(field, RaggedField):
+        return values
+    pad: Array = pad_of(field)
+    return ListLayout(rows, next_array(_INT64, rows + 1).as_bounds(), values, values.rows, pad=pad)

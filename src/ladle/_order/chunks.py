@@ -1,0 +1,162 @@
+"""The block shuffle for compressed chunks. A stored format: see docs/formats.md.
+
+A block is one or more whole chunks, and is in exactly one window, so it is decoded once per epoch.
+A window takes one block from each group of neighbours, so it is a fair sample even of sorted files.
+Its rows are divided into equal lanes, and consecutive positions take one row from each in turn.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle._arrays import Index, groups, starts_of
+from ladle._native import fallback, locate
+from ladle._order.blocks import WindowSpan, power_of_two_below
+from ladle._order.order import Order
+from ladle._order.schedule import Schedule
+from ladle._permutation import permute
+from ladle._rowmaps import Runs, runs_of
+
+_LANE_BITS = 10
+_MAX_LANES = 2**_LANE_BITS
+_BIT_REVERSED = np.array([int(f"{n:0{_LANE_BITS}b}"[::-1], 2) for n in range(_MAX_LANES)], "u2")
+_MAX_BLOCK_BYTES, _USUAL_BLOCKS = 2**20, 256
+_MIN_WINDOW_BYTES, _MAX_WINDOW_BYTES = 2**26, 2**30
+_SMALL_BYTES = 2**23
+
+
+class ChunkSource(NamedTuple):
+    """A dataset, or one source of a mixture, with its rows in their stored order."""
+
+    starts: Index  # of its chunks
+    rows: Index | None  # the row at each place in that order, if the view has another order
+    row_bytes: int
+
+    @property
+    def is_small(self) -> bool:
+        return int(self.starts[-1]) * self.row_bytes <= _SMALL_BYTES
+
+    def block_starts(self, block_size: int) -> Index:
+        """A block begins with the first chunk at or after each multiple of `block_size`."""
+        firsts = self.starts[:-1]
+        return np.append(firsts[np.diff(firsts // block_size, prepend=-1) > 0], self.starts[-1])
+
+
+class ChunkSizes(NamedTuple):
+    block_size: int  # in rows
+    window_size: int  # in rows
+
+    @classmethod
+    def chosen(
+        cls, sources: Sequence[ChunkSource], block: int | None, window: int | None
+    ) -> "ChunkSizes":
+        longest = max(sources, key=lambda one: int(one.starts[-1]))
+        length, row_bytes = int(longest.starts[-1]), longest.row_bytes
+        if block is None:
+            block = max(min(_MAX_BLOCK_BYTES // row_bytes, length // (16 * _USUAL_BLOCKS)), 1)
+            block = block if window is None else min(block, max(window // _USUAL_BLOCKS, 1))
+        if window is None:
+            size = _USUAL_BLOCKS * row_bytes * length // (len(longest.block_starts(block)) - 1)
+            size = min(max(size, _MIN_WINDOW_BYTES), _MAX_WINDOW_BYTES) // len(sources)
+            window = max(size // row_bytes, block)
+        return cls(block, window)
+
+    def fingerprint(self, sources: Sequence[ChunkSource]) -> dict[str, Any]:
+        digest = hashlib.sha256()
+        for one in sources:
+            numbers = np.append(one.block_starts(self.block_size), one.is_small)
+            digest.update(numbers.astype("<i8").tobytes())
+        return {"shuffle": "chunk", **self._asdict(), "chunks": digest.hexdigest()[:16]}
+
+
+class ChunkShuffle(Order):
+    def __init__(self, source: ChunkSource, sizes: ChunkSizes, key: int) -> None:
+        starts, self._source, self._sizes = source.block_starts(sizes.block_size), source, sizes
+        count, self._length = len(starts) - 1, int(starts[-1])
+        self.window_count = windows = min(-(-self._length // sizes.window_size), count)
+        self.window = -(-self._length // windows)  # on average
+        self.lanes = min(power_of_two_below(count // windows), _MAX_LANES)
+        deal_key, order_key, turn, self._row_key = fallback.splitmix64(key, np.arange(4)).tolist()
+        slots = np.arange(-(-count // windows) * windows).reshape(-1, windows)
+        slots = _sorted_by_hash(_sorted_by_hash(slots, deal_key).T, order_key)
+        blocks = (slots[slots < count] + turn % count) % count
+        lengths = np.diff(starts)[blocks]
+        self._rows = Runs(starts[blocks], lengths)  # the blocks, window after window
+        self._starts = starts_of(lengths)[starts_of((slots < count).sum(axis=1))]
+        # With bit-reversed places, any run of positions is spread evenly over the window.
+        places = np.arange(self.lanes) if source.is_small else _BIT_REVERSED[: self.lanes]
+        self._by_place = np.argsort(places)
+
+    def rows_at(self, positions: Index) -> Index:
+        first, last = (self.window_at(int(pick(positions))) for pick in (np.min, np.max))
+        if first == last:
+            positions = self._in_window(first, positions)
+        for window, slots in groups(locate(self._starts, positions)) if first < last else ():
+            positions[slots] = self._in_window(window, positions[slots])
+        rows = self._rows(positions)
+        return rows if self._source.rows is None else self._source.rows[rows]
+
+    def fingerprint(self) -> dict[str, Any]:
+        return self._sizes.fingerprint([self._source])
+
+    def windows(self, first: int, last: int) -> list[WindowSpan]:
+        return [WindowSpan(0, 0, 0, self._length, self, first, min(last, self._length - 1))]
+
+    def window_at(self, position: int) -> int:
+        return min(int(np.searchsorted(self._starts, position, "right")), self.window_count) - 1
+
+    def window_start(self, window: int) -> int:
+        return int(self._starts[window])
+
+    def share_out(self, positions: Index, schedule: Schedule, steps: range) -> Index:
+        """Each global batch is sorted by place, so that a rank's rows are in few of the chunks."""
+        if self._source.is_small:
+            return positions
+        starts = np.array([schedule.boundary(step) for step in range(steps.start, steps.stop + 1)])
+        within = np.arange(np.diff(starts).max())
+        keys = _BIT_REVERSED[(starts[:-1, None] + within) & (_MAX_LANES - 1)]
+        keys[within >= np.diff(starts)[:, None]] = _MAX_LANES
+        step = locate(starts, positions)
+        firsts = starts[step]
+        return np.asarray(
+            firsts + np.argsort(keys, axis=1, kind="stable")[step, positions - firsts]
+        )
+
+    def runs(self, window: int, lanes: Index) -> tuple[Index, Index]:
+        """The first rows and the lengths of the runs that these lanes read, in stored order."""
+        firsts, sizes = (one[lanes] for one in self._lanes(window))
+        runs = runs_of(self._rows, Runs(firsts, sizes))
+        order = np.argsort(runs.firsts)
+        runs = Runs(runs.firsts[order], np.diff(runs.starts)[order])
+        if self._source.rows is None:
+            return runs.firsts, np.diff(runs.starts)
+        return self._source.rows[runs(np.arange(len(runs)))], np.ones(len(runs), np.int64)
+
+    def _lanes(self, window: int) -> tuple[Index, Index]:
+        """Where each lane begins among the blocks, and its size."""
+        first, end = self._starts[window : window + 2].tolist()
+        rounds, spare = divmod(end - first, self.lanes)
+        sizes = rounds + ((np.arange(self.lanes) - first) % self.lanes < spare)
+        firsts = np.empty_like(sizes)
+        firsts[self._by_place] = first + starts_of(sizes[self._by_place])[:-1]
+        return firsts, sizes
+
+    def _in_window(self, window: int, positions: Index) -> Index:
+        first, end = self._starts[window : window + 2].tolist()
+        key = fallback.splitmix64(self._row_key, np.array([window])).item()
+        rounds, lanes = (end - first) // self.lanes, positions & (self.lanes - 1)
+        shifts = fallback.splitmix64(key, np.arange(self.lanes)) % np.uint64(rounds)
+        turns = (positions - first) // self.lanes
+        is_spare = turns == rounds
+        turns += shifts.astype(np.int64)[lanes]
+        np.subtract(turns, rounds, out=turns, where=turns >= rounds)
+        within = permute(turns, rounds, key)
+        within[is_spare] = rounds
+        return np.asarray(within + self._lanes(window)[0][lanes])
+
+
+def _sorted_by_hash(slots: Index, key: int) -> Index:
+    order = np.argsort(fallback.splitmix64(key, slots), axis=1)
+    return np.take_along_axis(slots, order, axis=1)

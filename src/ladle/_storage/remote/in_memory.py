@@ -1,0 +1,34 @@
+"""Downloads byte ranges straight into memory, past the cache."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ladle._arrays import Allocate, starts_of
+from ladle._platform import max_open_files
+from ladle._storage.reader import Extents, Ranges
+from ladle._storage.remote.store import RemoteFile
+from ladle._threads import parallel_map
+
+_CONNECTIONS = 128  # short requests spend most of their time waiting
+_REQUEST_BYTES, _PART_BYTES = 2**23, 2**20
+
+
+def download(files: Mapping[int, RemoteFile], ranges: Ranges, allocate: Allocate) -> Extents:
+    places = starts_of(ranges[:, 2])
+    ranges[:, 3], data = places[:-1], allocate((int(places[-1]),), np.dtype(np.uint8))
+    view = data.data
+
+    def fetch(request: tuple[RemoteFile, int, int, int]) -> None:
+        file, start, size, place = request
+        for part in file.store.read(file, start, start + size, _PART_BYTES):
+            view[place : place + len(part)] = part
+            place += len(part)
+
+    requests = [
+        (files[file], offset + at, min(size - at, _REQUEST_BYTES), place + at)
+        for file, offset, size, place in ranges.tolist()
+        for at in range(0, size, _REQUEST_BYTES)
+    ]
+    parallel_map(fetch, requests, min(_CONNECTIONS, max_open_files() // 4))
+    return Extents(ranges, data)
