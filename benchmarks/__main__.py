@@ -18,6 +18,7 @@ PARTS = (
     "throughput",
     "copying",
     "formats",
+    "compressed",
     "scale",
     "vision",
     "labels",

@@ -40,6 +40,7 @@ class Run(NamedTuple):
     amplification: float  # bytes from the disk over bytes delivered
     rates_by_eighth: list[float]
     private_by_eighth: list[int]
+    cpu_seconds_per_gb: float
 
 
 def _row_bytes(workload: Workload) -> int:
@@ -90,7 +91,7 @@ def _run(read: Reader, workload: Workload, folder: Path, seconds: float, limit: 
     drop_cache(folder)
     marks, private, kept, rows = [0.0], [], [], 0.0
     with memory_limit(limit):
-        before, began = bytes_from_disk(), time.perf_counter()
+        before, cpu, began = bytes_from_disk(), time.process_time(), time.perf_counter()
         for count, batch in read(workload, folder):
             rows += count
             elapsed = time.perf_counter() - began
@@ -100,13 +101,14 @@ def _run(read: Reader, workload: Workload, folder: Path, seconds: float, limit: 
                 kept.append(batch and {"data": batch["data"][:8].copy()})
             if elapsed > seconds:
                 break
-        from_disk = bytes_from_disk() - before
+        from_disk, cpu = bytes_from_disk() - before, time.process_time() - cpu
     for one in filter(None, [*kept, batch]):
         workload.check(one)
     if from_disk < 0.5 * rows * _row_bytes(workload):
         raise AssertionError(f"{folder} was not read from a disk")
     rates = [workload.rows / 8 / (end - start) for start, end in itertools.pairwise(marks)]
-    return Run(rows / elapsed, from_disk / (rows * _row_bytes(workload)), rates, private)
+    wanted = rows * _row_bytes(workload)
+    return Run(rows / elapsed, from_disk / wanted, rates, private, cpu * 1e9 / wanted)
 
 
 def _compare(
@@ -129,10 +131,11 @@ def _compare(
             " to ".join(f"{pick(runs[name]).rate / 1e3:,.1f}" for pick in (min, max)),
             f"{run.rate * _row_bytes(workload) / 1e6:,.0f}",
             f"{run.amplification:,.2f}x",
+            f"{run.cpu_seconds_per_gb:,.2f}",
         ]
         for name, run in medians.items()
     ]
-    table(title, ["", "k rows/s", "range", "MB/s", "read over wanted"], rows)
+    table(title, ["", "k rows/s", "range", "MB/s", "read over wanted", "CPU s/GB"], rows)
     return medians
 
 
@@ -146,6 +149,10 @@ def _block_shuffle(folder: Path, targets: Targets) -> None:
         fastest = max(run.rate for name, run in runs.items() if "sequence" in name)
         what = f"cold block shuffle over a sequential read, {where}"
         targets.at_least(what, 100 * runs["ladle"].rate / fastest, 70, "%")
+        one_stream = runs["ladle"].rate / runs["in sequence, 1 at once"].rate
+        targets.at_least(f"cold block shuffle over one stream, {where}", one_stream, 1)
+        cpu = runs["ladle"].cpu_seconds_per_gb
+        targets.under(f"cold block shuffle's CPU time, {where}", cpu, 0.8, " s/GB")
     _report_steadiness("block", runs["ladle"], targets)
 
 
@@ -216,7 +223,7 @@ def run(root: Path, targets: Targets) -> None:
     with tempfile.TemporaryDirectory(prefix="ladle-bench-", dir=root) as scratch:
         folder = SMALL_ROWS.write(Path(scratch))
         _block_shuffle(folder, targets)
-        _global_shuffle(SMALL_ROWS, folder, 15, targets)
+        _global_shuffle(SMALL_ROWS, folder, 3, targets)
         readers = {"ladle": partial(with_ladle, shuffle=True)}
         title = "A globally shuffled epoch of 256-byte rows that fit in memory, from cold"
         _compare(title, readers, SMALL_ROWS, folder, np.inf, None)

@@ -1,10 +1,12 @@
 """A block-shuffled epoch from S3 with an empty cache, against downloading the same objects.
 
-The server is SeaweedFS if `weed` is on PATH, and else moto, which reads a whole object for each
-range. Every clock runs from before the client connects, in a fresh process, with imports done.
+The server is SeaweedFS, which checks signatures. `weed` must be on PATH: conda-forge has it as
+seaweedfs. Every clock runs from before the client connects, in a fresh process, with imports done.
 """
 
 import contextlib
+import itertools
+import json
 import os
 import shutil
 import statistics
@@ -24,7 +26,7 @@ from benchmarks.latency import delayed
 from benchmarks.report import Targets, table
 from benchmarks.scale import in_fresh_process
 from tests.making import free_port, npy_bytes
-from tests.s3_server import Server, environment, running, s3_server
+from tests.s3_server import KEY, SECRET, Server, environment, running
 
 OBJECTS, ROWS, WIDTH = 32, 2**17, 64  # 1 GiB of 256-byte rows
 BATCH = 1024
@@ -43,19 +45,20 @@ def _object(number: int) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _server(root: Path) -> Iterator[tuple[str, Server]]:
+def _server(root: Path) -> Iterator[Server]:
     port = free_port()
     if not shutil.which("weed"):
-        with s3_server(port) as server:
-            yield "moto", server
-        return
+        raise SystemExit("The remote part needs SeaweedFS's `weed` on PATH.")
+    user = {"name": "bench", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
+    (root / "s3.json").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
     command = ["weed", "server", f"-dir={root}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
     command += ["-master.telemetry=false", "-s3.port.iceberg=0", f"-s3.port={port}"]
+    command += [f"-s3.config={root / 's3.json'}"]
     for part in ("master", "volume", "filer"):
         command += [f"-{part}.port={free_port()}", f"-{part}.port.grpc={free_port()}"]
     command += [f"-{part}.localSocket={root / part}.sock" for part in ("filer", "s3")]
     with running([*command, f"-s3.port.grpc={free_port()}"], port) as server:
-        yield "SeaweedFS", server
+        yield server
 
 
 def _upload(server: Server) -> None:
@@ -94,6 +97,26 @@ def _by_boto3(folder: Path, connections: int, part: int) -> None:
         list(threads.map(download, *zip(*parts, strict=True)))
 
 
+def _blocks_by_botocore() -> float:
+    """The CPU seconds to request every block of the default size, and do nothing with it."""
+    client, size = boto3.client("s3", config=Config(max_pool_connections=32)), 2**17
+
+    def request(span: tuple[int, int]) -> None:
+        key, at = f"{span[0]}.npy", span[1]
+        client.get_object(Bucket=BUCKET, Key=key, Range=f"bytes={at}-{at + size - 1}")[
+            "Body"
+        ].read()
+
+    began = time.process_time()
+    with ThreadPoolExecutor(32) as threads:
+        list(
+            threads.map(
+                request, itertools.product(range(OBJECTS), range(0, ROWS * WIDTH * 4, size))
+            )
+        )
+    return time.process_time() - began
+
+
 RIVALS = {
     "s3fs get, 32 objects at once": (_by_s3fs, 32, 0),
     "boto3, 32 threads, 8 MiB ranges": (_by_boto3, 32, 8 * MIB),
@@ -117,52 +140,58 @@ def _download(name: str, folder: Path) -> float:
 
 
 def _epochs(source: str, count: int, block_size: int | None = None) -> list[float]:
-    """One value of each timed row is checked once the clock stops, and then all of an epoch's."""
-    began, seconds = time.perf_counter(), []
+    """The seconds of each epoch, then the CPU seconds of the last.
+
+    One value of each timed row is checked once the clock stops, and then all of an epoch's.
+    """
+    began, cpu, seconds = time.perf_counter(), time.process_time(), []
     loader = ladle.Loader(ladle.open(source), BATCH, shuffle="block", block_size=block_size)
     for _ in range(count):
         seen = [(batch["_index"], batch["data"][:, -1].copy()) for batch in loader]
         seconds.append(time.perf_counter() - began)
+        used = time.process_time() - cpu
         index, values = map(np.concatenate, zip(*seen, strict=True))
         np.testing.assert_array_equal(values, index * WIDTH + WIDTH - 1)
         np.testing.assert_array_equal(np.sort(index), np.arange(OBJECTS * ROWS))
-        began = time.perf_counter()
+        began, cpu = time.perf_counter(), time.process_time()
     if not all(np.array_equal(batch["data"], _rows(batch["_index"])) for batch in loader):
         raise AssertionError("ladle served wrong values")
-    return seconds
+    return [*seconds, used]
 
 
-def _turn(folder: Path) -> dict[str, float]:
+def _turn(folder: Path) -> tuple[dict[str, float], float]:
+    """Each entrant's seconds, and ladle's CPU time with a small cache over botocore's."""
+
     def empty_folder() -> None:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
 
-    seconds = {}
+    seconds, cpu = {}, {}
     for name in RIVALS:
         empty_folder()
         seconds[name] = in_fresh_process(_download, name, folder)
     seconds[LOCAL] = in_fresh_process(_epochs, str(folder), 2)[1]
     empty_folder()
-    seconds[COLD], seconds[WARM] = in_fresh_process(_epochs, f"s3://{BUCKET}/", 2)
+    seconds[COLD], seconds[WARM], _ = in_fresh_process(_epochs, f"s3://{BUCKET}/", 2)
     for name, block_size in ((STREAMED, None), (STREAMED_LONG, MIB // (4 * WIDTH))):
         empty_folder()
         with mock.patch.dict(os.environ, LADLE_CACHE_MAX_GB="0.8"):
-            (seconds[name],) = in_fresh_process(_epochs, f"s3://{BUCKET}/", 1, block_size)
-    return seconds
+            seconds[name], cpu[name] = in_fresh_process(_epochs, f"s3://{BUCKET}/", 1, block_size)
+    return seconds, cpu[STREAMED] / in_fresh_process(_blocks_by_botocore)
 
 
 def run(root: Path, targets: Targets) -> None:
-    with _server(root) as (kind, server), delayed(server.port, LATENCY) as port:
+    with _server(root) as server, delayed(server.port, LATENCY) as port:
         _upload(server)
         settings = environment(Server(port).endpoint) | {"LADLE_CACHE_DIR": str(root / "local")}
         with mock.patch.dict(os.environ, settings, LADLE_CACHE_MAX_GB=""):
-            turns = [_turn(root / "local") for _ in range(TURNS)]
+            turns, cpu = zip(*(_turn(root / "local") for _ in range(TURNS)), strict=True)
     megabytes = OBJECTS * ROWS * WIDTH * 4 / 1e6
     rates = {name: [megabytes / turn[name] for turn in turns] for name in turns[0]}
     medians = {name: statistics.median(some) for name, some in rates.items()}
     best = max(medians[name] for name in RIVALS)
     table(
-        f"1 GiB from {kind}, with {LATENCY * 1000:.0f} ms added to each request",
+        f"1 GiB from SeaweedFS, with {LATENCY * 1000:.0f} ms added to each request",
         ["", "MB/s", "range", "of the best download"],
         [
             [name, f"{rate:,.0f}", f"{min(some):,.0f}-{max(some):,.0f}", f"{rate / best:.0%}"]
@@ -170,3 +199,5 @@ def run(root: Path, targets: Targets) -> None:
         ],
     )
     targets.at_least("a cold epoch from S3 over a parallel download", medians[COLD] / best, 0.7)
+    targets.at_least("the same, with a cache smaller than the data", medians[STREAMED] / best, 0.5)
+    targets.under("its CPU time over botocore's for the same ranges", statistics.median(cpu), 0.6)

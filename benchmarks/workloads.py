@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_PATTERNS = 101
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,8 @@ class Workload:
     files: int  # 0: one stored .npz
     batch_size: int
     normalise: bool = False
+    patterns: int = 101  # distinct rows, apart from their numbers
+    levels: int | None = None  # if set, the values are whole numbers below it, and so compress
 
     @property
     def row_bytes(self) -> int:
@@ -31,13 +32,16 @@ class Workload:
     @cached_property
     def _patterns(self) -> dict[str, np.ndarray]:
         generator = np.random.default_rng(0)
+        draw, limit = (generator.integers, self.levels) if self.levels else (generator.uniform, 256)
         return {
-            name: generator.uniform(0, 256, (_PATTERNS, *shape)).astype(dtype)
+            name: draw(0, limit, (self.patterns, *shape)).astype(dtype)
             for name, (dtype, shape) in self.fields.items()
         }
 
     def contents(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
-        rows = {name: patterns[numbers % _PATTERNS] for name, patterns in self._patterns.items()}
+        rows = {
+            name: patterns[numbers % self.patterns] for name, patterns in self._patterns.items()
+        }
         digits = numbers.astype("<u4").view(np.uint8).reshape(-1, 4)
         next(iter(rows.values())).reshape(len(numbers), -1)[:, :4] = digits
         return rows

@@ -196,7 +196,7 @@ class ChunkedColumn(Column):
             return Piece(task.firsts, task.counts, decode(allocate))
         chunk = self._cache.get(task.chunks.start, decode, self._size_of)
         within = task.firsts - self._starts[task.chunks.start]
-        return Piece(task.firsts, task.counts, rows_of(chunk, within, task.counts))
+        return Piece(task.firsts, task.counts, rows_of(chunk, within, task.counts, allocate))
 
     def _size_of(self, chunk: Decoded) -> int:
         return chunk.values.nbytes + chunk.values.size * self.field._object_bytes + 2**10

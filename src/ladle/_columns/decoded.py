@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ladle._arrays import Array, Index, starts_of
+from ladle._arrays import Allocate, Array, Index, starts_of
 from ladle._columns.column import ReadContext
 from ladle._columns.fields import Field, RaggedField, field_bytes, value_bytes
 from ladle._columns.fused_ops import FusedOps
@@ -24,14 +24,14 @@ class Piece(NamedTuple):
     decoded: Decoded
 
 
-def rows_of(decoded: Decoded, firsts: Index, counts: Index) -> Decoded:
+def rows_of(decoded: Decoded, firsts: Index, counts: Index, allocate: Allocate) -> Decoded:
     """A copy of these runs, which does not keep the whole chunk in memory."""
-    rows = _expanded(firsts, counts)
-    if decoded.lengths is None:
-        return Decoded(decoded.values.take(rows, axis=0))
-    offsets = starts_of(decoded.lengths)
-    values = _expanded(offsets[firsts], offsets[firsts + counts] - offsets[firsts])
-    return Decoded(decoded.values.take(values, axis=0), decoded.lengths[rows])
+    (values, lengths), index = decoded, _expanded(firsts, counts)
+    if lengths is not None:
+        offsets, lengths = starts_of(lengths), lengths[index]
+        index = _expanded(offsets[firsts], offsets[firsts + counts] - offsets[firsts])
+    out = allocate((len(index), *values.shape[1:]), values.dtype)
+    return Decoded(values.take(index, 0, out, "clip"), lengths)  # "raise" would copy twice
 
 
 def _expanded(firsts: Index, counts: Index) -> Index:

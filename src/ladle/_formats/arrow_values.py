@@ -26,12 +26,11 @@ def decoded(parts: list[Any], path: str, first_row: int, target: Target) -> Deco
         else:
             found.append(Decoded(convert.fixed(part, path, target.shape, row_of)))
         first_row += len(part)
-    if len(found) == 1:
-        return found[0]
+    # A copy, so that pyarrow can reuse its own memory at once.
+    shape = sum(len(one.values) for one in found), *found[0].values.shape[1:]
+    values = np.concatenate([one.values for one in found], out=target.allocate(shape, target.dtype))
     lengths = [one.lengths for one in found if one.lengths is not None]
-    return Decoded(
-        np.concatenate([one.values for one in found]), np.concatenate(lengths) if lengths else None
-    )
+    return Decoded(values, np.concatenate(lengths) if lengths else None)
 
 
 def _unwrapped(array: Any, path: str) -> tuple[Any, str, int]:

@@ -78,6 +78,8 @@ class TileDecoder(Decoder):
                     scratch = np.empty(math.prod(tile) * dtype.itemsize, BYTE)
                 codecs.decode(one[1], next(stored), scratch)
                 self._scatter(scratch.view(dtype), part)
+        if not dtype.isnative and not dtype.names:
+            out = out.byteswap(inplace=True).view(dtype.newbyteorder())
         return Decoded(out.astype(target.dtype, copy=False))
 
     def _scatter(self, values: Array, part: Array) -> None:

@@ -11,9 +11,10 @@ import numpy as np
 from ladle._arrays import Index
 from ladle._columns.column import ByteRanges, Readers
 from ladle._columns.decoded import DecodedRows
+from ladle._columns.fields import field_bytes
 from ladle._dataset.dataset import Dataset
 from ladle._fork import delaying_forks
-from ladle._loader.buffers import BufferPool
+from ladle._loader.buffers import BufferPool, Slabs
 from ladle._loader.prefetch_plan import SLICES, PrefetchPlan
 from ladle._order.blocks import WindowSpan
 from ladle._order.epoch import step_positions
@@ -56,7 +57,11 @@ class BlockPrefetcher:
         self, plan: PrefetchPlan, order: Order, dataset: Dataset, schedule: Schedule
     ) -> None:
         self._plan, self._order, self._dataset, self._schedule = plan, order, dataset, schedule
-        self._pool, self._lock = ThreadPool(1, "ladle-prefetch"), threading.Lock()
+        sources = dataset._columns.traits.sources
+        # A second thread keeps the device busy between slices.
+        is_bound = plan.releases or any(getattr(one, "has_remote", 0) for one in sources)
+        threads = 2 if plan.holds_bytes and is_bound and not plan.is_chunked else 1
+        self._pool, self._lock = ThreadPool(threads, "ladle-prefetch"), threading.Lock()
         self._slices = 1 if plan.is_chunked else SLICES
         self._buffers, self._is_shut_down = BufferPool(plan.window_bytes * 5 // 4), False
         self._sources: dict[int, _SourceState] = {}
@@ -80,12 +85,20 @@ class BlockPrefetcher:
                 self._release_before(span)
             spans = self._order.windows(first, positions[-1])
             needed = [self._submit(span, n, self._slices) for span in spans for n in span.windows]
-        for window in needed:
-            for future in window.slices[-1:]:
-                future.wait()  # an error is ignored, since reading the rows will raise it too
+            # Other threads may still be waiting for the earlier ones.
+            windows = [
+                window
+                for span in spans
+                for key, window in self._sources[span.source].windows.items()
+                if key < (span.cycle, span.windows.stop)
+            ]
+        for future in (future for window in windows for future in window.slices):
+            future.wait()  # an error is ignored, since reading the rows will raise it too
         with self._lock:
             is_prefetched = plan.is_complete and not any(window.is_skipped for window in needed)
-            readers = Readers(self._held(spans), reads_ahead=not is_prefetched)
+            readers = Readers(
+                self._held([one for one in windows if one.held]), reads_ahead=not is_prefetched
+            )
             self._settled = positions, oldest // plan.stride, readers
             for span in spans:
                 self._submit_next(span)
@@ -95,14 +108,8 @@ class BlockPrefetcher:
         self._is_shut_down = True
         self._pool.shutdown(time.monotonic() + GRACE_SECONDS / 2)
 
-    def _held(self, spans: list[WindowSpan]) -> dict[object, Any]:
-        """What all windows up to these hold, joined so that a read is one gather."""
-        windows = [
-            window
-            for span in spans
-            for key, window in self._sources[span.source].windows.items()
-            if window.held and key < (span.cycle, span.windows.stop)
-        ]
+    def _held(self, windows: list[_Window]) -> dict[object, Any]:
+        """What these windows hold, joined so that a read is one gather."""
         if windows != self._joined[0]:
             parts: dict[Any, list[Any]] = collections.defaultdict(list)
             for source, part in (one for window in windows for one in window.held):
@@ -136,7 +143,11 @@ class BlockPrefetcher:
         is_full = any(one.held and key < (span.cycle, number - 1) for key, one in windows)
         if number < blocks.window_count and not is_full:
             done = (span.first - blocks.window_start(number - 1)) * SLICES // blocks.window
-            self._submit(span, number, min(_PACE * max(done + 1, 1), self._slices))
+            # Private memory is set aside already, but the page cache could evict what comes early.
+            is_held = any(one.held for _, one in windows)
+            self._submit(
+                span, number, min(SLICES if is_held else _PACE * max(done + 1, 1), self._slices)
+            )
 
     def _submit(self, span: WindowSpan, number: int, slices: int) -> _Window:
         key, source = (span.cycle, number), self._sources[span.source]
@@ -162,7 +173,8 @@ class BlockPrefetcher:
     def _fetch(self, window: _Window, source: Any, ranges: Index) -> bool:
         """Returns whether anything was missing from memory."""
         if not isinstance(source, FileSet):
-            pieces = source.decode_ahead(ranges, self._buffers, lambda: self._is_shut_down)
+            slabs = Slabs(self._buffers, int(ranges[:, 2].sum()) * field_bytes(source.field))
+            pieces = source.decode_ahead(ranges, slabs, lambda: self._is_shut_down)
             window.held += [(source, piece) for piece in pieces]
             return True
         reader, schedule = source.reader(), self._schedule

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -10,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ladle._arrays import Array, DType, Shape
+from ladle._arrays import Allocate, Array, DType, Shape
 from ladle._fork import reset_in_child
 
 MIN_BYTES = 2**15  # malloc recycles smaller blocks well by itself
 _ALIGNMENT = 64
+_SLAB_BYTES = 2**25
 
 
 def _ordinary_memory(size: int) -> Array:
@@ -85,6 +87,27 @@ class BufferPool:
         self._free.clear()
         self._free_bytes = 0
         self._lent.clear()
+
+
+class Slabs:
+    """Cuts arrays that are freed together from large blocks, for which NumPy asks for huge pages.
+
+    Small pages took a third of the time of an epoch over compressed chunks.
+    """
+
+    def __init__(self, allocate: Allocate, total_bytes: int) -> None:
+        self._allocate, self._slab_bytes = allocate, min(total_bytes // 4, _SLAB_BYTES)
+        self._left, self._lock = np.empty(0, np.uint8), threading.Lock()
+
+    def __call__(self, shape: Shape, dtype: DType) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if not 0 < size <= self._slab_bytes // 8 or dtype.hasobject:
+            return self._allocate(shape, dtype)
+        with self._lock:
+            if size > len(self._left):
+                self._left = self._allocate((self._slab_bytes,), np.dtype(np.uint8))
+            block, self._left = self._left[:size], self._left[size + -size % _ALIGNMENT :]
+        return block.view(dtype).reshape(shape)
 
 
 def _capacity(size: int) -> int:

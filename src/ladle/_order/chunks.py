@@ -5,8 +5,10 @@ A window takes one block from each group of neighbours, so it is a fair sample e
 Its rows are divided into equal lanes, and consecutive positions take one row from each in turn.
 """
 
+import functools
 import hashlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,6 @@ from ladle._arrays import Index, groups, starts_of
 from ladle._native import fallback, locate
 from ladle._order.blocks import WindowSpan, power_of_two_below
 from ladle._order.order import Order
-from ladle._order.schedule import Schedule
 from ladle._permutation import permute
 from ladle._rowmaps import Runs, runs_of
 
@@ -87,7 +88,7 @@ class ChunkShuffle(Order):
         self._starts = starts_of(lengths)[starts_of((slots < count).sum(axis=1))]
         # With bit-reversed places, any run of positions is spread evenly over the window.
         places = np.arange(self.lanes) if source.is_small else _BIT_REVERSED[: self.lanes]
-        self._by_place = np.argsort(places)
+        self._lane_order = np.argsort(places)
 
     def rows_at(self, positions: Index) -> Index:
         first, last = (self.window_at(int(pick(positions))) for pick in (np.min, np.max))
@@ -110,19 +111,16 @@ class ChunkShuffle(Order):
     def window_start(self, window: int) -> int:
         return int(self._starts[window])
 
-    def share_out(self, positions: Index, schedule: Schedule, steps: range) -> Index:
+    def share_out(self, positions: Index, boundaries: Iterable[int], ends: Sequence[int]) -> Index:
         """Each global batch is sorted by place, so that a rank's rows are in few of the chunks."""
         if self._source.is_small:
             return positions
-        starts = np.array([schedule.boundary(step) for step in range(steps.start, steps.stop + 1)])
-        within = np.arange(np.diff(starts).max())
-        keys = _BIT_REVERSED[(starts[:-1, None] + within) & (_MAX_LANES - 1)]
-        keys[within >= np.diff(starts)[:, None]] = _MAX_LANES
-        step = locate(starts, positions)
-        firsts = starts[step]
-        return np.asarray(
-            firsts + np.argsort(keys, axis=1, kind="stable")[step, positions - firsts]
-        )
+        shared, at = np.empty_like(positions), 0
+        for (first, end), stop in zip(itertools.pairwise(boundaries), ends, strict=True):
+            order = _by_place(first % _MAX_LANES, end - first)
+            np.add(order[positions[at:stop] - first], first, out=shared[at:stop], dtype=np.int64)
+            at = stop
+        return shared
 
     def runs(self, window: int, lanes: Index) -> tuple[Index, Index]:
         """The first rows and the lengths of the runs that these lanes read, in stored order."""
@@ -140,7 +138,7 @@ class ChunkShuffle(Order):
         rounds, spare = divmod(end - first, self.lanes)
         sizes = rounds + ((np.arange(self.lanes) - first) % self.lanes < spare)
         firsts = np.empty_like(sizes)
-        firsts[self._by_place] = first + starts_of(sizes[self._by_place])[:-1]
+        firsts[self._lane_order] = first + starts_of(sizes[self._lane_order])[:-1]
         return firsts, sizes
 
     def _in_window(self, window: int, positions: Index) -> Index:
@@ -160,3 +158,8 @@ class ChunkShuffle(Order):
 def _sorted_by_hash(slots: Index, key: int) -> Index:
     order = np.argsort(fallback.splitmix64(key, slots), axis=1)
     return np.take_along_axis(slots, order, axis=1)
+
+
+@functools.lru_cache(maxsize=16)
+def _by_place(first: int, count: int) -> Index:
+    return np.argsort(_BIT_REVERSED[np.arange(first, first + count) % _MAX_LANES], kind="stable")

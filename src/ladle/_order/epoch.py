@@ -54,6 +54,7 @@ def step_positions(
     positions, seeds = np.empty(ends[-1], np.int64), np.empty(ends[-1], np.int64)
     weights = np.empty(ends[-1], np.float32)
     kernel.expand_spans(spans, seed_key, positions, seeds, weights)
-    if (shared := order.share_out(positions, schedule, steps)) is not positions:
+    boundaries = map(schedule.boundary, range(steps.start, steps.stop + 1))
+    if (shared := order.share_out(positions, boundaries, ends)) is not positions:
         seeds[:] = fallback.splitmix64(seed_key, shared) >> np.uint64(1)
     return shared, {WEIGHT: weights, SEED: seeds}, ends

@@ -1,12 +1,12 @@
 """The Order protocol: from the positions of one epoch to row numbers."""
 
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ladle._arrays import Index
 
 if TYPE_CHECKING:
     from ladle._order.blocks import WindowSpan
-    from ladle._order.schedule import Schedule
 
 
 class Order(Protocol):
@@ -17,10 +17,11 @@ class Order(Protocol):
     def rows_at(self, positions: Index) -> Index:
         """The row number at each position. May overwrite `positions`."""
 
-    def share_out(self, positions: Index, schedule: "Schedule", steps: range) -> Index:
-        """The positions that a rank takes at these steps, instead of those of its schedule.
+    def share_out(self, positions: Index, boundaries: Iterable[int], ends: Sequence[int]) -> Index:
+        """The positions that a rank takes at some steps, instead of those of its schedule.
 
-        It may permute each global batch, which does not change what a state refers to.
+        It may permute each global batch, which does not change what a state refers to. Those
+        begin at `boundaries`, and `ends` divides `positions` among them.
         """
         return positions
 

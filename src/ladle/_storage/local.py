@@ -95,12 +95,11 @@ class LocalReader(Reader):
             self.copy(ranges, out)
 
     def load(self, ranges: Ranges, allocate: Allocate, is_first: bool) -> Extents | None:
-        return None if self._disk.fits else self._read_direct(ranges, allocate)
-
-    def _read_direct(self, ranges: Ranges, allocate: Allocate) -> Extents | None:
-        """Past the page cache, which takes more processor time than the rest of a read."""
-        ranges = merged(ranges[self._versions[ranges[:, 0], 0] > 0], _DIRECT_GAP)  # not in memory
-        if not (self._disk.reads_directly and len(ranges)):
+        """By direct reads: filling the page cache takes more CPU time than all the rest."""
+        if self._disk.fits or not self._disk.reads_directly:
+            return None
+        is_file = self._versions[ranges[:, 0], 0] > 0  # as opposed to an array in memory
+        if not len(ranges := merged(ranges[is_file], _DIRECT_GAP)):
             return None
         aligned = ranges.copy()
         aligned[:, 1] &= -_ALIGNMENT

@@ -41,8 +41,6 @@ class ReadAhead:
 
     def prefetch_blocks(self, ranges: Ranges) -> bool:
         """Returns whether any block had to be read from disk."""
-        # Blocks go through the page cache. With direct reads, two shuffle windows would be private
-        # memory: up to 8 GiB that the system cannot reclaim.
         # They stay in 4 KiB pages: huge pages made a block shuffle's first epoch a quarter slower.
         return self._advise(merged(ranges, _GAP))
 

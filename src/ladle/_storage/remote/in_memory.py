@@ -10,7 +10,7 @@ from ladle._storage.reader import Extents, Ranges
 from ladle._storage.remote.store import RemoteFile
 from ladle._threads import parallel_map
 
-_CONNECTIONS = 128  # short requests spend most of their time waiting
+_CONNECTIONS = 64  # short requests spend most of their time waiting
 _REQUEST_BYTES, _PART_BYTES = 2**23, 2**20
 
 
