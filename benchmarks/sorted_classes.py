@@ -3,6 +3,7 @@
 import statistics
 from pathlib import Path
 
+import h5py
 import numpy as np
 import torch
 
@@ -47,14 +48,23 @@ def run(root: Path, targets: Targets) -> None:
             np.save(folder / f"x_{label}.npy", _rows_of(label, ROWS // classes, 0))
             np.save(folder / f"y_{label}.npy", np.full(ROWS // classes, label))
         dataset = ladle.open({"x": folder / "x_*.npy", "y": folder / "y_*.npy"})
+        with h5py.File(path := root / f"{classes}.h5", "w") as file:
+            file.create_dataset("x", data=dataset["x"], chunks=(4096, WIDTH), compression="lzf")
+            file.create_dataset("y", data=dataset["y"], chunks=(4096,), compression="lzf")
+        orders = {
+            "global": (dataset, True),
+            "block": (dataset, "block"),
+            "block, in 1 MiB chunks": (ladle.open(path), "block"),
+            "no shuffle": (dataset, False),
+        }
         means = {
-            shuffle: statistics.mean(
-                _accuracy(dataset, classes, shuffle, seed)
-                for seed in range(SEEDS if shuffle else 1)
+            name: statistics.mean(
+                _accuracy(data, classes, shuffle, seed) for seed in range(SEEDS if shuffle else 1)
             )
-            for shuffle in (True, "block", False)
+            for name, (data, shuffle) in orders.items()
         }
         rows.append([str(classes), *(f"{mean:.2f}%" for mean in means.values())])
-        what = f"accuracy lost to the block shuffle, {classes} sorted classes"
-        targets.under(what, means[True] - means["block"], 0.5, " points")
-    table("Accuracy on files sorted by class", ["classes", "global", "block", "no shuffle"], rows)
+        for name in list(orders)[1:3]:
+            what = f"accuracy lost with {classes} sorted classes: {name}"
+            targets.under(what, means["global"] - means[name], 0.5, " points")
+    table("Accuracy on files sorted by class", ["classes", *orders], rows)

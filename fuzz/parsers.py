@@ -16,6 +16,7 @@ from pathlib import Path
 import atheris
 import numpy as np
 import torch
+import zarr
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
@@ -26,7 +27,7 @@ with atheris.instrument_imports(include=["ladle"]):
 import making
 
 NPY, NPZ, SIDECAR, MANIFEST, HEADER, MEMBER, SAFETENSORS = range(7)
-TORCH, PICKLE, TAR, TAR_MEMBER, IDX, TOKENS, MEGATRON, SAVED, KINDS = range(7, 16)
+TORCH, PICKLE, TAR, TAR_MEMBER, IDX, TOKENS, MEGATRON, SAVED, ARROW, SHARD, KINDS = range(7, 18)
 SAVED_FILES = {
     path.name: path.read_bytes() for path in making.ROOT.glob("tests/dataset/golden/v2-saved/*")
 }
@@ -74,6 +75,9 @@ def seeds():
     yield SIDECAR, b'{"shape": [4, 6], "dtype": "<i8", "order": "F", "offset": 0}'
     fields = b'"fields": [{"name": "x", "file": "a.npy"}]'
     yield MANIFEST, b'{"format": "ladle dataset", "version": 1, "rows": 4, %s}' % fields
+    columns = {"x": [[1, 2], [3, 4]] * 2, "text": ["a", None] * 2}
+    arrow = making.write_arrow(Path(scratch, "a.arrows"), columns, 2, True, compression="lz4")
+    yield from ((ARROW, arrow.read_bytes()), (SHARD, Path(scratch, "zarr/c.0").read_bytes()))
     yield SAVED, SAVED_FILES["ladle.json"]
     yield from ((TORCH, torch_file(is_zip).getvalue()) for is_zip in (True, False))
     yield PICKLE, TORCH_MEMBERS["archive/data.pkl"]
@@ -105,6 +109,8 @@ def files_for(kind, data):
         SIDECAR: {"a.bin": bytes(192), "a.bin.conf": data},
         MANIFEST: {"a.npy": npy(np.arange(4)), "ladle.json": data},
         SAVED: SAVED_FILES | {"ladle.json": data},
+        ARROW: {"a.arrows": data},
+        SHARD: {"zarr.json": ZARR_METADATA, "c.0": data},
         TORCH: {"a.pt": data},
         TAR: {"a.tar": data},
         IDX: {"a-idx3-ubyte": data},
@@ -152,7 +158,7 @@ def one_input(data):
         rows = {}
         with contextlib.suppress(ladle.DataError):  # offsets and text are checked as they are read
             rows = ds[:50]
-        assert rows or kind in (SAVED, TAR, TAR_MEMBER)
+        assert rows or kind in (SAVED, TAR, TAR_MEMBER, ARROW, SHARD)
         if len(files) == 1 and data[0] <= 200:
             for name, values in numpy_fields(Path(folder, *files)).items():
                 if name in rows and values.nbytes:
@@ -167,6 +173,20 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", "(?s).*It is left out")
     scratch = tempfile.mkdtemp(prefix="ladle-fuzz-")
     os.environ |= {"LADLE_CACHE_DIR": scratch, "LADLE_CACHE_MAX_GB": "0.1"}
+    sharding = zarr.codecs.ShardingCodec(
+        chunk_shape=(4,),
+        codecs=[zarr.codecs.BytesCodec(), zarr.codecs.BloscCodec()],
+        index_codecs=[zarr.codecs.BytesCodec()],  # with no checksum, so that mutations get past it
+    )
+    zarr.create_array(
+        f"{scratch}/zarr",
+        data=np.arange(12),
+        chunks=(12,),
+        serializer=sharding,
+        compressors=None,
+        chunk_key_encoding={"name": "default", "separator": "."},
+    )
+    ZARR_METADATA = Path(scratch, "zarr/zarr.json").read_bytes()
     corpus = tempfile.mkdtemp(dir=scratch)
     for number, (kind, seed) in enumerate(seeds()):
         Path(corpus, str(number)).write_bytes(bytes([kind]) + seed)

@@ -35,11 +35,6 @@ def local_ranks() -> int:
     return int(value) or 1 if value.isdecimal() else 1
 
 
-def max_open_files() -> int:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
-
-
 def available_memory() -> int:
     """Bytes that are free or reclaimable, within the limits of this process's cgroups."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")]

@@ -85,6 +85,16 @@ class ThreadPool:
                 self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         return future
 
+    def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        """Return the results in order. The first error is raised, and cancels the queued tasks."""
+        futures = [self.submit(function, item) for item in items]
+        try:
+            return [future.result() for future in futures]
+        except BaseException:
+            for future in futures:
+                future.cancel()
+            raise
+
     def _serve(self) -> None:
         while True:
             try:
@@ -121,12 +131,12 @@ class ThreadPool:
 
 
 def parallel_map(function: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
-    """Return the results in order. The first error is raised, and cancels the queued tasks."""
+    """ThreadPool.map, on threads of its own."""
     if min(len(items), threads) < 2:
         return list(map(function, items))
     pool = ThreadPool(threads, keep_alive=True)
     try:
-        results = [future.result() for future in [pool.submit(function, item) for item in items]]
+        results = pool.map(function, items)
     except BaseException:
         pool.cancel()
         raise

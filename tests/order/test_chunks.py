@@ -1,6 +1,7 @@
 """The block shuffle over compressed chunks, and how often each is decoded."""
 
 import collections
+import hashlib
 import json
 import multiprocessing
 
@@ -19,6 +20,12 @@ from ladle._order.chunks import ChunkShuffle, ChunkSizes, ChunkSource
 from ladle._storage import cache
 
 ROWS, CHUNK = 25_600, 50
+STATE = {"version": 1, "epoch": 0, "rows": 0, "window_rows": 0, "length": 9001, "seed": 5}
+STATE |= {"shuffle": "chunk", "block_size": 2, "window_size": 3200}
+GOLDEN = {
+    "small": ("b607e9614b5145a0", STATE | {"chunks": "af4c9eb9bb8d8988"}),
+    "large": ("9e1b9fb99cb0078c", STATE | {"chunks": "9d56348cc85bbf6e"}),
+}
 
 
 def write(path, rows=ROWS, x=CHUNK, y=CHUNK):
@@ -145,10 +152,12 @@ def test_a_state_is_refused_for_other_chunks(ds, tmp_path):
         blocks(ladle.open(np.arange(ROWS)), 8).load_state_dict(state)
 
 
-@pytest.mark.parametrize("batch_size", [4, 16, 24, 250])
+@pytest.mark.parametrize(
+    ("either_size", "batch_size"),
+    [("small", 4), ("small", 16), ("large", 4), ("large", 24), ("large", 250)],
+    indirect=["either_size"],
+)
 def test_a_rank_decodes_close_to_its_own_share(tmp_path, decoded, either_size, batch_size):
-    if either_size == "small" and 64 % (4 * batch_size):
-        return
     batches = list(blocks(write(tmp_path / "a.h5"), batch_size, rank=2, world_size=4))
     assert len(decoded["x"]) == len(set(column(batches) // CHUNK)) <= 1.3 * ROWS // CHUNK // 4
 
@@ -230,3 +239,10 @@ def test_a_large_scattered_view_goes_through_the_cache_unless_it_is_block_shuffl
     view = write(tmp_path / "a.h5").split([0.9, 0.1])[1]
     assert np.array_equal(column(ladle.Loader(view, 10), "x")[:, 0], view["y"])
     assert len(decoded["x"]) == ROWS // CHUNK
+
+
+def test_the_order_and_the_state_are_those_of_version_1(tmp_path, either_size):
+    loader = blocks(write(tmp_path / "a.h5", 9001, 30, 45), 96, seed=5, rank=1, world_size=2)
+    rows = column(loader.batch(step, epoch=2) for step in range(len(loader)))
+    digest = hashlib.sha256(rows.astype("<i8").tobytes()).hexdigest()[:16]
+    assert (digest, loader.state_dict()) == GOLDEN[either_size]

@@ -123,6 +123,6 @@ def test_held_bytes_are_found_however_their_extents_overlap(first, second, size,
     known = {
         at for file, a, n in first + second if file == 1 for at in range(a, a + n) if 20 <= at < 150
     }
-    assert [at for span in HeldBytes(parts).within(1, 20, 150) for at in range(*span)] == sorted(
-        known
-    )
+    assert [
+        at for span in HeldBytes(parts).within(1, 20, 150) for at in range(*span[:2])
+    ] == sorted(known)

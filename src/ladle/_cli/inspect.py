@@ -9,6 +9,7 @@ from typing import Any
 from ladle._cli.data_arguments import DataArguments, add_data_arguments, data_arguments
 from ladle._cli.diagnosis import Diagnosis, diagnose
 from ladle._cli.terminal import echo, echo_table
+from ladle._columns.chunked import chunked_columns
 from ladle._columns.fields import Field, field_bytes, length_name
 from ladle._columns.ragged import RaggedColumn
 from ladle._dataset.dataset import Dataset
@@ -52,6 +53,8 @@ def _report(described: Described) -> dict[str, Any]:
     lengths = {length_name(name) for name, column in columns.by_name.items() if column.lengths}
     for name, column in columns.by_name.items():
         reasons = sorted(builder.unpacked.get(name, ()), reverse=True)
+        arrays = [one for each in chunked_columns(column.traits) for one in each.arrays]
+        fields[name]["chunks"] = sum(len(one.starts) - 1 for one in arrays)
         if isinstance(column, RaggedColumn) and not column.file_rows:  # exact, not from a mean
             column = column.values
         size = 0 if name in lengths else column.length * field_bytes(column.field)
@@ -99,6 +102,8 @@ def _print_report(report: dict[str, Any]) -> None:
     for name, field in report["fields"].items():
         why = ", ".join(field["unpacked_because"])
         read = f"from the cache ({why})" if why else "in place"
+        if field["chunks"]:
+            read = f"from {count_text(field['chunks'], 'compressed chunk')}"
         fields.append([name, field["dtype"], str(field["shape"]), size_text(field["bytes"]), read])
     _print_some(fields)
     echo()

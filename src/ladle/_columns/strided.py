@@ -112,6 +112,11 @@ class StridedColumn(Column):
         if self.is_plain:
             context.request(_gather, self.files, (self.starts, self.segments, self._row_bytes, out))
             return out
+        swapped = self.field.dtype.newbyteorder()
+        if [*self._formats] == [RowFormat(swapped, self.field.shape)] and not swapped.names:
+            _gather(self.files, context, [(self.starts, self.segments, self._row_bytes, out)])
+            np.copyto(flat := out.reshape(-1), flat.view(swapped))  # byteswap is half as fast
+            return out
         if len(self._formats) == 1:
             out[...] = self._stored_rows(self._formats[0], context)
             return out

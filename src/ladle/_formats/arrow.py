@@ -74,9 +74,13 @@ class _Unclosed:
     closed = False
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self.read, self.seek, self.tell = stream.read, stream.seek, stream.tell
+        self._read, self.seek, self.tell = stream.read, stream.seek, stream.tell
+        self._size = stream.seek(0, 2)
         if hasattr(stream, "read_buffer"):  # which saves a copy
             self.read_buffer = stream.read_buffer
+
+    def read(self, size: int) -> bytes:
+        return self._read(min(size, self._size))  # Python allocates whatever a header claims
 
     def close(self) -> None:
         """The stream belongs to the caller."""

@@ -30,6 +30,7 @@ class HeldBytes:
         self.shifts = ranges[order, 3] - self.begins
         self._starts = np.append(self.begins, 0)
         data, was_read = tuple(one.data.data for one in parts), np.zeros(len(parts), bool)
+        self._data = data
         self.handle = kernel.open_files(data, np.zeros((len(parts), 4), np.int64), True, was_read)
 
     def on_axis(self, files: Index, offsets: Index) -> Index:
@@ -48,16 +49,17 @@ class HeldBytes:
             raise IndexError("A row is outside the dataset.")
         return np.asarray(ranges[~is_held])
 
-    def within(self, file: int, start: int, stop: int) -> list[tuple[int, int]]:
-        """The parts of one range that are held, in order and without overlaps."""
+    def within(self, file: int, start: int, stop: int) -> list[tuple[int, int, memoryview]]:
+        """The parts of one range that are held, in order: each one's start, stop and bytes."""
         low, high = self.on_axis(np.array([file, file]), np.array([start, stop])).tolist()
-        some = slice(
-            *np.searchsorted(self.ends, [low], "right"), *np.searchsorted(self.begins, [high])
-        )
-        ends = np.minimum(self.ends[some], high)
-        begins = np.maximum(self.begins[some], np.append(low, ends[:-1]))
-        parts = zip((begins - low + start).tolist(), (ends - low + start).tolist(), strict=True)
-        return [(begin, end) for begin, end in parts if begin < end]
+        found, shift = [], start - low
+        for at in range(
+            np.searchsorted(self.ends, low, "right"), np.searchsorted(self.begins, high)
+        ):
+            begin, low = max(int(self.begins[at]), low), min(int(self.ends[at]), high)
+            data = self._data[self.buffers[at]][begin + self.shifts[at] : low + self.shifts[at]]
+            found += [(begin + shift, low + shift, data)] * (begin < low)
+        return found
 
     def segments(
         self, starts: Index, segments: Index, row_bytes: int

@@ -10,7 +10,6 @@ import numpy as np
 from ladle._arrays import Index
 from ladle._errors import DataError
 from ladle._storage.extents import HeldBytes
-from ladle._storage.reader import Extents
 from ladle._storage.remote.layout import PieceLayout, Run
 from ladle._storage.remote.pieces import PieceCache
 from ladle._storage.remote.store import CONNECTIONS
@@ -26,7 +25,7 @@ class Downloads:
         self.pool, self._lock = ThreadPool(CONNECTIONS, "ladle-download"), threading.Lock()
         self._pending: dict[int, tuple[Run, Future[None]]] = {}  # by piece
         self._awaited: set[Future[None]] = set()
-        self.in_memory: list[Extents] = []  # downloaded already, and not yet in the cache
+        self.in_memory: HeldBytes | None = None  # downloaded already, and not yet in the cache
 
     @property
     def pending_bytes(self) -> int:
@@ -77,26 +76,25 @@ class Downloads:
     def _forget(self, run: Run) -> None:
         self._awaited.difference_update([self._pending.pop(n)[1] for n in run.numbers])
 
-    def _parts(self, run: Run, start: int, stop: int) -> Iterator[bytes | bytearray]:
+    def _parts(self, run: Run, start: int, stop: int) -> Iterator[bytes | memoryview]:
         """Whole pieces, for which only the bytes that are not in memory are requested."""
-        file, size = run.file, run.piece_bytes
-        held = HeldBytes(extents) if (extents := self.in_memory.copy()) else None
-        if held is None or not (known := held.within(run.file_number, start, stop)):
+        file, size, held = run.file, run.piece_bytes, self.in_memory
+        if not (known := held.within(run.file_number, start, stop) if held else []):
             yield from file.store.read(file, start, stop, size)
             return
-        waiting = bytearray()
-        for begin, end in [*known, (stop, stop)]:
-            copied = np.empty(end - begin, np.uint8)
-            held.copy(np.array([[run.file_number, begin, end - begin, 0]]), copied)
-            for data in itertools.chain[Any](
-                file.store.read(file, start, begin, size), [copied.data]
-            ):
-                waiting += data
-                while len(waiting) >= size:
-                    yield waiting[:size]
-                    del waiting[:size]
+        piece, filled = np.empty(size, "u1"), 0
+        for begin, end, values in [*known, (stop, stop, b"")]:
+            for data in itertools.chain[Any](file.store.read(file, start, begin, size), [values]):
+                view = memoryview(data)
+                while len(view):
+                    part, view = view[: size - filled], view[size - filled :]
+                    piece[filled : filled + len(part)] = part
+                    filled = (filled + len(part)) % size
+                    if not filled:
+                        yield piece.data
+                        piece = np.empty(size, "u1")
             start = end
-        yield from [waiting] if waiting else ()
+        yield from [piece[:filled].data] if filled else ()
 
     def _download(self, run: Run) -> None:
         cached, file = self._pieces, run.file

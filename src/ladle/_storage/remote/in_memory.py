@@ -5,16 +5,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from ladle._arrays import Allocate, starts_of
-from ladle._platform import max_open_files
 from ladle._storage.reader import Extents, Ranges
 from ladle._storage.remote.store import RemoteFile
-from ladle._threads import parallel_map
+from ladle._threads import ThreadPool
 
-_CONNECTIONS = 64  # short requests spend most of their time waiting
 _REQUEST_BYTES, _PART_BYTES = 2**23, 2**20
 
 
-def download(files: Mapping[int, RemoteFile], ranges: Ranges, allocate: Allocate) -> Extents:
+def download(
+    files: Mapping[int, RemoteFile], ranges: Ranges, allocate: Allocate, pool: ThreadPool
+) -> Extents:
     places = starts_of(ranges[:, 2])
     ranges[:, 3], data = places[:-1], allocate((int(places[-1]),), np.dtype(np.uint8))
     view = data.data
@@ -30,5 +30,5 @@ def download(files: Mapping[int, RemoteFile], ranges: Ranges, allocate: Allocate
         for file, offset, size, place in ranges.tolist()
         for at in range(0, size, _REQUEST_BYTES)
     ]
-    parallel_map(fetch, requests, min(_CONNECTIONS, max_open_files() // 4))
+    pool.map(fetch, requests)
     return Extents(ranges, data)

@@ -73,7 +73,7 @@ class PieceCache:
         finally:
             unlock_range(descriptor, start, count)
 
-    def store(self, pieces: Iterable[tuple[str, bytes | bytearray]], origin: str) -> None:
+    def store(self, pieces: Iterable[tuple[str, bytes | memoryview]], origin: str) -> None:
         """Store (path, data) pairs as they arrive, unless there is no room for them."""
         trailer = os.fsencode(origin)[-cache.TRAILER_BYTES :].ljust(cache.TRAILER_BYTES, b"\0")
         # Each system call costs a wait for the GIL, so small pieces are written under one lock.
@@ -87,7 +87,7 @@ class PieceCache:
             self._write(waiting, size, trailer)
 
     def _write(
-        self, pieces: list[tuple[str, bytes | bytearray]], size: int, trailer: bytes
+        self, pieces: list[tuple[str, bytes | memoryview]], size: int, trailer: bytes
     ) -> None:
         partial = os.path.join(self._folder, "piece.partial")
         try:

@@ -11,6 +11,7 @@ from ladle._arrays import Allocate, Array, Index
 from ladle._errors import DataError
 from ladle._native import fallback, kernel
 from ladle._storage import cache
+from ladle._storage.extents import HeldBytes
 from ladle._storage.local import LocalReader
 from ladle._storage.reader import Extents, Ranges, Reader, merged, request_ranges
 from ladle._storage.remote.changes import ChangeDetector
@@ -68,6 +69,7 @@ class _State:
     prefetched: Index  # piece numbers, oldest first
     open: _OpenPieces | None = None
     allowance: int = _FIRST_ALLOWANCE  # unrequested bytes that may download and so delay a batch
+    first_window: list[Extents] = dataclasses.field(default_factory=list)
     has_served: bool = False  # the first batch waits for nothing but its own window
 
 
@@ -122,14 +124,17 @@ class RemoteReader(Reader):
         if not len(remote):
             return self._local.load(ranges, allocate, is_first)
         if not self._fits:
-            return download(self._files, remote, allocate)
+            return download(self._files, remote, allocate, self._downloads.pool)
         # The pieces around a window's blocks can be many times its size.
         missing = (
             self._downloads.missing(self._all().unready(self._split(remote)[1])) if is_first else ()
         )
         if len(missing) * self._layout.piece_bytes < 1.5 * remote[:, 2].sum():
             return None
-        self._downloads.in_memory.append(extents := download(self._files, remote, allocate))
+        self._state.first_window.append(
+            extents := download(self._files, remote, allocate, self._downloads.pool)
+        )
+        self._downloads.in_memory = HeldBytes(self._state.first_window.copy())
         self._state.has_served = True
         return extents
 
@@ -159,7 +164,7 @@ class RemoteReader(Reader):
 
     def check_unchanged(self) -> None:
         self._downloads.cancel_prefetches()  # those of an abandoned pass
-        self._downloads.in_memory = []
+        self._downloads.in_memory, self._state.first_window = None, []
         self._overflow.clear()
         self._local.check_unchanged()
         self._changes.check_unchanged()
