@@ -94,7 +94,9 @@ def test_a_changed_file_fails_the_pass(folder):
 
 def test_commands(folder, capsys):
     assert main(["inspect", str(folder), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["rows"] == 400
+    assert (report := json.loads(capsys.readouterr().out))["rows"] == 400
+    is_chunked = min(folder.iterdir()).name.endswith(("gzip.h5", ".zarr", ".parquet", ".feather"))
+    assert any("chunks" in field for field in report["fields"].values()) == is_chunked
     assert main(["check", str(folder)]) == 0
     assert "runs from 1 (in " in (said := capsys.readouterr().out)
     assert "to 200,000 (in " in said

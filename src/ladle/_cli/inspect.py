@@ -54,11 +54,12 @@ def _report(described: Described) -> dict[str, Any]:
     for name, column in columns.by_name.items():
         reasons = sorted(builder.unpacked.get(name, ()), reverse=True)
         arrays = [one for each in chunked_columns(column.traits) for one in each.arrays]
-        fields[name]["chunks"] = sum(len(one.starts) - 1 for one in arrays)
+        chunks = {"chunks": sum(len(one.starts) - 1 for one in arrays)} if arrays else {}
         if isinstance(column, RaggedColumn) and not column.file_rows:  # exact, not from a mean
             column = column.values
         size = 0 if name in lengths else column.length * field_bytes(column.field)
         fields[name] |= {"bytes": size, "in_place": not reasons, "unpacked_because": reasons}
+        fields[name] |= chunks
     cached = {n: one for n, one in builder.files.others.items() if isinstance(one, CachedArray)}
     not_in_place = {one.path for one in cached.values() if one.reasons}
     names = {path_of(path).parts: path for one in columns.boundaries() for path in set(one.paths)}
@@ -102,7 +103,7 @@ def _print_report(report: dict[str, Any]) -> None:
     for name, field in report["fields"].items():
         why = ", ".join(field["unpacked_because"])
         read = f"from the cache ({why})" if why else "in place"
-        if field["chunks"]:
+        if "chunks" in field:
             read = f"from {count_text(field['chunks'], 'compressed chunk')}"
         fields.append([name, field["dtype"], str(field["shape"]), size_text(field["bytes"]), read])
     _print_some(fields)

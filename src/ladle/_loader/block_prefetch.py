@@ -166,7 +166,8 @@ class BlockPrefetcher:
             return
         with delaying_forks(is_urgent=True):
             found = [self._fetch(window, *one) for one in self._ranges(window, part, part + 1)]
-        if window.is_cold is None and found:
+        # If the data does not fit in memory, one slice being there says nothing of the others.
+        if window.is_cold is None and found and not self._plan.releases:
             window.is_cold = any(found)
             self._sources[window.span.source].skip_bytes = 0 if any(found) else _SKIP_BYTES
 
