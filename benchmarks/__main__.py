@@ -21,6 +21,7 @@ PARTS = (
     "compressed",
     "scale",
     "vision",
+    "images",
     "labels",
     "sequences",
     "sorted_classes",

@@ -46,3 +46,13 @@ def test_fresh_augmentation_beats_frozen():
     said = run([sys.executable, EXAMPLES / "fresh_augmentation.py"]).stdout
     frozen, fresh = map(float, re.findall(r"^\w+: ([\d.]+)%", said, re.M))
     assert fresh > frozen + 5
+
+
+def test_the_classification_example_learns_from_a_flat_folder(tmp_path):
+    said = run([sys.executable, EXAMPLES / "classification.py"], cwd=tmp_path).stdout
+    assert float(re.search(r"validation accuracy: ([\d.]+)%", said)[1]) > 80
+
+
+def test_the_segmentation_example_finds_the_shapes(tmp_path):
+    said = run([sys.executable, EXAMPLES / "segmentation.py"], cwd=tmp_path).stdout
+    assert float(re.search(r"mean IoU: ([\d.]+)%", said)[1]) > 85

@@ -78,13 +78,19 @@ def field_names(value: Any) -> tuple[str, ...]:
     return names
 
 
-def height_and_width(name: str, value: Any, minimum: int) -> tuple[int, int]:
-    sides = list(value) if np.iterable(value) and not isinstance(value, str) else [value, value]
-    if len(sides) != 2:
-        raise ValueError(f"{name} must be one number or (height, width), not {value!r}.")
-    height, width = (checked_int(name, side, minimum) for side in sides)
-    if max(height, width) > _MAX_SIDE:
+def checked_sides(name: str, value: Any, minimum: int, count: int) -> tuple[int, ...]:
+    given = list(value) if np.iterable(value) and not isinstance(value, str) else [value] * count
+    if len(given) != count:
+        each = "(height, width)" if count == 2 else "one per cropped axis"
+        raise ValueError(f"{name} must be one number or {each}, not {value!r}.")
+    sides = tuple(checked_int(name, side, minimum) for side in given)
+    if max(sides) > _MAX_SIDE:
         raise ValueError(f"{name} must be at most {_MAX_SIDE:,}, not {value!r}.")
+    return sides
+
+
+def height_and_width(name: str, value: Any, minimum: int) -> tuple[int, int]:
+    height, width = checked_sides(name, value, minimum, 2)
     return height, width
 
 

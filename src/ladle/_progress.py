@@ -9,7 +9,7 @@ Advance = Callable[[int], object]
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Advance]:
+def progress(label: str, total: int, unit: str = "B") -> Iterator[Advance]:
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda amount: None
         return
@@ -22,6 +22,12 @@ def progress(label: str, total: int) -> Iterator[Advance]:
     # tqdm shows nothing on a terminal that reports no size, as a container's may.
     width, rows = (size or 80 for size in shutil.get_terminal_size())
     with Bar(
-        desc=label, total=total, unit="B", unit_scale=True, leave=False, ncols=width - 1, nrows=rows
+        desc=label,
+        total=total,
+        unit=unit,
+        unit_scale=True,
+        leave=False,
+        ncols=width - 1,
+        nrows=rows,
     ) as bar:
         yield bar.update

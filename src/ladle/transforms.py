@@ -1,7 +1,19 @@
 """Built-in transforms. At the start of a loader's list, most are fused into the read."""
 
-from ladle._transforms.geometry import RandomCrop, RandomFlip
+from ladle._transforms.geometry import ChannelsFirst, RandomCrop, RandomFlip
+from ladle._transforms.resizing import CenterCrop, RandomResizedCrop, Resize
 from ladle._transforms.sequences import Prepend, TrimPadding
 from ladle._transforms.values import Cast, Normalize
 
-__all__ = ["Cast", "Normalize", "Prepend", "RandomCrop", "RandomFlip", "TrimPadding"]
+__all__ = [
+    "Cast",
+    "CenterCrop",
+    "ChannelsFirst",
+    "Normalize",
+    "Prepend",
+    "RandomCrop",
+    "RandomFlip",
+    "RandomResizedCrop",
+    "Resize",
+    "TrimPadding",
+]

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from making import numbered, run, write_arrow, write_shards
+from making import numbered, run, write_arrow, write_shards, write_tar
 from PIL import Image
 
 import ladle
@@ -240,3 +240,59 @@ def test_check_shows_each_integer_fields_range(cli):
     )
     torch.save({"y": torch.tensor([[1, 99], [2, -99]])[:, 0]}, "a.pt")
     assert "'y' runs from 1 to 2\n" in cli("check", "a.pt")
+
+
+def write_images(root, *names):
+    for number, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        noise = np.random.default_rng(number).integers(0, 256, (40, 50 + number), np.uint8)
+        Image.fromarray(noise).save(root / name)
+
+
+@pytest.mark.parametrize("source", ["pets", "pets/cat", "pets/*/*.jpg", "pets/dog/3.png"])
+def test_every_command_takes_images(cli, tmp_path, source):
+    write_images(tmp_path, "pets/cat/1.jpg", "pets/cat/2.jpg", "pets/dog/3.png", "pets/dog/4.webp")
+    (tmp_path / "pets/cat/labels.csv").write_text("a,b\n1,2\n")
+    rows = {"pets": 4, "pets/dog/3.png": 1}.get(source, 2)
+    report = json.loads(cli("inspect", source, "--json"))
+    assert report["rows"] == len(report["files"]) == rows
+    assert report["fields"]["image"]["shape"] == [3, 40, None if rows > 1 else 52]
+    assert report["fields"]["image"]["bytes"] == sum(
+        os.path.getsize(f["path"]) for f in report["files"]
+    )
+    assert report.get("classes") == ({"cat": 2, "dog": 2} if source == "pets" else None)
+    assert f"from {rows} image file" in cli("inspect", source)
+    assert re.search(f"Decoded {rows} images?: OK", cli("check", source))
+    assert re.search(r"[1-9][\d,]* rows/s", cli("bench", source, "--seconds", 0.01))
+    cli("preview", source)
+    with Image.open("preview.png") as sheet:
+        assert np.asarray(sheet)[40:120, 14:120].std() > 40
+
+
+def test_check_lists_every_broken_image(cli, tmp_path):
+    write_images(tmp_path, "a/0.jpg", "a/1.jpg", "b/2.png", "b/3.png")
+    for name in ("a/0.jpg", "b/2.png"):
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:900])
+    (tmp_path / "b/4.jpg").write_text("<html>")
+    said = cli("check", ".", code=1)
+    assert re.findall(r"BAD  \S*/(\w/\S+)", said) == ["a/0.jpg", "b/2.png", "b/4.jpg"]
+    assert "5 images: 3 bad" in said
+    assert "5 rows" in cli("inspect", ".")
+
+
+def test_the_commands_take_pairs_and_images_in_shards(cli, tmp_path):
+    write_images(tmp_path, "images/1.jpg", "images/2.jpg")
+    write_images(tmp_path, "masks/1.png", "masks/2.png")
+    np.save("y.npy", [3, 9])
+    fields = "image=images", "mask=masks", "y=y.npy"
+    assert json.loads(cli("inspect", *fields, "--json"))["fields"]["mask"]["shape"] == [40, None]
+    assert "'y' runs from 3 to 9" in cli("check", *fields)
+    data = (tmp_path / "images/1.jpg").read_bytes()
+    write_tar(tmp_path / "good.tar", {"1.jpg": data, "2.jpg": data})
+    for source in (fields, ["good.tar"]):
+        assert "RandomResizedCrop" in cli("bench", *source, "--seconds", 0.01)
+        cli("preview", *source)
+    write_tar(tmp_path / "bad.tar", {"1.jpg": data, "2.jpg": data[:900]})
+    assert re.search(r"BAD  .*bad\.tar, row 1 of field 'jpg'", cli("check", "bad.tar", code=1))
+    os.remove("masks/2.png")
+    assert re.search(r"images/2\.jpg .* no partner", cli("check", *fields, code=1))

@@ -131,9 +131,9 @@ def test_a_bad_image_is_a_data_error_that_names_it(tmp_path, monkeypatch, name, 
 def test_folders_that_cannot_be_served_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere"):
         ladle.open_images(tmp_path / "nowhere")
+    with pytest.raises(ladle.DataError, match="has no images"):
+        ladle.open_images(tmp_path)
     put(tmp_path, "c/1.png")
-    with pytest.raises(ladle.DataError, match="no folder with images"):
-        ladle.open_images(tmp_path / "c")
     put(tmp_path, "c/2.png", PHOTO)
     with pytest.raises(ladle.DataError, match=r"2\.png .*1\.png .*size="):
         ladle.open_images(tmp_path)[:]

@@ -136,9 +136,10 @@ def test_gather_refuses_rows_outside_a_file(either_kernel, row, segment):
     st.sampled_from(range(len(fallback.TYPES))),
     st.sampled_from(["move", "i4", "i8", "f4", "f8", "scale"]),
     st.booleans(),
+    st.sampled_from([0, 0, 1, 3, 4]),
 )
-@settings(max_examples=300)
-def test_fused_ops_match_the_fallback_for_any_crop(sides, in_type, change, moves):
+@settings(max_examples=400)
+def test_fused_ops_match_the_fallback_for_any_crop(sides, in_type, change, moves, out_planes):
     generator, stored = np.random.default_rng(sides), fallback.TYPES[in_type]
     planes, height, width, depth, *out_sides = sides
     planes, depth = planes % 4 + 1, depth % 4 + 1
@@ -146,16 +147,18 @@ def test_fused_ops_match_the_fallback_for_any_crop(sides, in_type, change, moves
     assume((stored.kind, result.kind) != ("f", "i"))
     values = generator.integers(-(2**40), 2**40, (5, planes, height, width, depth)).astype(stored)
     geometry = np.c_[generator.integers(-45, 45, (5, 2)), generator.choice([-1, 1], 5)] * moves
-    scaling = generator.normal(size=(2, (depth if depth > 1 else planes) * (change == "scale")))
+    out_planes = min(out_planes, depth)
+    channels = out_planes or (depth if depth > 1 else planes)
+    scaling = generator.normal(size=(2, channels * (change == "scale")))
     out_sides = out_sides if moves else [height, width]
     ops = fallback.KernelOps(
         *(planes, height, width, depth, *out_sides, stored.itemsize, result.itemsize),
-        *(in_type, fallback.TYPES.index(result), geometry[: 5 * moves], *scaling),
+        *(in_type, fallback.TYPES.index(result), geometry[: 5 * moves], *scaling, out_planes),
     )
     misaligned = np.frombuffer(b"." + values.tobytes(), np.uint8)
     outputs = []
     for kernel in (_kernel, fallback):
-        outputs.append(np.full((5, planes, *out_sides, depth), 7, result))
+        outputs.append(np.full((5, planes, *out_sides, out_planes or depth), 7, result))
         column = np.array([0, 5]), np.array([[0, 1, values[0].nbytes]]), values[0].nbytes
         files = in_memory(kernel, misaligned)
         assert not kernel.gather(

@@ -5,12 +5,14 @@ import itertools
 import time
 
 from ladle._cli.data_arguments import add_data_arguments, data_arguments, positive_integer
+from ladle._cli.images import open_decoded
 from ladle._cli.terminal import echo
 from ladle._errors import count_text, size_text
 from ladle._loader.loader import Loader
 from ladle._native import KERNEL_NAME
 from ladle._native.tuning import chosen_methods
 from ladle._order.epoch import INDEX
+from ladle._transforms.resizing import RandomResizedCrop
 
 _KERNELS = {"native": "native (C)", "numpy": "numpy (the slow fallback for the C kernel)"}
 
@@ -26,10 +28,16 @@ def run(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.seconds < float("inf"):
         raise ValueError(f"--seconds must be above 0, not {arguments.seconds}.")
     began = time.perf_counter()
-    dataset = data_arguments(arguments).open()
+    dataset, images = open_decoded(data_arguments(arguments), None)
+    crop = RandomResizedCrop(224, field=images) if images else None
     opened = time.perf_counter()
     loader = Loader(
-        dataset, arguments.batch_size, shuffle=True, world_size=1, workers=arguments.workers
+        dataset,
+        arguments.batch_size,
+        shuffle=True,
+        world_size=1,
+        workers=arguments.workers,
+        transform=crop,
     )
     rows, first_batch, elapsed = 0, 0.0, 0.0
     for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
@@ -38,12 +46,15 @@ def run(arguments: argparse.Namespace) -> int:
         first_batch = first_batch or elapsed
         if elapsed > arguments.seconds:
             break
+    rate = rows / elapsed
     echo(repr(dataset))
+    if crop:
+        echo("images: decoded, with RandomResizedCrop(224)")
     echo(f"kernel: {_KERNELS[KERNEL_NAME]}, {count_text(loader._worker_config.workers, 'worker')}")
     echo(f"copy method: {'; '.join(chosen_methods())}")
     echo(f"opened in {opened - began:.3f} s, first batch after {first_batch:.3f} s")
     echo(
-        f"{rows / elapsed:,.0f} rows/s, {size_text(rows * dataset._row_bytes() / elapsed)}/s, in "
+        f"{rate:,.0f} rows/s, {size_text(rate * loader._pipeline.row_bytes)}/s, in "
         f"batches of {arguments.batch_size:,} over {rows / len(dataset):,.2f} epochs"
     )
     return 0

@@ -13,11 +13,12 @@ from ladle import _formats
 from ladle._arrays import Array
 from ladle._cli.data_arguments import DataArguments, add_data_arguments, data_arguments
 from ladle._cli.diagnosis import diagnose
+from ladle._cli.images import Images, encoded_fields, find_images, joined, survey_all
 from ladle._cli.terminal import echo
 from ladle._columns.fields import length_name
 from ladle._dataset.dataset import Dataset
 from ladle._dtypes import as_dtype, kind_of
-from ladle._errors import DataError, count_text, size_text
+from ladle._errors import DataError, count_text, list_text, size_text
 from ladle._formats.format import DEFAULT_FIELD, OpenOptions
 from ladle._opening.files import open_data_file
 from ladle._opening.listing import FileSystem, is_manifest, read_manifest
@@ -41,6 +42,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     target = data_arguments(arguments)
+    if not (files := find_images(target)):
+        return _check_data(target)
+    failed = _check_images(files)
+    if isinstance(target.source, dict):
+        joined(target, {name: one.thumbnails for name, one in files.items()})
+        if others := {name: path for name, path in target.source.items() if name not in files}:
+            failed |= _check_data(target._replace(source=others))
+    return failed
+
+
+def _check_images(fields: dict[str, Images]) -> int:
+    failed = 0
+    for name, images in fields.items():
+        kinds, faults = survey_all(images)
+        for fault in faults:
+            echo(f"BAD  {fault}")
+        if kinds:
+            commonest = (f"{n:,} of {dtype} {shape}" for (dtype, shape), n in kinds.most_common())
+            echo(f"{name!r} has {list_text(commonest, 4)}{' sizes' * (len(kinds) > 4)}")
+        verdict = f"{len(faults):,} bad" if faults else "OK"
+        echo(f"Decoded {count_text(len(images.thumbnails), 'image')}: {verdict}")
+        failed |= bool(faults)
+    return failed
+
+
+def _check_data(target: DataArguments) -> int:
     problem = None
     try:
         columns = target.describe().columns
@@ -76,7 +103,7 @@ def run(arguments: argparse.Namespace) -> int:
         echo(f"{name!r} runs from {low:,}{next(where)} to {high:,}{next(where)}")
     verdict = f"{len(faults):,} bad" if faults else "they cannot be opened" if problems else "OK"
     echo(f"Read {count_text(len(sizes), 'file')}, {size_text(total)}: {verdict}")
-    return int(bool(problems))
+    return 1 if problems else _check_images(encoded_fields(Dataset(columns), target.mode))
 
 
 def _data_files(

@@ -3,24 +3,26 @@
 import argparse
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from ladle._arrays import DType, Shape
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.decoding_images import ImageMode
 from ladle._dtypes import as_dtype
 from ladle._formats.format import OpenOptions
 from ladle._opening import Described, checked_options, describe
 
 
 class DataArguments(NamedTuple):
-    source: list[str] | dict[str, str]
+    source: list[str] | dict[str, Any]
     wanted: dict[str, str] | None
     open_options: OpenOptions
     pad_value: float | dict[str, float] | None
     offsets: str | dict[str, str] | None
+    mode: str | None  # of images
 
     def describe(self) -> Described:
-        return describe(*self)
+        return describe(self.source, self.wanted, self.open_options, self.pad_value, self.offsets)
 
     def open(self) -> Dataset:
         return Dataset(self.describe().columns.opened())
@@ -49,6 +51,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="V",
         help="pads variable-length rows and replaces nulls; or NAME=V,NAME=V for some fields",
     )
+    parser.add_argument("--mode", choices=get_args(ImageMode), help="how to decode images (RGB)")
 
 
 def data_arguments(arguments: argparse.Namespace) -> DataArguments:
@@ -65,7 +68,7 @@ def data_arguments(arguments: argparse.Namespace) -> DataArguments:
     options, offsets = options._replace(padded=arguments.pad_value is not None), arguments.offsets
     if offsets is not None and _is_named(offsets):
         offsets = dict(one.partition("=")[::2] for one in offsets.split(","))
-    return DataArguments(source, wanted, options, arguments.pad_value, offsets)
+    return DataArguments(source, wanted, options, arguments.pad_value, offsets, arguments.mode)
 
 
 def _is_named(text: str) -> bool:

@@ -1,9 +1,11 @@
 """The pictures of `ladle preview`."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ladle._arrays import Array, Index
+from ladle._arrays import Array
 from ladle._columns.fields import Field
 from ladle._dtypes import kind_of
 from ladle._errors import count_text
@@ -41,21 +43,21 @@ def _note(draw: ImageDraw.ImageDraw, x: float, y: float, text: str, anchor: str 
     draw.text((x, y), ascii(text)[1:-1], _FAINT, ImageFont.load_default(12), anchor)
 
 
-def contact_sheet(title: str, rows: Array, index: Index) -> Image.Image:
+def contact_sheet(title: str, pictures: Iterable[Array], captions: list[str]) -> Image.Image:
     top, pitch = _MARGIN + _LINE + 6, _CELL + _LINE + 4
-    sheet, draw = _canvas(_WIDTH, top + pitch * -(-len(rows) // _COLUMNS), title)
-    for place, (pixels, number) in enumerate(zip(_as_pixels(rows), index.tolist(), strict=True)):
+    sheet, draw = _canvas(_WIDTH, top + pitch * -(-len(captions) // _COLUMNS), title)
+    for place, (pixels, caption) in enumerate(zip(pictures, captions, strict=True)):
         picture = Image.fromarray(pixels)
         scale = _CELL / max(picture.size)
         size = (max(round(picture.width * scale), 1), max(round(picture.height * scale), 1))
         resampling = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS
         x, y = _MARGIN + place % _COLUMNS * (_CELL + _MARGIN), top + place // _COLUMNS * pitch
         sheet.paste(picture.resize(size, resampling), (x, y))
-        _note(draw, x, y + size[1] + 2, f"row {number:,}")
+        _note(draw, x, y + size[1] + 2, caption)
     return sheet
 
 
-def _as_pixels(rows: Array) -> Array:
+def as_pixels(rows: Array) -> Array:
     """uint8 RGB, channels last. Values are rescaled, except bytes that already use their range."""
     if rows.ndim == 3:
         rows = rows[..., None]

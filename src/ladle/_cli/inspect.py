@@ -8,6 +8,7 @@ from typing import Any
 
 from ladle._cli.data_arguments import DataArguments, add_data_arguments, data_arguments
 from ladle._cli.diagnosis import Diagnosis, diagnose
+from ladle._cli.images import describe_images, find_images
 from ladle._cli.terminal import echo, echo_table
 from ladle._columns.chunked import chunked_columns
 from ladle._columns.fields import Field, field_bytes, length_name
@@ -29,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     target = data_arguments(arguments)
     try:
-        report = _report(target.describe())
+        files = find_images(target)
+        report = describe_images(target, files) if files else _report(target.describe())
     except (DataError, OSError) as error:
         report = _refusal(target, error)
     if arguments.json:
@@ -105,9 +107,16 @@ def _print_report(report: dict[str, Any]) -> None:
         read = f"from the cache ({why})" if why else "in place"
         if "chunks" in field:
             read = f"from {count_text(field['chunks'], 'compressed chunk')}"
+        if "images" in field:
+            read = f"from {count_text(field['images'], 'image file')}"
         fields.append([name, field["dtype"], str(field["shape"]), size_text(field["bytes"]), read])
     _print_some(fields)
     echo()
+    if "classes" in report:
+        _print_some(
+            [["rows", "class"], *([f"{n:,}", name] for name, n in report["classes"].items())]
+        )
+        return
     _print_some([["rows", "file"], *([f"{file['rows']:,}", file["path"]] for file in files)])
 
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from ladle._arrays import Array, Index
 from ladle._cli.data_arguments import add_data_arguments, data_arguments
+from ladle._cli.images import open_decoded
 from ladle._cli.terminal import echo
-from ladle._columns.fields import length_name
+from ladle._columns.fields import by_label, length_name
 from ladle._dataset.dataset import Dataset
 from ladle._dtypes import is_ml_float
 from ladle._errors import needs_extra
@@ -30,13 +31,21 @@ def run(arguments: argparse.Namespace) -> int:
     with needs_extra("images", "ladle preview"):
         from ladle._cli import drawing
 
-    dataset = data_arguments(arguments).open()
+    dataset, images = open_decoded(data_arguments(arguments), None)
     sheets, histograms = [], []
     for name, field in list(dataset.fields.items())[:_MAX_FIELDS]:
         title = f"{name}: {field}"
-        if not field._is_ragged and drawing.is_image(field):
+        if name in images:
+            index = _sampled_rows(dataset, _SHEET_ROWS, arguments.seed)
+            pictures = (
+                drawing.as_pixels(_picture(dataset, name, row)[None])[0] for row in index.tolist()
+            )
+            sheets.append(drawing.contact_sheet(name, pictures, _captions(dataset, index)))
+        elif not field._is_ragged and drawing.is_image(field):
             index, values = _sample(dataset, name, _SHEET_ROWS, arguments.seed)
-            sheets.append(drawing.contact_sheet(title, values, index))
+            sheets.append(
+                drawing.contact_sheet(title, drawing.as_pixels(values), _captions(dataset, index))
+            )
         else:
             index, values = _sample(dataset, name, _HISTOGRAM_ROWS, arguments.seed)
             histograms.append(drawing.histogram(title, len(index), values))
@@ -47,10 +56,34 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _sampled_rows(dataset: Dataset, count: int, seed: int) -> Index:
+    positions = np.arange(min(count, len(dataset)), dtype=np.int64)
+    return np.sort(permute(positions, len(dataset), derive_key(Purpose.SAMPLE, seed)))
+
+
+def _captions(dataset: Dataset, index: Index) -> list[str]:
+    if (
+        not (classes := dataset.classes)
+        or "label" not in dataset.fields
+        or dataset.fields["label"].shape
+    ):
+        return [f"row {row:,}" for row in index.tolist()]
+    names, labels = by_label(classes), dataset._read(index, ["label"])["label"].tolist()
+    return [
+        f"{row:,}: {names.get(label, label)}"[:17]
+        for row, label in zip(index.tolist(), labels, strict=True)
+    ]
+
+
+def _picture(dataset: Dataset, name: str, row: int) -> Array:
+    """An image at its own size, with one band or three."""
+    image = dataset._row(row, [name])[name]
+    return np.asarray(image if image.ndim == 2 else image[:3] if len(image) > 2 else image[:1])
+
+
 def _sample(dataset: Dataset, name: str, max_rows: int, seed: int) -> tuple[Index, Array]:
-    count = min(max_rows, len(dataset), max(_SAMPLE_BYTES // (dataset._row_bytes([name]) + 1), 1))
-    key = derive_key(Purpose.SAMPLE, seed)
-    index = np.sort(permute(np.arange(count, dtype=np.int64), len(dataset), key))
+    count = min(max_rows, max(_SAMPLE_BYTES // (dataset._row_bytes([name]) + 1), 1))
+    index = _sampled_rows(dataset, count, seed)
     if not dataset.fields[name]._is_ragged:
         return index, _drawable(dataset._read(index, [name])[name])
     values = []  # end to end, since the padding is not part of the data

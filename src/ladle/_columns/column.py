@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -99,6 +99,8 @@ class Column(Protocol):
     merge_key: Hashable = None  # in a concatenation, neighbours with equal keys are merged
     lengths: "Column | None" = None  # of the rows, if the field is variable-length
     file_rows: Boundaries | None = None  # set when it is opened, if `boundaries` cannot tell
+    # How its image files pair with another field's: by their names, or in the order given.
+    pairing: Literal["by name", "in order"] | None = None
 
     def read(self, context: "ReadContext") -> Array:
         """An array for the context's rows. It need not be filled until `context.finish()`."""
@@ -126,6 +128,8 @@ class Column(Protocol):
 
 class ReadContext:
     """One read of the rows `index`, which are in range. Under a loader, each has a seed."""
+
+    is_single_row = False  # as for ds[i], so an image need not have its field's size
 
     def __init__(
         self,
@@ -185,8 +189,10 @@ class ReadContext:
             self._callbacks.clear()
 
 
-def read_now(column: Column, index: Index, readers: Readers = PLAIN_READERS) -> Array:
+def read_now(
+    column: Column, index: Index, readers: Readers = PLAIN_READERS, seeds: Index | None = None
+) -> Array:
     """A separate read, for values that are needed at once."""
-    values = column.read(context := ReadContext(index, readers=readers))
+    values = column.read(context := ReadContext(index, seeds, readers=readers))
     context.finish()
     return values

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,14 @@ from ladle._columns.column import (
     ReadContext,
     Traits,
     file_count,
+    read_now,
 )
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.fields import Classes, RaggedField, field_bytes, widest_field
+from ladle._columns.fields import Classes, Field, RaggedField, field_bytes, widest_field
+from ladle._columns.fused_ops import FusedOps
+from ladle._columns.resampling import SIZE_ADVICE, Resampling
 from ladle._columns.strided import StridedColumn
+from ladle._errors import DataError
 from ladle._native import locate
 from ladle._rowmaps import Runs
 from ladle._storage.files import FileSet
@@ -37,13 +41,19 @@ class ConcatColumn(Column):
         if lengths := [part.lengths for part in parts if part.lengths]:
             self.lengths = ConcatColumn(lengths)
 
-    def read(self, context: ReadContext) -> Array:
-        found = []
+    def _split(self, context: ReadContext) -> Iterator[tuple[Column, Index, ReadContext]]:
         for part, slots in groups(locate(self._starts, context.index)):
             first, end = self._starts[part : part + 2].tolist()
             # Shared, so that a wrapped part is still asked once for all of a row's fields.
             inner = context.shared((first, end), functools.partial(_part, context, slots, first))
-            found.append((slots, self._parts[part].read(inner)))
+            yield self._parts[part], slots, inner
+
+    def read(self, context: ReadContext) -> Array:
+        found = [(slots, part.read(inner)) for part, slots, inner in self._split(context)]
+        if self.field._is_unsized and context.is_single_row:
+            return found[0][1]
+        for _, values in found if self.field._is_unsized else ():
+            self._check_size(values, self.field)
         if isinstance(self.field, RaggedField):
             out = context.padded(self.field, max((one.shape[1] for _, one in found), default=0))
         else:
@@ -52,6 +62,28 @@ class ConcatColumn(Column):
             place = (slots, *map(slice, values.shape[1:2]))
             context.after_fill(functools.partial(out.__setitem__, place, values))
         return out
+
+    def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
+        if not isinstance(ops.first, Resampling):
+            return None
+        out = context.empty(ops.stored)
+        for part, slots, inner in self._split(context):
+            rows = slots if ops.first.rows is None else ops.first.rows[slots]
+            own = FusedOps(ops.stored, ops.stored, first=ops.first._replace(rows=rows))
+            if (values := part.read_fused(inner, own)) is None:
+                values = own.apply(
+                    read_now(part, inner.index, inner.readers, inner.seeds), np.empty
+                )
+            out[slots] = values
+        return ops._replace(first=None).apply(out, context.allocate)
+
+    @staticmethod
+    def _check_size(values: Array, field: Field) -> None:
+        if values.shape[1:] != field.shape:
+            raise DataError(
+                f"One of the joined datasets has images of {values.shape[1:]}, but the first has "
+                f"{field.shape}. {SIZE_ADVICE}"
+            )
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         firsts, lengths = rows.cut(self._starts)

@@ -1,5 +1,6 @@
 """A column of keys, read as a vocabulary's ids."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,15 @@ import numpy as np
 
 from ladle._arguments import unknown_id
 from ladle._arrays import Array
+from ladle._columns.class_names import ClassNameColumn
 from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.concat import Concatenator
-from ladle._columns.fields import Field, RaggedField, pad_of
+from ladle._columns.fields import Classes, Field, RaggedField, by_label, pad_of
 from ladle._dtypes import kind_of
 from ladle._rowmaps import Runs
+
+_SAMPLED_CLASSES = 1000
 
 
 class EncodedColumn(Column):
@@ -63,6 +67,12 @@ def is_label(columns: ColumnSet, field: str) -> bool:
     return field == "label" or ("label" not in columns.fields and is_integer)
 
 
+def _has_only_labels(vocab: Any, classes: Classes) -> bool:
+    """Whether the vocabulary's keys are the label numbers, and not the names."""
+    labels, names = zip(*itertools.islice(by_label(classes).items(), _SAMPLED_CLASSES), strict=True)
+    return bool(vocab.encode(names, -1).max() < 0 <= vocab.encode(labels, -1).max())
+
+
 def encode_column(columns: ColumnSet, field: str, vocab: Any, unknown: int | None) -> ColumnSet:
     if not isinstance(field, str):
         raise TypeError(f"The field to encode is named by a string, not by {field!r}.")
@@ -76,6 +86,13 @@ def encode_column(columns: ColumnSet, field: str, vocab: Any, unknown: int | Non
             f"The field {field!r} holds {dtype}, but a vocabulary's keys are strings, bytes, "
             "UUIDs or integers. Store the labels as one of those."
         )
-    encoded = EncodedColumn(columns.by_name[field], vocab, unknown_id(unknown))
+    keys = columns.by_name[field]
+    if columns.classes and is_label(columns, field) and dtype.kind in "iu":
+        keys = (
+            keys
+            if _has_only_labels(vocab, columns.classes) or keys.lengths
+            else ClassNameColumn(keys, columns.classes)
+        )
+    encoded = EncodedColumn(keys, vocab, unknown_id(unknown))
     classes = None if is_label(columns, field) else columns.classes  # they would now be wrong
     return ColumnSet(columns.by_name | {field: encoded}, classes, columns.boundaries)

@@ -23,6 +23,11 @@ class Field:
     shape: Shape
     # The mean size of each Python object, for sizing reads.
     _object_bytes: int = field(default=0, repr=False, compare=False, kw_only=True)
+    _is_mask: bool = field(default=False, repr=False, compare=False, kw_only=True)
+    # Images that may differ in height and width. The shape is then that of the first.
+    _is_unsized: bool = field(default=False, repr=False, compare=False, kw_only=True)
+    # For variable-length rows that have been read already: the value that they were padded with.
+    _padding: Array | None = field(default=None, repr=False, compare=False, kw_only=True)
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape}"
@@ -83,13 +88,26 @@ def value_bytes(field: Field) -> int:
 
 
 def common_field(one: Field, other: Field) -> Field | None:
-    """The field that can hold the rows of both. They may differ only in the width of strings."""
+    """The field that can hold the rows of both. They may differ in the width of strings, and in
+    the size of images that have no fixed one."""
     if one._is_ragged or other._is_ragged:
         return one if one == other else None
     dtype = _widened(one.dtype, other.dtype)
-    if dtype is None or one.shape != other.shape:
+    is_unsized = one._is_unsized or other._is_unsized
+    axes = -2 if is_unsized else None
+    if (
+        dtype is None
+        or one.shape[:axes] != other.shape[:axes]
+        or len(one.shape) != len(other.shape)
+    ):
         return None
-    return Field(dtype, one.shape, _object_bytes=max(one._object_bytes, other._object_bytes))
+    return Field(
+        dtype,
+        one.shape,
+        _object_bytes=max(one._object_bytes, other._object_bytes),
+        _is_mask=one._is_mask or other._is_mask,
+        _is_unsized=is_unsized,
+    )
 
 
 def widest_field(fields: Sequence[Field]) -> Field:

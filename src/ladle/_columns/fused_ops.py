@@ -1,13 +1,16 @@
 """Changes to a field's rows that the kernel can make while it copies them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ladle._arrays import Allocate, Array, Batch, DType, Index
-from ladle._columns.fields import Field, field_bytes
+from ladle._columns.cropping import CroppedLengths, Cropping
+from ladle._columns.fields import Field, field_bytes, length_name
+from ladle._columns.resampling import Resampling, Size, Step
 from ladle._dtypes import is_ml_float
 from ladle._errors import DataError
 from ladle._native import kernel, tuning
@@ -19,7 +22,10 @@ _NO_GEOMETRY, _NO_SCALE = np.empty(0, np.int64), np.empty(0, np.float64)
 
 class FusedOps(NamedTuple):
     """A crop and flip, then a conversion of values. Each method returns the ops with one more
-    added, or None if a single copy cannot apply them all. Empty ops accept any operation."""
+    added, or None if a single copy cannot apply them all. Empty ops accept any operation.
+
+    `first` is a stage that the kernel cannot do. `stored` is then the result of that stage.
+    """
 
     stored: Field
     result: Field
@@ -27,10 +33,55 @@ class FusedOps(NamedTuple):
     scaling: tuple[Array, Array] | None = None  # float64 mean and std, for each channel
     channels_last: bool | None = None  # None until something depends on it
     is_cropped: bool = False
+    is_transposed: bool = False  # the stored channels are last, and the result's are first
+    first: Resampling | Cropping | CroppedLengths | None = None
 
     @classmethod
     def empty(cls, field: Field) -> "FusedOps":
         return cls(field, field)
+
+    @property
+    def source(self) -> Field:
+        """The field as its column has it."""
+        return self.first.source if self.first else self.stored
+
+    @property
+    def _is_kernel_idle(self) -> bool:
+        return self.geometry is None and not self._converts
+
+    def sides(self, channels_last: bool) -> Size:
+        height, width = self.result.shape[height_axis(self.result, channels_last) :][:2]
+        return height, width
+
+    def begun_with(self, first: Cropping | CroppedLengths, result: Field) -> "FusedOps | None":
+        if self.first or self.is_transposed or not self._is_kernel_idle:
+            return None
+        return FusedOps(result, result, first=first)
+
+    def resampled(
+        self, step: Step, size: Size | Callable[[Size], Size], channels_last: bool, is_mask: bool
+    ) -> "FusedOps | None":
+        """`size` is that of the result, or gives it for each size of image."""
+        if not self._is_kernel_idle or (self.is_transposed and channels_last):
+            return None
+        last, is_mask = channels_last or self.is_transposed, is_mask or self.source._is_mask
+        first = self.first or Resampling(self.stored, last)
+        if not isinstance(first, Resampling) or first.channels_last != last:
+            return None
+        sides = size(self.sides(channels_last)) if callable(size) else size
+        is_unsized = self.result._is_unsized and callable(size)
+        return self._replace(
+            stored=_with_sides(self.stored, sides, last, is_unsized),
+            result=_with_sides(self.result, sides, channels_last, is_unsized),
+            first=first._replace(steps=(*first.steps, (step, is_mask))),
+        )
+
+    def transposed(self) -> "FusedOps | None":
+        if self.is_transposed or self.channels_last is False:
+            return None
+        *others, height, width, channels = self.result.shape
+        result = Field(self.result.dtype, (*others, channels, height, width))
+        return self._replace(result=result, channels_last=True, is_transposed=True)
 
     def _geometry(self, rows: int) -> Index:
         if self.geometry is None:
@@ -40,7 +91,12 @@ class FusedOps(NamedTuple):
     def _can_move(self, channels_last: bool) -> bool:
         # In a 2-D row with several channels, a crop or flip would move the channel axis.
         along_channels = self.scaling and len(self.scaling[0]) > 1 and len(self.stored.shape) < 3
+        if self.is_transposed:
+            return not channels_last
         return self.channels_last in (None, channels_last) and not along_channels
+
+    def _with_layout(self, channels_last: bool) -> "FusedOps":
+        return self._replace(channels_last=channels_last or self.is_transposed)
 
     def cropped(
         self, top: Index, left: Index, size: tuple[int, int], pads: bool, channels_last: bool
@@ -51,18 +107,18 @@ class FusedOps(NamedTuple):
         geometry = self._geometry(len(top))
         geometry[:, 0] += top
         geometry[:, 1] += geometry[:, 2] * left
-        shape, axis = self.result.shape, height_axis(self.result, channels_last)
-        result = Field(self.result.dtype, (*shape[:axis], *size, *shape[axis + 2 :]))
-        return FusedOps(self.stored, result, geometry, self.scaling, channels_last, True)
+        result = _with_sides(self.result, size, channels_last, False)
+        cropped = self._replace(result=result, geometry=geometry, is_cropped=True)
+        return cropped._with_layout(channels_last)
 
     def flipped(self, which: Array, channels_last: bool) -> "FusedOps | None":
         if not self._can_move(channels_last):
             return None
         geometry = self._geometry(len(which))
-        width = self.result.shape[height_axis(self.result, channels_last) + 1]
+        _, width = self.sides(channels_last)
         geometry[:, 1] += which * geometry[:, 2] * (width - 1)
         geometry[:, 2] *= 1 - 2 * which
-        return self._replace(geometry=geometry, channels_last=channels_last)
+        return self._replace(geometry=geometry)._with_layout(channels_last)
 
     def scaled(self, mean: Array, std: Array, channels_last: bool) -> "FusedOps | None":
         # The kernel starts from the stored values, so a cast before it must have changed none.
@@ -76,9 +132,9 @@ class FusedOps(NamedTuple):
         ops = self._replace(result=Field(_FLOAT32, self.result.shape), scaling=(mean, std))
         if len(mean) == 1:
             return ops
-        if self.geometry is not None and not ops._can_move(channels_last):
+        if (self.geometry is not None or self.is_transposed) and not ops._can_move(channels_last):
             return None
-        return ops._replace(channels_last=channels_last)
+        return ops._with_layout(channels_last)
 
     def cast(self, dtype: DType) -> "FusedOps | None":
         if dtype == self.result.dtype:
@@ -93,21 +149,25 @@ class FusedOps(NamedTuple):
 
     @property
     def is_native(self) -> bool:
-        """Whether the kernel has this conversion."""
+        """Whether the kernel can do it all."""
         stored, result = self.stored.dtype, self.result.dtype
-        if not field_bytes(self.stored):
+        if self.first or self._is_too_wide or not field_bytes(self.stored):
             return False
         known = stored in TYPES and result in TYPES[-4:]
         return (known and (stored.kind, result.kind) != ("f", "i")) or not self._converts
 
+    @property
+    def _is_too_wide(self) -> bool:
+        return self.is_transposed and self.result.dtype.itemsize > 8
+
     def for_kernel(self) -> KernelOps:
         shape, (mean, std) = self.stored.shape, self.scaling or (_NO_SCALE, _NO_SCALE)
         last = bool(self.channels_last)
-        if self.geometry is not None:
+        out_planes = self.result.shape[-3] if self.is_transposed else 0
+        if self.geometry is not None or self.is_transposed:
             axis = height_axis(self.stored, last)
             planes, depth = math.prod(shape[:axis]), math.prod(shape[axis + 2 :])
-            out = self.result.shape
-            sides = (shape[axis], shape[axis + 1], depth, out[axis], out[axis + 1])
+            sides = (shape[axis], shape[axis + 1], depth, *self.sides(last and not out_planes))
         else:
             # Without a crop or flip, each run of values of one channel is treated as one line.
             axis = channel_axis(self.stored, last) if len(mean) > 1 else -1
@@ -116,22 +176,30 @@ class FusedOps(NamedTuple):
             width = math.prod(shape) // (planes * depth)
             sides = (1, width, depth, 1, width)
         if len(mean) == 1:
-            mean, std = mean.repeat(depth), std.repeat(depth)
+            mean, std = mean.repeat(out_planes or depth), std.repeat(out_planes or depth)
         dtypes = self.stored.dtype, self.result.dtype
         in_type, out_type = map(TYPES.index, dtypes) if self._converts else (0, 0)
         geometry = _NO_GEOMETRY if self.geometry is None else self.geometry
         sizes = dtypes[0].itemsize, dtypes[1].itemsize
-        return KernelOps(planes, *sides, *sizes, in_type, out_type, geometry, mean, std)
+        return KernelOps(planes, *sides, *sizes, in_type, out_type, geometry, mean, std, out_planes)
 
-    def apply(self, values: Array, allocate: Allocate) -> Array:
+    def apply(self, values: Array, allocate: Allocate, lengths: Index | None = None) -> Array:
         """For rows that are in memory already. `values` is not modified."""
+        if self.first:
+            values = self.first.apply(values, self.stored, allocate, lengths)
+            return self._replace(first=None).apply(values, allocate)
         shape = (len(values), *self.result.shape)
         if not values.size:
             return np.zeros(shape, self.result.dtype)
+        if self._is_too_wide:
+            *others, channels, height, width = self.result.shape
+            last = Field(self.result.dtype, (*others, height, width, channels))
+            values = self._replace(result=last, is_transposed=False).apply(values, allocate)
+            return np.ascontiguousarray(np.moveaxis(values, -1, -3))
         if not self.is_native:
             converted = Field(_FLOAT64 if self.scaling else self.result.dtype, self.stored.shape)
             return self._replace(stored=converted).apply(values.astype(converted.dtype), allocate)
-        if self.geometry is None and not self._converts:
+        if self._is_kernel_idle and not self.is_transposed:
             return values
         stored = np.ascontiguousarray(values, self.stored.dtype).reshape(-1).view(np.uint8)
         out = allocate(shape, self.result.dtype)
@@ -159,9 +227,18 @@ def height_axis(field: Field, channels_last: bool) -> int:
     return max(len(field.shape) - (3 if channels_last else 2), 0)
 
 
+def _with_sides(field: Field, sides: Size, channels_last: bool, is_unsized: bool) -> Field:
+    axis = height_axis(field, channels_last)
+    shape = (*field.shape[:axis], *sides, *field.shape[axis + 2 :])
+    return replace(field, shape=shape, _is_unsized=is_unsized)
+
+
 def channel_axis(field: Field, channels_last: bool) -> int:
     return len(field.shape) - 1 if channels_last else max(len(field.shape) - 3, 0)
 
 
 def apply_all_ops(batch: Batch, field_ops: Mapping[str, FusedOps], allocate: Allocate) -> Batch:
-    return batch | {name: ops.apply(batch[name], allocate) for name, ops in field_ops.items()}
+    return batch | {
+        name: ops.apply(batch[name], allocate, batch.get(length_name(name)))
+        for name, ops in field_ops.items()
+    }

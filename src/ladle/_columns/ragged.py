@@ -17,7 +17,9 @@ from ladle._columns.column import (
     read_now,
 )
 from ladle._columns.concat import Concatenator
+from ladle._columns.cropping import Cropping
 from ladle._columns.fields import Field, RaggedField, value_bytes
+from ladle._columns.fused_ops import FusedOps
 from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError
 from ladle._native import locate
@@ -132,6 +134,22 @@ class RaggedColumn(Column):
             real = np.arange(out.shape[1]) < lengths[:, None]
             out[real] = read_now(values, index, context.readers)
         return out
+
+    def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
+        values = self.values
+        if not (
+            isinstance(ops.first, Cropping)
+            and self._is_copied
+            and isinstance(values, StridedColumn)
+            and values.length
+        ):
+            return None
+        firsts, lengths = self._extents.shared_extents(context)
+        firsts = np.where(lengths, firsts, 0)  # an empty row may begin after the last value
+        files, offsets = row_ranges(firsts, values.starts, values.segments, 0).T[:2]
+        out = context.empty(ops.stored)
+        ops.first.read(context.readers(values.files), files, offsets, lengths, out)
+        return ops._replace(first=None).apply(out, context.allocate)
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         return self.values.byte_ranges(self._extents.value_runs(rows))

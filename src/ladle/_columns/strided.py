@@ -8,6 +8,7 @@ import numpy as np
 
 from ladle._arrays import Array, DType, Index, Shape, groups, join_starts, span_bytes, starts_of
 from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits
+from ladle._columns.cropping import Cropping
 from ladle._columns.fields import Field, widest_field
 from ladle._columns.fused_ops import FusedOps, run_kernel_ops
 from ladle._native import locate
@@ -156,6 +157,11 @@ class StridedColumn(Column):
         return stored
 
     def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
+        if self.is_plain and isinstance(ops.first, Cropping):
+            files, offsets = row_ranges(context.index, self.starts, self.segments, 0).T[:2]
+            out = context.empty(ops.stored)
+            ops.first.read(context.readers(self.files), files, offsets, None, out)
+            return ops._replace(first=None).apply(out, context.allocate)
         if not (self.is_plain and ops.is_native):
             return None
         out = context.empty(ops.result)

@@ -32,7 +32,9 @@ class Windows:
     def context_of_rows(self, context: ReadContext) -> ReadContext:
         steps = np.arange(self.length)
         seeds = None if context.seeds is None else (context.seeds[:, None] ^ steps).reshape(-1)
-        return context.for_rows((self.first_rows(context.index)[:, None] + steps).ravel(), seeds)
+        rows = context.for_rows((self.first_rows(context.index)[:, None] + steps).ravel(), seeds)
+        rows.is_single_row = False
+        return rows
 
     def of(self, column: Column) -> Column:
         """The column whose rows are these windows of another's."""

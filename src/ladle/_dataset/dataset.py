@@ -19,6 +19,7 @@ from ladle._columns.fields import Classes, Field, field_bytes, length_name, valu
 from ladle._columns.windows import window_columns
 from ladle._dataset import by_file, splitting
 from ladle._dataset.chunk_sources import chunk_sources
+from ladle._dataset.decoding_images import ImageMode, decoded_images
 from ladle._dataset.saving import save
 from ladle._errors import count_text, list_text, size_text
 from ladle._order.chunks import ChunkSource
@@ -111,7 +112,7 @@ class Dataset:
         if isinstance(key, str):
             return self._whole_field(key)
         if isinstance(key, int | np.integer) or getattr(key, "ndim", None) == 0:
-            return self.__getitems__([checked_int("A row number", key)])[0]
+            return self._row(checked_int("A row number", key), self._names)
         return self._read(self._index(key))
 
     def __getitems__(self, keys: Sequence[Any]) -> list[Batch]:
@@ -214,6 +215,8 @@ class Dataset:
     def encode(self, field: str, vocab: Any, unknown: int | None = None) -> "Dataset":
         """A view in which a field of keys is their int64 ids in a `Vocab`. It adds no key.
 
+        Labels that have `classes` are looked up by their names.
+
         Reading a key that the vocabulary lacks is a KeyError, unless `unknown` gives it an id.
 
         >>> _ = (vocab := ladle.Vocab("labels.db")).add(["fox", "owl"])
@@ -221,6 +224,21 @@ class Dataset:
         {'data': array([ 1, -1])}
         """
         return Dataset(encode_column(self._columns, field, vocab, unknown), self._rows)
+
+    def decode_images(
+        self, field: str, size: int | Sequence[int] | None = None, mode: ImageMode = "RGB"
+    ) -> "Dataset":
+        """A view in which a field of encoded images, such as JPEG bytes, is their pixels.
+
+        `size` and `mode` mean what they do for `ladle.open_images`.
+
+        >>> import io, PIL.Image
+        >>> PIL.Image.new("RGB", (640, 480)).save(jpeg := io.BytesIO(), "JPEG")
+        >>> ladle.open(np.array([jpeg.getvalue()], object)).decode_images("data")[0]["data"].shape
+        (3, 480, 640)
+        """
+        first_row = self._rows(np.arange(min(len(self), 1)))
+        return Dataset(decoded_images(self._columns, first_row, field, size, mode), self._rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write one .npy file per field and a manifest into a new or empty folder, atomically.
@@ -230,6 +248,11 @@ class Dataset:
         {'data': array([4, 1])}
         """
         save(os.fspath(folder), self._columns, len(self), self._scan)
+
+    def _row(self, row: int, names: Iterable[str]) -> Batch:
+        context = ReadContext(self._rows(self._index([row])))
+        context.is_single_row = True
+        return _as_rows(self._columns.read(context, names, {}))[0]
 
     def _whole_field(self, name: str) -> Array:
         if name not in self._names:

@@ -207,7 +207,7 @@ def dataset_layout(path: str, dataset: Any, source: Any, by_chunk: bool) -> Layo
     import h5py
 
     dtype, identifier = dataset.dtype, dataset.id
-    if dtype.hasobject and not h5py.check_string_dtype(dtype):
+    if dtype.hasobject and not (h5py.check_string_dtype(dtype) or _holds_bytes(dataset)):
         return None
     # HDF5 converts other types, such as strings that are padded with spaces, as it reads.
     is_plain = not dtype.hasobject and identifier.get_type() == h5py.h5t.py_create(dtype, True)
@@ -228,10 +228,29 @@ def plain_dtype(dtype: DType) -> DType:
 
 
 def with_text(dataset: Any) -> Any:
-    """The dataset, with variable-length UTF-8 read as str."""
+    """The dataset, with variable-length UTF-8 read as str, and variable-length uint8 as bytes."""
     import h5py
 
+    if _holds_bytes(dataset):
+        return _AsBytes(dataset)
     return dataset.asstr() if h5py.check_vlen_dtype(dataset.dtype) is str else dataset
+
+
+def _holds_bytes(dataset: Any) -> bool:
+    """Encoded images are stored this way, since HDF5's strings cannot have zeros in them."""
+    import h5py
+
+    element = h5py.check_vlen_dtype(dataset.dtype)
+    return isinstance(element, np.dtype) and element == np.uint8 and len(dataset.shape) == 1
+
+
+class _AsBytes:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, key: Any) -> Array:
+        # h5py stacks rows that happen to be equally long, and iterating gives them either way.
+        return np.array([row.tobytes() for row in self._dataset[key]], object)
 
 
 def _library_layout(path: str, dataset: Any) -> LibraryLayout:

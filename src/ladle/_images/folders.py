@@ -1,41 +1,40 @@
-"""ladle.open_images: finds the classes and their files."""
+"""ladle.open_images."""
 
-import itertools
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ladle._arguments import checked_int, height_and_width
+from ladle._arguments import checked_int, unknown_id
 from ladle._arrays import starts_of
+from ladle._columns.column import Column
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.encoded import is_vocabulary
 from ladle._columns.fields import Classes, by_label
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.decoding_images import ImageMode, image_options
 from ladle._errors import DataError, count_text, list_text
+from ladle._images.columns import LabelColumn, LocalPaths, RemoteBytes
 from ladle._images.paths import Paths
-from ladle._opening.listing import natural_key, visible_entries, walk
-from ladle._opening.local import LocalFileSystem, absolute
+from ladle._opening.local import LocalFileSystem
 
-_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in "jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm pnm avif jp2".split()  # noqa: SIM905
-)
-# Image formats that cannot be decoded. They raise an error rather than being skipped silently.
-_UNREADABLE = (".heic", ".heif", ".jxl")
+_Path = str | os.PathLike[str]
 
 
 def open_images(
-    folder: str | os.PathLike[str],
+    source: _Path | Iterable[_Path] | None = None,
     size: int | Sequence[int] | None = None,
     *,
     classes: Any = None,
+    mode: ImageMode = "RGB",
+    unknown: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    folder: _Path | None = None,
 ) -> Dataset:
-    """Open a folder with one subfolder of images per class, like torchvision's `ImageFolder`.
+    """Open image files, as the field "image": by default uint8 RGB, with channels first.
 
-    The fields are "image" (uint8 RGB, channels first) and "label" (int64, indexing `ds.classes`).
+    A folder with one subfolder per class also gives "label" (int64, indexing `ds.classes`).
 
     >>> import os, PIL.Image
     >>> os.makedirs("train/cat")
@@ -45,75 +44,89 @@ def open_images(
     ((3, 224, 224), ['cat'])
 
     Args:
-        size: The (height, width), or the side of a square, to resize each image to. The aspect
-            ratio is not kept. Without it, all images must have the same size.
-        classes: Another split's `ds.classes`, or a `Vocab`, so that labels match across splits.
-            Defaults to the sorted folder names.
+        source: A folder, a glob or a list of paths. Any of them may be URLs.
+        size: The (height, width), or the side of a square, to stretch each image to. Without it,
+            images may differ in size only if the loader's first transforms give them one.
+        classes: Another split's `ds.classes`, a dict from names to labels, or a `Vocab`. Defaults
+            to the sorted folder names.
+        mode: "RGB"; "L" for greyscale; "mask" for class numbers, which are never blended; or
+            "unchanged" for every band at its own depth.
+        unknown: The label for a folder that is not in `classes`. Without it, that is an error.
+        storage_options: fsspec's options for URLs.
+        folder: Another name for `source`.
     """
-    from ladle._images.column import ImageColumn, LabelColumn  # imports Pillow
+    from ladle._columns.images import ImageColumn  # imports Pillow
+    from ladle._images.finding import find_images, warn_if_not_classes
 
-    sides = None if size is None else height_and_width("size", size, 1)
-    is_vocab = is_vocabulary(classes)
-    given = None if classes is None or is_vocab else _checked_classes(classes)
-    root = absolute(folder)
-    names = _class_folders(root)
-    paths, counts, suffixes = Paths(root), [], _SUFFIXES + _UNREADABLE
-    for name in names:
-        found = walk(LocalFileSystem(), os.path.join(root, name), suffixes, arrays=False)
-        files = sorted(found, key=natural_key)
-        if unreadable := [file for file in files if file.lower().endswith(_UNREADABLE)]:
-            raise DataError(f"{unreadable[0]} is in a format that ladle cannot read. Convert it.")
-        paths.extend(files)
-        counts.append(len(files))
-    if not paths:
+    if (source is None) == (folder is None):
+        raise TypeError("open_images needs one source: a folder, a glob or a list of paths.")
+    (sides, mode), unknown = image_options(size, mode), unknown_id(unknown)
+    given = None if classes is None or is_vocabulary(classes) else _checked_classes(classes)
+    if classes is None and unknown is not None:
+        raise ValueError("unknown= is the label for folders outside classes=, so pass that too.")
+    has_classes = mode != "mask" or classes is not None
+    root, files, is_listed = find_images(
+        folder if source is None else source, has_classes, storage_options
+    )
+    encoded, paths = _encoded(root, [file for some in files.values() for file in some])
+    image = ImageColumn(encoded, paths.__getitem__, sides, mode, are_files=True)
+    image.pairing = "in order" if is_listed else "by name"
+    if None in files:
+        if classes is not None:
+            raise ValueError(
+                "classes= needs a folder with one subfolder of images per class. To label other "
+                'images, join them: ladle.open({"image": ladle.open_images(...), "label": labels})'
+            )
+        return Dataset(ColumnSet({"image": image}))
+    names, used = list(map(str, files)), [str(name) for name, some in files.items() if some]
+    if classes is None:
+        warn_if_not_classes(root, used)
+    known, label_of = given or _labels(names, classes)
+    if unknown is None and (missing := [name for name in used if name not in label_of]):
         raise DataError(
-            f"{root} has no folder with images in it. Put each class's images in a folder of its "
-            "own, such as train/cat/1.jpg, and open the parent folder (train)."
+            f"{root} has {count_text(len(missing), 'folder')} not listed in classes=: "
+            f"{list_text(map(repr, missing))}. Add each to the classes, move it, or pass unknown=."
         )
-    if is_vocab:
-        ids = classes.encode(names, unknown=-1).tolist()
-        given = {label: name for label, name in zip(ids, names, strict=True) if label >= 0}
-        # Not the inverse of `given`: an existing Redis hash may map two names to one id.
-        label_of = {name: label for label, name in zip(ids, names, strict=True) if label >= 0}
-    else:
-        given = names if given is None else given
-        label_of = {name: label for label, name in by_label(given).items()}
-    if unknown := [name for name in itertools.compress(names, counts) if name not in label_of]:
-        raise DataError(
-            f"{root} has {count_text(len(unknown), 'folder')} not listed in classes=: "
-            f"{list_text(map(repr, unknown))}. Add each to the classes, or rename or move it."
-        )
-    labels = np.array([label_of.get(name, -1) for name in names], np.int64)
-    images, labelled = ImageColumn(paths, sides), LabelColumn(starts_of(counts), labels)
-    return Dataset(ColumnSet({"image": images, "label": labelled}, given))
+    labels = np.array([label_of.get(name, unknown or 0) for name in names], np.int64)
+    label = LabelColumn(starts_of([len(some) for some in files.values()]), labels)
+    return Dataset(ColumnSet({"image": image, "label": label}, known))
 
 
-def _checked_classes(classes: Any) -> Classes:
+def _encoded(root: str, files: list[tuple[Any, str]]) -> tuple[Column, Paths]:
+    (paths := Paths(root)).extend(path for _, path in files)
+    are_local = {isinstance(system, LocalFileSystem) for system, _ in files}
+    if len(are_local) > 1:
+        raise ValueError("Open local images and URLs separately, and use ladle.concat.")
+    if all(are_local):
+        return LocalPaths(paths), paths
+    return RemoteBytes(paths, [system.file(path) for system, path in files]), paths
+
+
+def _labels(names: list[str], vocab: Any) -> tuple[Classes, dict[str, int]]:
+    """The classes, and each name's label. Several names may have one label."""
+    if vocab is None:
+        return names, {name: label for label, name in enumerate(names)}
+    ids = vocab.encode(names, unknown=-1).tolist()
+    label_of = {name: label for label, name in zip(ids, names, strict=True) if label >= 0}
+    return {label: name for name, label in label_of.items()}, label_of
+
+
+def _checked_classes(classes: Any) -> tuple[Classes, dict[str, int]]:
     checked: Classes
+    if isinstance(classes, Mapping) and classes and all(isinstance(key, str) for key in classes):
+        label_of = {k: checked_int("A label in classes", v, 0) for k, v in classes.items()}
+        checked = dict(sorted({v: k for k, v in reversed(label_of.items())}.items()))
+        return (list(checked.values()) if max(checked) < len(checked) else checked), label_of
     if isinstance(classes, Mapping):
         checked = {checked_int("A label in classes", k, 0): v for k, v in classes.items()}
     elif isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str):
         checked = classes.tolist() if isinstance(classes, np.ndarray) else list(classes)
     else:
         kind = type(classes).__name__
-        raise TypeError(f"classes must be a list of names or a Vocab, not {kind}.")
+        raise TypeError(f"classes must be a list of names, a dict or a Vocab, not {kind}.")
     names = by_label(checked).values()
     if not all(isinstance(name, str) for name in names):
         raise TypeError("classes must hold the names of folders, as strings.")
     if len(set(names)) < len(names):
         raise ValueError("classes contains the same name twice.")
-    return checked
-
-
-def _class_folders(root: str) -> list[str]:
-    """Sorted as torchvision's ImageFolder sorts them, so that its labels carry over."""
-    entries = {one.name: one for one in visible_entries(LocalFileSystem(), root)}
-    names = sorted(name for name, one in entries.items() if one.is_folder and name != "__MACOSX")
-    loose = [n for n, one in entries.items() if n.lower().endswith(_SUFFIXES) and not one.is_folder]
-    if names and loose:
-        warnings.warn(
-            f"{root} has {count_text(len(loose), 'image')} outside the class folders, which will "
-            f"be skipped: {list_text(loose, 3)}.",
-            stacklevel=3,
-        )
-    return names
+    return checked, {name: label for label, name in by_label(checked).items()}

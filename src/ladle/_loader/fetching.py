@@ -114,14 +114,13 @@ class Fetcher:
             keys = {INDEX: self._order.rows_at(positions), **others}
             del self._thread.readers
             rows = self.data._dataset._rows(keys[INDEX])
-            if not self.pipeline.is_ragged:
+            if not self.pipeline.reads_by_batch:
                 return _split(read(rows, keys), ends)
         except Exception:
             if len(steps) == 1:
                 raise
             # Read again step by step, to deliver the batches before the one that fails.
             return (batch for at in steps for batch in self._read_steps(range(at, at + 1)))
-        # Each batch is padded to its own width, so its size is known only once it is read.
         return (read(part.pop("rows"), part) for part in _split(keys | {"rows": rows}, ends))
 
 

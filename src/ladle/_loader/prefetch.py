@@ -28,7 +28,7 @@ class _GroupSize:
         config, pipeline = self._config, self._pipeline
         size = max(batch_bytes(pipeline, config.schedule.usual_rows), self._nbytes // self._batches)
         # Padded batches vary in size, and a group that ends early costs a second fetch.
-        fitting = config.max_bytes // (size * (2 if pipeline.is_ragged else 1))
+        fitting = config.max_bytes // (size * (2 if pipeline.reads_by_batch else 1))
         limit = min(max(fitting, 1), _MAX_GROUP_STEPS)
         if not group.compute_seconds:
             self.steps = limit

@@ -48,6 +48,8 @@ class KernelOps(NamedTuple):
     Output pixel (y, x) is input pixel (top + y, left + step * x), or zero if out of bounds. Each
     value is then converted, or normalised per channel in float64. Its channel is its index in the
     pixel or, if depth is 1, its plane modulo the number of channels.
+
+    With `out_planes`, that many of each pixel's values go to planes of their own.
     """
 
     planes: int
@@ -63,6 +65,7 @@ class KernelOps(NamedTuple):
     geometry: Index  # top, left and step (1 or -1) for each row; or empty for no crop or flip
     mean: Array  # float64, like std; or empty
     std: Array
+    out_planes: int = 0
 
 
 # (starts, segments, row bytes, output), optionally followed by fused ops.
@@ -300,14 +303,19 @@ def _apply_ops(ops: KernelOps, rows: Array) -> Array:
         each = np.arange(len(rows))[:, None, None]
         picked = values[each, :, y % ops.height, x % ops.width] * inside[..., None, None, None]
         values = np.ascontiguousarray(np.moveaxis(picked, 3, 1))
+    if ops.out_planes:
+        values = np.moveaxis(values[..., : ops.out_planes, :], 4, 2)
+        values = np.ascontiguousarray(values).reshape(
+            len(rows), -1, *values.shape[3:5], 1, ops.in_size
+        )
     if ops.in_type == ops.out_type and not ops.mean.size:
         return values
     values = values.view(TYPES[ops.in_type])[..., 0]
     with np.errstate(all="ignore"):
         if ops.mean.size:
             channel = np.arange(ops.depth)
-            if ops.depth == 1:
-                channel = np.arange(ops.planes)[:, None, None, None] % len(ops.mean)
+            if ops.depth == 1 or ops.out_planes:
+                channel = np.arange(values.shape[1])[:, None, None, None] % len(ops.mean)
             centred, std = values - ops.mean[channel], ops.std[channel]
             values = centred * (1 / std) if values.dtype == np.uint8 else centred / std
         return np.ascontiguousarray(values, TYPES[ops.out_type])

@@ -17,6 +17,7 @@ from ladle._formats import sparse
 from ladle._formats.format import OpenOptions
 from ladle._opening import ragged
 from ladle._opening.builder import ColumnBuilder
+from ladle._opening.image_pairs import paired
 from ladle._opening.joining import joined_set
 from ladle._opening.objects import flattened
 from ladle._opening.padding import Padding, with_lengths
@@ -92,6 +93,7 @@ def describe(
             f"{argument('offsets')}, not both."
         )
     padding, source = Padding(pad_value), flattened(source)
+    source = paired(source) if isinstance(source, Mapping) else source
     named = {*(source if isinstance(source, Mapping) else (wanted or {}).values())}
     wants_parts = offsets is not None or bool(named & sparse.NPZ_MEMBERS - {"data"})
     open_options = open_options._replace(

@@ -25,7 +25,7 @@ def _words(path: str) -> list[str]:
     return [word.lstrip("0") or "0" if word.isdigit() else word for word in words]
 
 
-def _keys(paths: list[str]) -> list[tuple[str, ...]]:
+def name_keys(paths: list[str]) -> list[tuple[str, ...]]:
     """Each path's words, without the prefix and suffix that all paths share."""
     words = [_words(path) for path in paths]
     head = _prefix_length(words)
@@ -53,7 +53,9 @@ class FieldFiles:
     @property
     def keys(self) -> list[tuple[str, ...]]:
         if self._keys is None:
-            self._keys = _keys([path for path, _ in self.shards]) if len(self.shards) > 1 else []
+            self._keys = (
+                name_keys([path for path, _ in self.shards]) if len(self.shards) > 1 else []
+            )
         return self._keys
 
 
@@ -163,7 +165,7 @@ class FileGroups:
         """How to open the groups as fields, if there are several."""
         if len(self._members) < 2:
             return ""
-        words = [[w for w in key if not w.isdigit()] for key in _keys(list(self._members))]
+        words = [[w for w in key if not w.isdigit()] for key in name_keys(list(self._members))]
         names = ["_".join(key) or "data" for key in words]
         if len(set(names)) < len(names):
             names = [f"field{number}" for number in range(len(names))]

@@ -47,13 +47,15 @@ class FileSystems:
         self._options, self._local = storage_options or {}, LocalFileSystem()
         self._stores: dict[tuple[object, ...], Store] = {}
 
-    def list_files(self, item: str | Url, with_raw: bool) -> Listing:
+    def find(self, item: str | Url) -> tuple[FileSystem, str]:
         if isinstance(item, Url):
-            system = RemoteFileSystem(self.store(item), item)
-            return list_files(system, item.name.rstrip("/"), with_raw)
+            return RemoteFileSystem(self.store(item), item), item.name.rstrip("/")
         if not item:
-            raise FileNotFoundError(errno.ENOENT, "ladle.open was given an empty path", item)
-        return list_files(self._local, absolute(item), with_raw)
+            raise FileNotFoundError(errno.ENOENT, "ladle was given an empty path", item)
+        return self._local, absolute(item)
+
+    def list_files(self, item: str | Url, with_raw: bool) -> Listing:
+        return list_files(*self.find(item), with_raw)
 
     def store(self, url: Url) -> Store:
         key = (url.protocol, url.login, url.place.partition("/")[0], "%" in url.query)
@@ -90,10 +92,10 @@ def repeatable(source: Any) -> Any:
     """The same source, with iterators replaced by lists."""
     if isinstance(source, Mapping):
         return {name: repeatable(spec) for name, spec in source.items()}
-    return _in_order(source) if isinstance(source, Iterator) else source
+    return in_order(source) if isinstance(source, Iterator) else source
 
 
-def _in_order(spec: Any) -> list[Any]:
+def in_order(spec: Any) -> list[Any]:
     if (
         is_item(spec)
         or not isinstance(spec, Iterable)
@@ -109,7 +111,7 @@ def _in_order(spec: Any) -> list[Any]:
 
 def items_of(spec: Any) -> list[Any]:
     """Paths as str, URLs and objects."""
-    items = _in_order(spec)
+    items = in_order(spec)
     if not items:
         raise ValueError("ladle.open was given an empty list. Check the search that produced it.")
     for item in items:

@@ -1,13 +1,14 @@
 """The base class of the transforms that can be fused into a single copy, and their fusion."""
 
+import contextvars
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ladle._arguments import field_names
-from ladle._arrays import Allocate, Batch, Index
-from ladle._columns.fields import Field
+from ladle._arrays import Allocate, Array, Batch, Index
+from ladle._columns.fields import Field, RaggedField, length_name, mean_shape, pad_of
 from ladle._columns.fused_ops import FusedOps, apply_all_ops
 from ladle._dtypes import kind_of
 from ladle._order.epoch import ROW_KEYS, SEED
@@ -17,6 +18,9 @@ FieldNames = str | Iterable[str] | None
 Place = int | Index  # see draws.py: one for all rows, or one per row
 FieldOps = dict[str, FusedOps]
 Extended = dict[str, FusedOps | None]  # None where the transform cannot be fused
+
+# While a loader transforms a batch: its dataset's fields, which say more than the arrays do.
+dataset_fields = contextvars.ContextVar[Mapping[str, Field]]("dataset_fields")
 
 
 class BuiltIn:
@@ -44,6 +48,10 @@ class BuiltIn:
         """Returns the ops of each field with this transform added."""
         raise NotImplementedError
 
+    def _follows_length(self, name: str, ops: FusedOps) -> bool:
+        """Whether it works within each row's own length. If so, it also extends that field."""
+        return False
+
     def _targets(self, fields: Mapping[str, Field]) -> Sequence[str]:
         axes = {
             name: len(one.shape) for name, one in fields.items() if kind_of(one.dtype) in "buifc"
@@ -66,7 +74,7 @@ class BuiltIn:
         return candidates
 
     def _is_channels_last(self, name: str, field: Field) -> bool:
-        shape = field.shape
+        shape = mean_shape(field)
         looks_so = len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 16
         if self._channels_last is None and looks_so:
             raise ValueError(
@@ -86,19 +94,27 @@ def fuse(
 ) -> tuple[FieldOps, list[Step]]:
     """The ops that one copy of each field can apply, and the steps that must run after it."""
     field_ops: FieldOps = {}
-    later, blocked = [], {name for name, field in fields.items() if field._is_ragged}
+    later, blocked = [], set[str]()
+
+    def ops_of(name: str) -> FusedOps:
+        return field_ops.get(name) or FusedOps.empty(fields[name])
+
     for step in steps:
         transform, place = step
         names = transform._targets({**fields, **{n: one.result for n, one in field_ops.items()}})
-        after = {}
-        if blocked.isdisjoint(names):
-            before = {name: field_ops.get(name) or FusedOps.empty(fields[name]) for name in names}
+        before, after, needs_padding = {name: ops_of(name) for name in names}, {}, False
+        for name in names:
+            if transform._follows_length(name, before[name]):
+                before[length_name(name)] = ops_of(length_name(name))
+            else:
+                needs_padding |= before[name].result._is_ragged
+        if blocked.isdisjoint(before) and not needs_padding:
             after = {n: one for n, one in transform._extend(before, seeds, place).items() if one}
-        if len(after) == len(names):
+        if len(after) == len(before):
             field_ops |= after
         else:
             later.append(step)
-            blocked.update(names)
+            blocked.update(before)
     return field_ops, later
 
 
@@ -106,10 +122,22 @@ def run_steps(steps: Sequence[Step], batch: Batch, allocate: Allocate) -> Batch:
     seeds = np.asarray(batch[SEED]) if SEED in batch else None
     while steps:
         fields = {
-            name: Field(values.dtype.newbyteorder("="), values.shape[1:])
+            name: _field_in(batch, name)
             for name, values in batch.items()
             if isinstance(values, np.ndarray)
         }
         field_ops, steps = fuse(steps, fields, seeds)
         batch = apply_all_ops(batch, field_ops, allocate)
     return batch
+
+
+def _field_in(batch: Batch, name: str) -> Field:
+    values, lengths = batch[name], batch.get(length_name(name))
+    dtype, known = values.dtype.newbyteorder("="), dataset_fields.get({}).get(name)
+    padding: Array | None = None
+    if isinstance(lengths, np.ndarray) and lengths.ndim == 1 and lengths.dtype.kind in "iu":
+        if isinstance(known, RaggedField):
+            padding = pad_of(known)
+        elif known is None:
+            padding = np.zeros((), dtype)
+    return Field(dtype, values.shape[1:], _is_mask=bool(known and known._is_mask), _padding=padding)

@@ -1,7 +1,8 @@
 """Splits a loader's transforms into those fused into the read, and those run after it."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ import numpy as np
 from ladle._arguments import function
 from ladle._arrays import Allocate, Batch, Index
 from ladle._batches import rows_of
+from ladle._columns.cropping import Cropping
 from ladle._columns.fields import Field, field_bytes, mean_shape
 from ladle._columns.fused_ops import FusedOps
 from ladle._order.epoch import INDEX, ROW_KEYS, SEED
 from ladle._transforms.draws import Counts, Draws, transforming
-from ladle._transforms.fusion import BuiltIn, Step, fuse, run_steps
+from ladle._transforms.fusion import BuiltIn, Step, dataset_fields, fuse, run_steps
 from ladle._transforms.sequences import SequenceEdit, run_edits
 
 Transform = Callable[[Batch], Mapping[str, Any]]
@@ -34,25 +36,40 @@ class Pipeline:
     def __init__(self, transform: Any, fields: dict[str, Field]) -> None:
         (self._stages, self._taken), self._fields = _stages(transform), fields
         self.is_empty = not self._stages
-        self.is_ragged = any(field._is_ragged for field in fields.values())
+        # If a batch's size is known only once it is read, or may be far greater before its ops.
+        self.reads_by_batch = any(field._is_ragged for field in fields.values())
+        self.reads_parts_of_rows = False
         self._fused: Sequence[Step] = ()
         self._fixed: dict[str, FusedOps] = {}  # the fused ops, if they are not random
         if self._stages and isinstance(leading := self._stages[0], _Steps):
             field_ops, unfused = fuse(leading, fields, np.empty(0, np.int64))
             self._fused = [step for step in leading if not any(step is other for other in unfused)]
             self._stages[:1] = [_Steps(unfused)] if unfused else []
-            if all(ops.geometry is None for ops in field_ops.values()):
+            firsts = [ops.first for ops in field_ops.values() if ops.first]
+            self.reads_by_batch |= bool(firsts)
+            self.reads_parts_of_rows = any(isinstance(first, Cropping) for first in firsts)
+            if not firsts and all(ops.geometry is None for ops in field_ops.values()):
                 self._fixed = field_ops
             fields = fields | {name: ops.result for name, ops in field_ops.items()}
         self.is_all_fused = not self._stages
         self.is_plain = self.is_all_fused and not self._taken  # so `finish` would change nothing
         self.row_bytes = sum(map(field_bytes, fields.values()))
-        self._try_on_no_rows(fields)
+        with self._naming_fields():
+            self._try_on_no_rows(fields)
+
+    @contextlib.contextmanager
+    def _naming_fields(self) -> Iterator[None]:
+        token = dataset_fields.set(self._fields)
+        try:
+            yield
+        finally:
+            dataset_fields.reset(token)
 
     def _try_on_no_rows(self, fields: dict[str, Field]) -> None:
         """Runs the built-in stages on an empty batch, so that mistakes raise at construction."""
         batch = {n: np.empty((0, *mean_shape(one)), one.dtype) for n, one in fields.items()}
-        batch[SEED], is_known = np.empty(0, np.int64), not self.is_ragged
+        batch[SEED] = np.empty(0, np.int64)
+        is_known = not any(field._is_ragged for field in fields.values())
         for stage in self._stages:
             is_known &= isinstance(stage, _Steps)
             if not (is_known or isinstance(stage, _Edits)):
@@ -66,7 +83,7 @@ class Pipeline:
         """The batch to deliver, and the number of uses of each kind of random transform."""
         counts = self._taken
         if self._stages:
-            with transforming(draws := Draws(counts)):
+            with transforming(draws := Draws(counts)), self._naming_fields():
                 for stage in self._stages:
                     batch = _run(stage, batch, allocate)
             batch, counts = {name: _tidy(values) for name, values in batch.items()}, draws.counts()

@@ -274,15 +274,15 @@ typedef struct {
 
 static int parse_ops(PyObject *tuple, int64_t rows, column_parts *parts, ladle_column *column) {
     Py_buffer *held = parts->buffers;
-    long long n[8];
+    long long n[9];
     int in_type, out_type;
-    if (!PyArg_ParseTuple(tuple, "LLLLLLLLiiy*y*y*", n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6,
-                          n + 7, &in_type, &out_type, held + GEOMETRY, held + MEAN, held + STD))
+    if (!PyArg_ParseTuple(tuple, "LLLLLLLLiiy*y*y*L", n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6,
+                          n + 7, &in_type, &out_type, held + GEOMETRY, held + MEAN, held + STD, n + 8))
         return 0;
     parts->ops = (ladle_ops){
         n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], in_type, out_type,
         held[GEOMETRY].len || !rows ? held[GEOMETRY].buf : NULL,
-        held[MEAN].buf, held[STD].buf, held[MEAN].len / 8,
+        held[MEAN].buf, held[STD].buf, held[MEAN].len / 8, n[8],
     };
     column->ops = &parts->ops;
     return require((!held[GEOMETRY].len || words(held + GEOMETRY) == 3 * rows) &&

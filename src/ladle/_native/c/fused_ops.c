@@ -30,22 +30,23 @@ static int product(const int64_t factors[5], int64_t *result) {
 }
 
 int ladle_ops_are_valid(const ladle_ops *r, int64_t row_bytes, int64_t *out_bytes) {
+    const int64_t out_depth = r->out_planes ? r->out_planes : r->depth;
     int64_t in_bytes;
     if (!product((int64_t[]){r->planes, r->height, r->width, r->depth, r->in_size}, &in_bytes) ||
-        !product((int64_t[]){r->planes, r->out_height, r->out_width, r->depth, r->out_size},
-                 out_bytes) || in_bytes != row_bytes || r->depth > FAR)
+        !product((int64_t[]){r->planes, r->out_height, r->out_width, out_depth, r->out_size},
+                 out_bytes) || in_bytes != row_bytes || r->depth > FAR || out_depth > r->depth)
         return 0;
     if (!r->geometry && (r->out_height != r->height || r->out_width != r->width)) return 0;
-    if (!converts(r)) return r->in_size == r->out_size;
+    if (!converts(r)) return r->in_size == r->out_size && (!r->out_planes || r->in_size <= WIDEST);
     if (r->in_type < 0 || r->in_type >= TYPES || r->out_type < I32 || r->out_type >= TYPES ||
         (r->in_type >= F32 && r->out_type < F32) || r->in_size != SIZES[r->in_type] ||
         r->out_size != SIZES[r->out_type])
         return 0;
-    return !r->channels || (r->out_type == F32 && (r->depth == 1 || r->depth == r->channels));
+    return !r->channels || (r->out_type == F32 && (r->depth == 1 || out_depth == r->channels));
 }
 
 /* What follows it are five tiles: for arranged values, for converted ones, and then for each value's
- * mean and std, or for the parts of its byte_scaling. */
+ * mean and std, or for the parts of its byte_scaling. With out_planes, the third is for one channel. */
 typedef struct {
     _Alignas(LINE) byte_scaling channel[FEW_CHANNELS];
     int scales_bytes;
@@ -71,7 +72,7 @@ void *ladle_ops_scratch(const ladle_ops *r) {
     head->scales_bytes = r->in_type == U8 && r->channels && r->channels <= FEW_CHANNELS;
     for (int64_t c = 0; head->scales_bytes && c < r->channels; c++)
         head->scales_bytes = find_byte_scaling(r->mean[c], std_or_inverse(r, c), head->channel + c);
-    for (int64_t i = 0; r->channels && r->depth > 1 && i < values; i++) {
+    for (int64_t i = 0; r->channels && r->depth > 1 && !r->out_planes && i < values; i++) {
         const int64_t c = i % r->depth;
         if (head->scales_bytes) {
             float *parts = (float *)tile(r, scratch, 2) + i;
@@ -103,6 +104,20 @@ INLINE void reverse(char *to, const char *from, int64_t count, int64_t size) {
     case 12: reverse_as(to, from, count, 12); break;
     default: reverse_as(to, from, count, size);
     }
+}
+
+INLINE void pick_as(char *restrict to, const char *restrict from, int64_t count, int64_t size, int64_t depth) {
+    for (int64_t i = 0; i < count; i++) memcpy(to + i * size, from + i * depth * size, (size_t)size);
+}
+
+/* Takes one channel of `count` pixels. `from` is its value in the first. */
+INLINE void pick(char *to, const char *from, int64_t count, int64_t size, int64_t depth) {
+    if (size == 1 && depth == 3) pick_as(to, from, count, 1, 3); /* constant sizes vectorise */
+    else if (size == 1 && depth == 4) pick_as(to, from, count, 1, 4);
+    else if (size == 1) pick_as(to, from, count, 1, depth);
+    else if (size == 2) pick_as(to, from, count, 2, depth);
+    else if (size == 4) pick_as(to, from, count, 4, depth);
+    else pick_as(to, from, count, size, depth);
 }
 
 /* Writes `count` pixels of an output plane, from pixel `first` on. */
@@ -177,31 +192,46 @@ INLINE void convert(const ladle_ops *r, int64_t plane, const char *restrict from
     }
 }
 
+/* Converts and stores `count` pixels. `staging` is a free tile. */
+INLINE void store(const ladle_ops *r, int64_t plane, const char *values, int64_t count, char *to,
+                  char *staging, void *scratch, int streaming) {
+    const int64_t bytes = count * r->depth * r->out_size;
+    const int streams = streaming && bytes >= 4 * LINE && converts(r);
+    const int scales = ((scratch_head *)scratch)->scales_bytes;
+    const int directly = streams && scales && ((uintptr_t)to | (uintptr_t)bytes) % 32 == 0;
+    char *converted = streams && !directly ? staging : to;
+    if (scales) scale_bytes(r, plane, values, count * r->depth, converted, scratch, directly);
+    else if (converts(r)) convert(r, plane, values, count * r->depth, converted, scratch);
+    else memcpy(to, values, (size_t)bytes);
+    if (converted != to) streaming_copy(to, converted, bytes);
+}
+
 INLINE void apply_ops_to_row(const ladle_ops *r, int64_t row, const char *from, char *to, void *scratch,
                      int streaming) {
     const int64_t pixels = r->out_height * r->out_width, step = tile_pixels(r);
-    const int64_t in_pixel = r->depth * r->in_size, out_pixel = r->depth * r->out_size;
-    for (int64_t plane = 0; plane < r->planes; plane++, from += r->height * r->width * in_pixel) {
-        if (r->geometry && !converts(r)) {
+    const int64_t parts = r->out_planes ? r->out_planes : 1;
+    ladle_ops part = *r;
+    if (r->out_planes) part.depth = 1;
+    const int64_t in_pixel = r->depth * r->in_size, out_pixel = part.depth * r->out_size;
+    char *const arranged = tile(r, scratch, 0), *const staging = tile(r, scratch, 1);
+    char *const channel = tile(r, scratch, 2);
+    for (int64_t plane = 0; plane < r->planes; plane++) {
+        if (r->geometry && !converts(r) && !r->out_planes) {
             crop_and_flip(r, r->geometry + 3 * row, from, 0, pixels, to);
-            to += pixels * out_pixel;
-            continue;
+        } else {
+            for (int64_t first = 0; first < pixels; first += step) {
+                const int64_t count = minimum(step, pixels - first);
+                const char *values = r->geometry ? arranged : from + first * in_pixel;
+                if (r->geometry) crop_and_flip(r, r->geometry + 3 * row, from, first, count, arranged);
+                for (int64_t c = 0; c < parts; c++) {
+                    if (r->out_planes) pick(channel, values + c * r->in_size, count, r->in_size, r->depth);
+                    store(&part, plane * parts + c, r->out_planes ? channel : values, count,
+                          to + (c * pixels + first) * out_pixel, staging, scratch, streaming);
+                }
+            }
         }
-        for (int64_t first = 0; first < pixels; first += step) {
-            const int64_t count = minimum(step, pixels - first), bytes = count * out_pixel;
-            const char *values = r->geometry ? tile(r, scratch, 0) : from + first * in_pixel;
-            if (r->geometry)
-                crop_and_flip(r, r->geometry + 3 * row, from, first, count, tile(r, scratch, 0));
-            const int streams = streaming && bytes >= 4 * LINE && converts(r);
-            const int scales = ((scratch_head *)scratch)->scales_bytes;
-            const int directly = streams && scales && ((uintptr_t)to | (uintptr_t)bytes) % 32 == 0;
-            char *converted = streams && !directly ? tile(r, scratch, 1) : to;
-            if (scales) scale_bytes(r, plane, values, count * r->depth, converted, scratch, directly);
-            else if (converts(r)) convert(r, plane, values, count * r->depth, converted, scratch);
-            else memcpy(to, values, (size_t)bytes);
-            if (converted != to) streaming_copy(to, converted, bytes);
-            to += bytes;
-        }
+        from += r->height * r->width * in_pixel;
+        to += parts * pixels * out_pixel;
     }
 }
 

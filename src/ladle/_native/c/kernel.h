@@ -171,6 +171,7 @@ typedef struct {
     const int64_t *geometry; /* top, left and step for each row, or NULL */
     const double *mean, *std;
     int64_t channels; /* the length of mean and std; 0 if there are none */
+    int64_t out_planes; /* if not 0, this many of each pixel's values go to planes of their own */
 } ladle_ops;
 
 int ladle_ops_are_valid(const ladle_ops *, int64_t row_bytes, int64_t *out_bytes);

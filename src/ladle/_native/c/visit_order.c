@@ -13,6 +13,9 @@ enum {
 /* One pass of a counting sort, on the leading bits. */
 uint32_t *ladle_visit_order(const int64_t *index, int64_t count, int64_t row_bytes) {
     if (count < MIN_ROWS || count > UINT32_MAX) return NULL;
+    int64_t ascending = 1;
+    while (ascending < count && index[ascending - 1] <= index[ascending]) ascending++;
+    if (ascending == count) return NULL;
     uint64_t lowest = UINT64_MAX, highest = 0;
     for (int64_t i = 0; i < count; i++) {
         const uint64_t row = (uint64_t)index[i];

@@ -1,0 +1,197 @@
+"""What the commands do for image files, and for fields of encoded images."""
+
+import collections
+import contextlib
+import io
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle import _opening
+from ladle._arrays import Index
+from ladle._cli.data_arguments import DataArguments
+from ladle._columns.column import read_now
+from ladle._columns.fields import by_label
+from ladle._columns.resampling import Plan, Scale
+from ladle._dataset.dataset import Dataset
+from ladle._errors import DataError
+from ladle._formats import foreign
+from ladle._images.folders import open_images
+from ladle._opening.specs import FileSystems, path_or_url
+from ladle._platform import default_workers
+from ladle._progress import progress
+from ladle._rowmaps import aranges
+from ladle._threads import parallel_map
+
+_SAMPLED, _DECODED_AT_ONCE = 32, 256
+_USUAL_SUFFIXES = (".jpg", ".jpeg", ".png")
+
+
+class Images(NamedTuple):
+    """One field of images. It is opened as thumbnails, since that decodes none of them."""
+
+    thumbnails: Dataset
+    field: str
+    mode: Any
+    paths: str | list[str] | None = None  # as given, if they are files
+
+    @property
+    def column(self) -> Any:
+        return self.thumbnails._columns.by_name[self.field]
+
+
+def find_images(target: DataArguments) -> dict[str, Images]:
+    """The fields that are image files. It is empty if the arguments name other data."""
+    if target.open_options.dtype is not None or target.open_options.offset is not None:
+        return {}
+    source, found = target.source, {}
+    for name, paths in (
+        {k: [v] for k, v in source.items()} if isinstance(source, dict) else {"image": source}
+    ).items():
+        if all(_has_images(path, target.mode is not None) for path in paths):
+            mode = "mask" if name in ("mask", "masks") else target.mode or "RGB"
+            given = paths if paths[1:] or mode == "mask" else paths[0]  # a list has no classes
+            found[name] = Images(open_images(given, 8), "image", mode, given)
+    return found
+
+
+def _has_images(path: str, are_expected: bool) -> bool:
+    """Unless they are expected, only if there is no other data that ladle can read."""
+    try:
+        listed = FileSystems().list_files(path_or_url(path), False).paths
+    except DataError:
+        listed = []
+    except OSError:
+        return False
+    try:
+        from ladle._formats.images import readable_suffixes
+        from ladle._images.finding import has_images
+    except ModuleNotFoundError:
+        if any(one.lower().endswith(_USUAL_SUFFIXES) for one in listed):
+            raise
+        return False
+    known = foreign.SUFFIXES + readable_suffixes()
+    return (are_expected or all(one.lower().endswith(known) for one in listed)) and has_images(path)
+
+
+def encoded_fields(dataset: Dataset, mode: Any) -> dict[str, Images]:
+    """The fields of bytes whose first row is an image."""
+    found = {}
+    for name in (
+        name for name, one in dataset.fields.items() if one.dtype.hasobject and not one.shape
+    ):
+        if isinstance(first := dataset._read(np.zeros(1, np.int64), [name])[name][0], bytes):
+            with contextlib.suppress(ModuleNotFoundError):
+                from ladle._formats.images import header
+
+                if header(io.BytesIO(first)):
+                    found[name] = Images(dataset.decode_images(name, 8), name, mode or "RGB")
+    return found
+
+
+def open_decoded(target: DataArguments, size: int | None) -> tuple[Dataset, list[str]]:
+    """Any data, with its images decoded. Also returns the names of those fields."""
+    files = find_images(target)
+    opened = {
+        name: open_images(one.paths, size, mode=one.mode)
+        for name, one in files.items()
+        if one.paths
+    }
+    if opened:
+        return (joined(target, opened) if isinstance(target.source, dict) else opened["image"]), [
+            *opened
+        ]
+    dataset = target.open()
+    for name, one in (fields := encoded_fields(dataset, target.mode)).items():
+        dataset = dataset.decode_images(name, size, one.mode)
+    return dataset, [*fields]
+
+
+def joined(target: DataArguments, opened: Mapping[str, Dataset]) -> Dataset:
+    images = {name: _opening.open({"image": one}) for name, one in opened.items()}  # no labels
+    others = target.source if isinstance(target.source, dict) else {}
+    return target._replace(source=others | images).open()
+
+
+class Survey(NamedTuple):
+    kinds: collections.Counter[tuple[str, tuple[int, ...]]]  # by dtype and shape
+    faults: list[str]
+
+
+def survey(images: Images, rows: Index, advance: Any = None) -> Survey:
+    """Decodes these rows. A JPEG is decoded at its smallest scale, which still reads all of it."""
+    column, found = images.column, Survey(collections.Counter(), [])
+
+    def examine(row: int) -> Any:
+        try:
+            value = read_now(column.encoded, np.array([row]))[0]
+            values, size, *_ = column.decode(
+                value, row, images.mode, lambda size: Plan([Scale(1, 1)], False, (1, 1))
+            )
+        except DataError as error:
+            return str(error)
+        bands = {"mask": (), "RGB": (3,)}.get(images.mode, values.shape[2:])
+        return values.dtype.name, (*bands, *size)
+
+    for part in aranges(len(rows), _DECODED_AT_ONCE):
+        for one in parallel_map(examine, rows[part].tolist(), default_workers()):
+            found.faults.append(one) if isinstance(one, str) else found.kinds.update([one])
+        if advance:
+            advance(len(part))
+    return found
+
+
+def survey_all(images: Images) -> Survey:
+    with progress("ladle: decoding", len(images.thumbnails), " images") as advance:
+        return survey(images, np.arange(len(images.thumbnails)), advance)
+
+
+def describe_images(target: DataArguments, files: dict[str, Images]) -> dict[str, Any]:
+    """As `inspect` reports it. A side is None if it differs within a sample of the images."""
+    thumbnails = {name: one.thumbnails for name, one in files.items()}
+    dataset = joined(target, thumbnails) if isinstance(target.source, dict) else thumbnails["image"]
+    fields: dict[str, dict[str, Any]] = {
+        name: {
+            "dtype": str(one.dtype),
+            "shape": one.shape,
+            "bytes": len(dataset) * dataset._row_bytes([name]),
+        }
+        for name, one in dataset.fields.items()
+    }
+    for name, one in files.items():
+        rows = np.unique(np.linspace(0, len(one.thumbnails) - 1, _SAMPLED).astype(np.int64))
+        kinds = survey(one, rows).kinds
+        sides = zip(*(shape for _, shape in kinds), strict=False)
+        fields[name] = {
+            "dtype": "/".join(sorted({dtype for dtype, _ in kinds})),
+            "shape": tuple(each[0] if len(set(each)) == 1 else None for each in sides),
+            "bytes": sum(_file_sizes(one)),
+            "images": len(one.thumbnails),
+        }
+    paths = [path for one in files.values() for path in one.column.boundaries()[0].paths]
+    report = {
+        "rows": len(dataset),
+        "bytes": sum(field["bytes"] for field in fields.values()),
+        "cache_bytes": 0,
+        "fields": {
+            name: one | {"in_place": True, "unpacked_because": []} for name, one in fields.items()
+        },
+        "files": [{"path": path, "rows": 1, "in_place": True} for path in paths],
+    }
+    if dataset.classes:
+        counts = collections.Counter(dataset["label"].tolist())
+        report["classes"] = {
+            name: counts[label] for label, name in by_label(dataset.classes).items()
+        }
+    return report
+
+
+def _file_sizes(images: Images) -> Iterator[int]:
+    if (sizes := getattr(images.column.encoded, "sizes", None)) is not None:
+        yield int(sizes.sum())
+        return
+    for path in images.column.boundaries()[0].paths:
+        with contextlib.suppress(OSError):  # `check` reports it
+            yield os.path.getsize(path)

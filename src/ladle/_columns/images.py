@@ -1,0 +1,167 @@
+"""The column for encoded images, which are files or the bytes of another column."""
+
+import errno
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ladle._arrays import Array
+from ladle._columns.column import Boundaries, ByteRanges, Chunking, Column, ReadContext, read_now
+from ladle._columns.fields import Field
+from ladle._columns.fused_ops import FusedOps, run_kernel_ops
+from ladle._columns.resampling import SIZE_ADVICE, Plan, Resampling, Scale, Size
+from ladle._errors import DataError
+from ladle._formats import images
+from ladle._rowmaps import Runs
+
+_BANDS = {"RGB": 3, "L": 1}
+
+
+class ImageColumn(Column):
+    """A value of `encoded` is an image's bytes or, with `are_files`, its local path.
+
+    Without a size, the field has that of the row `first_row`.
+    """
+
+    def __init__(
+        self,
+        encoded: Column,
+        name_of: Callable[[int], str],
+        size: Size | None,
+        mode: images.Mode,
+        first_row: int = 0,
+        are_files: bool = False,
+    ) -> None:
+        self.encoded, self.name_of, self._size, self._mode = encoded, name_of, size, mode
+        self._first_row, self._are_files, self._warned = first_row, are_files, set[str]()
+        self.length, self.traits = encoded.length, encoded.traits._replace(is_slow=True)
+        if size and mode in _BANDS:
+            self.field = Field(np.dtype(np.uint8), (_BANDS[mode], *size))
+            return
+        first = self._planes(next(self._pixels(ReadContext(np.array([first_row])), None)))
+        dtype = first.dtype.newbyteorder("=")
+        self.field = Field(dtype, first.shape, _is_mask=mode == "mask", _is_unsized=size is None)
+
+    def read(self, context: ReadContext) -> Array:
+        if context.is_single_row and self.field._is_unsized:
+            return self._planes(next(self._pixels(context, None)))[None].copy()
+        return self._read(context, FusedOps.empty(self.field), None)
+
+    def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
+        if ops.first is None or (isinstance(ops.first, Resampling) and not ops.first.channels_last):
+            return self._read(context, ops._replace(first=None), ops.first)
+        return None
+
+    def byte_ranges(self, rows: Runs) -> ByteRanges:
+        return self.encoded.byte_ranges(rows)
+
+    def chunking(self) -> Chunking | None:
+        return self.encoded.chunking()
+
+    def boundaries(self) -> list[Boundaries]:
+        return self.encoded.boundaries()
+
+    def _read(self, context: ReadContext, ops: FusedOps, resampling: Resampling | None) -> Array:
+        field, rows = ops.stored, context.index.tolist()
+        each = map(functools.partial(self._checked, field), rows, self._pixels(context, resampling))
+        if self._mode != "RGB" or not ops.is_native or ops.channels_last:
+            out = context.empty(field)
+            for slot, pixels in enumerate(each):
+                out[slot] = self._planes(pixels)
+            return ops.apply(out, context.allocate)
+        # The kernel finishes each image while it is still in the CPU cache.
+        out, stored = context.empty(ops.result), Field(field.dtype, (*field.shape[1:], 4))
+        for_all = ops._replace(stored=stored, channels_last=True, is_transposed=True).for_kernel()
+        for slot, pixels in enumerate(each):
+            own = for_all._replace(geometry=for_all.geometry[slot : slot + 1])
+            run_kernel_ops(np.ascontiguousarray(pixels).reshape(-1), pixels.size, own, out[slot])
+        return out
+
+    def _pixels(self, context: ReadContext, resampling: Resampling | None) -> Iterator[Array]:
+        """Each image, as (height, width, bands)."""
+        values = read_now(self.encoded, context.index, context.readers, context.seeds)
+        for slot, (value, row) in enumerate(zip(values, context.index.tolist(), strict=True)):
+            plan_for = functools.cache(functools.partial(self._plan, resampling, slot, row))
+            pixels = self.decode(value, row, self._mode, plan_for)
+            yield plan_for(pixels.size).run(*pixels)
+
+    def _plan(self, resampling: Resampling | None, slot: int, row: int, size: Size) -> Plan:
+        sized, size = (
+            [Scale(*self._size, self._mode == "mask")] if self._size else [],
+            self._size or size,
+        )
+        try:
+            plan = resampling.plan(slot, size) if resampling else Plan([], False, size)
+        except ValueError as error:
+            raise DataError(f"{self.name_of(row)} {error}") from None
+        return plan._replace(moves=[*sized, *plan.moves])
+
+    def decode(
+        self, value: Any, row: int, mode: images.Mode, plan_for: Callable[[Size], Plan]
+    ) -> images.Pixels:
+        data, warn = self._bytes(value, row), functools.partial(self._warn, row)
+        try:
+            return images.decode(data, images.Request(mode, lambda s: plan_for(s).needs(s), warn))
+        except (DataError, ImportError, ImageWarning):
+            raise
+        except Exception as error:
+            raise DataError(f"{self.name_of(row)} {images.explain(error, data)}") from None
+
+    def _planes(self, pixels: Array) -> Array:
+        planes = pixels[..., : _BANDS.get(self._mode)].transpose(2, 0, 1)
+        return planes[0] if self._mode == "mask" else planes
+
+    def _bytes(self, value: Any, row: int) -> bytes:
+        if isinstance(value, str) and self._are_files:
+            return _read_file(value)
+        if isinstance(value, bytes | np.ndarray | np.void):
+            return bytes(value) if isinstance(value, bytes) else value.tobytes()
+        raise DataError(
+            f"{self.name_of(row)} holds {'a null' if value is None else type(value).__name__}, "
+            "not an image's bytes. Leave such rows out with ds.filter, or for paths use "
+            "ladle.open_images."
+        )
+
+    def _warn(self, row: int, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            warnings.warn(f"{self.name_of(row)} {text}", ImageWarning, stacklevel=2)
+
+    def _checked(self, field: Field, row: int, pixels: Array) -> Array:
+        image = self._planes(pixels)
+        fits = np.can_cast(image.dtype, field.dtype, "safe" if self._mode == "mask" else "equiv")
+        if image.shape == field.shape and fits:
+            return pixels
+        name, first = self.name_of(row), self.name_of(self._first_row)
+        if image.shape[-2:] == field.shape[-2:]:
+            raise DataError(
+                f"{name} is {Field(image.dtype, image.shape)}, but {first} is {field}. Save them "
+                "all with the same bands and depth."
+            )
+        raise DataError(
+            f"{name} has height and width {image.shape[-2:]}, but {first} has {field.shape[-2:]}. "
+            + SIZE_ADVICE
+        )
+
+
+class ImageWarning(UserWarning):
+    """Its own class, so that it is not taken for damage when warnings are errors."""
+
+
+def _read_file(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as stream:
+            return stream.read()
+    except FileNotFoundError:
+        raise DataError(
+            f"{path} has vanished, or is a broken link. Put it back, or open the folder again."
+        ) from None
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
+        raise DataError(
+            f"{path} could not be read: {error.strerror}. Check its permissions, and its disk."
+        ) from None

@@ -1,0 +1,45 @@
+"""Resizes one image of (height, width, bands)."""
+
+import threading
+
+import numpy as np
+
+from ladle._arrays import Array
+from ladle._errors import needs_extra
+
+with needs_extra("images", "Resizing images"):
+    import cykooz_resizer as library
+
+Box = tuple[float, float, float, float]  # top, left, height, width
+
+_TYPES = {np.dtype(np.uint8): "U8", np.dtype(np.uint16): "U16", np.dtype(np.float32): "F32"}
+_BILINEAR = library.ResizeAlg.convolution(library.FilterType.bilinear)
+_thread = threading.local()
+
+
+def nearest(values: Array, size: tuple[int, int]) -> Array:
+    """Takes the pixel under each centre, as Pillow does, so that it lines up with `bilinear`."""
+    for axis, side in enumerate(size):
+        values = values.take((2 * np.arange(side) + 1) * values.shape[axis] // (2 * side), axis)
+    return values
+
+
+def bilinear(values: Array, size: tuple[int, int], box: Box | None = None) -> Array:
+    """Matches Pillow's antialiased resize to within 1/255, and is several times faster."""
+    (height, width, bands), dtype = values.shape, values.dtype
+    if (height, width) == size and box is None:
+        return values
+    if dtype not in _TYPES:
+        resized = bilinear(values.astype(np.float32), size, box)
+        return (resized.round() if dtype.kind in "biu" else resized).astype(dtype)
+    if bands > 4:
+        parts = (bilinear(values[..., at : at + 4], size, box) for at in range(0, bands, 4))
+        return np.concatenate(list(parts), axis=2)
+    kind = library.PixelType[_TYPES[dtype] + f"x{bands}" * (bands > 1)]
+    source = library.ImageData(width, height, kind, values.tobytes())
+    target = library.ImageData(size[1], size[0], kind)
+    crop = box and library.CropBox(box[1], box[0], box[3], box[2])
+    if not hasattr(_thread, "resizer"):
+        _thread.resizer = library.Resizer()  # it keeps its working memory
+    _thread.resizer.resize(source, target, library.ResizeOptions(_BILINEAR, False, crop))
+    return np.frombuffer(target.get_buffer(), dtype).reshape(*size, bands)

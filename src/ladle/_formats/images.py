@@ -1,0 +1,243 @@
+"""Decodes an image's bytes to an array of (height, width, bands), with its EXIF rotation."""
+
+import contextlib
+import io
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ladle._arrays import Array
+from ladle._errors import needs_extra
+
+with needs_extra("images", "Decoding images"):
+    import simplejpeg
+    from PIL import Image, UnidentifiedImageError
+
+Mode = Literal["RGB", "L", "mask", "unchanged"]
+Size = tuple[int, int]  # height, width
+
+MAX_PIXELS = 178_956_970  # Pillow's default limit, enforced here since a program may disable it
+# Pillow runs Ghostscript for the first, and only pretends to read the others.
+_NOT_IMAGES = ("EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
+_ORIENTATION, _EXTRA_SAMPLES, _BITS = 0x0112, 338, 258  # EXIF and TIFF tags
+# By EXIF orientation: the directions down and across, after any swap of the two axes.
+_STEPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
+_BASELINE, _SCAN, _METADATA = 0xC0, 0xDA, 0xE1  # JPEG markers; the last is for EXIF and XMP
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_UNCHANGED = 'Pass mode="unchanged" to get every band at its own depth.'
+
+
+class Unservable(Exception):
+    """The image is fine, but not for this mode. The message has the cause and the fix."""
+
+
+class Request(NamedTuple):
+    mode: Mode
+    # Given the image's size: the largest factor by which a JPEG may be decoded smaller, and the
+    # number of its lines that are used.
+    needs: Callable[[Size], tuple[int, int]]
+    warn: Callable[[str], object]
+
+
+class Pixels(NamedTuple):
+    values: Array  # in RGB mode there may be a fourth band, which means nothing
+    size: Size  # of the image itself
+    factor: int = 1  # by which `values` is smaller
+    # Where the image begins in `values`, whose size was rounded up before any rotation.
+    corner: tuple[float, float] = (0, 0)
+
+
+def readable_formats() -> list[str]:
+    Image.init()
+    return [name for name in Image.ID if name not in _NOT_IMAGES]
+
+
+def readable_suffixes() -> tuple[str, ...]:
+    formats = {*readable_formats(), "MPO"}
+    known = (suffix for suffix, name in Image.registered_extensions().items() if name in formats)
+    return (*known, ".avif")
+
+
+def header(source: Any) -> tuple[str, Size] | None:
+    """The format and size, from a path or a stream. None if it is no image that Pillow knows."""
+    with contextlib.suppress(Exception), Image.open(source, formats=readable_formats()) as image:
+        return image.format or "", (image.height, image.width)
+    return None
+
+
+def decode(data: bytes, request: Request) -> Pixels:
+    """What it raises for a damaged file is not specified. `explain` words it."""
+    if data.startswith(b"\xff\xd8") and request.mode == "RGB" and (found := _jpeg(data, request)):
+        return found
+    if request.mode == "unchanged" and data.startswith(_TIFF):
+        return _tiff(data)
+    with Image.open(io.BytesIO(data), formats=readable_formats()) as image:
+        _check_size(image.height, image.width)
+        size, factor = (image.height, image.width), 1
+        if image.format in ("JPEG", "MPO") and request.mode in ("RGB", "L"):
+            size = size[::-1] if _orientation(image) > 4 else size
+            factor, _ = request.needs(size)
+            drafted = image.draft(None, (image.width // factor, image.height // factor))
+            factor = round(max(size) / max(drafted[1][2:])) if drafted else 1
+        image.load()
+        values = _oriented(_bands(image, data, request), orientation := _orientation(image))
+    if factor == 1:
+        return Pixels(values, (values.shape[0], values.shape[1]))
+    steps = zip(_STEPS.get(orientation, (1, 1)), values.shape, size, strict=False)
+    top, left = ((reduced - side / factor) * (step < 0) for step, reduced, side in steps)
+    return Pixels(values, size, factor, (top, left))
+
+
+def explain(error: Exception, data: bytes) -> str:
+    if isinstance(error, Unservable):
+        return f"cannot be read as an image in this mode: {error}"
+    if isinstance(error, Image.DecompressionBombError):
+        return f"is too large: it declares over {MAX_PIXELS:,} pixels. Shrink it, or remove it."
+    if isinstance(error, UnidentifiedImageError) and data.startswith(_TIFF):
+        return f"is a TIFF that is damaged, or has bands that are no colours. {_UNCHANGED}"
+    cause = "it is in no known format" if isinstance(error, UnidentifiedImageError) else error
+    return f"cannot be read as an image: {cause!s:.200}. Copy or convert it again, or remove it."
+
+
+def _check_size(*sides: int) -> None:
+    if np.prod(sides, dtype=float) > MAX_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def _jpeg(data: bytes, request: Request) -> Pixels | None:
+    """Faster than Pillow, to which it leaves rotation, CMYK and any flaw."""
+    try:
+        height, width, space, _ = simplejpeg.decode_jpeg_header(data)
+        segments = _jpeg_segments(data)
+        is_rotated = _METADATA in segments and _is_rotated(data)
+        if space in ("CMYK", "YCCK") or height * width > MAX_PIXELS or is_rotated:
+            return None
+        factor, used = request.needs((height, width))
+        lines, top = _top_lines(data, segments, height, used)
+        reduced = -(-lines // factor), -(-width // factor)
+        values = simplejpeg.decode_jpeg(
+            top, "RGBX", min_height=reduced[0], min_width=reduced[1], strict=lines == height
+        )
+    except (ValueError, KeyError):
+        return None
+    return Pixels(values, (height, width), factor) if values.shape[:2] == reduced else None
+
+
+def _jpeg_segments(data: bytes) -> dict[int, int]:
+    """Where the segment with each marker begins, up to that of the first scan."""
+    at, found = 2, dict[int, int]()
+    while _SCAN not in found:
+        start, marker, high, low = data[at : at + 4]
+        if start != 0xFF or marker == 0xFF:
+            raise ValueError
+        found[marker], at = at, at + 2 + (high << 8 | low)
+    return found
+
+
+def _top_lines(data: bytes, segments: dict[int, int], height: int, used: int) -> tuple[int, bytes]:
+    """A copy that declares a smaller height, since the library cannot decode a region.
+
+    The decoder then warns of the rest. Ignoring that is safe for a complete file with one scan.
+    """
+    lines, frame = (used // 16 + 2) * 16, segments.get(_BASELINE, 0)  # colour is interpolated
+    has_one_scan = frame and data[frame + 9] == data[segments[_SCAN] + 4]  # it has all components
+    if lines >= height or not has_one_scan or not data.endswith(b"\xff\xd9"):
+        return height, data
+    return lines, b"".join(
+        [data[: frame + 5], lines.to_bytes(2, "big"), memoryview(data)[frame + 7 :]]
+    )
+
+
+def _is_rotated(data: bytes) -> bool:
+    with contextlib.suppress(Exception), Image.open(io.BytesIO(data), formats=["JPEG"]) as image:
+        return _orientation(image) > 1
+    return False
+
+
+def _orientation(image: Image.Image) -> int:
+    """Damaged EXIF does not make the pixels any worse."""
+    with contextlib.suppress(Exception):
+        return found if (found := int(image.getexif().get(_ORIENTATION, 1))) in range(9) else 1
+    return 1
+
+
+def _oriented(values: Array, orientation: int) -> Array:
+    values = values.swapaxes(0, 1) if orientation > 4 else values
+    down, across = _STEPS.get(orientation, (1, 1))
+    return values[::down, ::across]
+
+
+def _bands(image: Image.Image, data: bytes, request: Request) -> Array:
+    is_deep_png = image.format == "PNG" and data[24] == 16
+    if request.mode == "unchanged" and is_deep_png:  # Pillow keeps 16 bits only of grey
+        with needs_extra("images", 'mode="unchanged"'):
+            import imagecodecs
+        return np.atleast_3d(imagecodecs.png_decode(data))
+    if request.mode in ("unchanged", "mask"):
+        values = np.atleast_3d(np.asarray(image))
+        values = np.asarray(values != 0, np.uint8) if image.mode == "1" else values
+        return values if request.mode == "unchanged" else _class_numbers(values, image.mode)
+    tags = getattr(image, "tag_v2", {})
+    is_deep = is_deep_png or image.mode[0] == "I" or tags.get(_BITS, (8,))[0] == 16
+    image = _without_transparency(_as_bytes(image), tags, request)
+    if is_deep and np.asarray(image.convert("L")).max() < 64:
+        request.warn(
+            "has 16-bit values that use 14 bits or fewer, so few of its levels are left in 8. "
+            + _UNCHANGED
+        )
+    image = image if image.mode == request.mode else image.convert(request.mode)
+    layout, bands = ("RGBX", 4) if request.mode == "RGB" else ("L", 1)  # Pillow's own
+    return np.frombuffer(image.tobytes("raw", layout), np.uint8).reshape(-1, image.width, bands)
+
+
+def _class_numbers(values: Array, mode: str) -> Array:
+    colours = values[..., : 3 if mode.startswith("RGB") else 1 if mode in ("LA", "PA") else None]
+    if values.dtype.kind == "f" or (colours != colours[..., :1]).any():
+        raise Unservable(
+            "it holds colours or floats, and a mask holds class numbers. Save it as a greyscale or "
+            'palette PNG, or pass mode="unchanged" and map its values to classes in a transform.'
+        )
+    return colours[..., :1]
+
+
+def _as_bytes(image: Image.Image) -> Image.Image:
+    if image.mode[0] not in "IF":  # Pillow's own conversion would clip these at 255
+        return image
+    values = np.asarray(image)
+    if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
+        raise Unservable(
+            f"its values are floats or 32-bit integers, which have no fixed range. {_UNCHANGED}"
+        )
+    return Image.fromarray((values >> 8).astype(np.uint8))
+
+
+def _without_transparency(image: Image.Image, tags: Any, request: Request) -> Image.Image:
+    """Shows it as white."""
+    extra = tuple(tags.get(_EXTRA_SAMPLES, ()))
+    if 0 in extra:
+        request.warn(f"has bands besides its colours, which are left out. {_UNCHANGED}")
+    if not image.has_transparency_data:
+        return image
+    image = image.convert("RGBA")
+    # Writers mark a fourth band, like near-infrared, as alpha. Real alpha is mostly 0 or 255.
+    if tags and sum(image.getchannel("A").histogram()[1:255]) > image.width * image.height / 2:
+        request.warn(
+            "has an extra band that is taken for transparency, and so bleaches the others, but "
+            f"looks like data. {_UNCHANGED}"
+        )
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+
+
+def _tiff(data: bytes) -> Pixels:
+    with needs_extra("images", 'mode="unchanged"'):
+        import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        series, orientation = file.series[0], file.pages.first.tags.valueof(_ORIENTATION, 1)
+        down, across = series.axes.index("Y"), series.axes.index("X")
+        _check_size(series.shape[down], series.shape[across])
+        _check_size(series.size // 8)
+        values = np.moveaxis(series.asarray(maxworkers=1), (down, across), (0, 1))
+    values = _oriented(values.reshape(*values.shape[:2], -1), int(orientation))
+    return Pixels(values, (values.shape[0], values.shape[1]))

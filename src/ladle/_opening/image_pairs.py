@@ -1,0 +1,79 @@
+"""Pairs the files of image datasets that are joined, such as images and masks, by their names."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle._dataset.dataset import Dataset
+from ladle._errors import DataError
+from ladle._opening.pairing import name_keys
+from ladle._rowmaps import Runs
+
+
+class _Files(NamedTuple):
+    field: str
+    paths: list[str]
+    is_ordered: bool  # by the user: as a list, or through a view
+
+
+def paired(specs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The same, with folders of images in the order of the list of images or the first folder."""
+    having = {k: v for k, v in specs.items() if isinstance(v, Dataset) and _image_column(v)}
+    if len(set(map(id, having.values()))) < 2:
+        return specs
+    first, *others = sorted(map(_files, having, having.values()), key=lambda f: not f.is_ordered)
+    orders = {one.field: _order(first, one) for one in others}
+    return {**specs, **{k: specs[k].select(v) for k, v in orders.items() if v is not None}}
+
+
+def _image_column(dataset: Dataset) -> Any:
+    return next((one for one in dataset._columns.by_name.values() if one.pairing), None)
+
+
+def _files(field: str, dataset: Dataset) -> _Files:
+    column, rows = _image_column(dataset), dataset._rows
+    paths = column.boundaries()[0].paths
+    is_whole = isinstance(rows, Runs) and len(rows.firsts) == 1 and len(rows) == column.length
+    names = [paths[row] for row in rows(np.arange(len(rows))).tolist()]
+    return _Files(field, names, column.pairing == "in order" or not is_whole)
+
+
+def _stems(paths: list[str]) -> list[str]:
+    root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  (commonpath breaks a URL)
+    return [os.path.splitext(path[root:])[0] for path in paths]
+
+
+def _order(first: _Files, other: _Files) -> list[int] | None:
+    """For each of `first`, its partner's row. None if they pair up as they are."""
+    if not first.paths or not other.paths:
+        return None
+    # Names may differ by a prefix or a suffix that all share, as 1.jpg and 1_mask.png do.
+    candidates: list[tuple[Sequence[Any], Sequence[Any]]] = [
+        (keys_of(first.paths), keys_of(other.paths)) for keys_of in (_stems, name_keys)
+    ]
+    ours, theirs = min(candidates, key=lambda keys: len({*keys[0]} ^ {*keys[1]}))
+    if ours == theirs or (other.is_ordered and {*ours} != {*theirs} and len(ours) == len(theirs)):
+        return None
+    for files, keys, partners, partner in (
+        (first, ours, {*theirs}, other),
+        (other, theirs, {*ours}, first),
+    ):
+        for path in (
+            path for path, key in zip(files.paths, keys, strict=True) if key not in partners
+        ):
+            raise DataError(
+                f"{path} (field {files.field!r}) has no partner of that name in field "
+                f"{partner.field!r}. Add the missing file, or remove this one. To pair files by "
+                "position instead, give open_images two lists."
+            )
+    row_of = {key: row for row, key in enumerate(theirs)}
+    if other.is_ordered or len(row_of) < len(theirs):
+        at = next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), -1)
+        raise DataError(
+            f"{first.paths[at]} (field {first.field!r}) would be paired with {other.paths[at]} "
+            f"(field {other.field!r}): the names are in another order, or one comes twice. Sort "
+            "both lists, and keep one file per name."
+        )
+    return [row_of[key] for key in ours]

@@ -1,0 +1,137 @@
+import io
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+import ladle
+from ladle.transforms import CenterCrop, Resize
+
+PHOTO = Image.fromarray(load_sample_image("china.jpg")).resize((160, 120))
+RANDOM = np.random.default_rng(0)
+
+
+def read(path, size=None, **options):
+    return ladle.open_images([path], size, **options)[:]["image"][0]
+
+
+@pytest.mark.parametrize("kind", ["jpg", "png", "webp"])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize(
+    "exif",
+    [
+        b"Exif\0\0rubbish!",
+        b"Exif\0\0II*\0\xff\xff\xff\x7f",
+        b"Exif\0\0MM\0*\0\0\0\x08\0\x09\x01\x12\0\x03",
+        b"Exif\0\0II*\0\x08\0\0\0\x01\0\x12\x01\x02\0\x02\0\0\0x\0\0\0\0\0\0\0",
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+def test_damaged_exif_leaves_the_pixels_as_they_are(tmp_path, kind, mode, exif):
+    PHOTO.save(tmp_path / f"clean.{kind}")
+    PHOTO.save(tmp_path / f"damaged.{kind}", exif=exif)
+    for size in (None, 20):
+        clean, damaged = (
+            read(tmp_path / f"{n}.{kind}", size, mode=mode) for n in ("clean", "damaged")
+        )
+        np.testing.assert_array_equal(clean, damaged)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"progressive": True}, {"subsampling": 0}, {"restart_marker_rows": 1}]
+)
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_jpegs_have_pillows_values_whatever_part_is_used(tmp_path, options, mode):
+    PHOTO.convert(mode).save(tmp_path / "a.jpg", **options)
+    with Image.open(tmp_path / "a.jpg") as image:
+        expected, grey = np.asarray(image.convert("RGB")).transpose(2, 0, 1), image.convert("L")
+    np.testing.assert_array_equal(read(tmp_path / "a.jpg"), expected)
+    np.testing.assert_array_equal(read(tmp_path / "a.jpg", mode="L")[0], grey)
+    for height in range(2, 121, 2):
+        loader = ladle.Loader(ladle.open_images(tmp_path), 1, transform=CenterCrop((height, 160)))
+        top = 60 - height // 2
+        np.testing.assert_array_equal(loader[0]["image"][0], expected[:, top : top + height])
+
+
+def test_a_jpeg_that_is_cut_short_is_an_error_whatever_part_is_used(tmp_path):
+    PHOTO.save(stream := io.BytesIO(), "JPEG")
+    ds = ladle.open(np.array([stream.getvalue(), stream.getvalue()[:-200]], object))
+    with pytest.raises(ladle.DataError, match=r"row 1 .*truncated"):
+        ladle.Loader(ds.decode_images("data"), 2, transform=CenterCrop(2))[0]
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+@pytest.mark.parametrize("kind", ["png", "tif"])
+def test_twelve_bits_in_sixteen_get_a_warning_and_are_served_unchanged(tmp_path, bands, kind):
+    values, path = RANDOM.integers(0, 4096, (20, 30, bands), np.uint16), tmp_path / f"a.{kind}"
+    imagecodecs.imwrite(path, values.squeeze()) if kind == "png" else tifffile.imwrite(
+        path, values.squeeze()
+    )
+    with pytest.warns(UserWarning, match=rf'a\.{kind} has 16-bit .*mode="unchanged"'):
+        read(path)
+    np.testing.assert_array_equal(
+        read(path, mode="unchanged"), values.transpose(2, 0, 1), strict=True
+    )
+
+
+@pytest.mark.parametrize("extra", ["unassalpha", "unspecified"])
+def test_a_near_infrared_band_gets_a_warning(tmp_path, extra):
+    values = RANDOM.integers(0, 256, (20, 30, 4), np.uint8)
+    tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb", extrasamples=[extra])
+    with pytest.warns(UserWarning, match=r'a\.tif has .*band.*mode="unchanged"'):
+        read(tmp_path / "a.tif")
+    assert (read(tmp_path / "a.tif", mode="unchanged") == values.transpose(2, 0, 1)).all()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2", ">u2"])
+@pytest.mark.parametrize("layout", ["contig", "separate"])
+def test_many_bands_and_floats_are_served_unchanged(tmp_path, dtype, layout):
+    values = RANDOM.uniform(0, 9000, (13, 20, 30)).astype(dtype)
+    stored = values if layout == "separate" else values.transpose(1, 2, 0)
+    options = {"photometric": "minisblack", "planarconfig": layout, "compression": "lzw"}
+    tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    got = read(tmp_path / "a.tif", mode="unchanged")
+    assert got.dtype == values.dtype.newbyteorder("=")
+    assert (got == values).all()
+    resized = Resize((8, 9))({"x": values[None]})["x"][0]
+    np.testing.assert_array_equal(read(tmp_path / "a.tif", (8, 9), mode="unchanged"), resized)
+    with pytest.raises((ladle.DataError, UserWarning), match=r'a\.tif .*mode="unchanged"'):
+        read(tmp_path / "a.tif")
+
+
+def test_images_of_another_depth_are_not_mixed(tmp_path):
+    for name, dtype in (("1.png", np.uint16), ("2.png", np.uint8)):
+        Image.fromarray(np.ones((4, 4), dtype)).save(tmp_path / name)
+    with pytest.raises(ladle.DataError, match=r"2\.png is uint8 .*1\.png is uint16"):
+        ladle.open_images(tmp_path, mode="unchanged")[:]
+
+
+def palette(numbers):
+    (image := Image.fromarray(numbers)).putpalette(RANDOM.bytes(768))
+    return image
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        palette,
+        Image.fromarray,
+        lambda n: Image.fromarray(n).convert("RGB"),
+        lambda n: Image.fromarray(n.astype(np.uint16)),
+    ],
+)
+def test_a_mask_has_its_stored_numbers_and_is_never_blended(tmp_path, save):
+    numbers = RANDOM.choice(np.uint8([0, 7, 255]), (40, 60))
+    save(numbers).save(tmp_path / "a.png")
+    np.testing.assert_array_equal(read(tmp_path / "a.png", mode="mask"), numbers)
+    expected = Image.fromarray(numbers).resize((32, 16), Image.NEAREST)
+    np.testing.assert_array_equal(read(tmp_path / "a.png", (16, 32), mode="mask"), expected)
+
+
+def test_a_mask_of_colours_is_refused(tmp_path):
+    PHOTO.save(tmp_path / "a.png")
+    with pytest.raises(ladle.DataError, match=r"a\.png .*holds colours"):
+        read(tmp_path / "a.png", mode="mask")
