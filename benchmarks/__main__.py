@@ -24,6 +24,7 @@ PARTS = (
     "images",
     "labels",
     "sequences",
+    "packing",
     "sorted_classes",
     "cold",
     "remote",

@@ -1,5 +1,6 @@
 """The ImageNet training recipe from JPEG files and tar shards, and patches from volumes."""
 
+import ctypes
 import random
 import shutil
 import tarfile
@@ -27,6 +28,7 @@ from ladle.transforms import Normalize, RandomCrop, RandomFlip, RandomResizedCro
 
 SIDE, BATCH, SHARDS, GREY = 224, 32, 8, 16  # every 16th photo is grey, so that it can be checked
 VOLUMES, VOLUME_SIDE, PATCH_SIDE, PATCHES = 64, 160, 32, 16_384
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 PLAN = Plan(rounds=7, turn_seconds=2.5, heat_seconds=1.5)
 
 
@@ -109,9 +111,10 @@ def webdataset_shards(folder: Path, style: str, workers: int) -> Epoch:
     shards = webdataset.WebDataset(sorted(map(str, folder.iterdir())), shardshuffle=SHARDS)
     decoder = "pil" if style == "Pillow" else webdataset.handle_extension("jpg", _decode_bytes)
     samples = shards.shuffle(500).decode(decoder).to_tuple("jpg", "cls")
-    batches = samples.map_tuple(_their_recipe(style), int).batched(BATCH)
+    samples = samples.map_tuple(_their_recipe(style), int)
+    # Faster than its own batching, since a DataLoader collates straight into shared memory.
     loader = torch.utils.data.DataLoader(
-        batches, None, num_workers=workers, persistent_workers=workers > 0
+        samples, BATCH, num_workers=workers, persistent_workers=workers > 0
     )
     return lambda: loader
 
@@ -136,6 +139,10 @@ class Patches(torch.utils.data.Dataset):
 
 
 def memmap_patches(folder: Path, workers: int) -> Epoch:
+    torch.set_num_threads(1)  # more would only slow the stacking
+    # Otherwise glibc returns each batch's memory to the system, and has to fault it in again.
+    for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(option, 2**25)
     return data_loader(Patches(folder), BATCH, workers)
 
 

@@ -13,7 +13,7 @@ from benchmarks import loaders, memcpy, results, rivals
 from benchmarks.conversion import disk_bytes
 from benchmarks.entrants import ENTRANTS, LIMIT, WORKER_COUNTS
 from benchmarks.race import Plan, Result, race, time_alone
-from benchmarks.report import Targets, table
+from benchmarks.report import Targets, figure, table
 from benchmarks.waiting import STEP_SECONDS, Waiting, waiting
 from benchmarks.workloads import WORKLOAD_NAMES, WORKLOADS, Workload
 
@@ -90,8 +90,8 @@ def print_rates(title: str, results: dict[str, Result]) -> None:
     rows = [
         [
             name,
-            f"{result.rate / 1e3:,.1f}",
-            f"{min(result.rates) / 1e3:,.1f} to {max(result.rates) / 1e3:,.1f}",
+            figure(result.rate / 1e3),
+            f"{figure(min(result.rates) / 1e3)} to {figure(max(result.rates) / 1e3)}",
             f"{results['ladle'].rate / result.rate:.2f}x",
             f"{result.first_batch_seconds:.2f}",
             f"{result.peak_private_bytes / 1e6:,.0f}",

@@ -10,17 +10,19 @@ import torch
 from redis_server import redis_server
 
 import ladle
+import ladle.huggingface
+import ladle.lightning
 import ladle.torch
-from ladle._dataset.mixture import Mixture
+from ladle._dataset.sampled import Sampled
 
 FOR_FRAMEWORKS = ("extra_repr", "batch_sampler")
-MODULES = (ladle, ladle.transforms, ladle.torch)
+MODULES = (ladle, ladle.transforms, ladle.torch, ladle.huggingface, ladle.lightning)
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 PUBLIC = {name: one for name, one in PUBLIC.items() if callable(one)} | {"open": ladle.open}
 PUBLIC["torch.Loader"], PUBLIC["Loader"] = ladle.torch.Loader, ladle.Loader
 for owner in (
     ladle.Dataset,
-    Mixture,
+    Sampled,
     ladle.Loader,
     ladle.Vocab,
     *map(PUBLIC.get, ladle.torch.__all__),

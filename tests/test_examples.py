@@ -56,3 +56,11 @@ def test_the_classification_example_learns_from_a_flat_folder(tmp_path):
 def test_the_segmentation_example_finds_the_shapes(tmp_path):
     said = run([sys.executable, EXAMPLES / "segmentation.py"], cwd=tmp_path).stdout
     assert float(re.search(r"mean IoU: ([\d.]+)%", said)[1]) > 85
+
+
+def test_the_fine_tuning_example_learns_the_answers(tmp_path):
+    said = run(
+        [sys.executable, EXAMPLES / "fine_tuning.py"], cwd=tmp_path, OMP_NUM_THREADS=1
+    ).stdout
+    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", said).groups())
+    assert after < 0.1 * before

@@ -33,11 +33,13 @@ def public_names():
             value, shown = getattr(module, name), f"{module.__name__}.{name}"
             is_called = callable(value) and value not in (ladle.Dataset, ladle.DataError)
             yield shown + (parameters(value) if is_called else "")
+    for module in (ladle.huggingface, ladle.lightning):
+        yield from (f"{module.__name__}.{name}" for name in module.__all__)
     ds = ladle.open(np.arange(3))
     loader = ladle.Loader(ds, 1)
     owners = {
         "ds": ladle.Dataset,
-        "mixture": type(ladle.mix([ds], [1])),
+        "mixture": type(ladle.mix([ds], [1])).__base__,
         "loader": ladle.Loader,
         "loader.stats": type(loader.stats),
         "vocab": ladle.Vocab,

@@ -34,7 +34,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _modules.ModuleType:
-    """`ladle.torch` works without an import of its own, and PyTorch is imported only then."""
-    if name != "torch":
+    """These work without an import of their own, and their frameworks are imported only then."""
+    if name not in ("huggingface", "lightning", "torch"):
         raise AttributeError(f"module 'ladle' has no attribute {name!r}")
-    return _importlib.import_module("ladle.torch")
+    return _importlib.import_module(f"ladle.{name}")

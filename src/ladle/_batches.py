@@ -1,13 +1,14 @@
 """Functions that take a single batch."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ladle._arguments import checked_int
 from ladle._arrays import Batch
+from ladle._columns.fields import length_name
 from ladle._order.epoch import SEED
 from ladle._order.schedule import share
 
@@ -44,6 +45,15 @@ def split_batch(batch: Mapping[str, Any], n: int) -> list[Batch]:
         {name: values[first : first + count] for name, values in batch.items()}
         for first, count in (share(rows, n, part) for part in range(n))
     ]
+
+
+def as_rows(batch: Batch, ragged: Iterable[str] = ()) -> list[Batch]:
+    """The `ragged` fields lose their padding."""
+    rows = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+    for name in (name for name in ragged if name in batch and length_name(name) in batch):
+        for row in rows:
+            row[name] = row[name][: row[length_name(name)]]
+    return rows
 
 
 def rows_of(values: Any) -> int | None:

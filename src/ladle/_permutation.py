@@ -24,6 +24,8 @@ class Purpose(enum.IntEnum):
     TURNS = 5
     CYCLES = 6
     BUCKETS = 7
+    OFFSETS = 8
+    PACKS = 9
 
 
 def derive_key(purpose: Purpose, *numbers: int) -> int:

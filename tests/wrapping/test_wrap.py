@@ -197,3 +197,64 @@ def test_a_rows_fields_come_from_one_call_through_any_views(tmp_path):
     rows = ds[:]
     assert (rows["x"] == rows["y"]).all()
     assert (len(np.unique(rows["x"])), Drawn.calls) == (9, 8)
+
+
+def test_pad_value_lets_rows_differ_in_length():
+    items = [
+        {"ids": [], "boxes": np.ones((0, 4)), "y": 0},
+        {"ids": [5, 6], "boxes": np.ones((3, 4)), "y": 1},
+    ]
+    with pytest.raises(ladle.DataError, match=r"Row 1 .*pad_value=.*collate_fn="):
+        ladle.wrap(items)[:]
+    ds = ladle.wrap(items, pad_value=-1)
+    assert [(one.dtype, one.shape) for one in ds.fields.values()][::2] == [
+        ("i8", (None,)),
+        ("f8", (None, 4)),
+        ("i8", ()),
+    ]
+    batch = next(iter(ladle.Loader(ds, 2, bucket_by="ids")))
+    assert (batch["ids"].tolist(), batch["ids_length"].tolist()) == ([[-1, -1], [5, 6]], [0, 2])
+    assert (batch["boxes"].sum(), batch["boxes_length"].tolist(), batch["y"].tolist()) == (
+        0,
+        [0, 3],
+        [0, 1],
+    )
+    with pytest.raises(ValueError, match=r"those are \['ids', 'boxes'\]"):
+        ladle.wrap(items, pad_value={"y": 0})
+    for bad in ({"ids": [0.5]}, {"ids": 3}, {"ids": [[1, 2]]}):
+        with pytest.raises(ladle.DataError, match=r"Row 1 .*'ids'"):
+            ladle.wrap([{"ids": [1]}, bad], pad_value=0)[:]
+
+
+def test_a_padded_row_is_read_once_for_all_its_fields():
+    class Crops:
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, row):
+            return np.full(length := random.randint(1, 9), row), length
+
+    loader = ladle.Loader(ladle.wrap(Crops(), ["x", "n"], pad_value=-1), 20, workers=0)
+    batch = loader[0]
+    assert (batch["x_length"] == batch["n"]).all()
+    assert ((batch["x"] >= 0).sum(1) == batch["n"]).all()
+    assert (loader[0]["x"] == batch["x"]).all()
+
+
+@pytest.mark.parametrize("scales", [False, True])
+def test_an_array_like_is_read_by_range_if_its_slices_are_its_rows(scales):
+    class Lazy:
+        shape, calls = (100_000, 8), 0
+
+        def __len__(self):
+            return self.shape[0]
+
+        def __getitem__(self, key):
+            self.calls += 1
+            values = np.add.outer(np.array(range(len(self))[key]), np.arange(8.0))
+            return values / values.max() if scales else values
+
+    ds, index = ladle.wrap(lazy := Lazy()), np.r_[99_999, 5:1000, 50_000, 7, 7]
+    expected, lazy.calls = np.array([lazy[row] for row in index]), 0
+    assert (ds[index]["data"] == expected).all()
+    assert lazy.calls == (len(index) if scales else 3)

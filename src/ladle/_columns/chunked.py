@@ -100,6 +100,9 @@ class ChunkedColumn(Column):
         rows, slots = self.rows_for(context)
         return rows.read(slots, context, ops)
 
+    def stored_rows(self, context: ReadContext) -> Any:
+        return self.unpacked().stored_rows(context) if context.readers.unpacks else None
+
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         zeros = np.zeros_like(rows.firsts)
         return [(self, np.column_stack([zeros, rows.firsts, np.diff(rows.starts), zeros]))]

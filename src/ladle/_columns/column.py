@@ -17,6 +17,7 @@ from ladle._storage.reader import Ranges, Reader
 if TYPE_CHECKING:
     from ladle._columns.chunked import ChunkedColumn
     from ladle._columns.concat import Concatenator
+    from ladle._columns.strided import StridedColumn
 
 T = TypeVar("T")
 # For a chunked column, the offsets and sizes count its rows.
@@ -107,6 +108,11 @@ class Column(Protocol):
 
     def read_fused(self, context: "ReadContext", ops: FusedOps) -> Array | None:
         """Like `read`, with `ops` applied during the copy. None if this column cannot do that."""
+        return None
+
+    def stored_rows(self, context: "ReadContext") -> "tuple[StridedColumn, Index, Index] | None":
+        """If each variable-length row is one range of bytes: a column of all their values, and
+        the first value and the length of each of the context's rows."""
         return None
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:

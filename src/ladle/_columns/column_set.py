@@ -19,6 +19,7 @@ class ColumnSet:
     """Views share one. `boundaries` defaults to the columns' own, and is computed on demand."""
 
     parts: Sequence["ColumnSet"] = ()  # if this is their concatenation
+    items: Column | None = None  # a wrapped dataset's own, for a collate_fn
 
     def __init__(
         self,

@@ -148,6 +148,8 @@ def concat_columns(sets: Sequence[ColumnSet], classes: Classes | None) -> Column
         return ColumnSet(by_name, classes)
     joined = ColumnSet(by_name, classes, functools.partial(_joined_boundaries, parts))
     joined.parts = parts
+    if len(items := [part.items for part in parts if part.items]) == len(parts):
+        joined.items = concatenator.columns(items)
     return joined
 
 

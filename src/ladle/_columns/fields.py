@@ -26,11 +26,13 @@ class Field:
     _is_mask: bool = field(default=False, repr=False, compare=False, kw_only=True)
     # Images that may differ in height and width. The shape is then that of the first.
     _is_unsized: bool = field(default=False, repr=False, compare=False, kw_only=True)
-    # For variable-length rows that have been read already: the value that they were padded with.
-    _padding: Array | None = field(default=None, repr=False, compare=False, kw_only=True)
+    # Of rows that are padded already: packs, and variable-length rows that have been read.
+    _pad_value: Array | None = field(default=None, repr=False, compare=False, kw_only=True)
+    _has_lengths: bool = field(default=False, repr=False, compare=False, kw_only=True)
 
     def __str__(self) -> str:
-        return f"{self.dtype} {self.shape}"
+        padded = "" if self._pad_value is None else f" padded with {self._pad_value[()]}"
+        return f"{self.dtype} {self.shape}{padded}"
 
     @property
     def _is_ragged(self) -> bool:
@@ -101,12 +103,16 @@ def common_field(one: Field, other: Field) -> Field | None:
         or len(one.shape) != len(other.shape)
     ):
         return None
+    pads = [each._pad_value for each in (one, other) if each._pad_value is not None]
+    if len({repr(pad) for pad in pads}) > 1:
+        return None
     return Field(
         dtype,
         one.shape,
         _object_bytes=max(one._object_bytes, other._object_bytes),
         _is_mask=one._is_mask or other._is_mask,
         _is_unsized=is_unsized,
+        _pad_value=pads[0] if pads else None,
     )
 
 

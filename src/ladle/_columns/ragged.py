@@ -135,16 +135,15 @@ class RaggedColumn(Column):
             out[real] = read_now(values, index, context.readers)
         return out
 
-    def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
-        values = self.values
-        if not (
-            isinstance(ops.first, Cropping)
-            and self._is_copied
-            and isinstance(values, StridedColumn)
-            and values.length
-        ):
+    def stored_rows(self, context: ReadContext) -> tuple[StridedColumn, Index, Index] | None:
+        if not (self._is_copied and isinstance(self.values, StridedColumn) and self.values.length):
             return None
-        firsts, lengths = self._extents.shared_extents(context)
+        return self.values, *self._extents.shared_extents(context)
+
+    def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
+        if not isinstance(ops.first, Cropping) or (stored := self.stored_rows(context)) is None:
+            return None
+        values, firsts, lengths = stored
         firsts = np.where(lengths, firsts, 0)  # an empty row may begin after the last value
         files, offsets = row_ranges(firsts, values.starts, values.segments, 0).T[:2]
         out = context.empty(ops.stored)

@@ -1,9 +1,10 @@
 """A view's field as a column, so that datasets can be joined by row."""
 
-from ladle._arrays import Array, starts_of
+from ladle._arrays import Array, Index, starts_of
 from ladle._columns.column import Boundaries, ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.fused_ops import FusedOps
+from ladle._columns.strided import StridedColumn
 from ladle._native import locate
 from ladle._rowmaps import RowMap, Runs, is_scattered, runs_of, starts_in_view
 
@@ -26,6 +27,9 @@ class ViewColumn(Column):
 
     def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
         return self._inner.read_fused(self._context(context), ops)
+
+    def stored_rows(self, context: ReadContext) -> tuple[StridedColumn, Index, Index] | None:
+        return self._inner.stored_rows(self._context(context))
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         return self._inner.byte_ranges(runs_of(self._rows, rows))

@@ -9,17 +9,21 @@ from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ladle._arguments import checked_choice, checked_int, checked_seed, field_names, function
 from ladle._arrays import Array, Batch, Index
+from ladle._batches import as_rows
 from ladle._columns.column import PLAIN_READERS, ReadContext, Readers, file_count
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.encoded import encode_column
 from ladle._columns.fields import Classes, Field, field_bytes, length_name, value_bytes
+from ladle._columns.packed import packed_columns
 from ladle._columns.windows import window_columns
 from ladle._dataset import by_file, splitting
 from ladle._dataset.chunk_sources import chunk_sources
 from ladle._dataset.decoding_images import ImageMode, decoded_images
+from ladle._dataset.sampled import Sampled, Weighted, balanced_line, weighted_line
 from ladle._dataset.saving import save
 from ladle._errors import count_text, list_text, size_text
 from ladle._order.chunks import ChunkSource
@@ -32,6 +36,7 @@ from ladle._threads import parallel_map
 
 _SCAN_BYTES = 2**23
 _PADDED_BYTES = 2**25
+_MAX_PACK_LENGTH = 2**24
 
 
 class Dataset:
@@ -117,13 +122,12 @@ class Dataset:
 
     def __getitems__(self, keys: Sequence[Any]) -> list[Batch]:
         """What a PyTorch DataLoader calls for a whole batch."""
-        return _as_rows(self._read(self._index(list(keys))))
+        return as_rows(self._read(self._index(list(keys))))
 
     def __iter__(self) -> Iterator[Batch]:
         ragged = [name for name, field in self._columns.fields.items() if field._is_ragged]
         for _, batch in self._scan(self._names):
-            for row in _as_rows(batch):
-                yield row | {name: row[name][: row[length_name(name)]] for name in ragged}
+            yield from as_rows(batch, ragged)
 
     def select(self, indices: slice | Sequence[int] | Array) -> "Dataset":
         """A view of these rows, in this order. Takes row numbers, a slice or a mask.
@@ -212,6 +216,42 @@ class Dataset:
         stride = length if stride is None else checked_int("stride", stride, 1)
         return Dataset(window_columns(self._columns, self._rows, length, stride))
 
+    def pack(self, length: int, seed: int = 0) -> "Dataset":
+        """A view whose rows are whole variable-length rows, end to end, and padded to `length`.
+
+        It adds `position_ids`, from 0 in each document, and `segment_ids`, from 1 with 0 for the
+        padding. Only a document longer than `length` is cut.
+
+        >>> texts = ladle.open(np.array([7, 7, 7, 8]), offsets=np.array([0, 3, 4]), pad_value=-1)
+        >>> {name: values.tolist() for name, values in texts.pack(5)[0].items()}
+        {'data': [7, 7, 7, 8, -1], 'position_ids': [0, 1, 2, 0, 0], 'segment_ids': [1, 1, 1, 2, 0]}
+        """
+        if (length := checked_int("length", length, 1)) > _MAX_PACK_LENGTH:
+            raise ValueError(f"length must be at most {_MAX_PACK_LENGTH:,}, not {length:,}.")
+        return Dataset(packed_columns(self._columns, self._rows, length, checked_seed(seed)))
+
+    def weighted(self, weights: str | ArrayLike, length: int | None = None) -> Sampled:
+        """For a Loader: epochs in which each row comes in proportion to its weight.
+
+        A row comes its expected number of times, rounded down or up, and exactly that on average.
+
+        >>> ladle.Loader(ladle.open(np.arange(3)).weighted([1, 0, 3], length=4), 4)[0]["data"]
+        array([0, 2, 2, 2])
+
+        Args:
+            weights: One per row, or the name of a field that has them.
+            length: Number of rows per epoch. Defaults to the dataset's length.
+        """
+        return Weighted(self, weighted_line(self, weights), length)
+
+    def balanced(self, field: str | ArrayLike, length: int | None = None) -> Sampled:
+        """Like `weighted`, with every class in equal parts. Takes a field's name, or the labels.
+
+        >>> ladle.Loader(ladle.open(np.array([5, 5, 5, 9])).balanced("data"), 4)[0]["data"]
+        array([5, 5, 9, 9])
+        """
+        return Weighted(self, balanced_line(self, field), length)
+
     def encode(self, field: str, vocab: Any, unknown: int | None = None) -> "Dataset":
         """A view in which a field of keys is their int64 ids in a `Vocab`. It adds no key.
 
@@ -252,7 +292,7 @@ class Dataset:
     def _row(self, row: int, names: Iterable[str]) -> Batch:
         context = ReadContext(self._rows(self._index([row])))
         context.is_single_row = True
-        return _as_rows(self._columns.read(context, names, {}))[0]
+        return as_rows(self._columns.read(context, names, {}))[0]
 
     def _whole_field(self, name: str) -> Array:
         if name not in self._names:
@@ -281,7 +321,7 @@ class Dataset:
             ReadContext(self._rows(index), seeds, readers=readers), names or self._names, {}
         )
 
-    # A Loader reads a Dataset and a Mixture alike, through these four.
+    # A Loader reads a Dataset and a Sampled alike, through these four.
 
     @property
     def _dataset(self) -> "Dataset":
@@ -364,7 +404,3 @@ class Dataset:
         index = given.astype(np.int64)
         index[index < 0] += length
         return index
-
-
-def _as_rows(batch: Batch) -> list[Batch]:
-    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]

@@ -103,4 +103,6 @@ class FieldWriter:
             pad = pad_of(field).item() if self._strings else pad_of(field).tobytes()
             how = {"pad_bytes": pad.hex()} if isinstance(pad, bytes) else {"pad_value": pad}
             saved = saved._replace(offsets=self._offsets.finish(), **how)
+        elif field._pad_value is not None and not self._strings:
+            saved = saved._replace(pad_bytes=field._pad_value.tobytes().hex())
         return saved

@@ -5,15 +5,15 @@ import numbers
 import warnings
 from collections.abc import Iterable
 from fractions import Fraction
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from ladle._arguments import checked_int
-from ladle._columns.fields import Classes, Field
 from ladle._dataset.chunk_sources import chunk_sources
 from ladle._dataset.concat import concat, listed_datasets
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.sampled import Sampled
 from ladle._errors import count_text, list_text
 from ladle._order.chunks import ChunkSizes, ChunkSource
 from ladle._order.epoch import Shuffle
@@ -21,8 +21,8 @@ from ladle._order.mixture import MixtureOrder, apportion
 from ladle._permutation import MAX_ROWS
 
 
-class Mixture:
-    """What `ladle.mix` returns. Its rows differ from epoch to epoch, so only a Loader reads it."""
+class Mixture(Sampled):
+    """What `ladle.mix` returns."""
 
     def __init__(self, dataset: Dataset, lengths: list[int], counts: list[int]) -> None:
         self._dataset, self._lengths, self._counts = dataset, lengths, counts
@@ -41,34 +41,10 @@ class Mixture:
     def __len__(self) -> int:
         return sum(self._counts)
 
-    @property
-    def fields(self) -> dict[str, Field]:
-        """As for a Dataset.
-
-        >>> list(ladle.mix([ladle.open({"x": np.ones(3)})], [1]).fields)
-        ['x']
-        """
-        return self._dataset.fields
-
-    @property
-    def classes(self) -> Classes | Any:
-        """As for a Dataset.
-
-        >>> ladle.mix([ladle.open(np.ones(3))], [1]).classes is None
-        True
-        """
-        return self._dataset.classes
-
     def __repr__(self) -> str:
         shares = zip(self._counts, self._lengths, strict=True)
         parts = list_text(f"{count:,} of {length:,}" for count, length in shares)
         return f"<ladle.mix: {count_text(len(self), 'row')} per epoch: {parts}>"
-
-    def __getitem__(self, key: Any) -> NoReturn:
-        raise TypeError(
-            "A mixture has different rows in each epoch, so it cannot be indexed. Give it to "
-            "ladle.Loader, whose batches can be."
-        )
 
 
 def mix(

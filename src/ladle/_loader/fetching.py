@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 from ladle._arrays import Allocate, Batch, Index
 from ladle._columns.column import ReadContext, Readers
+from ladle._columns.column_set import ColumnSet
 from ladle._fork import delaying_forks
 from ladle._loader.block_prefetch import BlockPrefetcher
+from ladle._loader.collating import ITEMS
 from ladle._loader.ordering import Loadable, OrderConfig
 from ladle._loader.prefetch_plan import PrefetchPlan
-from ladle._order.epoch import INDEX, SEED, step_positions
+from ladle._loader.token_weights import TokenWeights
+from ladle._order.epoch import INDEX, SEED, WEIGHT, step_positions
 from ladle._order.schedule import Schedule
 from ladle._permutation import Purpose, derive_key
 from ladle._transforms.draws import Counts
@@ -43,6 +46,8 @@ class PassConfig(NamedTuple):
     unpacks: bool  # whether compressed chunks are read from the cache
     prefetch: PrefetchPlan | None = None
     name: str = ""  # unique, so that a worker, and Dask, can tell that a new pass has begun
+    weight_by: str | None = None
+    reads_items: bool = False  # a wrapped dataset's own, instead of its fields
     max_bytes: int = _GROUP_BYTES  # a group ends with the batch that takes it over this
 
 
@@ -54,12 +59,15 @@ class Fetcher:
     ) -> None:
         self.data, self.pipeline, self.allocate, self.config = data, pipeline, allocate, config
         self.columns = data._dataset._columns
+        if config.reads_items and self.columns.items:
+            self.columns = ColumnSet({ITEMS: self.columns.items})
         self._plain = Readers(unpacks=config.unpacks)
         self._thread = thread = threading.local()  # has the Readers of its current read
         size = config.schedule.size
         self._order = config.order.build(data, config.epoch, size, lambda: thread.readers)
         self._seed_key = derive_key(Purpose.ROW_SEEDS, config.order.seed, config.epoch)
-        plan = config.prefetch
+        plan, name = config.prefetch, config.weight_by
+        self._weights = name and TokenWeights(data._dataset, name, config.schedule, self._seed_key)
         self.prefetcher = (
             BlockPrefetcher(plan, self._order, data._dataset, config.schedule) if plan else None
         )
@@ -112,6 +120,14 @@ class Fetcher:
             positions, others, ends = step_positions(self._order, self._seed_key, schedule, steps)
             self._thread.readers = readers  # bucketing reads the rows' lengths
             keys = {INDEX: self._order.rows_at(positions), **others}
+            if self._weights:
+                # Other ranks' rows were prefetched only if they are in compressed chunks.
+                theirs = (
+                    readers
+                    if prefetcher and self.config.prefetch and self.config.prefetch.is_chunked
+                    else self._plain
+                )
+                self._weights.reweigh(keys[WEIGHT], steps, ends, self._order.rows_at, theirs)
             del self._thread.readers
             rows = self.data._dataset._rows(keys[INDEX])
             if not self.pipeline.reads_by_batch:

@@ -12,9 +12,10 @@ from ladle._arguments import checked_choice, checked_int
 from ladle._arrays import Batch
 from ladle._columns.chunked import chunked_columns
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.mixture import Mixture
+from ladle._dataset.sampled import Sampled, Weighted
 from ladle._errors import count_text
 from ladle._loader.buffers import BufferPool
+from ladle._loader.collating import Collate, Collator, Finisher, Output
 from ladle._loader.cursor import Cursor, Stats
 from ladle._loader.dataloader_arguments import explain_dataloader_arguments
 from ladle._loader.fetching import BatchGroup, Fetcher, PassConfig, group_bytes
@@ -23,6 +24,7 @@ from ladle._loader.output import OutputConverter
 from ladle._loader.prefetch import prefetch
 from ladle._loader.prefetch_plan import PrefetchPlan
 from ladle._loader.ranks import find_ranks
+from ladle._loader.token_weights import checked_weight_field
 from ladle._loader.workers import WorkerConfig
 from ladle._loader.workers.threads import ThreadWorkers
 from ladle._order.epoch import ROW_KEYS, SEED
@@ -47,7 +49,8 @@ class Loader:
     [array([0, 1, 2, 3]), array([4, 5])]
 
     Args:
-        dataset: From `ladle.open`, `ladle.open_images`, `ladle.wrap` or `ladle.mix`.
+        dataset: From `ladle.open`, `ladle.open_images`, `ladle.wrap`, `ladle.mix`,
+            `ds.weighted` or `ds.balanced`.
         batch_size: Number of rows per rank.
         global_batch_size: Number of rows over all ranks, instead. It need not divide evenly.
         shuffle: True gives each epoch a new, uniformly random order. "block" shuffles so that
@@ -65,16 +68,21 @@ class Loader:
         workers: Number of workers. 0 fetches on the calling thread. It never changes a batch.
         executor: Where workers run: "thread", "process" or a `concurrent.futures.Executor`.
             Defaults to processes for a wrapped dataset, and to threads otherwise.
+        weight_by: A field. Makes `_weight` give the mean per token, instead of per row.
+        collate_fn: As in a DataLoader: turns a list of rows into a batch, on a worker.
+        output: A tuple of names makes each batch a tuple. A function gets the finished batch, and
+            may return anything.
     """
 
     __module__ = "ladle"
 
     batch_sampler = None  # Lightning reads it from any validation loader that has a sampler
+    _passes_per_epoch = 1  # of Lightning's, which cycles a short loader beside a longer one
 
     @explain_dataloader_arguments
     def __init__(
         self,
-        dataset: Dataset | Mixture,
+        dataset: Dataset | Sampled,
         batch_size: int | None = None,
         *,
         global_batch_size: int | None = None,
@@ -90,6 +98,9 @@ class Loader:
         transform: Transform | Sequence[Transform] | None = None,
         workers: int | None = None,
         executor: Literal["thread", "process"] | Executor | None = None,
+        weight_by: str | None = None,
+        collate_fn: Collate | None = None,
+        output: Output | None = None,
     ) -> None:
         self._data, self._dataset = dataset, _checked_dataset(dataset)
         self._is_global = global_batch_size is not None
@@ -105,11 +116,24 @@ class Loader:
         if rank is not None or world_size is not None:
             find_ranks(self._rank, self._world_size)
         self._accumulate = checked_int("accumulate", accumulate, 1)
-        self._pipeline = Pipeline(transform, dataset.fields)
-        traits = self._dataset._columns.traits
+        self._weight_by = (
+            None if weight_by is None else checked_weight_field(self._dataset, weight_by)
+        )
+        columns, traits = self._dataset._columns, self._dataset._columns.traits
+        self._collate_fn, self._output = collate_fn, output
+        self._reads_items = collate_fn is not None and columns.items is not None
+        if self._reads_items and transform:
+            raise ValueError(
+                "transform= works on stacked arrays, but collate_fn= gets a wrapped dataset's own "
+                "items. Call the transform inside collate_fn, or use output=."
+            )
+        collator = None if collate_fn is None else Collator(collate_fn, columns)
+        self._pipeline = Pipeline(transform, dataset.fields, collator)
+        self._finisher = Finisher(output, [*columns.fields] if self._pipeline.keeps_names else None)
         self._worker_config = WorkerConfig(workers, executor, traits.is_wrapped)
         self._buffers = BufferPool(self._spare_bytes())
         is_random = bool(shuffle) or traits.is_random or not self._pipeline.is_empty
+        is_random |= isinstance(dataset, Weighted)
         self._cursor = Cursor(len(self._data), is_random)
         self._has_begun = False
 
@@ -122,7 +146,7 @@ class Loader:
         return other
 
     @property
-    def dataset(self) -> Dataset | Mixture:
+    def dataset(self) -> Dataset | Sampled:
         """The dataset or mixture that the loader was given.
 
         >>> len(ladle.Loader(ladle.open(np.arange(6)), 2).dataset)
@@ -165,7 +189,12 @@ class Loader:
 
         >>> ladle.Loader(ladle.open(np.arange(6)), 2).sampler.set_epoch(3)
         """
-        return Sampler(self.set_epoch)
+        return Sampler(self.set_epoch if self._passes_per_epoch == 1 else self._set_outer_epoch)
+
+    def _set_outer_epoch(self, epoch: int) -> None:
+        """Keeps a loaded state if it is from any pass of that epoch."""
+        is_within = self.epoch // self._passes_per_epoch == epoch
+        self.set_epoch(self.epoch if is_within else epoch * self._passes_per_epoch)
 
     def __len__(self) -> int:
         return self._schedule().steps
@@ -189,7 +218,7 @@ class Loader:
         """
         self._cursor.set_epoch(checked_int("epoch", epoch, 0))
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         # A generator, so that the epoch and the ranks are looked up at the first next().
         asked = perf_counter()
         self._dataset._check_unchanged()
@@ -205,7 +234,7 @@ class Loader:
 
             with closing(prefetch(start_workers)) as groups:
                 for group in groups:
-                    for batch in _delivered(group, converter):
+                    for batch in self._delivered(group, converter):
                         cursor.note_delivery(run)
                         stats.batches += 1
                         given = perf_counter()
@@ -218,11 +247,11 @@ class Loader:
         finally:
             cursor.end(run)
 
-    def __getitem__(self, step: int) -> Batch:
+    def __getitem__(self, step: int) -> Any:
         """Return a batch of the current epoch."""
         return self._batch(step, None)
 
-    def batch(self, step: int, epoch: int | None = None) -> Batch:
+    def batch(self, step: int, epoch: int | None = None) -> Any:
         """Return any batch of any epoch (default: the current one), without advancing the loader.
 
         >>> ladle.Loader(ladle.open(np.arange(6)), 2).batch(1, epoch=5)["data"]
@@ -230,7 +259,7 @@ class Loader:
         """
         return self._batch(step, epoch)
 
-    def _batch(self, step: int, epoch: int | None) -> Batch:
+    def _batch(self, step: int, epoch: int | None) -> Any:
         step, schedule = checked_int("step", step), self._schedule()
         if not -schedule.steps <= step < schedule.steps:
             raise IndexError(f"Step {step:,} is out of range: an epoch has {schedule.steps:,}.")
@@ -239,10 +268,12 @@ class Loader:
             self._cursor.note_indexed(step, schedule.steps)
         epoch = self.epoch if epoch is None else checked_int("epoch", epoch, 0)
         converter = self._converter()
-        config = PassConfig(self._ordering.config, epoch, schedule, self._ordering.unpacks)
+        config = self._config(epoch, schedule, None, "")
         fetcher = Fetcher(self._data, self._pipeline, converter.allocate, config)
         group = fetcher.fetch(range(step, step + 1))
-        return next(_delivered(group._replace(batches=converter.prepare(group.batches)), converter))
+        return next(
+            self._delivered(group._replace(batches=converter.prepare(group.batches)), converter)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches delivered so far. It is the same on every rank.
@@ -289,9 +320,18 @@ class Loader:
                 workers.max_groups,
                 workers.are_threads,
                 not self._has_begun,
+                self._weight_by is not None,
             )
         self._has_begun = True
-        return PassConfig(config, epoch, schedule, unpacks, plan, uuid.uuid4().hex)
+        return self._config(epoch, schedule, plan, uuid.uuid4().hex)
+
+    def _config(
+        self, epoch: int, schedule: Schedule, plan: PrefetchPlan | None, name: str
+    ) -> PassConfig:
+        order, unpacks = self._ordering.config, self._ordering.unpacks
+        return PassConfig(
+            order, epoch, schedule, unpacks, plan, name, self._weight_by, self._reads_items
+        )
 
     def _spare_bytes(self) -> int:
         """The memory that a pass uses at once, plus an eighth because buffer sizes round up."""
@@ -300,10 +340,11 @@ class Loader:
     def _converter(self) -> OutputConverter:
         return OutputConverter(self._buffers)
 
-
-def _delivered(group: BatchGroup, converter: OutputConverter) -> Iterator[Batch]:
-    batches = converter.deliver(group.batches)
-    return map(_with_draws, batches, group.draws) if group.draws else batches
+    def _delivered(self, group: BatchGroup, converter: OutputConverter) -> Iterator[Any]:
+        batches = converter.deliver(group.batches)
+        batches = map(_with_draws, batches, group.draws) if group.draws else batches
+        is_dict = self._output is None and self._collate_fn is None
+        return batches if is_dict else map(self._finisher, batches)
 
 
 def _with_draws(batch: Batch, taken: draws.Counts) -> Batch:

@@ -1,5 +1,6 @@
 """Validates the arguments that determine a loader's order, and checks saved states against them."""
 
+import hashlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ from ladle._arguments import checked_int, checked_seed
 from ladle._arrays import Array, Index
 from ladle._columns.column import Readers
 from ladle._columns.fields import length_name
+from ladle._columns.packed import pack_tables
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.mixture import Mixture
+from ladle._dataset.sampled import Sampled, Weighted
 from ladle._errors import size_text
 from ladle._loader import state as state_format
 from ladle._loader.unpacking import needs_unpacking
@@ -24,7 +26,7 @@ from ladle._order.schedule import Position
 from ladle._permutation import Purpose, derive_key
 from ladle._rowmaps import is_scattered
 
-Loadable = Dataset | Mixture
+Loadable = Dataset | Sampled
 
 _ENOUGH_BLOCKS = 64  # per window
 
@@ -53,7 +55,10 @@ class OrderConfig(NamedTuple):
         return BucketOrder(order, len(data), global_batch_size, key, name, lengths_of)
 
     def fingerprint(self, data: Loadable) -> dict[str, Any]:
-        return {"length": len(data), "seed": self.seed, **self.build(data, 0, 1).fingerprint()}
+        keys = {"length": len(data), "seed": self.seed, **self.build(data, 0, 1).fingerprint()}
+        if digests := [table.digest for table in pack_tables(data._dataset._columns.traits)]:
+            keys["packs"] = hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16]
+        return keys
 
 
 class Ordering:
@@ -74,7 +79,7 @@ class Ordering:
             shuffle = bool(shuffle)
         field = None if bucket_by is None else _length_field(data._dataset, bucket_by)
         self.config = OrderConfig(shuffle, checked_seed(seed), field)
-        self.unpacks = needs_unpacking(data._dataset, shuffle)
+        self.unpacks = needs_unpacking(data._dataset, shuffle, isinstance(data, Weighted))
         self._fingerprint = self.config.fingerprint(data)
         self._bucket_rows: int | None = None  # the global batch size used up to the position
 
@@ -93,13 +98,19 @@ class Ordering:
             )
         if chunks:
             _warn_of_large_chunks(chunks, sizes, "window_size" in self._given)
-        self.is_sequential = bool(chunks) or not is_scattered(dataset._rows)
-        if not self.is_sequential and sizes.block_size > 1 and len(dataset) > sizes.window_size:
-            warnings.warn(
-                'shuffle="block" cannot read sequentially here: this view\'s rows are scattered '
-                'in its files, as after a split by row. Split with by="file", or select slices.',
-                stacklevel=5,
+        cause = ""
+        if pack_tables(dataset._columns.traits):
+            cause = (
+                "a pack's documents are scattered in their files. Save the packs, and open those"
             )
+        elif not chunks and is_scattered(dataset._rows):
+            cause = (
+                "this view's rows are scattered in its files, as after a split by row. Split with "
+                'by="file", or select slices'
+            )
+        self.is_sequential = not cause and not isinstance(data, Weighted)
+        if cause and sizes.block_size > 1 and len(dataset) > sizes.window_size:
+            warnings.warn(f'shuffle="block" cannot read sequentially here: {cause}.', stacklevel=5)
         return sizes
 
     def state(self, epoch: int, position: Position) -> dict[str, Any]:
@@ -113,7 +124,10 @@ class Ordering:
         """Calls `global_batch_size` only if needed, since the ranks may not be known yet."""
         state_format.check_version(state)
         config = self.config
-        if not isinstance(config.shuffle, bool) and state["shuffle"] in ("block", "chunk"):
+        if not isinstance(config.shuffle, bool) and state.get("draws", state["shuffle"]) in (
+            "block",
+            "chunk",
+        ):
             # Default sizes depend on the row size, which may have changed, so use the saved ones.
             sizes = state_format.block_sizes(state)._replace(**self._given)
             config = config._replace(shuffle=type(config.shuffle)(*sizes))

@@ -39,10 +39,13 @@ class PrefetchPlan(NamedTuple):
         groups: int,
         on_threads: bool,
         may_warn: bool,
+        counts_tokens: bool,
     ) -> "PrefetchPlan | None":
         """None if this machine needs too little of each block, or has no room for the windows."""
         dataset, chunks, ranks = data._dataset, data._chunk_sources(), _platform.local_ranks()
         rows, size = schedule.usual_rows, schedule.size
+        if chunks and counts_tokens:  # of all ranks' rows
+            rows = size
         row_bytes = chunks[0].row_bytes if chunks else dataset._row_bytes()
         period = size if chunks and order.lanes > 1 else math.gcd(size, order.lanes)
         machine_rows = min(rows * ranks, size)

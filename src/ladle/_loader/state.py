@@ -8,8 +8,25 @@ from ladle._order.schedule import Position
 
 _VERSION = 1
 _ALWAYS = ("version", "epoch", "rows", "window_rows", "length", "seed", "shuffle")
-_INPUTS = ("length", "seed", "shuffle", *BlockSizes._fields, "chunks", "mixture", "bucket_by")
-_SAME = {"length": "data", "chunks": "files and fields", "mixture": "datasets and weights"}
+_INPUTS = (
+    "length",
+    "seed",
+    "shuffle",
+    *BlockSizes._fields,
+    "chunks",
+    "mixture",
+    "bucket_by",
+    "draws",
+    "weights",
+    "packs",
+)
+_SAME = {
+    "length": "data",
+    "chunks": "files and fields",
+    "mixture": "datasets and weights",
+    "draws": "shuffle",
+    "packs": "documents, length and seed to pack",
+}
 BUCKET_ROWS = "global_batch_size"
 
 

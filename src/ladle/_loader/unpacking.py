@@ -11,7 +11,7 @@ from ladle._storage import cache
 _SMALL_BYTES = 2**23  # so little stays decoded in memory
 
 
-def needs_unpacking(dataset: Dataset, shuffle: Shuffle) -> bool:
+def needs_unpacking(dataset: Dataset, shuffle: Shuffle, is_weighted: bool) -> bool:
     """True if a batch would otherwise decode many chunks for a row or two of each."""
     arrays = [one for column in chunked_columns(dataset._columns.traits) for one in column.arrays]
     if not arrays or isinstance(shuffle, ChunkSizes):
@@ -19,14 +19,17 @@ def needs_unpacking(dataset: Dataset, shuffle: Shuffle) -> bool:
     size = sum(one.total for one in arrays)
     each = [column.chunking() for column in dataset._columns.by_name.values()]
     is_in_order = not is_scattered(dataset._rows) and all(c.starts is not None for c in each if c)
-    if shuffle is False and (is_in_order or size <= _SMALL_BYTES):
+    if shuffle is False and ((is_in_order and not is_weighted) or size <= _SMALL_BYTES):
         return False
     if size > cache.size_limit():
         cause = "shuffle=True" if shuffle is True else "This view's rows are scattered, so it"
+        can_use_blocks = not is_weighted and all(c.starts is not None for c in each if c)
+        advice = (
+            'Use shuffle="block", which needs no cache, or raise' if can_use_blocks else "Raise"
+        )
         raise DataError(
             f"{cause} needs the compressed chunks of {arrays[0].target.place.rstrip(',')} and the "
             f"rest decoded into the cache. That takes about {size_text(size)}, but the cache's "
-            f'size limit is {size_text(cache.size_limit())}. Use shuffle="block", which needs no '
-            "cache, or raise LADLE_CACHE_MAX_GB."
+            f"size limit is {size_text(cache.size_limit())}. {advice} LADLE_CACHE_MAX_GB."
         )
     return True

@@ -212,6 +212,14 @@ def used_bytes(rows: Array, count: int, pad: bytes, minimum: int, /) -> int:
     return max(minimum, (int(real.max(initial=-1)) + 1) * len(pad))
 
 
+def number_runs(sizes: Index, numbers: Index, counts_up: bool, out: Index, /) -> None:
+    """Fill `out` with runs of these sizes: each its number or, unless that is 0, a count."""
+    values = numbers.repeat(sizes)
+    if counts_up:
+        values = (np.arange(len(values)) - (np.cumsum(sizes) - sizes).repeat(sizes)) * (values != 0)
+    out.reshape(-1)[:] = values
+
+
 def prepend_rows(rows: Array, count: int, prefix: bytes, out: Array, /) -> None:
     """Fill each of the `count` rows of `out` with `prefix`, then as much of its row as fits."""
     if out.size:

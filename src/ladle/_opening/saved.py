@@ -34,19 +34,22 @@ def saved_shard(system: FileSystem, path: str, options: OpenOptions) -> Shard:
         raise DataError(
             f"{folder} is a saved dataset of many rows. Leave out {argument('row_per_file', True)}."
         )
-    fields = {}
+    fields, pads = {}, {}
     for name, field in saved.fields.items():
         try:
             parts = _layouts(system, folder, field)
             if sum(part.rows for part in parts) != saved.rows:
                 raise ValueError
+            if field.pad_bytes and isinstance(parts[0], ArrayLayout):
+                pad = bytes.fromhex(field.pad_bytes)
+                pads[name] = np.frombuffer(pad, parts[0].dtype).reshape(())
         except (ValueError, IndexError):
             raise DataError(
                 f"{os.path.join(folder, field.file)} does not hold the "
                 f"{count_text(saved.rows, 'row')} that {path} lists. Copy or save it again."
             ) from None
         fields[name] = parts_of(folder, None, None, parts, options)
-    return Shard(folder, dict(fields), False, saved.classes)
+    return Shard(folder, dict(fields), False, saved.classes, pads)
 
 
 def _layouts(system: FileSystem, folder: str, field: manifest.SavedField) -> list[Layout]:

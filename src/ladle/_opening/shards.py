@@ -1,8 +1,9 @@
 """One file, saved dataset or object, as the parts of each of its fields."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ladle._arrays import Array
 from ladle._columns.fields import Classes
 from ladle._columns.strided import RowFormat
 from ladle._errors import DataError, argument, count_text, list_text
@@ -20,6 +21,7 @@ class Shard(NamedTuple):
     fields: dict[str, Parts | DataError]  # an error is raised if its field is asked for
     is_unnamed: bool  # one array with no name, as opposed to named fields
     classes: Classes | None = None
+    pads: Mapping[str, Array] = {}  # of saved packs
 
 
 def shard_of(path: str, file: Any, members: Members, options: OpenOptions) -> Shard:

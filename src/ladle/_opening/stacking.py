@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
+from ladle._arrays import Array
 from ladle._columns.column import Column
 from ladle._columns.fields import Classes, common_field
 from ladle._columns.strided import RowFormat
@@ -34,7 +36,7 @@ class Stack:
         self._runs: dict[str, list[SegmentList | list[Part]]] = {}
         self._first_name, self._by_file = "", False
         self._empty_segments: list[Segment] = []
-        self._length = 0
+        self._length, self._pads = 0, dict[str, Array]()
         self.shard_rows: list[tuple[str, int]] = []
         self.classes: list[tuple[str, Classes]] = []
 
@@ -42,6 +44,8 @@ class Stack:
         shard_name, parts = shard.name, next(iter(fields.values()))
         if shard.classes is not None:
             self.classes.append((shard_name, shard.classes))
+        for stored, pad in shard.pads.items():
+            self._pads |= {name: pad for name in fields if fields[name] is shard.fields[stored]}
         rows = rows_in(parts)
         self.shard_rows.append((shard_name, rows))
         self._length += rows
@@ -108,7 +112,10 @@ class Stack:
         if not self._runs:
             where = self.shard_rows[0][0] if len(self.shard_rows) == 1 else spec
             raise DataError(f"{where} is empty: it has no rows. Write it again with data in it.")
-        return {name: self._column(name, files) for name in self._runs}
+        columns = {name: self._column(name, files) for name in self._runs}
+        for name, pad in self._pads.items():
+            columns[name].field = replace(columns[name].field, _pad_value=pad)
+        return columns
 
     def _column(self, name: str, files: FileSet) -> Column:
         first, *others = runs = self._runs[name]

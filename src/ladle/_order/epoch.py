@@ -46,6 +46,10 @@ def shuffled_order(
     return PermutationOrder(length, key if shuffle else None)
 
 
+def row_seeds(seed_key: int, positions: Index) -> Index:
+    return (fallback.splitmix64(seed_key, positions) >> np.uint64(1)).view(np.int64)
+
+
 def step_positions(
     order: Order, seed_key: int, schedule: Schedule, steps: range
 ) -> tuple[Index, Batch, Sequence[int]]:
@@ -56,5 +60,5 @@ def step_positions(
     kernel.expand_spans(spans, seed_key, positions, seeds, weights)
     boundaries = map(schedule.boundary, range(steps.start, steps.stop + 1))
     if (shared := order.share_out(positions, boundaries, ends)) is not positions:
-        seeds[:] = fallback.splitmix64(seed_key, shared) >> np.uint64(1)
+        seeds[:] = row_seeds(seed_key, shared)
     return shared, {WEIGHT: weights, SEED: seeds}, ends

@@ -40,6 +40,7 @@ class Schedule:
     ) -> None:
         self.length, self.size, self._accumulate = length, global_batch_size, accumulate
         self._rank, self._world_size, self._start = rank, world_size, start
+        self.weight_scale = world_size * accumulate  # a weight is this, over its window's size
         full, tail = divmod(length, global_batch_size)
         self._end = length - tail if last_batch == "drop" else length
         if last_batch == "merge":
@@ -64,12 +65,17 @@ class Schedule:
         # After a resume, the first accumulation window continues the unfinished one.
         return self._start.rows - self._start.window_rows
 
+    def window(self, step: int) -> tuple[int, int]:
+        """The first position and the end of a step's accumulation window."""
+        end = self.boundary(step - step % self._accumulate + self._accumulate)
+        return self._window_start(step), end
+
     def spans(self, step: int) -> list[Span]:
         """This rank's rows at a step: its share of the global batch, then any filler."""
         first = self.boundary(step)
         rows = self.boundary(step + 1) - first
-        window_end = self.boundary(step - step % self._accumulate + self._accumulate)
-        weight = self._world_size * self._accumulate / (window_end - self._window_start(step))
+        window_start, window_end = self.window(step)
+        weight = self.weight_scale / (window_end - window_start)
         offset, count = share(rows, self._world_size, self._rank)
         spans = [(first + offset, count, weight)]
         while count < self._min_rows:

@@ -140,4 +140,10 @@ def _field_in(batch: Batch, name: str) -> Field:
             padding = pad_of(known)
         elif known is None:
             padding = np.zeros((), dtype)
-    return Field(dtype, values.shape[1:], _is_mask=bool(known and known._is_mask), _padding=padding)
+    return Field(
+        dtype,
+        values.shape[1:],
+        _is_mask=bool(known and known._is_mask),
+        _pad_value=padding,
+        _has_lengths=padding is not None,
+    )

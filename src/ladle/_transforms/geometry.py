@@ -87,7 +87,7 @@ class RandomCrop(Geometric):
         return max(len(field.shape) - axes - last, 0)
 
     def _follows_length(self, name: str, ops: FusedOps) -> bool:
-        is_padded = ops.source._is_ragged or ops.source._padding is not None
+        is_padded = ops.source._is_ragged or ops.source._has_lengths
         return is_padded and not self._first_axis(name, ops.result)
 
     def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
@@ -103,7 +103,7 @@ class RandomCrop(Geometric):
         extended, shared = Extended(), dict[str, Index]()
         for name, ops in targets.items():
             field, first = ops.result, self._first_axis(name, ops.result)
-            pad = pad_of(field) if isinstance(field, RaggedField) else field._padding
+            pad = pad_of(field) if isinstance(field, RaggedField) else field._pad_value
             pad = pad if name in following else None
             crop = Cropping(field, first, self._size, self._padding, draws, pad, shared)
             shape = (*field.shape[:first], *self._size, *field.shape[first + len(self._size) :])

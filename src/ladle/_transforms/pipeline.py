@@ -33,11 +33,17 @@ _Stage = Transform | _Steps | _Edits
 
 
 class Pipeline:
-    def __init__(self, transform: Any, fields: dict[str, Field]) -> None:
+    def __init__(
+        self, transform: Any, fields: dict[str, Field], last: Callable[[Batch], Batch] | None = None
+    ) -> None:
+        """`last` follows the transforms, and its result is not checked."""
         (self._stages, self._taken), self._fields = _stages(transform), fields
-        self.is_empty = not self._stages
+        self._last, self.is_empty = last, not self._stages and last is None
+        self.keeps_names = last is None and all(
+            isinstance(s, _Steps | _Edits) for s in self._stages
+        )
         # If a batch's size is known only once it is read, or may be far greater before its ops.
-        self.reads_by_batch = any(field._is_ragged for field in fields.values())
+        self.reads_by_batch = last is not None or any(one._is_ragged for one in fields.values())
         self.reads_parts_of_rows = False
         self._fused: Sequence[Step] = ()
         self._fixed: dict[str, FusedOps] = {}  # the fused ops, if they are not random
@@ -51,7 +57,7 @@ class Pipeline:
             if not firsts and all(ops.geometry is None for ops in field_ops.values()):
                 self._fixed = field_ops
             fields = fields | {name: ops.result for name, ops in field_ops.items()}
-        self.is_all_fused = not self._stages
+        self.is_all_fused = not self._stages and last is None
         self.is_plain = self.is_all_fused and not self._taken  # so `finish` would change nothing
         self.row_bytes = sum(map(field_bytes, fields.values()))
         with self._naming_fields():
@@ -82,10 +88,11 @@ class Pipeline:
     def finish(self, batch: Batch, allocate: Allocate) -> tuple[Batch, Counts]:
         """The batch to deliver, and the number of uses of each kind of random transform."""
         counts = self._taken
-        if self._stages:
+        if not self.is_all_fused:
             with transforming(draws := Draws(counts)), self._naming_fields():
                 for stage in self._stages:
                     batch = _run(stage, batch, allocate)
+                batch = batch if self._last is None else self._last(batch)
             batch, counts = {name: _tidy(values) for name, values in batch.items()}, draws.counts()
         if counts and isinstance(batch[SEED], np.ndarray):
             batch[SEED] = batch[SEED].copy()  # later calls identify the batch by this memory
@@ -153,7 +160,12 @@ def _tidy(values: Any) -> Any:
         return values
     flags = values.flags
     # NumPy treats an axis of length 1 as contiguous even if its stride is negative.
-    if flags.c_contiguous and flags.behaved and values.dtype.isnative and min(values.strides) >= 0:
+    if (
+        flags.c_contiguous
+        and flags.behaved
+        and values.dtype.isnative
+        and min((0, *values.strides)) >= 0
+    ):
         return values
     return np.array(values, values.dtype.newbyteorder("="), order="C")
 

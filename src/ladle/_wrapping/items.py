@@ -1,5 +1,6 @@
 """Converts the items of a map-style dataset to fields and arrays."""
 
+import contextlib
 import operator
 import sys
 from collections.abc import Mapping
@@ -57,7 +58,7 @@ def field_of(value: Any) -> Field:
     """Text and other values without a fixed size are kept as Python objects."""
     try:
         array = _as_array(value)
-    except ValueError:  # a ragged list
+    except (ValueError, TypeError, RuntimeError):  # a ragged list, or a sparse tensor
         return Field(_OBJECT, ())
     if array.dtype.kind in "OSUT":
         return Field(_OBJECT, ())
@@ -75,10 +76,39 @@ def stack(name: str, field: Field, values: list[Any], rows: Index, out: Array) -
         if array.shape != field.shape or (array.dtype != field.dtype and not _fits(array, field)):
             raise DataError(
                 f"Row {rows[slot]:,} of the wrapped dataset has {array.dtype} {array.shape} in "
-                f"field {name!r}, but row 0 has {field}. Make the dataset return one dtype and "
-                "shape, by resizing or padding for example."
+                f"field {name!r}, but row 0 has {field}. Give wrap a pad_value= if only their "
+                "lengths differ. Otherwise make them agree, or give the loader a collate_fn=."
             )
         out[slot] = array
+
+
+def as_sequences(name: str, values: list[Any], rows: Index) -> list[Array]:
+    sequences = []
+    for row, value in zip(rows.tolist(), values, strict=True):
+        with contextlib.suppress(ValueError):
+            if (array := _as_array(value)).ndim:
+                sequences.append(array)
+                continue
+        raise DataError(
+            f"Row {row:,} of the wrapped dataset has {value!r:.60} in the padded field {name!r}. "
+            "Make it an array or a list, in which only the first axis varies."
+        )
+    return sequences
+
+
+def stack_sequences(name: str, field: Field, values: list[Array], rows: Index, out: Array) -> None:
+    for slot, array in enumerate(values):
+        if not len(array):
+            continue
+        if array.shape[1:] != field.shape[1:] or (
+            array.dtype != field.dtype and not _fits(array, field)
+        ):
+            raise DataError(
+                f"Row {rows[slot]:,} of the wrapped dataset has {array.dtype} {array.shape} in "
+                f"field {name!r}, which is {field}. Only the first axis may vary: for more, give "
+                "the loader a collate_fn=."
+            )
+        out[slot, : len(array)] = array
 
 
 def _stack_at_once(field: Field, values: list[Any], out: Array) -> bool:

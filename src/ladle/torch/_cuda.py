@@ -43,7 +43,7 @@ class _Transfer(list[Batch]):
     ranges: list[_Range]  # until their copies have started
     copies: list[torch.Tensor]
     copied: Any = None  # the event that follows the copies
-    has_tensors = False  # whether a transform returned tensors
+    has_tensors = False  # whether a transform or a collate_fn may have returned tensors
 
 
 class _Slot(NamedTuple):
@@ -70,7 +70,7 @@ class CudaConverter(OutputConverter):
             for name, values in batch.items():
                 if has_tensor_type(values):
                     fields[name, values.dtype].append(_Value(number, name, values))
-                elif torch.is_tensor(values):
+                elif not isinstance(values, np.ndarray):
                     transfer.has_tensors = True
         transfer.ranges, unplaced = [], collections.defaultdict(list)
         for (name, dtype), values in fields.items():

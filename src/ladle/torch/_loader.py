@@ -9,7 +9,8 @@ import torch
 import ladle
 from ladle._arrays import Batch
 from ladle._batches import count_rows
-from ladle._dataset.mixture import Mixture
+from ladle._dataset.sampled import Sampled
+from ladle._loader.collating import Collate, Output
 from ladle._loader.dataloader_arguments import explain_dataloader_arguments
 from ladle._loader.output import OutputConverter
 from ladle._order.schedule import LastBatch
@@ -35,7 +36,7 @@ class Loader(ladle.Loader):
     @explain_dataloader_arguments
     def __init__(
         self,
-        dataset: ladle.Dataset | Mixture,
+        dataset: ladle.Dataset | Sampled,
         batch_size: int | None = None,
         *,
         device: Device | None = None,
@@ -52,6 +53,9 @@ class Loader(ladle.Loader):
         transform: Transform | Sequence[Transform] | None = None,
         workers: int | None = None,
         executor: Literal["thread", "process"] | Executor | None = None,
+        weight_by: str | None = None,
+        collate_fn: Collate | None = None,
+        output: Output | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -69,6 +73,9 @@ class Loader(ladle.Loader):
             transform=transform,
             workers=workers,
             executor=executor,
+            weight_by=weight_by,
+            collate_fn=collate_fn,
+            output=output,
         )
         self._device = None if device is None else _checked_device(device)
         self._to_gpu: dict[torch.device, CudaConverter] = {}

@@ -1,7 +1,9 @@
 """Converts arrays to tensors, and moves them to a device."""
 
+import copy
+import dataclasses
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,10 +46,27 @@ def as_tensors(batch: Batch) -> Batch:
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:
-    return {
-        name: _supported(name, values, device).to(device) if torch.is_tensor(values) else values
-        for name, values in batch.items()
-    }
+    return {name: _moved(name, values, device) for name, values in batch.items()}
+
+
+def _moved(name: str, values: Any, device: torch.device) -> Any:
+    """Also finds the tensors inside what a collate_fn returns."""
+    if torch.is_tensor(values):
+        return _supported(name, values, device).to(device)
+    if callable(getattr(values, "to", None)):  # as a PackedSequence or a graph has
+        return values.to(device)
+    if isinstance(values, tuple | list):
+        parts = [_moved(name, one, device) for one in values]
+        return values._make(parts) if hasattr(values, "_make") else type(values)(parts)
+    if isinstance(values, MutableMapping):
+        (other := copy.copy(values)).update({k: _moved(name, v, device) for k, v in values.items()})
+        return other
+    if dataclasses.is_dataclass(values) and not isinstance(values, type):
+        record = copy.copy(values)
+        for key in (field.name for field in dataclasses.fields(values)):
+            object.__setattr__(record, key, _moved(name, getattr(values, key), device))
+        return record
+    return values
 
 
 def _supported(name: str, values: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -157,6 +157,20 @@ static PyObject *used_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
     return ok ? PyLong_FromLongLong(used) : NULL;
 }
 
+static PyObject *number_runs(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer sizes, numbers, out;
+    int counts_up;
+    if (!PyArg_ParseTuple(args, "y*y*pw*", &sizes, &numbers, &counts_up, &out)) return NULL;
+    if (require(words(&sizes) >= 0 && words(&sizes) == words(&numbers) && words(&out) >= 0,
+                "bad buffer sizes")) {
+        PyThreadState *thread = release_for(out.len / BYTES_PER_VALUE);
+        ladle_number_runs(sizes.buf, numbers.buf, words(&sizes), counts_up, out.buf, words(&out));
+        reacquire(thread);
+    }
+    RELEASE(&sizes, &numbers, &out);
+    return none_unless_error();
+}
+
 static PyObject *prepend_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer rows, front, out;
     long long count;
@@ -416,6 +430,7 @@ static PyMethodDef methods[] = {
     {"block_rows", block_rows, METH_VARARGS, NULL},
     {"locate", locate, METH_VARARGS, NULL},
     {"used_bytes", used_bytes, METH_VARARGS, NULL},
+    {"number_runs", number_runs, METH_VARARGS, NULL},
     {"prepend_rows", prepend_rows, METH_VARARGS, NULL},
     {"open_files", open_files, METH_VARARGS, NULL},
     {"limit_mappings", limit_mappings, METH_VARARGS, NULL},

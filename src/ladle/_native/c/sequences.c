@@ -15,6 +15,40 @@ int64_t ladle_used_bytes(const char *rows, int64_t count, int64_t row_bytes, con
     return used;
 }
 
+enum { TILE = 512, STREAMED_VALUES = 1 << 18 };
+
+/* The runs are short and unaligned, so they are put together in a tile that is then streamed. */
+INLINE void number_runs_inline(const int64_t *sizes, const int64_t *numbers, int64_t count, int counts_up,
+                               int64_t *out, int64_t values) {
+    const int streams = values >= STREAMED_VALUES && can_stream();
+    int64_t tile[TILE], filled = 0;
+    for (int64_t run = 0; run < count; run++) {
+        const int64_t step = counts_up && numbers[run];
+        int64_t value = counts_up ? 0 : numbers[run];
+        for (int64_t left = sizes[run] < values ? sizes[run] : values; left > 0;) {
+            const int64_t some = left < TILE - filled ? left : TILE - filled;
+            if (step) for (int64_t i = 0; i < some; i++) tile[filled + i] = value + i;
+            else for (int64_t i = 0; i < some; i++) tile[filled + i] = value;
+            value += step * some, left -= some, filled += some, values -= some;
+            if (filled < TILE) continue;
+            if (streams) streaming_copy((char *)out, (const char *)tile, sizeof tile);
+            else memcpy(out, tile, sizeof tile);
+            out += TILE, filled = 0;
+        }
+    }
+    if (filled) memcpy(out, tile, (size_t)filled * sizeof *tile);
+    end_streaming();
+}
+
+VECTORISED(number_runs, number_runs_inline,
+           (const int64_t *sizes, const int64_t *numbers, int64_t count, int counts_up, int64_t *out, int64_t values),
+           (sizes, numbers, count, counts_up, out, values))
+
+void ladle_number_runs(const int64_t *sizes, const int64_t *numbers, int64_t count, int counts_up,
+                       int64_t *out, int64_t values) {
+    number_runs(sizes, numbers, count, counts_up, out, values);
+}
+
 void ladle_prepend_rows(const char *rows, int64_t count, int64_t row_bytes, const char *front,
                   int64_t front_bytes, char *out, int64_t out_bytes) {
     const int64_t bytes = out_bytes - front_bytes;

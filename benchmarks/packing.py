@@ -1,0 +1,132 @@
+"""Packed documents, and balanced classes."""
+
+import time
+import tracemalloc
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+import ladle
+from benchmarks.loaders import Epoch, data_loader, ladle_epochs
+from benchmarks.race import race
+from benchmarks.report import Targets
+from benchmarks.throughput import WORKER_COUNTS, best_of_each, print_rates
+from benchmarks.workloads import SMALL, TABULAR, Workload
+from ladle.transforms import Cast
+
+LENGTH, BATCH_SIZE, VOCABULARY, CLASSES, ROWS = 2048, 16, 50_257, 1000, 1_280_000
+
+
+def _lengths(count: int) -> np.ndarray:
+    """A median of 400 tokens, and 5% that are longer than a pack."""
+    return np.random.default_rng(0).lognormal(6, 1, count).astype(np.int64) + 1
+
+
+def _set_up(root: Path, targets: Targets) -> None:
+    lengths = _lengths(10**7)
+    np.save(root / "many.npy", np.append(0, lengths.cumsum()))
+    with open(root / "many.bin", "wb") as stream:
+        stream.truncate(2 * int(lengths.sum()))  # sparse, since packing reads no tokens
+    documents = ladle.open(root / "many.bin", dtype="u2", offsets=root / "many.npy", pad_value=0)
+    began = time.perf_counter()
+    slots = len(documents.pack(LENGTH)) * LENGTH
+    targets.under("packing ten million documents", time.perf_counter() - began, 5, " s")
+    targets.under("padding in packs", 100 * (1 - lengths.sum() / slots), 1, "%")
+    tracemalloc.start()
+    documents.pack(LENGTH)
+    targets.under(
+        "peak memory per document", tracemalloc.get_traced_memory()[1] / 1e7, 16, " bytes"
+    )
+    tracemalloc.stop()
+
+
+def _packs(root: Path) -> ladle.Dataset:
+    return ladle.open(root / "tokens.npy", offsets=root / "offsets.npy", pad_value=0).pack(LENGTH)
+
+
+def _with_packs(root: Path) -> Epoch:
+    return ladle_epochs(_packs(root), BATCH_SIZE, transform=Cast("int64", "data"))
+
+
+def _with_windows(root: Path) -> Epoch:
+    windows = ladle.open(root / "tokens.npy").windows(LENGTH)
+    return ladle_epochs(windows, BATCH_SIZE, transform=Cast("int64"))
+
+
+def _with_hugging_face(root: Path, workers: int) -> Epoch:
+    return data_loader(
+        datasets.load_from_disk(root / "packed").with_format("torch"), BATCH_SIZE, workers
+    )
+
+
+def _check_tokens(batch: dict) -> np.ndarray:
+    """The tokens count up through all documents, and start again at the vocabulary's size."""
+    tokens = batch["data"].numpy()
+    follows = batch["position_ids"].numpy()[:, 1:] > 0 if "position_ids" in batch else ...
+    if tokens.dtype != np.int64 or (np.diff(tokens)[follows] % VOCABULARY != 1).any():
+        raise AssertionError("a document's tokens are wrong")
+    return (batch["row"] if "row" in batch else batch["_index"]).numpy()
+
+
+def _rates(root: Path, targets: Targets) -> None:
+    lengths = _lengths(400_000)
+    np.save(root / "offsets.npy", np.append(0, lengths.cumsum()))
+    np.save(root / "tokens.npy", np.resize(np.arange(VOCABULARY, dtype=np.uint16), lengths.sum()))
+    # The rival gets a fifth of the packs, which is enough to time it, as int32 and int16.
+    stored = _packs(root)[:25_000]
+    dtypes = {"data": "i4", "position_ids": "i2", "segment_ids": "i2"}
+    lists = {
+        n: pa.FixedSizeListArray.from_arrays(stored[n].astype(t).ravel(), LENGTH)
+        for n, t in dtypes.items()
+    }
+    datasets.Dataset(pa.table(lists | {"row": np.arange(25_000)})).save_to_disk(root / "packed")
+    builds = {"ladle": partial(_with_packs, root), "plain windows": partial(_with_windows, root)}
+    builds |= {f"Hugging Face/{n}": partial(_with_hugging_face, root, n) for n in WORKER_COUNTS}
+    print_rates("Packs of 2,048 tokens", results := best_of_each(race(builds, _check_tokens, None)))
+    for name, least in {"plain windows": 0.5, "Hugging Face": 10}.items():
+        targets.at_least(f"packs over {name}", results["ladle"].rate / results[name].rate, least)
+
+
+def _labelled(folder: Path) -> ladle.Dataset:
+    """The classes' sizes fall off as in ImageNet-LT, by a factor of about 250."""
+    shares = 250 ** -np.linspace(0, 1, CLASSES)
+    labels = np.random.default_rng(0).choice(CLASSES, ROWS, p=shares / shares.sum())
+    return ladle.open({"data": folder, "label": labels})
+
+
+def _sampled(folder: Path, batch_size: int, is_balanced: bool) -> Epoch:
+    dataset = _labelled(folder)
+    return ladle_epochs(dataset.balanced("label") if is_balanced else dataset, batch_size)
+
+
+def _check_sampled(workload: Workload, batch: dict) -> np.ndarray:
+    if (workload.check({"data": batch["data"]}) != batch["_index"].numpy()).any():
+        raise AssertionError("a row is wrong")
+    return batch["_seed"].numpy()  # which is unique, as the rows are not
+
+
+def _balancing(root: Path, targets: Targets) -> None:
+    for workload in (replace(one, rows=ROWS) for one in (TABULAR, SMALL)):
+        folder = workload.write(root)
+        if workload.name == "tabular":
+            dataset, began = _labelled(folder), time.perf_counter()
+            ladle.Loader(dataset.balanced("label"), 256, shuffle=True)[0]
+            targets.under("setting up balanced", time.perf_counter() - began, 0.5, " s")
+        builds = {
+            "ladle": partial(_sampled, folder, workload.batch_size, True),
+            "plain shuffle": partial(_sampled, folder, workload.batch_size, False),
+        }
+        results = race(builds, partial(_check_sampled, workload), ROWS)
+        print_rates(f"Balanced classes, {workload.name}", results)
+        share = 100 * results["ladle"].rate / results["plain shuffle"].rate
+        targets.at_least(f"balanced over a plain shuffle, {workload.name}", share, 70, "%")
+
+
+def run(root: Path, targets: Targets) -> None:
+    _set_up(root, targets)
+    _rates(root, targets)
+    _balancing(root, targets)

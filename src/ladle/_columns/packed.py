@@ -1,0 +1,185 @@
+"""Columns whose rows are packs of variable-length documents."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ladle._arrays import Array, Index, starts_of
+from ladle._columns.column import Boundaries, Chunking, Column, ReadContext, Traits
+from ladle._columns.column_set import ColumnSet
+from ladle._columns.fields import Field, RaggedField, length_name, pad_of, value_bytes
+from ladle._columns.view import view_column
+from ladle._errors import DataError, list_text
+from ladle._native import kernel
+from ladle._order.packing import PackTable, Pieces
+from ladle._rowmaps import RowMap, Runs, aranges
+from ladle._storage.reader import row_ranges
+
+POSITIONS, SEGMENTS = "position_ids", "segment_ids"
+_PADDED_BYTES = 2**25
+
+
+class _Layout(NamedTuple):
+    """One read. Its runs are each pack's pieces, and then that pack's padding."""
+
+    pieces: Pieces
+    documents: ReadContext
+    places: Index  # of the pieces, counted through all packs
+    run_sizes: Index
+    run_numbers: Index  # from 1 within each pack, and 0 for padding
+
+
+class _Packs:
+    """What the columns of one packed dataset share."""
+
+    def __init__(self, table: PackTable, documents: ColumnSet) -> None:
+        self.table, self.documents = table, documents
+        self.traits = documents.traits._replace(sources=(*documents.traits.sources, table))
+
+    def layout(self, context: ReadContext) -> _Layout:
+        return context.shared(self, lambda: self._layout(context))
+
+    def _layout(self, context: ReadContext) -> _Layout:
+        pieces = self.table.pieces(context.index)
+        starts, filled = starts_of(pieces.counts), starts_of(pieces.sizes)
+        numbers = np.arange(1, starts[-1] + 1) - np.repeat(starts[:-1], pieces.counts)
+        room = self.table.size - np.diff(filled[starts])
+        places = filled[:-1] + np.repeat(starts_of(room)[:-1], pieces.counts)
+        seeds = None if context.seeds is None else context.seeds.repeat(pieces.counts) ^ numbers
+        runs = np.insert(pieces.sizes, starts[1:], room), np.insert(numbers, starts[1:], 0)
+        return _Layout(pieces, context.for_rows(pieces.documents, seeds), places, *runs)
+
+    def skipped(self, name: str, pieces: Pieces, lengths: Index, some: Index | slice) -> Index:
+        """Where these pieces begin in their documents."""
+        size, sizes, numbers = self.table.size, pieces.sizes[some], pieces.numbers[some]
+        skipped = np.where(numbers < 0, lengths - sizes, numbers * size)
+        is_wrong = (skipped % size != 0) | (skipped < 0) | (skipped + sizes > lengths)
+        if (is_wrong := is_wrong | ((lengths > size) != pieces.is_cut[some])).any():
+            raise DataError(
+                f"The length of {name!r} in row {pieces.documents[some][is_wrong][0]:,} has "
+                "changed since it was packed. Give each row a fixed length, and pack again."
+            )
+        return skipped
+
+    def fill(self, context: ReadContext, outputs: list[tuple[str, Array]]) -> None:
+        """For documents that are not plain ranges of bytes. They are read whole, and padded."""
+        pieces, inner, places, *_ = self.layout(context)
+        names = [one for name, _ in outputs for one in (name, length_name(name))]
+        for some in self._parts(pieces, sum(out[:1].nbytes for _, out in outputs)):
+            seeds = None if inner.seeds is None else inner.seeds[some]
+            part = ReadContext(inner.index[some], seeds, readers=inner.readers)
+            batch = self.documents.read(part, names, {})
+            for name, out in outputs:
+                skipped = self.skipped(name, pieces, batch[length_name(name)], some)
+                each = (one.tolist() for one in (skipped, pieces.sizes[some], places[some]))
+                for values, first, size, place in zip(batch[name], *each, strict=True):
+                    out[place : place + size] = values[first : first + size]
+
+    def _parts(self, pieces: Pieces, value_bytes: int) -> Iterator[Index]:
+        """A long document is read by itself, or all others would be padded to its length."""
+        whole = np.flatnonzero(~pieces.is_cut)
+        step = max(_PADDED_BYTES // (self.table.size * value_bytes + 1), 1)
+        yield from (whole[part] for part in aranges(len(whole), step))
+        yield from np.flatnonzero(pieces.is_cut)[:, None]
+
+
+class PackedColumn(Column):
+    def __init__(self, packs: _Packs, name: str, field: RaggedField) -> None:
+        self._packs, self._name, self._inner = packs, name, packs.documents.by_name[name]
+        self.length, self.traits = len(packs.table), packs.traits
+        shape = (packs.table.size, *field.shape[1:])
+        self.field = Field(
+            field.dtype, shape, _object_bytes=field._object_bytes, _pad_value=pad_of(field)
+        )
+
+    def read(self, context: ReadContext) -> Array:
+        layout, out = self._packs.layout(context), context.empty(self.field)
+        flat = out.reshape(len(out) * self.field.shape[0], *self.field.shape[1:])
+        is_padding = layout.run_numbers == 0
+        padding = Runs(starts_of(layout.run_sizes)[:-1][is_padding], layout.run_sizes[is_padding])
+        flat[padding(np.arange(len(padding)))] = self.field._pad_value
+        if (stored := self._inner.stored_rows(layout.documents)) is None:
+            context.request(_Packs.fill, self._packs, (self._name, flat))
+            return out
+        values, firsts, lengths = stored
+        skipped = self._packs.skipped(self._name, layout.pieces, lengths, slice(None))
+        ranges, size = (
+            row_ranges(firsts, values.starts, values.segments, 0),
+            value_bytes(self.field),
+        )
+        ranges[:, 1] += skipped * size  # not added to `firsts`, which may count bytes
+        ranges[:, 2], ranges[:, 3] = layout.pieces.sizes * size, layout.places * size
+        context.readers(values.files).copy(ranges, out)
+        return out
+
+    def chunking(self) -> Chunking | None:
+        return (inner := self._inner.chunking()) and inner._replace(starts=None)
+
+
+class NumberingColumn(Column):
+    """Each token's position in its piece or, without `counts_up`, the number of its piece."""
+
+    def __init__(self, packs: _Packs, counts_up: bool) -> None:
+        self._packs, self._counts_up = packs, counts_up
+        self.field = Field(np.dtype(np.int64), (packs.table.size,))
+        self.length, self.traits = len(packs.table), Traits(sources=(packs.table,))
+
+    def read(self, context: ReadContext) -> Array:
+        layout, out = self._packs.layout(context), context.empty(self.field)
+        kernel.number_runs(layout.run_sizes, layout.run_numbers, self._counts_up, out)
+        return out
+
+
+def pack_tables(traits: Traits) -> list[PackTable]:
+    return [one for one in traits.sources if isinstance(one, PackTable)]
+
+
+def packed_columns(columns: ColumnSet, rows: RowMap, size: int, seed: int) -> ColumnSet:
+    ragged = {name: one for name, one in columns.fields.items() if isinstance(one, RaggedField)}
+    _refuse_other_fields(columns, list(ragged))
+    documents = ColumnSet({name: view_column(one, rows) for name, one in columns.by_name.items()})
+    table = PackTable(_lengths(documents, list(ragged)), len(rows), size, seed)
+    if not len(table):
+        raise ValueError("There is nothing to pack: the dataset has no rows, or only empty ones.")
+    packs = _Packs(table, documents)
+    by_name: dict[str, Column] = {
+        name: PackedColumn(packs, name, one) for name, one in ragged.items()
+    }
+    by_name |= {POSITIONS: NumberingColumn(packs, True), SEGMENTS: NumberingColumn(packs, False)}
+    packed = ColumnSet(by_name, None, functools.partial(_in_no_file, len(table)))
+    packed.all_files = columns.all_files
+    return packed
+
+
+def _in_no_file(rows: int) -> list[Boundaries]:
+    return [Boundaries([""], np.array([0, rows]))]
+
+
+def _refuse_other_fields(columns: ColumnSet, ragged: list[str]) -> None:
+    if not ragged:
+        raise ValueError(
+            f"pack needs variable-length rows, but {list_text(map(repr, columns.fields))} have a "
+            "fixed shape. Open or wrap the data with pad_value=. For one long stream, use windows."
+        )
+    kept = [name for name in ragged if name not in (POSITIONS, SEGMENTS)]
+    if others := [n for n in columns.fields if n not in (*kept, *map(length_name, ragged))]:
+        raise ValueError(
+            f"pack cannot keep {list_text(map(repr, others))}: it packs only variable-length "
+            f"fields, and adds its own {POSITIONS} and {SEGMENTS}. Open the data with "
+            f"fields={kept}."
+        )
+
+
+def _lengths(documents: ColumnSet, names: list[str]) -> Iterator[Index]:
+    for index in aranges(len(documents), 256 if documents.traits.is_wrapped else 2**17):
+        first, *others = documents.read(ReadContext(index), map(length_name, names), {}).values()
+        for name, other in zip(names[1:], others, strict=True):
+            for at in np.flatnonzero(first != other)[:1]:
+                raise DataError(
+                    f"Row {index[at]:,} has length {first[at]:,} in {names[0]!r}, but "
+                    f"{other[at]:,} in {name!r}. Fields that are packed together need the same "
+                    "lengths: leave one out with fields=."
+                )
+        yield first

@@ -1,0 +1,68 @@
+"""The arguments collate_fn and output, which let a batch be something other than a dict."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ladle._arguments import function
+from ladle._arrays import Batch
+from ladle._batches import as_rows
+from ladle._columns.column_set import ColumnSet
+from ladle._order.epoch import ROW_KEYS, SEED
+from ladle._wrapping import generators
+
+Collate = Callable[[list[Any]], Any]
+Output = Sequence[str] | Callable[[Any], Any]
+
+ITEMS = "_items"  # the field that has a wrapped dataset's own items
+_COLLATED = "_collated"  # until its delivery, a result that is not a dict has this key
+
+
+class Collator:
+    """The last stage of a pipeline."""
+
+    def __init__(self, collate_fn: Collate, columns: ColumnSet) -> None:
+        function("collate_fn", collate_fn)
+        self._collate_fn, self._is_wrapped = collate_fn, columns.traits.is_wrapped
+        self._ragged = [name for name, field in columns.fields.items() if field._is_ragged]
+
+    def __call__(self, batch: Batch) -> Batch:
+        keys = {key: batch[key] for key in ROW_KEYS}
+        fields = {name: values for name, values in batch.items() if name not in keys}
+        rows = fields[ITEMS].tolist() if ITEMS in fields else as_rows(fields, self._ragged)
+        with contextlib.ExitStack() as stack:
+            if self._is_wrapped:  # so it is not on a thread, and the global generators are free
+                stack.enter_context(generators.lock)
+                stack.enter_context(generators.restored())
+                generators.seed(generators.seeds_for(np.invert(keys[SEED][:1]))[0])
+            result = self._collate_fn(rows)
+        return {**result, **keys} if isinstance(result, Mapping) else {_COLLATED: result, **keys}
+
+
+class Finisher:
+    """Turns a batch into what the loop gets."""
+
+    def __init__(self, output: Output | None, known: Sequence[str] | None) -> None:
+        """`known` has the names that batches will have, unless a user's function decides them."""
+        is_names = isinstance(output, tuple | list) and all(isinstance(n, str) for n in output)
+        if not (output is None or callable(output) or (is_names and output)):
+            raise TypeError(
+                f'output must be a function or a tuple of names like ("x", "y"), not {output!r}.'
+            )
+        self._output = output
+        if known is not None:
+            self._refuse_unknown([*known, *ROW_KEYS])
+
+    def __call__(self, batch: Batch) -> Any:
+        result, output = batch.get(_COLLATED, batch), self._output
+        if output is None or callable(output):
+            return result if output is None else output(result)
+        self._refuse_unknown(list(batch) if result is batch else [])
+        return tuple(batch[name] for name in output)
+
+    def _refuse_unknown(self, names: list[str]) -> None:
+        if isinstance(self._output, Sequence) and (unknown := set(self._output) - set(names)):
+            has = f"only {names}" if names else "no names, since collate_fn returned no dict"
+            raise ValueError(f"output names {min(unknown)!r}, but a batch has {has}.")

@@ -1,0 +1,86 @@
+"""The argument weight_by: each rank counts the tokens of all ranks, so none needs to be told."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ladle._arrays import Array, Index
+from ladle._columns.column import Readers
+from ladle._columns.fields import RaggedField, pad_of
+from ladle._dataset.dataset import Dataset
+from ladle._dtypes import kind_of
+from ladle._errors import DataError
+from ladle._order.epoch import row_seeds
+from ladle._order.schedule import Schedule
+from ladle._rowmaps import aranges
+
+_READ_BYTES = 2**23
+_KEPT_WINDOWS = 512
+
+
+def checked_weight_field(dataset: Dataset, name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"weight_by must be the name of a field, not {name!r}.")
+    if name not in dataset.fields:
+        raise ValueError(f"weight_by: there is no field {name!r}, only {list(dataset.fields)}.")
+    if kind_of((field := dataset.fields[name]).dtype) not in "buif":
+        raise ValueError(f"weight_by needs a field of numbers, but {name!r} is {field}.")
+    return name
+
+
+class TokenWeights:
+    """Serves one pass. Threads share it without a lock: a race only counts a window twice."""
+
+    def __init__(self, dataset: Dataset, name: str, schedule: Schedule, seed_key: int) -> None:
+        self._dataset, self._name, self._schedule, self._seed_key = (
+            dataset,
+            name,
+            schedule,
+            seed_key,
+        )
+        field = dataset.fields[name]
+        pad = pad_of(field) if isinstance(field, RaggedField) else field._pad_value
+        self._pad = np.zeros((), field.dtype) if pad is None else pad
+        self._totals: dict[tuple[int, int], float] = {}  # by accumulation window
+
+    def reweigh(
+        self,
+        weights: Array,
+        steps: range,
+        ends: Sequence[int],
+        rows_at: Callable[[Index], Index],
+        readers: Readers,
+    ) -> None:
+        """`ends` divides the weights among the steps. Filler keeps its 0."""
+        windows, totals = list(map(self._schedule.window, steps)), self._totals.copy()
+        if missing := sorted(set(windows) - totals.keys()):
+            positions = np.arange(first := missing[0][0], missing[-1][1])
+            seeds = row_seeds(self._seed_key, positions)
+            tokens = self._tokens(rows_at(positions), seeds, readers)
+            totals |= {one: tokens[one[0] - first : one[1] - first].sum() for one in missing}
+            self._totals = dict(list(totals.items())[-_KEPT_WINDOWS:])
+        # With no tokens the loss is 0 anyway, and a weight of 0 would mark the rows as filler.
+        each = [self._schedule.weight_scale / (totals[one] or 1) for one in windows]
+        weights[:] = np.repeat(each, np.diff(ends, prepend=0)) * (weights > 0)
+
+    def _tokens(self, index: Index, seeds: Index, readers: Readers) -> Array:
+        dataset, name, tokens, done = self._dataset, self._name, np.empty(len(index)), 0
+        is_wrapped = dataset._columns.traits.is_wrapped  # so even lengths cost a whole read
+        step = 256 if is_wrapped else max(_READ_BYTES // (dataset._row_bytes([name]) + 1), 1)
+        for some in aranges(len(index), step):
+            for part in (
+                [index[some]] if is_wrapped else dataset._cut_for_padding(index[some], [name])
+            ):
+                place, done = slice(done, done + len(part)), done + len(part)
+                values = dataset._read(part, [name], seeds[place], readers)[name]
+                if values.ndim > 1:
+                    is_token = values != self._pad if self._pad == self._pad else values == values
+                    values = np.count_nonzero(is_token.reshape(len(part), -1), axis=1)
+                tokens[place] = values
+        for at in np.flatnonzero(~((tokens >= 0) & (tokens < np.inf)))[:1]:
+            raise DataError(
+                f"weight_by needs counts that are finite and not negative, but row {index[at]:,} "
+                f"has {tokens[at]:g} in {name!r}. Correct it, or leave it out with ds.filter."
+            )
+        return tokens

@@ -1,0 +1,40 @@
+"""Reads a wrapped array-like by slices, since each call has a high fixed cost."""
+
+from typing import Any
+
+import numpy as np
+
+from ladle._arrays import Array, Index
+from ladle._columns.fields import Field, field_bytes
+
+_GAP_BYTES = 2**16  # reading this much more is cheaper than another call
+_RANGE_BYTES = 2**24
+
+
+def takes_slices(dataset: Any, field: Field) -> bool:
+    """Whether it is an array whose slices have the same values as its rows."""
+    if field.dtype.hasobject or not (hasattr(dataset, "shape") or hasattr(dataset, "__array__")):
+        return False
+    try:
+        rows = np.array([np.asarray(dataset[row]) for row in range(min(len(dataset), 3))])
+        parts = [(np.asarray(dataset[at : len(rows)]), rows[at:]) for at in (0, len(rows) - 1)]
+    except Exception:  # what an object raises for a slice is its own choice
+        return False
+    return rows.dtype.newbyteorder("=") == field.dtype and all(
+        got.shape == wanted.shape
+        and np.can_cast(got.dtype, wanted.dtype, "equiv")
+        and got.astype(wanted.dtype).tobytes() == wanted.tobytes()
+        for got, wanted in parts
+    )
+
+
+def read_ranges(dataset: Any, field: Field, index: Index, out: Array) -> None:
+    order, size = np.argsort(index), max(field_bytes(field), 1)
+    rows = index[order]
+    is_new = (np.diff(rows) > _GAP_BYTES // size + 1) | (
+        np.diff(rows // max(_RANGE_BYTES // size, 1)) > 0
+    )
+    starts = [0, *(np.flatnonzero(is_new) + 1).tolist()] if len(rows) else []
+    for start, end in zip(starts, [*starts[1:], len(rows)], strict=False):
+        first, last = int(rows[start]), int(rows[end - 1])
+        out[order[start:end]] = np.asarray(dataset[first : last + 1])[rows[start:end] - first]

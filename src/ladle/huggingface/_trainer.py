@@ -1,0 +1,239 @@
+"""transformers' Trainer, on ladle's loaders."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from accelerate.utils import recursively_apply
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import ladle
+from ladle._arrays import Batch
+from ladle.huggingface._arguments import refuse_contradictions
+from ladle.huggingface._inputs import Inputs, model_inputs
+from ladle.torch import Loader
+
+_STATE = "ladle"  # its key among the callbacks' states in trainer_state.json
+
+
+class _Batches:
+    """What the Trainer gets in place of a DataLoader."""
+
+    def __init__(self, loader: Loader, convert: Callable[[Batch], Inputs]) -> None:
+        self.loader, self.dataset, self._convert = loader, loader.dataset, convert
+        self.set_epoch: Callable[[int], None] = loader.set_epoch
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Inputs]:
+        return map(self._convert, self.loader)
+
+
+class Trainer(transformers.Trainer):
+    """transformers' Trainer, which also takes a `ladle.torch.Loader` wherever it takes a dataset.
+
+    The loss is the exact mean over all ranks' labelled tokens or rows, evaluation counts each row
+    once, and a checkpoint resumes at its own step.
+
+    >>> import ladle.huggingface, transformers
+    >>> config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1)
+    >>> tokens = np.ones((4, 5), np.int64)
+    >>> loader = ladle.torch.Loader(ladle.open({"input_ids": tokens, "labels": tokens}), 2)
+    >>> model = transformers.GPT2LMHeadModel(config)
+    >>> trainer = ladle.huggingface.Trainer(model, train_dataset=loader)
+    """
+
+    __module__ = "ladle.huggingface"
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        *others: Any,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(model, args, data_collator, *others, **keywords)
+        self._has_collator = data_collator is not None
+        self._training: _Batches | None = None
+        self._current: Inputs | None = None  # while the model works on a loader's batch
+        self._evaluated: list[tuple[torch.Tensor, float | None, int]] = []  # index, loss and count
+        self._batches(self.train_dataset, True)
+        given: Any = self.eval_dataset
+        for one in given.values() if isinstance(given, Mapping) else [given]:
+            self._batches(one, False)
+
+    def _batches(self, given: Any, is_training: bool) -> _Batches | None:
+        if not isinstance(given, ladle.Loader):
+            return None
+        if not isinstance(given, Loader):
+            raise TypeError("The Trainer needs tensors: use ladle.torch.Loader, not ladle.Loader.")
+        if self._has_collator:
+            raise ValueError(
+                "data_collator would not be used. Pass it as the loader's collate_fn=."
+            )
+        refuse_contradictions(given, self.args, is_training)
+        model = self.accelerator.unwrap_model(self.model)
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
+        shifts = (
+            self._loss_shifts_labels
+            or type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        )
+        keeps = given._collate_fn is not None or not self.args.remove_unused_columns
+        return _Batches(
+            given, lambda batch: model_inputs(batch, model, self.label_names, keeps, shifts)
+        )
+
+    def get_train_dataloader(self) -> Any:
+        self._training = batches = self._batches(self.train_dataset, True)
+        if batches is None:
+            return super().get_train_dataloader()
+        self._train_batch_size = batches.loader._schedule().usual_rows  # for the logs
+
+        def resume(epoch: int) -> None:
+            batches.set_epoch = batches.loader.set_epoch
+            if self.state.global_step and not self.args.ignore_data_skip:
+                self._restore(batches.loader)
+            batches.set_epoch(epoch)
+
+        batches.loader.load_state_dict(batches.loader.state_dict() | {"rows": 0, "window_rows": 0})
+        batches.set_epoch = resume  # its first call follows the loading of any checkpoint
+        return batches
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, _Batches):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _step_sizes(self, loader: Loader) -> list[int]:
+        """The rows per optimiser step, and the optimiser steps per epoch."""
+        return [loader._schedule().size * loader._accumulate, -(-len(loader) // loader._accumulate)]
+
+    def _restore(self, loader: Loader) -> None:
+        states: Any = self.state.stateful_callbacks
+        if (saved := states.get(_STATE)) is None:
+            raise ValueError(
+                "This checkpoint was not trained on a ladle loader, so its place in the data is "
+                "unknown. Pass ignore_data_skip=True to begin its epoch again."
+            )
+        if (before := saved["attributes"]["step_sizes"]) != (now := self._step_sizes(loader)):
+            raise ValueError(
+                f"This checkpoint has {before[0]} rows per optimiser step and {before[1]} steps "
+                f"per epoch, but there are {now[0]} and {now[1]} now. Keep the product of the "
+                "loader's global_batch_size= and accumulate= the same, on any number of ranks."
+            )
+        loader.load_state_dict(saved["attributes"]["loader"])
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        if self._training is None:
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        window, loader = [next(epoch_iterator) for _ in range(num_batches)], self._training.loader
+        own = torch.tensor([sum(inputs.count for inputs in window)], device=device)
+        total = max(int(self.accelerator.gather(own).sum()), 1)
+        for inputs in window:
+            inputs.share = self.args.world_size * inputs.count / total
+        states: Any = self.state.stateful_callbacks
+        saved = {"loader": loader.state_dict(), "step_sizes": self._step_sizes(loader)}
+        states[_STATE] = {"args": {}, "attributes": saved}
+        return window, None
+
+    def _get_num_items_in_batch(self, batch_samples: Any, device: Any) -> Any:
+        """For a loader's batch, whatever makes the loss that batch's own mean."""
+        if self._current is None:
+            return super()._get_num_items_in_batch(batch_samples, device)
+        if self.compute_loss_func is None and not self.loss_is_scaled_for_ga:
+            return None
+        ranks = self.args.world_size if self.args.average_tokens_across_devices else 1
+        return torch.tensor(max(self._current.count, 1) * ranks, device=device)
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        if not isinstance(inputs, Inputs):
+            return super().training_step(model, inputs, num_items_in_batch)
+        self._current, is_scaled = inputs, self.loss_is_scaled_for_ga
+        count = self._get_num_items_in_batch([inputs], self.args.device)
+        # The Trainer divides the loss by this, even if a subclass has its own compute_loss.
+        divisor: Any = 1 / inputs.share if inputs.share else math.inf
+        self.current_gradient_accumulation_steps, self.loss_is_scaled_for_ga = divisor, False
+        try:
+            loss = super().training_step(model, inputs, count)
+        finally:
+            self._current, self.loss_is_scaled_for_ga = None, is_scaled
+        return loss if inputs.count else torch.zeros_like(loss)  # a mean of nothing is NaN
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        own: Any = self.eval_dataset
+        given = own[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        batches = self._batches(own if given is None else given, False)
+        return super().get_eval_dataloader(eval_dataset) if batches is None else batches
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        batches = self._batches(test_dataset, False)
+        return super().get_test_dataloader(test_dataset) if batches is None else batches
+
+    def prediction_step(self, model: Any, inputs: Any, *others: Any, **keywords: Any) -> Any:
+        if not isinstance(inputs, Inputs):
+            return super().prediction_step(model, inputs, *others, **keywords)
+        self._current = inputs
+        try:
+            loss, logits, labels = super().prediction_step(model, inputs, *others, **keywords)
+        finally:
+            self._current = None
+        mean = None if loss is None else float(loss) if inputs.count else 0.0
+        self._evaluated.append(
+            (self._gathered(inputs.index.to(self.args.device)).cpu(), mean, inputs.count)
+        )
+        self.gather_function = lambda values: self._gathered(values, len(inputs.index))
+        return None if loss is None else loss.repeat(max(len(inputs.index), 1)), logits, labels
+
+    def _gathered(self, values: Any, rows: int | None = None) -> Any:
+        """The first `rows` of every rank, which may differ in their number."""
+
+        def gather(own: torch.Tensor) -> torch.Tensor:
+            own = own[:rows] if own.ndim else own[None]
+            counts = self.accelerator.gather(torch.tensor([len(own)], device=own.device)).tolist()
+            padding = own.new_zeros((max(*counts, 1) - len(own), *own.shape[1:]))
+            parts = self.accelerator.gather(torch.cat([own, padding])).chunk(len(counts))
+            return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+        return recursively_apply(gather, values)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        arguments = description, prediction_loss_only, ignore_keys, metric_key_prefix
+        if not isinstance(dataloader, _Batches):
+            return super().evaluation_loop(dataloader, *arguments)
+        self._evaluated = []
+        own = _Batches(copy.copy(dataloader.loader), dataloader._convert)  # it may be training too
+        own.loader.load_state_dict(
+            own.loader.state_dict() | {"epoch": 0, "rows": 0, "window_rows": 0}
+        )
+        output = super().evaluation_loop(own, *arguments)  # type: ignore[arg-type]
+        index, means, counts = zip(*self._evaluated, strict=True)
+        if None not in means and output.metrics is not None:
+            sums = torch.tensor(
+                [[np.dot(means, counts), sum(counts)]], dtype=torch.float32, device=self.args.device
+            )
+            loss, count = self.accelerator.gather(sums).sum(0).tolist()
+            output.metrics[f"{metric_key_prefix}_loss"] = loss / max(count, 1)
+        order = torch.cat(index).argsort(stable=True).numpy()
+        return output._replace(
+            predictions=_in_order(output.predictions, order),
+            label_ids=_in_order(output.label_ids, order),
+        )
+
+
+def _in_order(values: Any, order: Any) -> Any:
+    if isinstance(values, tuple):
+        return tuple(_in_order(one, order) for one in values)
+    return values[order] if isinstance(values, np.ndarray) and len(values) == len(order) else values

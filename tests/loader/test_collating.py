@@ -1,0 +1,129 @@
+import collections
+import contextlib
+import dataclasses
+import os
+import random
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from making import counting
+
+import ladle
+import ladle.torch
+from ladle.transforms import Cast
+
+Pair = collections.namedtuple("Pair", ["boxes", "count"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    corners: torch.Tensor
+
+
+class Detection:
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, row):
+        return torch.rand(3, 4 + row, random.randint(2, 9)), {
+            "boxes": torch.ones(row, 4),
+            "row": row,
+        }
+
+
+def as_lists(items):
+    images, targets = zip(*items, strict=True)
+    return list(images), list(targets), random.random()
+
+
+def stacked(rows):
+    return {"x": np.stack([row["data"] for row in rows])[::-1], "process": os.getpid()}
+
+
+def first_values(batch):
+    return batch["data"][0], type(batch["data"])
+
+
+@pytest.fixture(params=["inline", "thread", "process", "pool"])
+def options(request):
+    with contextlib.ExitStack() as stack:
+        if request.param == "pool":
+            yield {"executor": stack.enter_context(ProcessPoolExecutor(2))}
+        else:
+            yield {"workers": 0} if request.param == "inline" else {"executor": request.param}
+
+
+def test_output_makes_tuples_or_anything(options):
+    ds = ladle.open({"data": np.arange(6), "y": -np.arange(6)})
+    loader = ladle.torch.Loader(ds, 4, output=("y", "data", "_weight"), **options)
+    assert [[part.tolist() for part in batch] for batch in loader] == [
+        [[0, -1, -2, -3], [0, 1, 2, 3], [0.25] * 4],
+        [[-4, -5], [4, 5], [0.5] * 2],
+    ]
+    assert type(loader.batch(0)) is tuple
+    assert list(ladle.torch.Loader(ds, 4, output=first_values, **options)) == [
+        (0, torch.Tensor),
+        (4, torch.Tensor),
+    ]
+
+
+def test_a_collated_dict_gets_the_three_keys(options):
+    loader = ladle.torch.Loader(
+        counting(6), 4, transform=Cast("f4"), collate_fn=stacked, weight_by="data", **options
+    )
+    first, last = loader
+    assert list(first) == ["x", "process", "_index", "_weight", "_seed"]
+    assert (first["x"].tolist(), first["x"].dtype) == ([3, 2, 1, 0], torch.float32)
+    assert last["_weight"].tolist() == pytest.approx([1 / 9] * 2)
+    assert (first["process"] == os.getpid()) == (options.get("executor", "thread") == "thread")
+
+
+def test_a_wrapped_datasets_own_items_are_collated_reproducibly(options):
+    if options.get("executor") == "thread":
+        options = {}
+    ds = ladle.concat([ladle.wrap(Detection()).select([9, 2, 0])] * 2)
+    loader = ladle.Loader(ds, 4, collate_fn=as_lists, **options)
+    (images, targets, drawn), (_, rest, other) = loader
+    assert [one["row"] for one in targets + rest] == [9, 2, 0] * 2
+    assert [one["boxes"].shape for one in targets] == [(9, 4), (2, 4), (0, 4), (9, 4)]
+    again = loader.batch(0, epoch=0)
+    assert all(map(torch.equal, images, again[0]))
+    assert drawn == again[2] != other
+
+
+def test_items_of_several_wrapped_datasets_can_be_mixed():
+    parts = [ladle.wrap([f"{letter}{n}" for n in range(3)]) for letter in "ab"]
+    loader = ladle.Loader(ladle.mix(parts, [1, 1]), 6, collate_fn=sorted)
+    assert loader[0] == ["a0", "a1", "a2", "b0", "b1", "b2"]
+
+
+def test_variable_length_rows_are_collated_without_padding():
+    ds = ladle.open(np.arange(6), offsets=np.array([0, 1, 6]), pad_value=-1)
+    rows = ladle.Loader(ds, 2, collate_fn=list)[0]
+    assert [row["data"].tolist() for row in rows] == [[0], [1, 2, 3, 4, 5]]
+
+
+def test_tensors_anywhere_in_the_result_go_to_the_device():
+    def nested(rows):
+        return [Pair({"a": torch.ones(2)}, len(rows)), (Box(torch.ones(1)), "text")]
+
+    (pair, (box, text)) = ladle.torch.Loader(counting(3), 3, device="meta", collate_fn=nested)[0]
+    assert (pair.boxes["a"].is_meta, pair.count, box.corners.is_meta, text) == (
+        True,
+        3,
+        True,
+        "text",
+    )
+
+
+def test_mistakes_are_refused():
+    with pytest.raises(ValueError, match="output names 'y'"):
+        ladle.Loader(counting(3), 3, output=("data", "y"))
+    with pytest.raises(ValueError, match="returned no dict"):
+        ladle.Loader(counting(3), 3, output=("data",), collate_fn=list)[0]
+    with pytest.raises(TypeError, match="tuple of names"):
+        ladle.Loader(counting(3), 3, output="data")
+    with pytest.raises(ValueError, match="inside collate_fn"):
+        ladle.Loader(ladle.wrap([1]), 3, transform=Cast("f4"), collate_fn=list)
