@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ladle._arrays import Array, Index, starts_of
+from ladle._arrays import Array, Index
 from ladle._columns.column import Boundaries, Chunking, Column, ReadContext, Traits
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.fields import Field, RaggedField, length_name, pad_of, value_bytes
@@ -14,7 +14,7 @@ from ladle._columns.view import view_column
 from ladle._errors import DataError, list_text
 from ladle._native import kernel
 from ladle._order.packing import PackTable, Pieces
-from ladle._rowmaps import RowMap, Runs, aranges
+from ladle._rowmaps import RowMap, aranges
 from ladle._storage.reader import row_ranges
 
 POSITIONS, SEGMENTS = "position_ids", "segment_ids"
@@ -22,13 +22,12 @@ _PADDED_BYTES = 2**25
 
 
 class _Layout(NamedTuple):
-    """One read. Its runs are each pack's pieces, and then that pack's padding."""
+    """The packs of one read."""
 
     pieces: Pieces
     documents: ReadContext
     places: Index  # of the pieces, counted through all packs
-    run_sizes: Index
-    run_numbers: Index  # from 1 within each pack, and 0 for padding
+    rooms: Index  # the padding in each pack
 
 
 class _Packs:
@@ -43,13 +42,17 @@ class _Packs:
 
     def _layout(self, context: ReadContext) -> _Layout:
         pieces = self.table.pieces(context.index)
-        starts, filled = starts_of(pieces.counts), starts_of(pieces.sizes)
-        numbers = np.arange(1, starts[-1] + 1) - np.repeat(starts[:-1], pieces.counts)
-        room = self.table.size - np.diff(filled[starts])
-        places = filled[:-1] + np.repeat(starts_of(room)[:-1], pieces.counts)
-        seeds = None if context.seeds is None else context.seeds.repeat(pieces.counts) ^ numbers
-        runs = np.insert(pieces.sizes, starts[1:], room), np.insert(numbers, starts[1:], 0)
-        return _Layout(pieces, context.for_rows(pieces.documents, seeds), places, *runs)
+        ends = pieces.sizes.cumsum()
+        rooms = self.table.size - np.add.reduceat(
+            pieces.sizes, pieces.counts.cumsum() - pieces.counts
+        )
+        places = ends - pieces.sizes + (rooms.cumsum() - rooms).repeat(pieces.counts)
+        seeds = (
+            None
+            if context.seeds is None
+            else context.seeds.repeat(pieces.counts) ^ pieces.documents
+        )
+        return _Layout(pieces, context.for_rows(pieces.documents, seeds), places, rooms)
 
     def skipped(self, name: str, pieces: Pieces, lengths: Index, some: Index | slice) -> Index:
         """Where these pieces begin in their documents."""
@@ -65,7 +68,7 @@ class _Packs:
 
     def fill(self, context: ReadContext, outputs: list[tuple[str, Array]]) -> None:
         """For documents that are not plain ranges of bytes. They are read whole, and padded."""
-        pieces, inner, places, *_ = self.layout(context)
+        pieces, inner, places, _ = self.layout(context)
         names = [one for name, _ in outputs for one in (name, length_name(name))]
         for some in self._parts(pieces, sum(out[:1].nbytes for _, out in outputs)):
             seeds = None if inner.seeds is None else inner.seeds[some]
@@ -97,9 +100,8 @@ class PackedColumn(Column):
     def read(self, context: ReadContext) -> Array:
         layout, out = self._packs.layout(context), context.empty(self.field)
         flat = out.reshape(len(out) * self.field.shape[0], *self.field.shape[1:])
-        is_padding = layout.run_numbers == 0
-        padding = Runs(starts_of(layout.run_sizes)[:-1][is_padding], layout.run_sizes[is_padding])
-        flat[padding(np.arange(len(padding)))] = self.field._pad_value
+        for pack in layout.rooms.nonzero()[0].tolist():
+            out[pack, -layout.rooms[pack] :] = self.field._pad_value
         if (stored := self._inner.stored_rows(layout.documents)) is None:
             context.request(_Packs.fill, self._packs, (self._name, flat))
             return out
@@ -127,8 +129,8 @@ class NumberingColumn(Column):
         self.length, self.traits = len(packs.table), Traits(sources=(packs.table,))
 
     def read(self, context: ReadContext) -> Array:
-        layout, out = self._packs.layout(context), context.empty(self.field)
-        kernel.number_runs(layout.run_sizes, layout.run_numbers, self._counts_up, out)
+        pieces, out = self._packs.layout(context).pieces, context.empty(self.field)
+        kernel.number_tokens(pieces.sizes, pieces.counts, self._counts_up, out)
         return out
 
 

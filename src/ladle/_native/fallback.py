@@ -212,12 +212,13 @@ def used_bytes(rows: Array, count: int, pad: bytes, minimum: int, /) -> int:
     return max(minimum, (int(real.max(initial=-1)) + 1) * len(pad))
 
 
-def number_runs(sizes: Index, numbers: Index, counts_up: bool, out: Index, /) -> None:
-    """Fill `out` with runs of these sizes: each its number or, unless that is 0, a count."""
-    values = numbers.repeat(sizes)
-    if counts_up:
-        values = (np.arange(len(values)) - (np.cumsum(sizes) - sizes).repeat(sizes)) * (values != 0)
-    out.reshape(-1)[:] = values
+def number_tokens(sizes: Index, counts: Index, counts_up: bool, out: Index, /) -> None:
+    """Fill each row of `out` from its `counts` pieces: with positions, or the pieces' numbers."""
+    out[:] = 0
+    for row, own in zip(out, np.split(sizes, counts.cumsum()[:-1]), strict=False):
+        starts = (own.cumsum() - own).repeat(own)
+        numbers = np.arange(1, len(own) + 1).repeat(own)
+        row[: len(starts)] = np.arange(len(starts)) - starts if counts_up else numbers
 
 
 def prepend_rows(rows: Array, count: int, prefix: bytes, out: Array, /) -> None:

@@ -38,6 +38,7 @@ class PackTable:
 
     def __init__(self, lengths: Iterable[Index], documents: int, size: int, seed: int) -> None:
         self.size, self._key = size, derive_key(Purpose.PACKS, seed)
+        self._order_key = derive_key(Purpose.PACKS, self._key)
         # The size of each document's last piece, plus `size` if it has others.
         self._lasts = np.empty(documents, np.min_scalar_type(2 * size))
         self._measure(lengths)
@@ -97,17 +98,18 @@ class PackTable:
         self._starts = np.append(ends, by_size.dtype.type(len(self._documents)))
 
     def pieces(self, packs: Index) -> Pieces:
-        packs = permute(packs.copy(), len(self), derive_key(Purpose.PACKS, self._key))
+        packs = permute(packs.copy(), len(self), self._order_key)
         is_full = packs >= (shared := len(self._starts) - 1)
         own = np.where(is_full, 0, packs)
         firsts = self._starts[own].astype(np.int64)
         counts = np.where(is_full, 1, self._starts[own + 1].astype(np.int64) - firsts)
-        starts = starts_of(counts)
-        slots = np.repeat(firsts - starts[:-1], counts) + np.arange(starts[-1])
+        starts = counts.cumsum() - counts
+        slots = (firsts - starts).repeat(counts)
+        slots += np.arange(len(slots))
         documents = self._documents[slots].astype(np.int64)
         sizes, numbers = self._sizes(documents).astype(np.int64), np.full(len(slots), -1)
         if is_full.any():
-            places, full = starts[:-1][is_full], packs[is_full] - shared
+            places, full = starts[is_full], packs[is_full] - shared
             found = locate(self._full_starts, full)
             documents[places], sizes[places] = self._cut[found], self.size
             numbers[places] = full - self._full_starts[found]

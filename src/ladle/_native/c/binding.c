@@ -157,17 +157,17 @@ static PyObject *used_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
     return ok ? PyLong_FromLongLong(used) : NULL;
 }
 
-static PyObject *number_runs(PyObject *Py_UNUSED(module), PyObject *args) {
-    Py_buffer sizes, numbers, out;
+static PyObject *number_tokens(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer sizes, counts, out;
     int counts_up;
-    if (!PyArg_ParseTuple(args, "y*y*pw*", &sizes, &numbers, &counts_up, &out)) return NULL;
-    if (require(words(&sizes) >= 0 && words(&sizes) == words(&numbers) && words(&out) >= 0,
-                "bad buffer sizes")) {
+    if (!PyArg_ParseTuple(args, "y*y*pw*", &sizes, &counts, &counts_up, &out)) return NULL;
+    const int64_t count = words(&counts), length = count > 0 ? words(&out) / count : 0;
+    if (require(words(&sizes) >= 0 && count >= 0 && 8 * count * length == out.len, "bad buffer sizes")) {
         PyThreadState *thread = release_for(out.len / BYTES_PER_VALUE);
-        ladle_number_runs(sizes.buf, numbers.buf, words(&sizes), counts_up, out.buf, words(&out));
+        ladle_number_tokens(&(ladle_packs){sizes.buf, counts.buf, words(&sizes), count, length}, counts_up, out.buf);
         reacquire(thread);
     }
-    RELEASE(&sizes, &numbers, &out);
+    RELEASE(&sizes, &counts, &out);
     return none_unless_error();
 }
 
@@ -430,7 +430,7 @@ static PyMethodDef methods[] = {
     {"block_rows", block_rows, METH_VARARGS, NULL},
     {"locate", locate, METH_VARARGS, NULL},
     {"used_bytes", used_bytes, METH_VARARGS, NULL},
-    {"number_runs", number_runs, METH_VARARGS, NULL},
+    {"number_tokens", number_tokens, METH_VARARGS, NULL},
     {"prepend_rows", prepend_rows, METH_VARARGS, NULL},
     {"open_files", open_files, METH_VARARGS, NULL},
     {"limit_mappings", limit_mappings, METH_VARARGS, NULL},

@@ -241,9 +241,14 @@ void ladle_load_huge_pages(ladle_files *, const ladle_range *extents, int64_t co
 
 int64_t ladle_used_bytes(const char *rows, int64_t count, int64_t row_bytes, const char *pad,
                          int64_t item, int64_t used);
-/* Writes at most `values`. */
-void ladle_number_runs(const int64_t *sizes, const int64_t *numbers, int64_t count, int counts_up,
-                       int64_t *out, int64_t values);
+
+/* `count` packs of `length` tokens. Pack p has the next counts[p] pieces, and then padding. */
+typedef struct {
+    const int64_t *sizes, *counts;
+    int64_t pieces, count, length;
+} ladle_packs;
+
+void ladle_number_tokens(const ladle_packs *, int counts_up, int64_t *out);
 void ladle_prepend_rows(const char *rows, int64_t count, int64_t row_bytes, const char *front,
                   int64_t front_bytes, char *out, int64_t out_bytes);
 

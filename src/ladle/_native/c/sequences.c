@@ -17,36 +17,47 @@ int64_t ladle_used_bytes(const char *rows, int64_t count, int64_t row_bytes, con
 
 enum { TILE = 512, STREAMED_VALUES = 1 << 18 };
 
-/* The runs are short and unaligned, so they are put together in a tile that is then streamed. */
-INLINE void number_runs_inline(const int64_t *sizes, const int64_t *numbers, int64_t count, int counts_up,
-                               int64_t *out, int64_t values) {
-    const int streams = values >= STREAMED_VALUES && can_stream();
-    int64_t tile[TILE], filled = 0;
-    for (int64_t run = 0; run < count; run++) {
-        const int64_t step = counts_up && numbers[run];
-        int64_t value = counts_up ? 0 : numbers[run];
-        for (int64_t left = sizes[run] < values ? sizes[run] : values; left > 0;) {
-            const int64_t some = left < TILE - filled ? left : TILE - filled;
-            if (step) for (int64_t i = 0; i < some; i++) tile[filled + i] = value + i;
-            else for (int64_t i = 0; i < some; i++) tile[filled + i] = value;
-            value += step * some, left -= some, filled += some, values -= some;
-            if (filled < TILE) continue;
-            if (streams) streaming_copy((char *)out, (const char *)tile, sizeof tile);
-            else memcpy(out, tile, sizeof tile);
-            out += TILE, filled = 0;
-        }
+/* Pieces are short and unaligned, so they are put together in a tile that is then streamed. */
+typedef struct {
+    int64_t *out, filled;
+    int streams;
+    _Alignas(LINE) int64_t tile[TILE];
+} writer;
+
+INLINE void write_run(writer *to, int64_t count, int64_t value, int counts_up) {
+    while (count > 0) {
+        const int64_t some = count < TILE - to->filled ? count : TILE - to->filled;
+        int64_t *const next = to->tile + to->filled;
+        if (counts_up) for (int64_t i = 0; i < some; i++) next[i] = value + i;
+        else for (int64_t i = 0; i < some; i++) next[i] = value;
+        value += counts_up * some, count -= some;
+        if ((to->filled += some) < TILE) return;
+        if (to->streams) streaming_copy((char *)to->out, (const char *)to->tile, sizeof to->tile);
+        else memcpy(to->out, to->tile, sizeof to->tile);
+        to->out += TILE, to->filled = 0;
     }
-    if (filled) memcpy(out, tile, (size_t)filled * sizeof *tile);
+}
+
+INLINE void number_packs(const ladle_packs *packs, int counts_up, int64_t *out) {
+    writer to = {out, 0, packs->count * packs->length >= STREAMED_VALUES && can_stream(), {0}};
+    for (int64_t pack = 0, piece = 0; pack < packs->count; pack++) {
+        int64_t room = packs->length;
+        for (int64_t number = 1; number <= packs->counts[pack] && piece < packs->pieces; number++) {
+            const int64_t given = packs->sizes[piece++], size = given < 0 ? 0 : given < room ? given : room;
+            write_run(&to, size, counts_up ? 0 : number, counts_up);
+            room -= size;
+        }
+        write_run(&to, room, 0, 0);
+    }
+    if (to.filled) memcpy(to.out, to.tile, (size_t)to.filled * sizeof *to.tile);
     end_streaming();
 }
 
-VECTORISED(number_runs, number_runs_inline,
-           (const int64_t *sizes, const int64_t *numbers, int64_t count, int counts_up, int64_t *out, int64_t values),
-           (sizes, numbers, count, counts_up, out, values))
+VECTORISED(number_tokens, number_packs, (const ladle_packs *packs, int counts_up, int64_t *out),
+           (packs, counts_up, out))
 
-void ladle_number_runs(const int64_t *sizes, const int64_t *numbers, int64_t count, int counts_up,
-                       int64_t *out, int64_t values) {
-    number_runs(sizes, numbers, count, counts_up, out, values);
+void ladle_number_tokens(const ladle_packs *packs, int counts_up, int64_t *out) {
+    number_tokens(packs, counts_up, out);
 }
 
 void ladle_prepend_rows(const char *rows, int64_t count, int64_t row_bytes, const char *front,
