@@ -10,7 +10,7 @@ KERNEL := $(wildcard src/ladle/_native/c/*)
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
-test: $(VENV)/.dev redis
+test: $(VENV)/.dev $(VENV)/oldest-lmdb redis
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.dev
@@ -54,6 +54,9 @@ $(VENV)/.demo: | $(VENV)/.ladle
 $(VENV)/.dev: requirements-dev.txt pyproject.toml | $(VENV)/.ladle
 	$(INSTALL) --requirement $< --editable ".[all]"
 	touch $@
+
+$(VENV)/oldest-lmdb: | $(VENV)/.dev
+	$(INSTALL) --target $@ --no-deps lmdb==1.7.5
 
 $(VENV)-bench/.ready: benchmarks/requirements.txt pyproject.toml setup.py $(KERNEL)
 	$(PYTHON) -m venv $(@D)

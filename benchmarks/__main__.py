@@ -23,6 +23,7 @@ PARTS = (
     "vision",
     "images",
     "labels",
+    "labels_sharded",
     "sequences",
     "packing",
     "sorted_classes",

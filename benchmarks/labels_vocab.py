@@ -43,7 +43,7 @@ def _grow(vocab: ladle.Vocab, labels: int) -> None:
         np.testing.assert_array_equal(vocab.add(uuids(ids)), ids)
 
 
-def _rates(
+def look_up_rates(
     look_ups: dict[str, LookUp], labels: int, rounds: int, keys_of: Callable = uuids
 ) -> dict[str, float]:
     """Median keys per second. The look-ups alternate, on fresh random keys, and are checked."""
@@ -67,7 +67,7 @@ def _open_and_use(path: Path) -> tuple[float, float]:
     vocab = ladle.Vocab(path)
     vocab.encode(first)
     seconds = time.perf_counter() - began
-    _rates({"Vocab": vocab.encode}, LABELS, 1000)
+    look_up_rates({"Vocab": vocab.encode}, LABELS, 1000)
     ids = np.random.default_rng(1).integers(LABELS, size=BATCH)
     if vocab.decode(ids) != uuids(ids):
         raise AssertionError("decode gave other keys")
@@ -86,7 +86,9 @@ def _beside_a_dict(path: Path) -> tuple[dict[str, dict[str, float]], float]:
     # A dict's best case is the very objects that it holds: hashed already, and equal by identity.
     own = np.array(list(held), object)
     cases = {"new strings": uuids, "the dict's own strings": lambda ids: own[ids].tolist()}
-    return {case: _rates(look_ups, LABELS, 1000, keys) for case, keys in cases.items()}, megabytes
+    return {
+        case: look_up_rates(look_ups, LABELS, 1000, keys) for case, keys in cases.items()
+    }, megabytes
 
 
 def embedded(root: Path, targets: Targets) -> None:
@@ -135,7 +137,7 @@ def on_redis(targets: Targets) -> None:
                 (one.info("memory")["used_memory"] - before) / labels
                 for one, before in zip((client, plain), empty, strict=True)
             )
-            rates = _rates(look_ups, labels, 200)
+            rates = look_up_rates(look_ups, labels, 200)
             sizes.append(ours)
             speeds.append(rates["Vocab"] / min(120_000, rates["HMGET"] / 2))
             figures = [f"{rate:,.0f}" for rate in rates.values()]

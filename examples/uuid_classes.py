@@ -1,89 +1,116 @@
-"""Adds new UUID classes in every training cycle, and grows a classifier to match.
+"""Adds new UUID classes in every training cycle, and grows a sharded classifier to match.
 
     python examples/uuid_classes.py                             # the vocabulary in a file
     python examples/uuid_classes.py redis://localhost:6379/0    # or in Redis
+    torchrun --nproc-per-node 3 examples/uuid_classes.py        # each rank holds a third
 
-Each cycle starts from the vocabulary and the checkpoint that the previous cycle saved.
+Each cycle reads image folders that are named by UUID, and passes over those that are not in the
+vocabulary. It starts from the vocabulary and the checkpoint that the previous cycle saved.
 """
 
+import os
 import sys
 import tempfile
 import uuid
 from pathlib import Path
 
 import numpy as np
-import torch
+import torch.distributed as distributed
+import torch.distributed.checkpoint as checkpoint
+from PIL import Image
 
 import ladle
 import ladle.torch
 
-CYCLES, NEW_CLASSES, OLD_CLASSES, ROWS_A_CLASS, DIM = 3, 200, 50, 20, 64
+CYCLES, NEW_CLASSES, OLD_CLASSES, UNLISTED, IMAGES_PER_CLASS, SIDE = 3, 200, 50, 5, 8, 8
 # Simulates a long-lived vocabulary with many ids in use. The head's size does not depend on it.
 FIRST_ID = 112_378_570
-random = np.random.default_rng(0)
+random, patterns = np.random.default_rng(0), {}
 
 
-def new_classes():
-    names = [str(uuid.UUID(bytes=random.bytes(16), version=4)) for _ in range(NEW_CLASSES)]
-    return {name: random.standard_normal(DIM) for name in names}
+def new_classes(count):
+    names = [str(uuid.UUID(bytes=random.bytes(16), version=4)) for _ in range(count)]
+    patterns.update((name, random.standard_normal((SIDE, SIDE))) for name in names)
+    return names
 
 
-def write_rows(path, centres):
-    labels = np.repeat(list(centres), ROWS_A_CLASS)
-    x = np.repeat(list(centres.values()), ROWS_A_CLASS, axis=0)
-    np.savez(path, x=(x + random.standard_normal(x.shape)).astype(np.float32), label=labels)
-    return path
+def write_images(folder, names, count):
+    for name in names:
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            pixels = 128 + 30 * (patterns[name] + random.standard_normal((SIDE, SIDE)))
+            Image.fromarray(np.uint8(pixels.clip(0, 255))).save(folder / name / f"{number}.png")
 
 
-def open_vocab(folder):
+def open_vocab(root):
     if len(sys.argv) > 1:
         return ladle.Vocab(sys.argv[1], name="ladle-example")
-    return ladle.Vocab(folder / "labels.db")
+    return ladle.Vocab(root / "labels.db")
 
 
-def open_head(folder):
-    head = ladle.torch.SampledSoftmax(DIM, negatives=64, margin=0.2, scale=16)
-    if (folder / "head.pt").exists():
-        head.load_state_dict(torch.load(folder / "head.pt"))
+def prepare(root, cycle, known):
+    """On one rank: what a labelling pipeline would do between two cycles."""
+    new, old = new_classes(NEW_CLASSES), random.permutation(known)[:OLD_CLASSES].tolist()
+    known += new
+    if open_vocab(root).add(known).tolist() != list(range(len(known))):
+        sys.exit("An old class changed its id.")
+    write_images(root / f"train-{cycle}", old + new + new_classes(UNLISTED), IMAGES_PER_CLASS)
+    write_images(root / f"new-{cycle}", new, 1)
+    write_images(root / f"first-{cycle}", known[:NEW_CLASSES], 1)
+
+
+def loader_of(root, name, **options):
+    images = ladle.open_images(root / name, classes=open_vocab(root), unknown=-1, mode="L")
+    listed = images.filter(lambda rows: rows["label"] >= 0, fields="label")
+    normalize = ladle.transforms.Normalize(0.5, 0.12)
+    return ladle.torch.Loader(listed, global_batch_size=128, transform=normalize, **options)
+
+
+def open_head(root, cycle):
+    head = ladle.torch.SampledSoftmax(SIDE**2, negatives=64, margin=0.2, scale=16, sharded=True)
+    if cycle:
+        checkpoint.load({"head": head}, checkpoint_id=root / f"head-{cycle}")
     return head
 
 
-def train(folder, path):
-    vocab, head, ds = open_vocab(folder), open_head(folder), ladle.open(path)
-    vocab.add(ds[:]["label"])
-    loader = ladle.torch.Loader(ds.encode("label", vocab), batch_size=128, shuffle=True)
-    for _ in range(3):
+def train(root, cycle):
+    head, loader = open_head(root, cycle - 1), loader_of(root, f"train-{cycle}", shuffle=True)
+    for _ in range(5):
         for batch in loader:
-            # A backbone and its optimiser would go here; x serves as the features.
-            losses = head(batch["x"], FIRST_ID + batch["label"], reduction="none")
+            # A backbone and its optimiser would go here; the pixels serve as the features.
+            losses = head(batch["image"].flatten(1), FIRST_ID + batch["label"], reduction="none")
             (losses * batch["_weight"]).sum().backward()
             head.step()
-    torch.save(head.state_dict(), folder / "head.pt")
+    checkpoint.save({"head": head}, checkpoint_id=root / f"head-{cycle}")
+    return len(loader.dataset)
 
 
-def accuracy(folder, path):
-    rows = ladle.open(path)[:]
-    ids = open_head(folder).predict(torch.from_numpy(rows["x"])) - FIRST_ID
-    return np.mean(rows["label"] == open_vocab(folder).decode(ids))
+def accuracy(root, cycle, name):
+    head, right = open_head(root, cycle), ladle.torch.Collector()
+    for batch in loader_of(root, f"{name}-{cycle}"):
+        right.add(batch, head.predict(batch["image"].flatten(1)) == FIRST_ID + batch["label"])
+    return right.gather().float().mean()
 
 
-with tempfile.TemporaryDirectory() as temporary:
-    folder, known, ids_before = Path(temporary), {}, []
+def main(root, rank):
+    known = []
     for cycle in range(1, CYCLES + 1):
-        old = {name: known[name] for name in random.permutation(list(known))[:OLD_CLASSES]}
-        new = new_classes()
-        train(folder, write_rows(folder / f"cycle-{cycle}.npz", old | new))
-        known |= new
+        if rank == 0:
+            prepare(root, cycle, known)
+        distributed.barrier()
+        images = train(root, cycle)
+        new, first = (accuracy(root, cycle, name) for name in ("new", "first"))
+        if rank == 0:
+            print(
+                f"cycle {cycle}: {len(known)} classes, ids up to {FIRST_ID + len(known) - 1:,}, "
+                f"{images} images; accuracy {new:.1%} on new classes, {first:.1%} on the oldest"
+            )
 
-        ids = open_vocab(folder).encode(list(known)).tolist()
-        if ids[: len(ids_before)] != ids_before:
-            sys.exit("An old class changed its id.")
-        ids_before = ids
-        first = write_rows(folder / f"first-{cycle}.npz", dict(list(known.items())[:NEW_CLASSES]))
-        latest = write_rows(folder / f"latest-{cycle}.npz", new)
-        print(
-            f"cycle {cycle}: {len(known)} classes, ids up to {FIRST_ID + max(ids):,}, checkpoint "
-            f"of {(folder / 'head.pt').stat().st_size / 1000:.0f} kB; accuracy "
-            f"{accuracy(folder, latest):.1%} on new classes, {accuracy(folder, first):.1%} on the "
-            "first cycle's"
-        )
+
+alone = {"store": distributed.HashStore(), "rank": 0, "world_size": 1}
+distributed.init_process_group("gloo", **({} if "RANK" in os.environ else alone))
+with tempfile.TemporaryDirectory() as temporary:
+    distributed.broadcast_object_list(shared := [temporary])  # rank 0's, on this one machine
+    main(Path(shared[0]), distributed.get_rank())
+    distributed.barrier()
+distributed.destroy_process_group()

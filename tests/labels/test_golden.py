@@ -131,3 +131,21 @@ def test_a_pickle_of_a_later_version_asks_for_an_upgrade():
     function, (_, kind, data), _ = unpickled("v2-file.pickle").__reduce__()
     with pytest.raises(ladle.DataError, match=r"format 3.*Upgrade ladle"):
         function(3, kind, data)
+
+
+def test_a_version_2_checkpoint_opens_and_resumes_without_its_loss_scale():
+    saved = torch.load(GOLDEN / "v2-head.pt", weights_only=True)
+    (head := SampledSoftmax(3, negatives=2)).load_state_dict(saved["before"])
+    torch.testing.assert_close(head.state_dict(), saved["before"], rtol=0, atol=0)
+    head(saved["features"][:2], [112_378_570, 112_378_575]).backward()
+    head.step()
+    torch.testing.assert_close(head.state_dict(), saved["after"])
+
+
+def test_a_whole_head_pickled_by_the_first_release_opens_and_resumes():
+    saved = torch.load(GOLDEN / "v1-head.pt", weights_only=True)
+    head = torch.load(GOLDEN / "v1-head-module.pt", weights_only=False)
+    torch.testing.assert_close(head.state_dict(), saved["before"], rtol=0, atol=0)
+    head(saved["features"][:2], [112_378_570, 112_378_575]).backward()
+    head.step()
+    torch.testing.assert_close(head.state_dict(), saved["after"])

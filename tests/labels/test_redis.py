@@ -1,14 +1,17 @@
 import pickle
+import re
 import select
 import socket
+import socketserver
 import threading
 import traceback
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 import redis
 from labels.stores import REDIS_KEY, uuids
+from making import ROOT
 from redis_server import DURABLE, redis_process
 
 import ladle
@@ -209,3 +212,79 @@ def test_buckets_stay_small_for_uuids_that_share_their_tails(url, client):
     buckets = [slots for name, slots in client.hgetall(REDIS_KEY).items() if name[:1] == b"b"]
     assert sum(map(len, buckets)) == 5000 * 20
     assert max(map(len, buckets)) < 100 * 20
+
+
+@contextmanager
+def one_address(ports):
+    """Like a DNS name: new connections go to ports[0], and old ones stay where they are."""
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", ports[0])) as server, suppress(OSError):
+                other = {server: self.request, self.request: server}
+                while data := (ready := select.select(list(other), [], [])[0][0]).recv(2**16):
+                    other[ready].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
+        relay.daemon_threads = True
+        threading.Thread(target=relay.serve_forever, args=[0.01], daemon=True).start()
+        yield f"redis://127.0.0.1:{relay.server_address[1]}/0"
+        relay.shutdown()
+
+
+def test_after_a_failover_add_reaches_the_new_primary():
+    options = *DURABLE, "--repl-diskless-sync-delay", "0"
+    with (
+        redis_process(*options) as old,
+        redis_process(*options) as new,
+        one_address(ports := [old.port]) as url,
+        redis.Redis.from_url(old.url) as first,
+        redis.Redis.from_url(new.url) as second,
+    ):
+        second.replicaof("127.0.0.1", old.port)
+        (vocab := ladle.Vocab(url)).add(["a"])
+        first.set("mark", 1)
+        assert first.wait(1, 30_000) == 1
+        second.replicaof("NO", "ONE")
+        first.replicaof("127.0.0.1", new.port)
+        ports[0] = new.port
+        assert vocab.add(["b", "a"]).tolist() == [1, 0]
+
+
+def test_a_replica_that_stays_one_is_an_error(short_timeouts):
+    with (
+        redis_process(*DURABLE) as server,
+        redis_process() as other,
+        redis.Redis.from_url(server.url) as client,
+    ):
+        vocab = ladle.Vocab(server.url)
+        client.replicaof("127.0.0.1", other.port)
+        with pytest.raises(OSError, match="read only replica"):
+            vocab.add(["a"])
+
+
+def test_valkey_urls_are_taken(url):
+    vocab = ladle.Vocab(url.replace("redis", "valkey", 1))
+    assert pickle.loads(pickle.dumps(vocab)).add(["a"]).tolist() == [0]
+    assert ladle.Vocab(url).decode([0]) == ["a"]
+
+
+@pytest.mark.filterwarnings("ignore:Redis at .* does not show its settings")
+def test_the_rights_in_the_manual_are_enough_and_all_needed():
+    rights = re.search(r"`(~ladle:vocab:\* [^`]+)`", (ROOT / "docs/labels.md").read_text())[
+        1
+    ].split()
+    with redis_process(*DURABLE) as server, redis.Redis.from_url(server.url) as client:
+        for number, missing in enumerate([None, *rights]):
+            client.script_flush()
+            client.execute_command(
+                "ACL", "SETUSER", f"u{number}", "on", ">secret", *(set(rights) - {missing})
+            )
+            url = server.url.replace("//", f"//u{number}:secret@").replace("/0", "/1")
+            with (
+                pytest.raises(PermissionError, match=re.escape(" ".join(rights)))
+                if missing
+                else nullcontext()
+            ):
+                vocab = ladle.Vocab(url, name=str(number))
+                assert vocab.decode(vocab.encode(vocab.decode(vocab.add(["a"])))) == ["a"]

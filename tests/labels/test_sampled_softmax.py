@@ -1,9 +1,12 @@
 import copy
 import io
+import tracemalloc
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as checkpoint
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.nn import functional
 
 from ladle.torch import SampledSoftmax
@@ -157,7 +160,7 @@ def test_a_checkpoint_resumes_exactly(kind):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": torch.tensor(2)}, "format 2.*Upgrade"),
+        ({"format": torch.tensor(3)}, "format 3.*Upgrade"),
         ({"weight": torch.zeros(40, 5)}, "dim=4"),
         ({"ids": torch.arange(40.0)}, "no longer int64"),
         ({"ids": torch.arange(39)}, "differ in length"),
@@ -257,3 +260,104 @@ def test_bad_input_is_refused_and_creates_no_class(call, error, message):
 def test_predict_refuses_features_that_are_not_numbers():
     with pytest.raises(ValueError, match="Row 1 of the features"):
         filled_head().predict(torch.tensor([[0.0] * 4, [np.nan] * 4]))
+
+
+def test_no_python_object_is_kept_per_class():
+    head = SampledSoftmax(1, negatives=0)
+    tracemalloc.start()
+    with torch.no_grad():
+        for ids in (FAR + torch.randperm(20_000)).split(100):
+            head(torch.zeros(100, 1), ids)
+    (other := SampledSoftmax(1)).load_state_dict(head.state_dict())
+    snapshot = tracemalloc.take_snapshot()
+    tracemalloc.stop()
+    assert len(snapshot.traces) < 5000
+    for one in (head, other):
+        assert (one._rows.find(head.state_dict()["ids"].numpy()) == np.arange(20_000)).all()
+
+
+def train_scaled(head, seeds):
+    scaler, other = torch.amp.GradScaler("cpu"), torch.nn.Parameter(torch.zeros(()))
+    optimiser = torch.optim.SGD([other], 0.1)
+    for seed in seeds:
+        scaler.scale(head(*batch(seed)) + other).backward()
+        scaler.step(optimiser)
+        scaler.update()
+        head.step()
+    return head
+
+
+@pytest.mark.parametrize("second", [train, train_scaled])
+def test_a_checkpoint_from_under_a_grad_scaler_goes_on_learning(second):
+    expected = train(filled_head(), range(8)).state_dict()["weight"]
+    (resumed := SampledSoftmax(4)).load_state_dict(
+        train_scaled(filled_head(), range(4)).state_dict()
+    )
+    torch.testing.assert_close(second(resumed, range(4, 8)).state_dict()["weight"], expected)
+
+
+def test_a_scaler_may_come_and_go_between_steps():
+    head = train(train_scaled(train(filled_head(), range(3)), range(3, 6)), range(6, 9))
+    torch.testing.assert_close(head.state_dict(), train(filled_head(), range(9)).state_dict())
+
+
+def test_an_older_checkpoint_from_under_a_scaler_is_warned_of():
+    state = train_scaled(filled_head(), range(20)).state_dict() | {"format": torch.tensor(1)}
+    (head := SampledSoftmax(4)).load_state_dict(state)
+    with pytest.warns(UserWarning, match="under a GradScaler"):
+        train(head, [0])
+
+
+def test_a_frozen_head_passes_gradients_on_and_does_not_move():
+    head, (features, ids) = filled_head().requires_grad_(False), batch(0)
+    before = head.state_dict()["weight"]
+    head(features, ids).backward()
+    head.step()
+    assert features.grad.any()
+    assert torch.equal(head.state_dict()["weight"], before)
+    assert not torch.equal(train(head.requires_grad_(), [0]).state_dict()["weight"], before)
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_an_averaged_model_has_its_sources_classes_but_a_plain_copy_keeps_its_own(steps_before):
+    model = torch.nn.ModuleDict(
+        {"body": torch.nn.Linear(1, 1), "head": train(SampledSoftmax(4), range(steps_before))}
+    )
+    averaged, snapshot = torch.optim.swa_utils.AveragedModel(model), copy.deepcopy(model)
+    before = model.head.state_dict()["weight"]
+    for steps in (range(2, 5), range(5, 8)):
+        train(model.head.train(), steps)
+        averaged.update_parameters(model)
+        torch.testing.assert_close(
+            averaged.module.head.eval()(*batch(0)), model.head.eval()(*batch(0))
+        )
+        assert_identical(averaged.module.head, model.head)
+    kept = copy.deepcopy(model.head)
+    train(averaged.module.head.train(), [9])  # as update_bn would
+    assert_identical(model.head, kept)
+    assert torch.equal(snapshot.head.state_dict()["weight"], before)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_torch_distributed_checkpoint_loads_into_a_new_head(tmp_path):
+    def new_model():
+        return torch.nn.ModuleDict({"body": torch.nn.Linear(1, 1), "head": SampledSoftmax(4)})
+
+    train((first := new_model()).head, range(3))
+    checkpoint.save({"model": get_model_state_dict(first)}, checkpoint_id=tmp_path)
+    checkpoint.load({"model": (second := new_model())}, checkpoint_id=tmp_path)
+    checkpoint.load(
+        {"model": (state := get_model_state_dict(third := new_model()))}, checkpoint_id=tmp_path
+    )
+    set_model_state_dict(third, state)
+    for other in (second, third):
+        assert_identical(other.head, first.head)
+
+
+def test_the_state_of_a_head_with_no_class_is_saved_as_plain_tensors():
+    torch.save(SampledSoftmax(4).state_dict(), stream := io.BytesIO())
+    stream.seek(0)
+    state = torch.load(stream, weights_only=True)
+    assert (type(state["weight"]), state["weight"].size()) == (torch.Tensor, (0, 4))
+    (head := filled_head()).load_state_dict(state)
+    assert_identical(head, SampledSoftmax(4))

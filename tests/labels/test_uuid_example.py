@@ -1,15 +1,14 @@
 import re
-import runpy
 
 import pytest
-from making import ROOT
+from making import ROOT, assert_succeeded, run_ranks
 
 
-@pytest.mark.parametrize("on_redis", [False, True])
-def test_old_classes_are_still_known_after_later_cycles(url, client, on_redis, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["uuid_classes.py", *[url] * on_redis])
-    runpy.run_path(ROOT / "examples" / "uuid_classes.py")
-    last = capsys.readouterr().out.splitlines()[-1]
-    assert last.startswith("cycle 3: 600 classes, ids up to 112,379,169")
-    assert [float(figure) > 90 for figure in re.findall(r"([\d.]+)%", last)] == [True, True]
+@pytest.mark.parametrize(("world_size", "on_redis"), [(1, True), (3, False)])
+def test_old_classes_are_still_known_after_later_cycles(url, client, world_size, on_redis):
+    ranks = run_ranks(world_size, ROOT / "examples" / "uuid_classes.py", *[url] * on_redis)
+    assert_succeeded(ranks)
+    last = ranks[0].stdout.splitlines()[-1]
+    assert last.startswith("cycle 3: 600 classes, ids up to 112,379,169, 2000 images")
+    assert [float(figure) > 80 for figure in re.findall(r"([\d.]+)%", last)] == [True, True]
     assert client.dbsize() == on_redis

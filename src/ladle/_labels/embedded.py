@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Index
+from ladle._errors import DataError
 from ladle._labels import hash_index, key_log
 from ladle._labels.hash_index import HashIndex
 from ladle._labels.key_log import SEGMENT_KEYS, LogState, damaged_error
@@ -21,6 +22,7 @@ _HEADER, _SEGMENT = b"\x00head", b"\xff"
 
 _READ_KEYS = 2**14  # per transaction, so that writers never wait long
 _WRITE_KEYS = 2**19  # per transaction: each key may dirty a page, but large batches share pages
+_SAMPLED_KEYS = 16
 _MANY_KEYS = 2**12  # after adding more than this, LMDB's memory is worth releasing
 
 # The index is rebuilt once it lacks both this number and this fraction of the labels.
@@ -31,6 +33,7 @@ class EmbeddedStore:
     serialize = staticmethod(serialize)
 
     _loaded: tuple[object, HashIndex | None] = (None, None)  # (file signature, index)
+    _found: dict[bytes, int] | None = None  # the ids read so far, while there is no index
 
     def __init__(self, path: str, seen: tuple[bytes, int, bytes] | None = None) -> None:
         self.where, self._file = path, LmdbFile(path)
@@ -50,10 +53,16 @@ class EmbeddedStore:
             with self._transaction() as (txn, _):
                 return self._ids(txn, batch)
 
-        return ids_in_batches(read, keys, _READ_KEYS)
+        try:
+            return ids_in_batches(read, keys, _READ_KEYS)
+        except DataError:
+            self._found = None  # some may be from a file that was being overwritten
+            raise
 
     def add(self, keys: list[bytes]) -> Index:
-        ids = self.find(keys)
+        # If it must write anyway, LMDB's own look-ups are faster than those of `find`.
+        must_write = len(keys) > _SAMPLED_KEYS and (self.find(keys[-_SAMPLED_KEYS:]) < 0).any()
+        ids = np.full(len(keys), -1) if must_write else self.find(keys)
         new = np.flatnonzero(ids < 0)
         ids[new] = ids_in_batches(self._assign, [keys[at] for at in new.tolist()], _WRITE_KEYS)
         if len(new) > _MANY_KEYS:
@@ -72,7 +81,7 @@ class EmbeddedStore:
     id_limit = count
 
     def _assign(self, keys: list[bytes]) -> Index:
-        with self._transaction(write=True) as (txn, before):
+        with self._transaction(len(keys)) as (txn, before):
             ids = self._ids(txn, keys)  # another writer may have added some since `find`
             unknown = np.flatnonzero(ids < 0)
             if before.labels + len(unknown) > key_log.MAX_LABELS:
@@ -92,11 +101,17 @@ class EmbeddedStore:
         return ids
 
     def _ids(self, txn: Transaction, keys: list[bytes]) -> Index:
-        if (index := self._index(txn)) is None:
-            return _stored_ids(txn, keys)
-        ids = index.find(keys)
+        index, found = self._index(txn), self._found or {}
+        if index is None:
+            ids = np.fromiter(map(found.get, keys, itertools.repeat(-1)), np.int64, len(keys))
+        else:
+            ids = index.find(keys)
         rest = np.flatnonzero(ids < 0)
-        ids[rest] = _stored_ids(txn, [keys[at] for at in rest.tolist()])
+        ids[rest] = _stored_ids(txn, others := [keys[at] for at in rest.tolist()])
+        # An id never changes, and each transaction checks that the store still has it.
+        if index is None and len(found) < _STALE_LABELS:
+            found.update((k, n) for k, n in zip(others, ids[rest].tolist(), strict=True) if n >= 0)
+        self._found = found if index is None else None
         return ids
 
     def _read_keys(self, ids: Index) -> list[bytes]:
@@ -135,6 +150,8 @@ class EmbeddedStore:
                 hash_index.write(file, state, itertools.chain(old.entries() if old else (), new))
         except BlockingIOError:
             pass  # another writer is rebuilding it
+        except DataError:  # another has replaced the old one meanwhile, or the store is at fault
+            self.count()
         except OSError as error:
             warnings.warn(
                 f"Look-ups in {self.where} are slower than they could be, since its index cannot "
@@ -143,9 +160,9 @@ class EmbeddedStore:
             )
 
     @contextmanager
-    def _transaction(self, write: bool = False) -> Iterator[tuple[Transaction, LogState]]:
+    def _transaction(self, new_keys: int = 0) -> Iterator[tuple[Transaction, LogState]]:
         """Also yields the log's state, after checking that no label seen earlier is lost."""
-        with self._file.transaction(write) as txn:
+        with self._file.transaction(new_keys) as txn:
             seen, now = self._seen, self._log_state(txn)
             segment = txn.get(_segment_key(seen.labels // SEGMENT_KEYS), b"")
             key_log.check_extends(seen, now.identity, now.labels, segment, self.where)
@@ -161,7 +178,7 @@ class EmbeddedStore:
     def _segment(self, txn: Transaction, number: int) -> bytes:
         if (segment := txn.get(_segment_key(number))) is None:
             raise damaged_error(self.where, f"the keys from id {number * SEGMENT_KEYS:,} are gone")
-        return segment
+        return bytes(segment)
 
 
 def _segment_key(number: int) -> bytes:

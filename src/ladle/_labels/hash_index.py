@@ -17,8 +17,12 @@ from typing import BinaryIO
 import numpy as np
 
 from ladle._arrays import Array, Index
+from ladle._errors import DataError
 from ladle._labels.key_log import LogState
 from ladle._platform import NO_FOLLOW, lock_file, unlock_file
+from ladle._storage.files import FileSet
+from ladle._storage.local import LocalFile
+from ladle._storage.reader import row_ranges
 
 _MAGIC = b"ladle-vocab-index "
 _HEADER = struct.Struct("<18sH16sQQQQ")  # magic, version, identity, labels, tail, slots, overflow
@@ -37,52 +41,71 @@ _BATCH_ENTRIES = 2**16
 class HashIndex:
     """Finds the keys up to `state`, except for the few percent that overflowed."""
 
-    def __init__(self, state: LogState, slots: int, data: mmap.mmap) -> None:
+    def __init__(self, state: LogState, slots: int, file: LocalFile) -> None:
         self.state, self._slots = state, slots
-        self._words = np.frombuffer(data, "<u8", offset=_HEADER_BYTES).reshape(-1, _WORDS)
+        self._length = (file.size - _HEADER_BYTES) // _SLOT.itemsize
+        # Unlike a plain mapping, a reader survives the file being cut short.
+        self._files = FileSet(mmap=True)
+        self._files.add(file)
 
     @classmethod
     def load(cls, path: str) -> "HashIndex | None":
         try:
-            with open(path, "rb") as file:
-                data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            with open(path, "rb") as stream:
+                file, data = (
+                    LocalFile.of(os.fspath(path), os.fstat(stream.fileno())),
+                    stream.read(_HEADER_BYTES),
+                )
             magic, version, identity, labels, tail, slots, overflow = _HEADER.unpack_from(data)
-        except (OSError, ValueError, struct.error):
+        except (OSError, struct.error):
             return None
         size = _HEADER_BYTES + (slots + _PROBES + overflow) * _SLOT.itemsize
-        if (magic, version, size) != (_MAGIC, _VERSION, len(data)):
+        if (magic, version, size) != (_MAGIC, _VERSION, file.size):
             return None
-        state = LogState(identity, labels, data[_HEADER.size : _HEADER.size + tail])
-        return cls(state, slots, data)
+        return cls(
+            LogState(identity, labels, data[_HEADER.size : _HEADER.size + tail]), slots, file
+        )
+
+    def _read(self, firsts: Index, count: int) -> Array:
+        """`count` slots from each of `firsts` on."""
+        size, reader = count * _SLOT.itemsize, self._files.reader()
+        words, starts = np.empty((len(firsts) * count, _WORDS), "<u8"), np.array([0, self._length])
+        segments = np.array([[0, _HEADER_BYTES, _SLOT.itemsize]])
+        if not reader.gather(firsts, [(starts, segments, size, words)]):
+            reader.copy(row_ranges(firsts, starts, segments, size), words)
+        return words
 
     def find(self, keys: list[bytes]) -> Index:
         """Return the ids, with -1 for a key that is not in the index."""
-        wanted = to_entries(keys, 0)
-        offsets = np.tile(range(_PROBES), len(keys))
-        probes = _first_slots(wanted, self._slots).repeat(_PROBES) + offsets
+        wanted, ids = to_entries(keys, 0), np.full(len(keys), -1, np.int64)
+        try:
+            probed = self._read(_first_slots(wanted, self._slots), _PROBES)
+            self._files.reader().check_unchanged()
+        except DataError:  # it has been replaced or overwritten
+            return ids
         # The wanted entries have id 0, so where the keys match, the XOR leaves just the stored id.
-        xor = self._words.take(probes, 0) ^ wanted.repeat(_PROBES, 0)
+        xor = probed ^ wanted.repeat(_PROBES, 0)
         hits = np.flatnonzero(xor[:, 0] | xor[:, 1] | xor[:, 2] << np.uint64(32) == 0)
-        ids = np.full(len(keys), -1, np.int64)
         ids[hits // _PROBES] = xor[hits, 2] >> np.uint64(32)
         return ids
 
-    def insert(self, words: Array) -> Array:
-        """Insert entries by linear probing, and return those that overflow."""
-        probes = _first_slots(words, self._slots)
-        for _ in range(_PROBES):
-            free = np.flatnonzero(self._words[probes, 2] == 0)
-            taken, firsts = np.unique(probes[free], return_index=True)
-            placed = free[firsts]
-            self._words[taken] = words[placed]
-            words, probes = np.delete(words, placed, 0), np.delete(probes, placed) + 1
-        return words
-
     def entries(self) -> Iterator[Array]:
         """Yield all entries in batches, including those that overflowed."""
-        for start in range(0, len(self._words), _BATCH_ENTRIES):
-            batch = self._words[start : start + _BATCH_ENTRIES]
+        for start in range(0, self._length, _BATCH_ENTRIES):
+            batch = self._read(np.array([start]), min(_BATCH_ENTRIES, self._length - start))
             yield batch[batch[:, 2] != 0]
+
+
+def _insert(table: Array, slots: int, words: Array) -> Array:
+    """Insert entries by linear probing, and return those that overflow."""
+    probes = _first_slots(words, slots)
+    for _ in range(_PROBES):
+        free = np.flatnonzero(table[probes, 2] == 0)
+        taken, firsts = np.unique(probes[free], return_index=True)
+        placed = free[firsts]
+        table[taken] = words[placed]
+        words, probes = np.delete(words, placed, 0), np.delete(probes, placed) + 1
+    return words
 
 
 def to_entries(keys: list[bytes], ids: Index | int) -> Array:
@@ -105,8 +128,8 @@ def write(file: BinaryIO, state: LogState, batches: Iterable[Array]) -> None:
         file.write(bytes(min(2**20, size - start)))
     file.flush()
     data = mmap.mmap(file.fileno(), size)
-    index = HashIndex(state, slots, data)
-    overflow = sum(file.write(index.insert(batch).tobytes()) for batch in batches)
+    table = np.frombuffer(data, "<u8", offset=_HEADER_BYTES).reshape(-1, _WORDS)
+    overflow = sum(file.write(_insert(table, slots, batch).tobytes()) for batch in batches)
     data.flush()
     numbers = state.labels, len(state.tail), slots, overflow // _SLOT.itemsize
     file.seek(0)

@@ -5,25 +5,32 @@ replaced, clashes between containers and cannot be created on a read-only volume
 database file itself avoids all that, and the system releases the lock when its holder dies.
 """
 
+import errno
 import os
 import secrets
+import shutil
 import stat
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TypeAlias
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import lmdb
 
-from ladle._errors import size_text
+from ladle._errors import DataError, size_text
 from ladle._labels.key_log import damaged_error, foreign_error, gone_error
+from ladle._labels.lmdb_reader import Corrupt, Foreign, LmdbReader
 from ladle._platform import NO_BLOCK, lock_file, register_at_fork
+from ladle._storage.local import FileVersion
 
-Transaction: TypeAlias = "lmdb.Transaction[bytes]"
+Transaction: TypeAlias = Any  # an LmdbReader or, for writing, an lmdb.Transaction
 
-_GROWTH_BYTES = 2**32  # address space reserved for the file to grow during one transaction
+_GROWTH_BYTES, _GROWTH_PER_KEY = 2**32, 2**15  # address space for the file to grow in one write
+_MIN_GROWTH_BYTES = 2**24
 _HEADER_BYTES = 8192
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 class _Mapping:
@@ -31,14 +38,14 @@ class _Mapping:
 
     def __init__(self) -> None:
         self._environment: lmdb.Environment | None = None
-        self._writable, self._size = False, 0
+        self._size = 0
 
-    def environment(self, path: str, file_size: int, write: bool) -> lmdb.Environment:
-        if (write and not self._writable) or file_size + write * _GROWTH_BYTES > self._size:
+    def environment(self, path: str, size: int) -> lmdb.Environment:
+        if size > self._size:
             self.close()
         if self._environment is None:
-            self._writable, self._size = write, 2 * file_size + write * _GROWTH_BYTES
-            self._environment = _open(path, self._size, write)
+            self._size = size + size // 8
+            self._environment = _open(path, self._size)
         return self._environment
 
     def close(self) -> None:
@@ -65,6 +72,8 @@ register_at_fork(before=_before_fork, after_in_parent=_mutex.release, after_in_c
 
 
 class LmdbFile:
+    _latest: tuple[FileVersion, LmdbReader] | None = None  # here, since old pickles lack it
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._mapping: _Mapping | None = None
@@ -77,34 +86,81 @@ class LmdbFile:
             os.close(os.open(temporary, os.O_CREAT | os.O_EXCL, 0o666))
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None
-        try:
-            with _mutex, _open(temporary, _GROWTH_BYTES, True) as new, new.begin(write=True) as txn:
+        with _mutex, ExitStack() as stack:
+            stack.callback(Path(temporary).unlink, missing_ok=True)
+            with (
+                self._explaining(),
+                _open(temporary, _MIN_GROWTH_BYTES) as new,
+                new.begin(write=True) as txn,
+            ):
                 txn.cursor().putmulti(items.items())
-            with suppress(FileExistsError):
+            try:
                 os.link(temporary, self.path)
-        finally:
-            os.unlink(temporary)
-        with ExitStack() as stack:
-            os.fsync(_descriptor(stack, folder, os.O_RDONLY))
+            except OSError:  # it exists, or the file system has no hard links
+                lock_file(_descriptor(stack, f"{self.path}-gate", os.O_RDWR | os.O_CREAT))
+                if not os.path.lexists(self.path):
+                    os.rename(temporary, self.path)
+            with suppress(OSError):  # not every file system syncs folders
+                os.fsync(_descriptor(stack, folder, os.O_RDONLY))
 
     @contextmanager
-    def transaction(self, write: bool = False) -> Iterator[Transaction]:
-        with _mutex, ExitStack() as stack:
-            descriptor = self._lock(stack, write)
-            try:
-                environment = self._environment(os.fstat(descriptor), write)
-                with environment.begin(write=write) as txn:
+    def transaction(self, new_keys: int = 0) -> Iterator[Transaction]:
+        """Without `new_keys`, it only reads."""
+        with _mutex, ExitStack() as stack, self._explaining():
+            descriptor = self._lock(stack, bool(new_keys))
+            reader, version = self._reader(descriptor)
+            if new_keys:
+                with self._writing(descriptor, new_keys) as txn:
                     yield txn
-                # LMDB skips writing trailing pages that it freed, so the file would look truncated.
-                if write and os.fstat(descriptor).st_size < _bytes_used(environment):
-                    os.ftruncate(descriptor, _bytes_used(environment))
-            except (lmdb.InvalidError, lmdb.VersionMismatchError):
-                raise foreign_error(self.path) from None
-            except (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.BadTxnError) as error:
-                raise damaged_error(self.path, str(error)) from None
-            except lmdb.Error as error:
-                self.release_memory()
-                raise OSError(f"{self.path} could not be used: {error}.") from None
+                return
+            try:
+                yield reader
+            finally:  # whatever was read or raised then means nothing
+                if FileVersion.of(os.fstat(descriptor)) != version:
+                    raise DataError(
+                        f"{self.path} was overwritten while it was being read. Wait for that to "
+                        "finish, and try again. To restore a backup safely, rename it into place."
+                    ) from None
+
+    def _reader(self, descriptor: int) -> tuple[LmdbReader, FileVersion]:
+        version = FileVersion.of(status := os.fstat(descriptor))
+        if not stat.S_ISREG(status.st_mode) or version.size < _HEADER_BYTES:
+            raise (foreign_error(self.path) if self._latest is None else gone_error(self.path))
+        known, earlier = self._latest or (None, None)
+        reader = LmdbReader(descriptor, earlier if known == version else None)
+        if version.size < reader.size:
+            how = f"it is cut short, at {size_text(version.size)} of {size_text(reader.size)}"
+            raise damaged_error(self.path, how)
+        self._latest = version, reader
+        return reader, version
+
+    @contextmanager
+    def _writing(self, descriptor: int, new_keys: int) -> Iterator[Transaction]:
+        status = os.fstat(descriptor)
+        self._mapping = _mappings.setdefault((status.st_dev, status.st_ino), _Mapping())
+        # No write can touch more pages than the file has, and it adds at most a kilobyte per key.
+        growth = min(new_keys * _GROWTH_PER_KEY, status.st_size + new_keys * 2**12, _GROWTH_BYTES)
+        environment = self._mapping.environment(
+            self.path, status.st_size + growth + _MIN_GROWTH_BYTES
+        )
+        with environment.begin(write=True) as txn:
+            yield txn
+        # LMDB skips writing trailing pages that it freed, so the file would look truncated.
+        used = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+        if os.fstat(descriptor).st_size < used:
+            os.ftruncate(descriptor, used)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (Foreign, lmdb.InvalidError, lmdb.VersionMismatchError):
+            raise foreign_error(self.path) from None
+        except (Corrupt, lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.BadTxnError):
+            raise damaged_error(self.path, "some of its pages cannot be read") from None
+        except lmdb.Error as error:
+            self.release_memory()
+            raise _write_error(self.path, error) from None
 
     def release_memory(self) -> None:
         """LMDB keeps the pages that its largest write needed until the file is closed."""
@@ -120,30 +176,39 @@ class LmdbFile:
         # Readers could starve a writer, so everyone holds a second lock while waiting for the
         # first. Only fairness depends on that lock, so its file may be missing.
         with ExitStack() as waiting:
-            with suppress(FileNotFoundError, PermissionError):
-                flags = os.O_RDONLY | os.O_CREAT * write
-                lock_file(_descriptor(waiting, f"{self.path}-gate", flags))
-            lock_file(descriptor, shared=not write)
+            with suppress(OSError):  # NFS gives an exclusive lock only to a writable descriptor
+                lock_file(_descriptor(waiting, f"{self.path}-gate", os.O_RDWR | os.O_CREAT * write))
+            try:
+                lock_file(descriptor, shared=not write)
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                if write:  # a reader is safe, since a change is noticed
+                    cause = (
+                        "Its file system has no locks, so add labels on a local disk, or use Redis"
+                    )
+                    raise OSError(error.errno, cause, self.path) from None
         return descriptor
 
-    def _environment(self, status: os.stat_result, write: bool) -> lmdb.Environment:
-        # Check sizes first, since reading a mapping past the end of its file kills the process.
-        if not stat.S_ISREG(status.st_mode) or status.st_size < _HEADER_BYTES:
-            raise (foreign_error(self.path) if self._mapping is None else gone_error(self.path))
-        self._mapping = _mappings.setdefault((status.st_dev, status.st_ino), _Mapping())
-        environment = self._mapping.environment(self.path, status.st_size, write)
-        if status.st_size < (used := _bytes_used(environment)):
-            how = f"it is cut short, at {size_text(status.st_size)} of {size_text(used)}"
-            raise damaged_error(self.path, how)
-        return environment
+
+def _open(path: str, size: int) -> lmdb.Environment:
+    # From version 3, the package would write LMDB 1.0's format by default.
+    options: Any = {"lib_version": 0} if int(lmdb.__version__.partition(".")[0]) >= 3 else {}
+    return lmdb.open(path, size, subdir=False, lock=False, **options)
 
 
-def _open(path: str, size: int, write: bool) -> lmdb.Environment:
-    return lmdb.open(path, size, subdir=False, readonly=not write, lock=False, lib_version=0)
-
-
-def _bytes_used(environment: lmdb.Environment) -> int:
-    return (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+def _write_error(path: str, error: Exception) -> OSError:
+    """LMDB reports a write that was cut short as an I/O error, whatever the cause."""
+    text, code = str(error), errno.EIO
+    cause = (
+        f"LMDB failed ({text}). Check the disk, and any quota or limit on file sizes (ulimit -f)"
+    )
+    if isinstance(error, lmdb.MemoryError) or os.strerror(errno.ENOMEM) in text:
+        code = errno.ENOMEM
+        cause = "Memory or address space has run out. Raise ulimit -v, or add fewer keys at once"
+    elif os.strerror(errno.ENOSPC) in text or shutil.disk_usage(os.path.dirname(path)).free < 2**20:
+        code, cause = errno.ENOSPC, "The disk is full. Free some space"
+    return OSError(code, f"{cause}. No earlier label is lost from", path)
 
 
 def _descriptor(stack: ExitStack, path: str, flags: int) -> int:

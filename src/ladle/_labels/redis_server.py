@@ -17,7 +17,11 @@ _TIMEOUT_SECONDS = 4
 _RETRY_SECONDS = 2
 _BAD_URL = (
     "The Redis URL cannot be read. Write it as redis://user:password@host:port/db (or rediss://, "
-    "or unix://), with any of / ? # @ in the password percent-encoded."
+    "valkey://, valkeys:// or unix://), with any of / ? # @ in the password percent-encoded."
+)
+_RIGHTS = (
+    "Give the user ~ladle:vocab:* +evalsha +script|load +exists +hget +hmget +hlen +hset +select, "
+    "or for an existing hash, its key and +hmget +hlen +hscan +select."
 )
 
 
@@ -68,7 +72,22 @@ class Server:
                     raise DataError(
                         f"{subject} is not a hash, and was not modified. Check the name."
                     ) from None
-                raise OSError(f"{subject} could not be used. Redis says: {error}") from None
+                if (
+                    isinstance(error, redis.exceptions.NoPermissionError)
+                    or "NOPERM" in str(error)
+                    or "ACL" in str(error)
+                    or "can't run this command" in str(error)
+                ):
+                    raise PermissionError(
+                        f"{subject} could not be used. Redis says: {error}. {_RIGHTS}"
+                    ) from None
+                is_replica = isinstance(error, redis.ReadOnlyError) or re.search(
+                    "READONLY|MASTERDOWN", str(error)
+                )
+                if is_replica:  # after a failover, a new connection reaches the new primary
+                    client.connection_pool.disconnect(inuse_connections=False)
+                if not is_replica or time.monotonic() > deadline:
+                    raise OSError(f"{subject} could not be used. Redis says: {error}") from None
             time.sleep(pause)
             pause = min(pause * 2, 0.25)
 
@@ -100,7 +119,10 @@ class Server:
 
 def _pool(url: str) -> redis.ConnectionPool:
     pool = redis.ConnectionPool.from_url(
-        url, protocol=2, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
+        re.sub("^valkey", "redis", url),
+        protocol=2,
+        socket_timeout=_TIMEOUT_SECONDS,
+        socket_connect_timeout=_TIMEOUT_SECONDS,
     )
     pool.connection_kwargs["decode_responses"] = False
     return pool

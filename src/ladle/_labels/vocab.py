@@ -37,7 +37,8 @@ class Vocab:
     (array([0, 1]), ['fox'])
 
     Args:
-        location: A file (created if missing), or a `redis://`, `rediss://` or `unix://` URL.
+        location: A file (created if missing), or a `redis://`, `rediss://`, `valkey://` or
+            `unix://` URL.
         name: The vocabulary's name in Redis. Defaults to "default".
     """
 
@@ -47,7 +48,9 @@ class Vocab:
         if not isinstance(location, str | os.PathLike):
             raise TypeError(f"location must be a path or a URL, not {type(location).__name__}.")
         location = os.fspath(location)
-        if "://" in location or location.lower().startswith(("redis:/", "rediss:/")):
+        if "://" in location or location.lower().startswith(
+            ("redis:/", "rediss:/", "valkey:/", "valkeys:/")
+        ):
             name = _checked_str("name", "default" if name is None else name)
             self._store = _make_store("redis", location, name)
         elif name is not None:

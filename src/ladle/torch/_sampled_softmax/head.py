@@ -1,8 +1,9 @@
 """The SampledSoftmax module."""
 
+import copy
 import math
 import numbers
-import warnings
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,14 +16,14 @@ from torch.nn import functional
 from ladle._arguments import checked_choice, checked_int, checked_seed
 from ladle._arrays import Index
 from ladle._labels.compact import check_not_negative, draw_negatives, id_array
-from ladle.torch._sampled_softmax.rows import ClassRows
+from ladle.torch._sampled_softmax import averaging, checkpoint
+from ladle.torch._sampled_softmax.optimizer import RowAdagrad
+from ladle.torch._sampled_softmax.ranks import Ranks
+from ladle.torch._sampled_softmax.rows import ClassRows, Shard
+from ladle.torch._sampled_softmax.summaries import losses_of, merged, summary
 
 _DEFAULT_SCALE = 32.0
 _BLOCK_LOGITS = 2**22  # computed at a time when every class is scored
-_MAX_CALLS_PER_STEP = 256
-
-_CHECKPOINT_VERSION = 1  # a stored format: see docs/labels.md
-_CHECKPOINT_KEYS = ("format", "seed", "draws", "ids", "weight", "squares")
 
 
 class SampledSoftmax(torch.nn.Module):
@@ -42,7 +43,9 @@ class SampledSoftmax(torch.nn.Module):
         margin: Use cosine logits, and subtract this from the true class's cosine in training.
         scale: Use cosine logits, multiplied by this. Defaults to 32 if `margin` is given.
         seed: Seed for new rows and for the negatives. It must be the same on all ranks.
-        group: The process group whose ranks keep identical rows. Defaults to all ranks.
+        group: The process group whose ranks share the head. Defaults to all ranks.
+        sharded: Keep each class's row on one rank only, instead of on all. Every rank must then
+            make the same calls, also to evaluate and predict.
     """
 
     __module__ = "ladle.torch"
@@ -57,6 +60,7 @@ class SampledSoftmax(torch.nn.Module):
         scale: float | None = None,
         seed: int = 0,
         group: "distributed.ProcessGroup | None" = None,
+        sharded: bool = False,
     ) -> None:
         super().__init__()
         self._dim = checked_int("dim", dim, 1)
@@ -68,16 +72,25 @@ class SampledSoftmax(torch.nn.Module):
         self._scale = None if scale is None else _checked_float("scale", scale)
         if self._scale == 0:
             raise ValueError("scale must be above 0. For dot-product logits, leave it out.")
-        self._seed, self._group = checked_seed(seed) % 2**64, group
+        if not isinstance(sharded, bool):
+            raise TypeError(f"sharded must be True or False, not {sharded!r}.")
+        self._seed, self._ranks, self._is_sharded = (
+            checked_seed(seed) % 2**64,
+            Ranks(group),
+            sharded,
+        )
         weight = torch.empty(0, self._dim, dtype=torch.float32)
-        self._rows = ClassRows(torch.empty(0, dtype=torch.int64), weight, weight.new_empty(0))
-        self._draws = 0
-        # Per call since the last step: the row numbers, and the weights that receive the gradient.
-        self._used: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._rows = ClassRows(np.empty(0, np.int64), weight, weight.new_empty(0), Shard(), 0)
+        self._draws, self._changes, self._is_frozen = 0, 0, False
+        self._optimizer = RowAdagrad()
+        self._source: averaging.Source | None = None
 
     def extra_repr(self) -> str:
         cosine = "" if self._scale is None else f", margin={self._margin}, scale={self._scale}"
-        return f"{self._dim}, negatives={self._negatives}, lr={self.lr}{cosine}"
+        return (
+            f"{self._dim}, negatives={self._negatives}, lr={self.lr}{cosine}"
+            + ", sharded=True" * self._is_sharded
+        )
 
     def forward(self, features: torch.Tensor, ids: Any, reduction: str = "mean") -> torch.Tensor:
         """Return the cross-entropy loss. `reduction` is "mean", "sum" or "none" (one per row).
@@ -111,27 +124,18 @@ class SampledSoftmax(torch.nn.Module):
         >>> head.step()
         """
         lr = _checked_float("lr", self.lr)
-        used, self._used = self._used, []
-        if not used:
-            return
-        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for _, w in used]
-        rows, gradient = used[0][0], gradients[0]
-        if len(used) > 1:
-            rows = torch.unique(torch.cat([some for some, _ in used]))
-            gradient = self._rows.weight.new_zeros(len(rows), self._dim)
-            for (some, _), part in zip(used, gradients, strict=True):
-                gradient.index_add_(0, torch.searchsorted(rows, some), part)
-        if (size := self._world_size()) > 1:
-            distributed.all_reduce(gradient, group=self._group)
-            gradient /= size
-        if torch.linalg.vector_norm(gradient).isfinite():
-            self._rows.update(rows, gradient, lr)
-        else:
-            warnings.warn(
-                "SampledSoftmax skipped a step, since its gradient was not finite. Unless a "
-                "GradScaler is still calibrating, look for NaN or overflow in the features.",
-                stacklevel=3,
-            )
+        if self._optimizer.step(self._rows, self._ranks, lr):
+            self._changes += 1
+
+    def requires_grad_(self, requires_grad: bool = True) -> "SampledSoftmax":
+        """Freeze or unfreeze the rows. They are not parameters, so a parent's call misses them.
+
+        >>> frozen = ladle.torch.SampledSoftmax(16).requires_grad_(False)
+        """
+        self._is_frozen = not requires_grad
+        if self._is_frozen:
+            self._optimizer = RowAdagrad(self._optimizer.exponent)
+        return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients accumulated since the last step.
@@ -140,8 +144,7 @@ class SampledSoftmax(torch.nn.Module):
         >>> head(torch.randn(2, 16), [4, 112_378_570]).backward()
         >>> head.zero_grad()
         """
-        for _, weight in self._used:
-            weight.grad = None
+        self._optimizer.zero_grad()
 
     @torch.no_grad()
     def predict(self, features: torch.Tensor) -> torch.Tensor:
@@ -154,20 +157,28 @@ class SampledSoftmax(torch.nn.Module):
         tensor([  4, 900])
         """
         features = self._checked_features(features)
-        if not len(self._rows):
+        rows, counts = self._current_rows(), None
+        if not rows.total:
             raise RuntimeError("The head has seen no class yet. Train it, or load a checkpoint.")
+        if rows.shard.ranks > 1:
+            features = self._ranks.concat(features, counts := self._counts(features))
         best = features.new_full((len(features),), -math.inf)
-        best_rows = torch.zeros_like(best, dtype=torch.int64)
-        for first, logits in self._all_logits(features):
-            scores, rows = logits.max(1)
-            best_rows = torch.where(scores > best, first + rows, best_rows)
+        places = torch.zeros_like(best, dtype=torch.int64)
+        for first, logits in self._all_logits(features) if len(rows) else ():
+            scores, columns = logits.max(1)
+            places = torch.where(scores > best, first + columns, places)
             best = torch.maximum(best, scores)
+        ids = torch.from_numpy(rows.ids[places.cpu().numpy()]).to(places) if len(rows) else places
+        if counts is not None:
+            own = self._ranks.own_rows(counts)
+            best, winners = self._ranks.stack(best)[:, own].max(0)
+            ids = self._ranks.stack(ids)[:, own].gather(0, winners[None])[0]
         if len(broken := torch.nonzero(~best.isfinite())):
             raise ValueError(
                 f"Row {int(broken[0])} of the features has no best class, since it holds NaN or "
                 "overflows. Check the model that produced it."
             )
-        return self._rows.ids[best_rows]
+        return ids
 
     def _checked_features(self, features: torch.Tensor) -> torch.Tensor:
         if not isinstance(features, torch.Tensor) or not features.is_floating_point():
@@ -192,90 +203,145 @@ class SampledSoftmax(torch.nn.Module):
         return functional.linear(features, directions).to(weight.dtype)
 
     def _sampled_losses(self, features: torch.Tensor, ids: Index) -> torch.Tensor:
-        device = features.device
-        all_ids = self._all_gather_ids(ids)
-        check_not_negative(all_ids)  # after gathering, so that all ranks raise and none hangs
-        classes = np.unique(all_ids)
-        present = self._rows.find_or_create(classes, self._seed)
+        rows, device, counts = self._current_rows(), features.device, self._counts(features)
+        all_ids = self._all_ids(ids, counts)
+        present = self._find(classes := np.unique(all_ids))
+        if (is_new := present < 0).any():
+            present[is_new] = rows.create(classes[is_new], self._seed)
         drawn = draw_negatives(
-            np.sort(present), self._negatives, len(self._rows), self._seed, self._draws
+            np.sort(present), self._negatives, rows.total, self._seed, self._draws
         )
-        self._draws += 1
-        rows = torch.from_numpy(np.concatenate([present, drawn])).to(device)
-        weight = self._rows.weight.index_select(0, rows)
-        if torch.is_grad_enabled():
-            self._remember(rows, weight.requires_grad_())
+        self._draws, self._changes = self._draws + 1, self._changes + 1
+        own = rows.shard.holds(scored := np.concatenate([present, drawn]))
+        places = torch.from_numpy(scored[own] // rows.shard.ranks).to(device)
+        weight = rows.weight.index_select(0, places)
+        if learns := torch.is_grad_enabled() and not self._is_frozen:
+            self._optimizer.remember(places, weight.requires_grad_())
+        if is_sharded := rows.shard.ranks > 1:
+            features, ids = self._ranks.concat(features, counts), all_ids
         logits = self._logits(features, weight)
         if len(drawn):
             # Weight the negatives by the inverse of their sampling rate, so that the softmax's
             # denominator is unbiased.
-            offsets = weight.new_zeros(len(rows))
-            offsets[len(present) :] = math.log((len(self._rows) - len(present)) / len(drawn))
+            offsets = weight.new_zeros(len(own))
+            first = int(np.searchsorted(own, len(present)))
+            offsets[first:] = math.log((rows.total - len(present)) / len(drawn))
             logits += offsets
-        targets = torch.from_numpy(np.searchsorted(classes, ids)).to(device)
+        columns = np.full(len(scored), -1)
+        columns[own] = np.arange(len(own))
+        targets = torch.from_numpy(columns[np.searchsorted(classes, ids)]).to(device)
         if self._scale is not None and self._margin:
-            logits[torch.arange(len(ids), device=device), targets] -= self._scale * self._margin
-        return functional.cross_entropy(logits, targets, reduction="none")
+            (held,) = torch.nonzero(targets >= 0, as_tuple=True)
+            logits[held, targets[held]] -= self._scale * self._margin
+        if is_sharded:
+            losses = losses_of(
+                self._ranks.stack(summary(logits, targets))[:, self._ranks.own_rows(counts)]
+            )
+        else:
+            losses = functional.cross_entropy(logits, targets, reduction="none")
+        if learns:
+            self._optimizer.watch(losses)
+        return losses
 
     def _exact_losses(self, features: torch.Tensor, ids: Index) -> torch.Tensor:
+        rows, own = self._current_rows(), slice(None)
+        if is_sharded := rows.shard.ranks > 1:
+            counts = self._counts(features)
+            features, ids = self._ranks.concat(features, counts), self._all_ids(ids, counts)
+            own = self._ranks.own_rows(counts)
         check_not_negative(ids)
-        rows = torch.from_numpy(self._rows.find(ids)).to(features.device)
-        seen = rows >= 0
+        places = torch.from_numpy(rows.index.find(ids)).to(features.device)
+        blocks = [summary(logits, places - first) for first, logits in self._all_logits(features)]
+        summaries = torch.stack(blocks)
+        if is_sharded:
+            summaries = self._ranks.stack(merged(summaries))[:, own]
         # An unseen class has logit 0, and enters the softmax only of the rows labelled with it.
-        true = features.new_zeros(len(ids))
-        total = true.masked_fill(seen, -math.inf)
-        for first, logits in self._all_logits(features):
-            columns = (rows - first).clamp(0, logits.shape[1] - 1)
-            picked = logits.gather(1, columns[:, None])[:, 0]
-            true = torch.where(columns == rows - first, picked, true)
-            total = torch.logaddexp(total, logits.logsumexp(1))
-        return total - true
+        unseen = torch.from_numpy(np.where(self._find(ids)[own] < 0, 0, -np.inf)).to(features)
+        return losses_of(
+            torch.cat([summaries, torch.stack([unseen, torch.zeros_like(unseen)], 1)[None]])
+        )
 
     def _all_logits(self, features: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yield the first row number and the logits of each block of classes."""
+        """The first place and the logits of each block of this rank's classes. At least one."""
         size = max(_BLOCK_LOGITS // max(len(features), self._dim), 1)
-        for first in range(0, len(self._rows), size):
+        for first in range(0, max(len(self._rows), 1), size):
             yield first, self._logits(features, self._rows.weight[first : first + size])
 
-    def _remember(self, rows: torch.Tensor, weight: torch.Tensor) -> None:
-        self._used.append((rows, weight))
-        if len(self._used) == _MAX_CALLS_PER_STEP + 1:
-            warnings.warn(
-                f"SampledSoftmax was called over {_MAX_CALLS_PER_STEP} times without a step, and "
-                "keeps each call's rows. Optimisers do not update it: call head.step() after "
-                "backward(), or head.eval() to evaluate.",
-                stacklevel=2,
+    def _current_rows(self) -> ClassRows:
+        """The process group may be younger than the head, so the shard is looked up each time."""
+        if self._source and (source := self._source.if_changed()):
+            self._rows, self._draws = source._rows.copy_like(self._rows.weight), source._draws
+            self._optimizer.exponent = source._optimizer.exponent
+        if not self._rows.total:
+            self._rows.shard = self._shard()
+        if self._rows.shard != self._shard():
+            raise RuntimeError(
+                f"This sharded SampledSoftmax got its classes with {self._rows.shard.ranks} ranks, "
+                f"but there are {self._ranks.size} now. Load it after init_process_group."
             )
+        return self._rows
 
-    def _world_size(self) -> int:
-        is_distributed = distributed.is_available() and distributed.is_initialized()
-        return distributed.get_world_size(self._group) if is_distributed else 1
+    def _shard(self) -> Shard:
+        return Shard(self._ranks.own, self._ranks.size) if self._is_sharded else Shard()
 
-    def _all_gather(self, values: Index) -> Index:
-        sent = torch.from_numpy(values).to(self._rows.weight.device)
-        received = [torch.empty_like(sent) for _ in range(self._world_size())]
-        distributed.all_gather(received, sent, self._group)
-        return torch.stack(received).cpu().numpy()
+    def _on_device(self, values: Index) -> torch.Tensor:
+        return torch.from_numpy(values).to(self._rows.weight.device)
 
-    def _all_gather_ids(self, ids: Index) -> Index:
-        """Return all ranks' ids, after checking that the ranks will sample the same classes."""
-        if self._world_size() == 1:
-            return ids
+    def _find(self, ids: Index) -> Index:
+        """Each class's row number on whichever rank, or -1."""
+        rows = self._rows.find(ids)
+        if self._rows.shard.ranks == 1:
+            return rows
+        return np.asarray(self._ranks.sum(self._on_device(rows + 1)).cpu().numpy() - 1)
+
+    def _counts(self, features: torch.Tensor) -> Index:
+        """Each rank's number of rows, after checking that the ranks are in the same call."""
+        if self._ranks.size == 1:
+            return np.array([len(features)])
         settings = self._dim, self._negatives, float(self.lr), self._margin, self._scale, self._seed
-        progress = self._draws, len(self._rows), len(self._used), torch.is_grad_enabled()
-        checksum = zlib.crc32(repr((settings, progress)).encode())
-        counts, checksums = self._all_gather(np.array([len(ids), checksum])).T
+        progress = self._draws, self._rows.total, len(self._optimizer.used), torch.is_grad_enabled()
+        mode = self._is_frozen, self._is_sharded and (self.training, features.requires_grad)
+        own = np.array([len(features), zlib.crc32(repr((settings, progress, mode)).encode())])
+        counts, checksums = self._ranks.stack(self._on_device(own)).cpu().numpy().T
         if rank := np.argmax(checksums != checksums[0]):
             raise RuntimeError(
                 f"The SampledSoftmax of rank {rank} differs from that of rank 0. Give all ranks "
                 "the same arguments, seed included, load the same checkpoint on each, and make "
-                "the same calls on each while it is in training mode."
+                "the same calls on each while it is in training mode or sharded."
             )
-        padded = self._all_gather(np.pad(ids, (0, max(counts.max(), 1) - len(ids))))
-        return np.concatenate([row[:count] for row, count in zip(padded, counts, strict=True)])
+        return np.asarray(counts)
+
+    def _all_ids(self, ids: Index, counts: Index) -> Index:
+        if len(counts) > 1:
+            ids = self._ranks.concat(self._on_device(ids.copy()), counts).cpu().numpy()
+        check_not_negative(ids)  # after gathering, so that all ranks raise and none hangs
+        return ids
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_group" in state:  # the first release pickled it, as torch.save(model) does
+            old, empty = vars(state["_rows"]), SampledSoftmax(1, group=state.pop("_group"))
+            ids, weight, squares = (
+                old[k][: len(old["_row_of"])] for k in ("_ids", "_weight", "_squares")
+            )
+            rows = ClassRows(ids.numpy(force=True), weight, squares, Shard(), len(ids))
+            state = vars(empty) | state | {"_rows": rows}
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SampledSoftmax":
+        memo[id(self)] = other = object.__new__(type(self))
+        unshared = {"_optimizer": RowAdagrad(self._optimizer.exponent), "_source": None}
+        vars(other).update(copy.deepcopy(vars(self) | unshared, memo))
+        averaging.note_copy(other, self)
+        return other
 
     # DistributedDataParallel broadcasts buffers at every call, so the rows are not buffers, and
     # the methods below must move, save and load them.
+
+    def __getattr__(self, name: str) -> Any:
+        # get_model_state_dict expects an attribute for each entry. Others must not see a `weight`.
+        if name in checkpoint.KEYS and sys._getframe(1).f_code.co_name == "_get_fqns":
+            return None
+        return super().__getattr__(name)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         moved = fn(self._rows.weight.new_empty(0))
@@ -283,11 +349,10 @@ class SampledSoftmax(torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        signed_seed = (self._seed + 2**63) % 2**64 - 2**63
-        values = [torch.tensor(n) for n in (_CHECKPOINT_VERSION, signed_seed, self._draws)]
-        # Cloned, since torch.save of a view would also write the spare capacity.
-        values += [used.clone() for used in (self._rows.ids, self._rows.weight, self._rows.squares)]
-        destination.update(zip([prefix + key for key in _CHECKPOINT_KEYS], values, strict=True))
+        state = checkpoint.State(
+            self._current_rows(), self._seed, self._draws, self._optimizer.exponent
+        )
+        destination.update({prefix + key: one for key, one in checkpoint.encode(state).items()})
 
     def _load_from_state_dict(
         self,
@@ -300,18 +365,15 @@ class SampledSoftmax(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         saved = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        unexpected_keys.extend(prefix + key for key in saved if key not in _CHECKPOINT_KEYS)
+        unexpected_keys.extend(prefix + key for key in saved if key not in checkpoint.KEYS)
         try:
-            if (version := int(saved["format"])) != _CHECKPOINT_VERSION:
-                raise ValueError(
-                    f"it has format {version}, and this ladle reads format {_CHECKPOINT_VERSION}. "
-                    "Upgrade ladle."
-                )
-            rows = self._rows.restored(saved)
-            self._seed, self._draws = int(saved["seed"]) % 2**64, int(saved["draws"])
-            self._rows, self._used = rows, []
+            state = checkpoint.decode(saved, self._rows.weight, self._shard())
+            self._rows, self._seed, self._draws, exponent = state
+            self._optimizer, self._changes = RowAdagrad(exponent), self._changes + 1
+            if self._source:
+                self._source.if_changed()  # so that only its later changes replace these rows
         except KeyError:
-            missing_keys.extend(prefix + key for key in _CHECKPOINT_KEYS if key not in saved)
+            missing_keys.extend(prefix + key for key in checkpoint.KEYS if key not in saved)
         except ValueError as error:
             error_msgs.append(f"The checkpoint of a SampledSoftmax cannot be loaded: {error}")
 

@@ -1,0 +1,101 @@
+"""The sharded head on 4 gloo ranks: its memory, its traffic and its accuracy."""
+
+import gc
+import os
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+
+from benchmarks.labels_head import FAR_ID, SEEDS, Clusters, head_step
+from benchmarks.race import private_bytes
+from benchmarks.report import Targets, table
+from ladle.torch import SampledSoftmax
+
+RANKS, DIM, BATCH = 4, 128, 256
+
+
+def _as_rank(job: Callable, store: str, rank: int, ranks: int, *arguments: Any) -> Any:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
+    result = job(*arguments)
+    distributed.barrier()
+    distributed.destroy_process_group()
+    return result
+
+
+def _on_ranks(ranks: int, job: Callable, *arguments: Any) -> list:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(ranks, get_context("spawn")) as pool,
+    ):
+        each = [
+            pool.submit(_as_rank, job, f"{folder}/store", rank, ranks, *arguments)
+            for rank in range(ranks)
+        ]
+        return [one.result() for one in each]
+
+
+def _loopback_bytes() -> int:
+    return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
+
+
+def _cost(classes: int) -> tuple[float, float]:
+    """This rank's megabytes after it has learnt the classes, and all ranks' kilobytes per step."""
+    ranks, rank = distributed.get_world_size(), distributed.get_rank()
+
+    def train(head: SampledSoftmax, steps: int, limit: int) -> None:
+        for _ in range(steps):
+            features = torch.randn(BATCH // ranks, DIM, requires_grad=True)
+            head_step(head)(features, FAR_ID + torch.randint(limit, (len(features),)))
+
+    train(SampledSoftmax(DIM, sharded=ranks > 1), 40, classes)  # PyTorch's own buffers
+    gc.collect()
+    before, head = private_bytes(os.getpid()), SampledSoftmax(DIM, sharded=ranks > 1)
+    with torch.no_grad():
+        for ids in torch.arange(classes).split(BATCH * 2):
+            head(torch.zeros(len(ids[rank::ranks]), DIM), FAR_ID + ids[rank::ranks])
+    distributed.barrier()
+    sent = _loopback_bytes()
+    train(head, 20, classes)
+    distributed.barrier()
+    return (private_bytes(os.getpid()) - before) / 1e6, (_loopback_bytes() - sent) / 20e3
+
+
+def _accuracy(seed: int) -> float:
+    ranks, rank, task = distributed.get_world_size(), distributed.get_rank(), Clusters(seed, 0.0)
+    head = SampledSoftmax(task.DIM, task.CLASSES // 10 - task.BATCH, seed=seed, sharded=ranks > 1)
+    for _ in range(task.STEPS):
+        head_step(head)(*(one[rank::ranks] for one in task.draw(task.BATCH)))
+    features, ids = (one[rank::ranks] for one in task.draw(20_000))
+    return 100 * (head.predict(features) == ids).double().mean().item()
+
+
+def run(root: Path, targets: Targets) -> None:
+    ((whole, _),) = _on_ranks(1, _cost, 4_000_000)
+    few, many = (_on_ranks(RANKS, _cost, classes) for classes in (100_000, 4_000_000))
+    rows = [
+        ["unsharded, 4M classes", f"{whole:,.0f}", ""],
+        *(
+            [f"sharded, {name} classes", f"{max(one)[0]:,.0f}", f"{one[0][1]:,.0f}"]
+            for name, one in (("100k", few), ("4M", many))
+        ),
+    ]
+    table(f"Width {DIM}, {RANKS} ranks", ["", "MB per rank", "kB sent per step"], rows)
+    targets.under("sharded head: a rank's share of the memory", 100 * max(many)[0] / whole, 30, "%")
+    targets.under("sharded head: traffic at 4M classes over 100k", many[0][1] / few[0][1], 1.05)
+    scores = [[sum(_on_ranks(n, _accuracy, seed)) / n for n in (1, RANKS)] for seed in SEEDS]
+    rows = [
+        [str(seed), *(f"{one:.2f}" for one in pair)]
+        for seed, pair in zip(SEEDS, scores, strict=True)
+    ]
+    table("Accuracy with 10% sampling, %", ["seed", "unsharded", "sharded"], rows)
+    targets.under(
+        "sharded head: accuracy lost, worst seed", max(a - b for a, b in scores), 0.5, " points"
+    )

@@ -1,0 +1,80 @@
+"""A head's state as tensors. A stored format: see docs/labels.md."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ladle._order.schedule import share
+from ladle.torch._sampled_softmax.rows import ClassRows, Shard
+from ladle.torch._sampled_softmax.shard_tensor import ShardTensor
+
+KEYS = ("format", "seed", "draws", "ids", "weight", "squares")
+_VERSIONS, _EXPONENT = (1, 2), 256  # `format` is the version, plus this times any exponent
+_LEAST_EXPONENT = 4  # below this the loss was not scaled, and version 1 is written
+
+
+class State(NamedTuple):
+    rows: ClassRows
+    seed: int
+    draws: int
+    exponent: int | None  # log2 of the norm of the losses' gradient at the last step, if known
+
+
+def encode(state: State) -> dict[str, torch.Tensor]:
+    rows, seed, draws, exponent = state
+    version = 2 + _EXPONENT * exponent if exponent and exponent >= _LEAST_EXPONENT else 1
+    counters = [torch.tensor(one) for one in (version, (seed + 2**63) % 2**64 - 2**63, draws)]
+    # Cloned, since torch.save of a view would also write the spare capacity.
+    ids = torch.tensor(rows.ids, device=rows.weight.device)
+    tensors = [ids, rows.weight.clone(), rows.squares.clone()]
+    if rows.shard.ranks > 1 or not rows.total:
+        tensors = [ShardTensor.of(one, rows.shard, rows.total) for one in tensors]
+    return dict(zip(KEYS, counters + tensors, strict=True))
+
+
+def decode(saved: Mapping[str, Any], like: torch.Tensor, shard: Shard) -> State:
+    """Raises KeyError for a missing entry, and ValueError with the cause for a wrong one."""
+    exponent, version = divmod(int(saved["format"]), _EXPONENT)
+    if version not in _VERSIONS:
+        raise ValueError(
+            f"it has format {version}, and this ladle reads up to format {_VERSIONS[-1]}. "
+            "Upgrade ladle."
+        )
+    parts, totals = zip(*(_own_part(saved[name], shard) for name in KEYS[3:]), strict=True)
+    ids, weight, squares = parts
+    if weight.shape[1:] != like.shape[1:]:
+        raise ValueError(
+            f"its weights have shape {tuple(weight.shape)}, but this head has "
+            f"dim={like.shape[1]}. Create the head with the checkpoint's dim."
+        )
+    if any(one.dtype != torch.int64 for one in (ids, saved["seed"], saved["draws"])):
+        raise ValueError(
+            "its ids or counters are no longer int64, and a cast can round large ids. Load a "
+            "copy that was not cast."
+        )
+    if not ids.shape == squares.shape == weight.shape[:1] or len(set(totals)) > 1:
+        raise ValueError("its ids, weight and squares differ in length. Load an intact copy.")
+    own = (one.to(like, copy=True, memory_format=torch.contiguous_format) for one in parts[1:])
+    rows = ClassRows(ids.numpy(force=True).copy(), next(own), next(own), shard, totals[0])
+    if rows.index.has_repeats or (rows.ids < 0).any():
+        raise ValueError("one of its class ids is repeated or negative. Load an intact copy.")
+    return State(rows, int(saved["seed"]) % 2**64, int(saved["draws"]), exponent or None)
+
+
+def _own_part(saved: Any, shard: Shard) -> tuple[torch.Tensor, int]:
+    """This shard's rows of an entry, and the number in all shards."""
+    if isinstance(saved, ShardTensor):
+        saved = {"values": saved, "shard": saved.shard, "total": saved.total}
+    if not isinstance(saved, Mapping) or saved["shard"][1] == 1:
+        whole = saved["values"] if isinstance(saved, Mapping) else saved
+        return whole.detach()[shard.rank :: shard.ranks], len(whole)
+    if (theirs := Shard(*saved["shard"])) != shard:
+        raise ValueError(
+            f"it has only the classes of rank {theirs.rank} of {theirs.ranks}, but this head is "
+            f"rank {shard.rank} of {shard.ranks}. Load each rank's own state into a sharded head, "
+            "or save and load with torch.distributed.checkpoint, which suits any world size."
+        )
+    if len(saved["values"]) != share(saved["total"], shard.ranks, shard.rank)[1]:
+        raise ValueError("some of its rows are missing. Load an intact copy.")
+    return saved["values"].detach(), saved["total"]

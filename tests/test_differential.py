@@ -1,0 +1,201 @@
+"""Random combinations of formats, views, orders, transforms, ranks and resumes, against NumPy."""
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import safetensors.numpy
+import torch
+from making import column, write_tar
+
+import ladle
+from ladle.transforms import Cast, CenterCrop, ChannelsFirst, Normalize, RandomCrop, RandomFlip
+
+SHAPE = (6, 5, 2)
+
+
+def write_hdf5(path, fields, **options):
+    with h5py.File(path, "w") as file:
+        for name, values in fields.items():
+            chunks = {"chunks": (min(len(values), 3), *values.shape[1:])} if options else {}
+            file.create_dataset(name, data=values, **options, **chunks)
+
+
+def table_of(fields):
+    x = pa.array(fields["x"].reshape(-1))
+    for size in reversed(SHAPE):
+        x = pa.FixedSizeListArray.from_arrays(x, size)
+    return pa.table({"x": x, "n": fields["n"]})
+
+
+def write_arrow(path, fields):
+    with pa.ipc.new_file(str(path), (table := table_of(fields)).schema) as writer:
+        writer.write_table(table, 4)
+
+
+def write_samples(path, fields):
+    pairs = enumerate(zip(fields["x"], fields["n"], strict=True))
+    write_tar(
+        path, [one for row, (x, n) in pairs for one in ((f"{row}.npy", x), (f"{row}.cls", str(n)))]
+    )
+
+
+WRITERS = {
+    "npz": lambda path, fields: np.savez(path, **fields),
+    "deflated.npz": lambda path, fields: np.savez_compressed(path, **fields),
+    "swapped.npz": lambda path, fields: np.savez(
+        path, **{n: one.byteswap().view(one.dtype.newbyteorder()) for n, one in fields.items()}
+    ),
+    "safetensors": lambda path, fields: safetensors.numpy.save_file(fields, path),
+    "pt": lambda path, fields: torch.save(
+        {n: torch.from_numpy(one) for n, one in fields.items()}, path
+    ),
+    "h5": write_hdf5,
+    "gzip.h5": lambda path, fields: write_hdf5(path, fields, compression="gzip"),
+    "arrow": write_arrow,
+    "parquet": lambda path, fields: pq.write_table(table_of(fields), path, 5),
+    "tar": write_samples,
+}
+
+
+def random_source(random, folder, first):
+    """A dataset, and its rows' numbers. Those index the model's arrays."""
+    numbers = first + np.arange(random.integers(1, 30))
+    fields, kind = (
+        {"x": pixels(numbers), "n": numbers},
+        random.choice([*WRITERS, "memory", "wrapped"]),
+    )
+    if kind == "memory":
+        return ladle.open(fields), numbers
+    if kind == "wrapped":
+        return ladle.wrap(
+            list(zip(fields["x"], numbers.tolist(), strict=True)), ["x", "n"]
+        ), numbers
+    WRITERS[kind](path := folder / f"{first}.{kind}", fields)
+    names = {"x": "npy", "n": "cls"} if kind == "tar" else ["x", "n"]
+    return ladle.open(path, fields=names, mmap=bool(random.integers(2))), numbers
+
+
+def pixels(numbers):
+    """No value is 0, and none is in two rows."""
+    return (1 + numbers[:, None] * 60 + np.arange(60)).astype("i4").reshape(-1, *SHAPE)
+
+
+def random_view(random, ds, numbers):
+    kind = random.choice(["slice", "list", "filter", "split", "join", "twice"])
+    if kind == "slice":
+        rows = slice(random.integers(len(ds)), None, random.choice([1, 1, 2]))
+        return ds.select(rows), numbers[rows]
+    if kind == "list":
+        rows = random.integers(len(ds), size=random.integers(1, 40))
+        return ds.select(rows), numbers[rows]
+    if kind == "filter":
+        kept = numbers[0] % 2
+        return ds.filter(lambda rows: rows["n"] % 2 == kept, "n"), numbers[numbers % 2 == kept]
+    if kind == "split" and len(ds) > 1:
+        parts = ds.split([0.5, 0.5], seed=3)
+        rows = ladle.open(np.arange(len(ds))).split([0.5, 0.5], seed=3)[1]["data"]
+        return parts[1], numbers[rows]
+    if kind == "join":
+        return ladle.open({"x": ds, "n": numbers}), numbers
+    return ladle.concat([ds, ds]), np.tile(numbers, 2)
+
+
+def flips(x):
+    return [x, x[:, ::-1]]
+
+
+def crops(x, size):
+    views = np.lib.stride_tricks.sliding_window_view(x, size)
+    return list(views.reshape(-1, *size))
+
+
+# Each with the results that it may give for a row.
+TRANSFORMS = [
+    ([], lambda x: [x]),
+    ([Cast("f8", "x")], lambda x: [x.astype("f8")]),
+    (
+        [RandomFlip(channels_last=True), Normalize(3, 2)],
+        lambda x: flips(((x - 3) / 2).astype("f4")),
+    ),
+    ([ChannelsFirst(), CenterCrop((2, 3))], lambda x: [x.transpose(2, 0, 1)[:, 2:4, 1:4]]),
+    (
+        [RandomCrop(4, 1, channels_last=True)],
+        lambda x: crops(np.pad(x, [(1, 1), (1, 1), (0, 0)]), (4, 4, 2)),
+    ),
+    ([RandomCrop((3, 4, 1)), Cast("i8", "x")], lambda x: crops(x.astype("i8"), (3, 4, 1))),
+]
+
+
+def random_order(random, ds, length):
+    """What to load, and the least and the greatest number of times that each row comes."""
+    kind = random.choice(["plain", "plain", "weighted", "mix"])
+    if kind == "plain":
+        return ds, np.ones(len(ds)), np.ones(len(ds))
+    weights = random.integers(1, 4, len(ds)) if kind == "weighted" else np.ones(len(ds))
+    expected = length * weights / weights.sum()
+    if kind == "mix":
+        return ladle.mix([ds], [1], length), np.floor(expected) - 1, np.ceil(expected) + 1
+    return ds.weighted(weights, length), np.floor(expected + 1e-9), np.ceil(expected - 1e-9)
+
+
+def real_rows(ranks, steps=None):
+    """The ranks' batches for some steps, as one batch without filler."""
+    passes = [iter(loader) for loader in ranks]
+    batches = [
+        next(one)
+        for _ in range(len(ranks[0]) - ranks[0].step if steps is None else steps)
+        for one in passes
+    ]
+    is_real = column(batches, "_weight") > 0
+    return {name: column(batches, name)[is_real] for name in ("x", "n", "_index", "_seed")}
+
+
+@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.filterwarnings('ignore:shuffle="block"')
+def test_a_random_pipeline_gives_what_numpy_does(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    sources = [random_source(random, tmp_path, 100 * n) for n in range(random.integers(1, 4))]
+    ds, numbers = (
+        ladle.concat([one for one, _ in sources]),
+        np.concatenate([one for _, one in sources]),
+    )
+    for _ in range(random.integers(3)):
+        ds, numbers = random_view(random, ds, numbers)
+    data, least, most = random_order(random, ds, int(random.integers(1, 90)))
+    transform, results_of = TRANSFORMS[random.integers(len(TRANSFORMS))]
+    shuffle = [False, True, "block"][random.integers(3)]
+    options = {"shuffle": shuffle, "seed": seed, "transform": transform}
+    options |= {"block_size": 2, "window_size": 8} if shuffle == "block" else {}
+
+    def new_ranks():
+        own = {
+            "global_batch_size": int(random.integers(1, 12)),
+            "world_size": int(random.integers(1, 4)),
+        }
+        own |= {"workers": 0 if ds._columns.traits.is_wrapped else int(random.integers(3))}
+        own |= {"last_batch": str(random.choice(["keep", "pad", "merge"]))}
+        return [
+            ladle.Loader(data, rank=rank, **options, **own) for rank in range(own["world_size"])
+        ]
+
+    before, after, parts = new_ranks(), new_ranks(), []
+    if steps := random.integers(len(before[0])):
+        parts.append(real_rows(before, steps))
+    for loader in after:
+        loader.load_state_dict(before[0].state_dict())
+    parts.append(real_rows(after))
+    got = {name: column(parts, name) for name in parts[0]}
+
+    counts = np.bincount(got["_index"], minlength=len(ds))
+    assert counts.sum() == len(data)
+    assert ((least <= counts) & (counts <= most)).all()
+    assert (got["n"] == numbers[got["_index"]]).all()
+    for x, stored in zip(got["x"], pixels(got["n"]), strict=True):
+        assert any(x.dtype == one.dtype and np.array_equal(x, one) for one in results_of(stored))
+    alone = ladle.Loader(data, len(data), workers=0, **options)[0]
+    for name in got:  # within a batch, ranks may take compressed rows in another order
+        np.testing.assert_array_equal(
+            got[name][np.argsort(got["_seed"])], alone[name][np.argsort(alone["_seed"])]
+        )
