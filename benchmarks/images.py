@@ -23,6 +23,7 @@ from benchmarks.loaders import Epoch, data_loader, ladle_epochs
 from benchmarks.race import Plan, race
 from benchmarks.report import Targets
 from benchmarks.throughput import WORKER_COUNTS, best_of_each, print_rates
+from benchmarks.vision import rows_and_labels
 from benchmarks.workloads import MEAN, STD
 from ladle.transforms import Normalize, RandomCrop, RandomFlip, RandomResizedCrop
 
@@ -59,12 +60,8 @@ def write_shards(photos: Path, folder: Path) -> None:
     label.unlink()
 
 
-def _parts(batch: dict | list) -> list[np.ndarray]:
-    return [np.asarray(part) for part in (batch.values() if isinstance(batch, dict) else batch)][:2]
-
-
 def check_photos(batch: dict | list) -> np.ndarray:
-    images, numbers = _parts(batch)
+    images, numbers = rows_and_labels(batch)
     pixels = images[..., ::8, ::8] * np.reshape(STD, (3, 1, 1)) + np.reshape(MEAN, (3, 1, 1))
     is_grey = np.ptp(pixels, axis=1).max(axis=(1, 2)) < 1e-3
     if images.shape[1:] != (3, SIDE, SIDE) or (is_grey != (numbers % GREY == 0)).any():
@@ -153,7 +150,7 @@ def ladle_patches(folder: Path) -> Epoch:
 
 
 def check_patches(batch: dict | list) -> np.ndarray:
-    patches, numbers = _parts(batch)
+    patches, numbers = rows_and_labels(batch)
     steps = np.tensordot(VOLUME_SIDE ** np.arange(3)[::-1], np.indices(patches.shape[1:]), 1)
     firsts = patches[:, :1, :1, :1]
     if (patches - firsts != steps).any() or (firsts.ravel() % 1 != numbers / 4 % 1).any():

@@ -58,9 +58,11 @@ def _cost(classes: int) -> tuple[float, float]:
     train(SampledSoftmax(DIM, sharded=ranks > 1), 40, classes)  # PyTorch's own buffers
     gc.collect()
     before, head = private_bytes(os.getpid()), SampledSoftmax(DIM, sharded=ranks > 1)
+    negatives, head._negatives = head._negatives, 0  # only to get through all classes sooner
     with torch.no_grad():
         for ids in torch.arange(classes).split(BATCH * 2):
             head(torch.zeros(len(ids[rank::ranks]), DIM), FAR_ID + ids[rank::ranks])
+    head._negatives = negatives
     distributed.barrier()
     sent = _loopback_bytes()
     train(head, 20, classes)

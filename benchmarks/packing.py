@@ -83,6 +83,7 @@ def _rates(root: Path, targets: Targets) -> None:
         n: pa.FixedSizeListArray.from_arrays(stored[n].astype(t).ravel(), LENGTH)
         for n, t in dtypes.items()
     }
+    datasets.disable_progress_bars()
     datasets.Dataset(pa.table(lists | {"row": np.arange(25_000)})).save_to_disk(root / "packed")
     builds = {"ladle": partial(_with_packs, root), "plain windows": partial(_with_windows, root)}
     builds |= {f"Hugging Face/{n}": partial(_with_hugging_face, root, n) for n in WORKER_COUNTS}

@@ -1,12 +1,11 @@
-"""Augmentation, image folders and wrapped datasets, against torchvision in a DataLoader."""
+"""Augmentation of arrays, and wrapped datasets, against torchvision in a DataLoader."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-import torchvision
 from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import v2
@@ -21,10 +20,8 @@ from benchmarks.throughput import WORKER_COUNTS, best_of_each, print_rates
 from benchmarks.workloads import MEAN, SMALL, STD
 from ladle.transforms import Normalize, RandomCrop, RandomFlip
 
-PHOTOS, PHOTO_SIZE, SIDE, BITS = 3000, (500, 375), 224, 14
 
-
-def _parts(batch: dict | list) -> list[np.ndarray]:
+def rows_and_labels(batch: dict | list) -> list[np.ndarray]:
     return [np.asarray(part) for part in (batch.values() if isinstance(batch, dict) else batch)][:2]
 
 
@@ -61,7 +58,7 @@ class Samples(torch.utils.data.Dataset):
 
 def check_augmented(batch: dict | list) -> np.ndarray:
     """A few rows of each batch must be a flip and a crop of the row that their label names."""
-    images, numbers = _parts(batch)
+    images, numbers = rows_and_labels(batch)
     for image, stored in zip(images, SMALL.contents(numbers[:4])["data"], strict=False):
         padded = normalised(np.pad(stored, [(0, 0), (4, 4), (4, 4)]))
         both = np.stack([padded, padded[..., ::-1]])
@@ -72,7 +69,7 @@ def check_augmented(batch: dict | list) -> np.ndarray:
 
 
 def check_plain(batch: dict | list) -> np.ndarray:
-    return SMALL.check({"data": _parts(batch)[0]})
+    return SMALL.check({"data": rows_and_labels(batch)[0]})
 
 
 def fused(folder: Path) -> Epoch:
@@ -107,47 +104,6 @@ def wrapped(folder: Path, style: str, workers: int) -> Epoch:
     return ladle_epochs(dataset, SMALL.batch_size, workers=workers)
 
 
-@cache
-def _scenes() -> list[Image.Image]:
-    from sklearn.datasets import load_sample_images
-
-    return [Image.fromarray(pixels) for pixels in load_sample_images().images]
-
-
-def photo(number: int) -> Image.Image:
-    """Part of a real photograph, with its number in black and white along the top."""
-    left, top = number * 7 % 140, number * 3 % 52
-    image = _scenes()[number % 2].crop((left, top, left + PHOTO_SIZE[0], top + PHOTO_SIZE[1]))
-    bits = np.uint8([[255 * (number >> bit & 1) for bit in range(BITS)]])
-    image.paste(Image.fromarray(bits).resize((PHOTO_SIZE[0], 16), Image.NEAREST))
-    return image
-
-
-def check_photos(batch: dict | list) -> np.ndarray:
-    images, labels = _parts(batch)
-    numbers = (images[:, 0, 3, SIDE // BITS // 2 :: SIDE // BITS] > 127) @ (1 << np.arange(BITS))
-    expected = np.asarray(photo(int(numbers[0])).resize((SIDE, SIDE), Image.BILINEAR), int)
-    if (labels != numbers % 10).any() or np.abs(images[0].transpose(1, 2, 0) - expected).mean() > 4:
-        raise AssertionError("an image or a label is wrong")
-    return numbers
-
-
-def image_folder(folder: Path, workers: int) -> Epoch:
-    steps = transforms.Compose([transforms.Resize((SIDE, SIDE)), transforms.PILToTensor()])
-    return data_loader(torchvision.datasets.ImageFolder(folder, steps), 64, workers)
-
-
-def tuned_image_folder(folder: Path, workers: int) -> Epoch:
-    """Without Pillow: torchvision's own decoder, and its vectorised resize of uint8 tensors."""
-    decode = partial(torchvision.io.decode_image, mode="RGB")
-    dataset = torchvision.datasets.ImageFolder(folder, v2.Resize((SIDE, SIDE)), loader=decode)
-    return data_loader(dataset, 64, workers)
-
-
-def opened_images(folder: Path) -> Epoch:
-    return ladle_epochs(ladle.open_images(folder, (SIDE, SIDE)), 64)
-
-
 def _ratio(title: str, builds: dict[str, Callable], check: Callable, rows: int) -> float:
     """ladle's rate over that of the loader named after it."""
     results = best_of_each(race(builds, check, rows))
@@ -175,20 +131,6 @@ def run(root: Path, targets: Targets) -> None:
         targets.at_least(
             f"{title} over {rival}", results["ladle"].rate / results[rival].rate, least
         )
-
-    for number in range(PHOTOS):
-        (folder := root / "photos" / str(number % 10)).mkdir(parents=True, exist_ok=True)
-        photo(number).save(folder / f"{number}.jpg", quality=90)
-    builds = {"ladle": partial(opened_images, root / "photos")} | {
-        f"{name}/{workers}": partial(build, root / "photos", workers)
-        for name, build in {
-            "ImageFolder": image_folder,
-            "ImageFolder, tuned": tuned_image_folder,
-        }.items()
-        for workers in WORKER_COUNTS
-    }
-    title = "JPEG folder to 224"
-    targets.at_least(f"{title} over ImageFolder", _ratio(title, builds, check_photos, PHOTOS), 1.5)
 
     for style, check in {"PIL": check_augmented, "plain": check_plain}.items():
         for workers in (0, 2):

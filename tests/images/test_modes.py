@@ -1,9 +1,12 @@
+import contextlib
 import io
 
 import imagecodecs
 import numpy as np
 import pytest
 import tifffile
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
@@ -135,3 +138,23 @@ def test_a_mask_of_colours_is_refused(tmp_path):
     PHOTO.save(tmp_path / "a.png")
     with pytest.raises(ladle.DataError, match=r"a\.png .*holds colours"):
         read(tmp_path / "a.png", mode="mask")
+
+
+@given(st.lists(st.tuples(st.integers(2, 900), st.integers(0, 255)), min_size=1, max_size=3))
+@settings(max_examples=300)
+@pytest.mark.filterwarnings("ignore::Warning:PIL")
+def test_a_damaged_jpeg_that_pillow_reads_has_the_same_values(changes):
+    PHOTO.save(stream := io.BytesIO(), "JPEG")
+    data = bytearray(stream.getvalue())
+    for at, value in (one for one in changes if one[0] not in (163, 165)):  # so it stays small
+        data[at] = value
+    ds = ladle.open(np.array([stream.getvalue(), bytes(data)], object)).decode_images("data")
+    loader = ladle.Loader(ds, 1, transform=CenterCrop(8))
+    try:
+        with Image.open(io.BytesIO(data)) as image:
+            expected = np.asarray(image.convert("RGB")).transpose(2, 0, 1)
+    except Exception:
+        with contextlib.suppress(ladle.DataError):  # the damage may be below the crop
+            loader[1]
+    else:
+        assert (loader[1]["data"] == CenterCrop(8)({"x": expected[None]})["x"]).all()

@@ -57,6 +57,12 @@ if __name__ == "__main__":
     own_group = distributed.new_subgroups(1)[0]
     results = {
         "trained": [train(*case, torch.nn.parallel.DistributedDataParallel) for case in CASES],
+        "sharded": [
+            train(kind | {"sharded": True}, *rest, torch.nn.parallel.DistributedDataParallel)[
+                "body.weight"
+            ]
+            for kind, *rest in CASES
+        ],
         "other seed": outcome([0], seed=rank),
         "negative id": outcome([-rank]),
         "no rows": outcome([7] * rank),

@@ -169,3 +169,16 @@ def test_the_oldest_lmdb_shares_its_files_with_the_newest(path, tmp_path):
     assert int(lmdb.__version__.split(".")[0]) >= 3
     for one in (path, tmp_path / "new.db"):
         assert ladle.Vocab(one).add(range(4000)).tolist() == list(range(4000))
+
+
+def test_a_page_of_rubbish_is_a_data_error_or_is_not_needed(path):
+    ladle.Vocab(path).add(keys := uuids(1000))
+    whole, random, errors = path.read_bytes(), np.random.default_rng(0), 0
+    for at in range(0, len(whole), 4096):
+        for rubbish in (bytes(4096), random.bytes(4096)):
+            path.write_bytes(whole[:at] + rubbish + whole[at + 4096 :])
+            try:
+                assert ladle.Vocab(path).encode(keys).tolist() == list(range(1000))
+            except ladle.DataError:
+                errors += 1
+    assert errors > 10

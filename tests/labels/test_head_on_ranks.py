@@ -13,6 +13,8 @@ def test_three_ranks_keep_identical_rows_and_train_as_one_process_does(tmp_path)
     for rank, result in enumerate(results):
         torch.testing.assert_close(result["trained"], results[0]["trained"], rtol=0, atol=0)
         torch.testing.assert_close(result["trained"], alone, rtol=1e-5, atol=1e-5)
+        bodies = [state["body.weight"] for state in alone]
+        torch.testing.assert_close(result["sharded"], bodies, rtol=1e-5, atol=1e-5)
         assert "rank 1 differs" in result["other seed"]
         assert "not be negative" in result["negative id"]
         assert (result["no rows"], result["own group"]) == ([7], [rank])

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.seconds < float("inf"):
         raise ValueError(f"--seconds must be above 0, not {arguments.seconds}.")
     began = time.perf_counter()
-    dataset, images = open_decoded(data_arguments(arguments), None)
+    dataset, images = open_decoded(data_arguments(arguments))
     crop = RandomResizedCrop(224, field=images) if images else None
     opened = time.perf_counter()
     loader = Loader(

@@ -47,9 +47,8 @@ def find_images(target: DataArguments) -> dict[str, Images]:
     if target.open_options.dtype is not None or target.open_options.offset is not None:
         return {}
     source, found = target.source, {}
-    for name, paths in (
-        {k: [v] for k, v in source.items()} if isinstance(source, dict) else {"image": source}
-    ).items():
+    named = {k: [v] for k, v in source.items()} if isinstance(source, dict) else {"image": source}
+    for name, paths in named.items():
         if all(_has_images(path, target.mode is not None) for path in paths):
             mode = "mask" if name in ("mask", "masks") else target.mode or "RGB"
             given = paths if paths[1:] or mode == "mask" else paths[0]  # a list has no classes
@@ -79,9 +78,8 @@ def _has_images(path: str, are_expected: bool) -> bool:
 def encoded_fields(dataset: Dataset, mode: Any) -> dict[str, Images]:
     """The fields of bytes whose first row is an image."""
     found = {}
-    for name in (
-        name for name, one in dataset.fields.items() if one.dtype.hasobject and not one.shape
-    ):
+    names = [name for name, one in dataset.fields.items() if one.dtype.hasobject and not one.shape]
+    for name in names:
         if isinstance(first := dataset._read(np.zeros(1, np.int64), [name])[name][0], bytes):
             with contextlib.suppress(ModuleNotFoundError):
                 from ladle._formats.images import header
@@ -91,28 +89,26 @@ def encoded_fields(dataset: Dataset, mode: Any) -> dict[str, Images]:
     return found
 
 
-def open_decoded(target: DataArguments, size: int | None) -> tuple[Dataset, list[str]]:
+def open_decoded(target: DataArguments) -> tuple[Dataset, list[str]]:
     """Any data, with its images decoded. Also returns the names of those fields."""
     files = find_images(target)
     opened = {
-        name: open_images(one.paths, size, mode=one.mode)
-        for name, one in files.items()
-        if one.paths
+        name: open_images(one.paths, mode=one.mode) for name, one in files.items() if one.paths
     }
     if opened:
-        return (joined(target, opened) if isinstance(target.source, dict) else opened["image"]), [
-            *opened
-        ]
+        return joined(target, opened), [*opened]
     dataset = target.open()
     for name, one in (fields := encoded_fields(dataset, target.mode)).items():
-        dataset = dataset.decode_images(name, size, one.mode)
+        dataset = dataset.decode_images(name, mode=one.mode)
     return dataset, [*fields]
 
 
 def joined(target: DataArguments, opened: Mapping[str, Dataset]) -> Dataset:
+    """The opened images, with any fields that were named beside them."""
+    if not isinstance(target.source, dict):
+        return opened["image"]
     images = {name: _opening.open({"image": one}) for name, one in opened.items()}  # no labels
-    others = target.source if isinstance(target.source, dict) else {}
-    return target._replace(source=others | images).open()
+    return target._replace(source=target.source | images).open()
 
 
 class Survey(NamedTuple):
@@ -137,7 +133,10 @@ def survey(images: Images, rows: Index, advance: Any = None) -> Survey:
 
     for part in aranges(len(rows), _DECODED_AT_ONCE):
         for one in parallel_map(examine, rows[part].tolist(), default_workers()):
-            found.faults.append(one) if isinstance(one, str) else found.kinds.update([one])
+            if isinstance(one, str):
+                found.faults.append(one)
+            else:
+                found.kinds[one] += 1
         if advance:
             advance(len(part))
     return found
@@ -150,8 +149,7 @@ def survey_all(images: Images) -> Survey:
 
 def describe_images(target: DataArguments, files: dict[str, Images]) -> dict[str, Any]:
     """As `inspect` reports it. A side is None if it differs within a sample of the images."""
-    thumbnails = {name: one.thumbnails for name, one in files.items()}
-    dataset = joined(target, thumbnails) if isinstance(target.source, dict) else thumbnails["image"]
+    dataset = joined(target, {name: one.thumbnails for name, one in files.items()})
     fields: dict[str, dict[str, Any]] = {
         name: {
             "dtype": str(one.dtype),

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     with needs_extra("images", "ladle preview"):
         from ladle._cli import drawing
 
-    dataset, images = open_decoded(data_arguments(arguments), None)
+    dataset, images = open_decoded(data_arguments(arguments))
     sheets, histograms = [], []
     for name, field in list(dataset.fields.items())[:_MAX_FIELDS]:
         title = f"{name}: {field}"

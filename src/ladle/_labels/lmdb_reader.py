@@ -13,7 +13,7 @@ _MAGIC, _VERSION = 0xBEEFC0DE, 1
 # The magic, the version and the page size; the main tree's entries and root; the last page, and
 # the transaction's number.
 _META = struct.Struct("<16xII16xI44x32xQQQQ")
-_PAGE = struct.Struct("<10xHH2x")  # its flags, and the end of its nodes' offsets
+_PAGE = struct.Struct("<Q2xHH2x")  # its number and flags, and the end of its nodes' offsets
 _NODE = struct.Struct("<IHH")  # the value's size or the child's number; flags; the key's size
 _BRANCH, _LEAF, _IS_OVERFLOW = 1, 2, 1
 _MAX_DEPTH = 32
@@ -63,12 +63,12 @@ class LmdbReader:
                     number = branch[1][bisect.bisect_right(branch[0], key, 1) - 1]
                     continue
                 page = self._read(number * self._page_size, self._page_size)
-                flags, end = _PAGE.unpack_from(page)
-                offsets = memoryview(page)[_PAGE.size : end].cast("H")
-                if flags & _LEAF:
-                    return self._value(page, offsets, key, default)
-                if not flags & _BRANCH:
+                own_number, flags, end = _PAGE.unpack_from(page)
+                if own_number != number or flags not in (_BRANCH, _LEAF):
                     break
+                offsets = memoryview(page)[_PAGE.size : end].cast("H")
+                if flags == _LEAF:
+                    return self._value(page, offsets, key, default)
                 if len(branches) < _KEPT_BRANCHES:
                     keys = [_key(page, at) for at in offsets]
                     branches[number] = keys, [_child(page, at) for at in offsets]
