@@ -22,6 +22,7 @@ from ladle._errors import DataError, count_text, list_text, size_text
 from ladle._formats.format import DEFAULT_FIELD, OpenOptions
 from ladle._opening.files import open_data_file
 from ladle._opening.listing import FileSystem, is_manifest, read_manifest
+from ladle._paths import join_path
 from ladle._progress import Advance, progress
 
 Counts = collections.Counter[tuple[str, str]]  # by field and "NaN" or "infinite"
@@ -118,7 +119,7 @@ def _data_files(
             for file in field.files:
                 is_values = file == field.file and not field.strings
                 options = OpenOptions(as_dtype(field.dtype) if field.dtype and is_values else None)
-                inner = os.path.join(os.path.dirname(path), file)
+                inner = join_path(os.path.dirname(path), file)
                 yield _File(system, inner, options, name if is_values else None)
 
 

@@ -11,6 +11,7 @@ from ladle._dataset.decoding_images import ImageMode
 from ladle._dtypes import as_dtype
 from ladle._formats.format import OpenOptions
 from ladle._opening import Described, checked_options, describe
+from ladle._paths import with_slashes
 
 
 class DataArguments(NamedTuple):
@@ -73,7 +74,9 @@ def data_arguments(arguments: argparse.Namespace) -> DataArguments:
 
 def _is_named(text: str) -> bool:
     """NAME=..., as opposed to a path such as year=2026/a.npy."""
-    return bool(re.match(r"\w[\w/]*=", text)) and not os.path.exists(text.split(os.sep)[0])
+    return bool(re.match(r"\w[\w/]*=", text)) and not os.path.exists(
+        with_slashes(text).split("/")[0]
+    )
 
 
 # argparse names these functions in its messages.

@@ -8,6 +8,7 @@ import numpy as np
 
 from ladle._arrays import Array, starts_of
 from ladle._formats.layouts import StoredFiles
+from ladle._paths import join_path
 from ladle._storage.extents import ExtentReader, HeldBytes
 from ladle._storage.files import FileSet
 from ladle._storage.reader import changed_error
@@ -31,7 +32,7 @@ class ChunkFiles(StoredFiles):
     def size(self, name: str) -> int | None:
         if name in self._files:
             return self._files[name][1]
-        if os.path.exists(path := os.path.join(self._folder, name)):
+        if os.path.exists(path := join_path(self._folder, name)):
             raise changed_error(path, "has been written")
         return None
 

@@ -11,6 +11,7 @@ from ladle._arrays import Array, Index
 from ladle._errors import DataError, size_text
 from ladle._formats.format import DataFile
 from ladle._formats.layouts import BYTE, ChunkedLayout, StoredFiles, Target
+from ladle._paths import join_path
 
 MAX_CHUNK_BYTES = 2**32
 MAX_CHUNKS = 2**27
@@ -56,7 +57,7 @@ class OpenFiles(StoredFiles):
     def size(self, name: str) -> int | None:
         if not name:
             return self._file.size
-        return self._file.opener.size(os.path.join(self._folder, name))
+        return self._file.opener.size(join_path(self._folder, name))
 
     def read(self, spans: Sequence[tuple[str, int, int]]) -> list[Array]:
         return [np.frombuffer(self._read(*span), BYTE) for span in spans]
@@ -64,7 +65,7 @@ class OpenFiles(StoredFiles):
     def _read(self, name: str, offset: int, size: int) -> bytes:
         if not name:
             return self._file.read(offset, size)
-        with self._file.opener.sibling(os.path.join(self._folder, name)) as other:
+        with self._file.opener.sibling(join_path(self._folder, name)) as other:
             return other.read(offset, size)
 
     def stream(self) -> IO[bytes]:

@@ -29,6 +29,7 @@ from ladle._formats.format import (
 )
 from ladle._formats.hdf5_chunks import chunked_layout
 from ladle._formats.layouts import ArrayLayout, ChunkedLayout, Layout, LibraryLayout
+from ladle._paths import join_path
 
 SUFFIXES: tuple[str, ...] = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat")
 UNSUPPORTED = "made of references or variable-length numbers"
@@ -158,7 +159,7 @@ def _beside(path: str, name: str) -> str:
     """Where HDF5 looks for a file that `path` names. Absolute names go stale when data moves."""
     if os.path.isabs(name) and ("://" in path or not os.path.exists(name)):
         name = os.path.basename(name)
-    return path if name == "." else os.path.join(os.path.dirname(path), os.path.normpath(name))
+    return path if name == "." else join_path(os.path.dirname(path), os.path.normpath(name))
 
 
 def _member(file: DataFile, name: str, dataset: Any, is_row: bool) -> list[Layout] | DataError:

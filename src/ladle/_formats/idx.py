@@ -1,5 +1,6 @@
 """MNIST's idx format: a type code, big-endian sizes, then big-endian values."""
 
+import os
 import re
 import struct
 
@@ -19,7 +20,7 @@ def sniff(file: DataFile) -> bool:
     if (array := _parse(head)) is None:
         return file.claims(SUFFIXES)
     # Raw values can begin with such a short signature by chance, but then the size disagrees.
-    is_named = re.search(r"idx\d|ubyte|\.idx$", file.path.rpartition("/")[2].lower()) is not None
+    is_named = re.search(r"idx\d|ubyte|\.idx$", os.path.basename(file.path).lower()) is not None
     fits = array.offset + array.nbytes == file.size
     return fits or is_named or head is not file.head or not file.may_be_raw
 

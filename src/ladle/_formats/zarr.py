@@ -20,6 +20,7 @@ from ladle._formats.format import (
 )
 from ladle._formats.layouts import ChunkedLayout, Layout
 from ladle._formats.npy import WARNING_FILTERS
+from ladle._paths import join_path
 
 SUFFIXES: tuple[str, ...] = ()
 METADATA = ("zarr.json", ".zarray", ".zgroup")
@@ -55,7 +56,7 @@ def verify(file: DataFile, members: Members) -> Values:
 
 
 def _read_json(file: DataFile, name: str) -> dict[str, Any]:
-    with file.opener.sibling(path := os.path.join(os.path.dirname(file.path), name)) as metadata:
+    with file.opener.sibling(path := join_path(os.path.dirname(file.path), name)) as metadata:
         try:
             if metadata.size > _MAX_METADATA_BYTES:
                 raise ValueError("it is over the limit of 64 MiB")
@@ -77,19 +78,19 @@ def _add_node(file: DataFile, prefix: str, metadata_name: str, members: Members)
             f"{root} is over the limit of {MAX_MEMBERS:,} arrays, or of {_MAX_DEPTH} nested "
             "groups. Open one of the folders inside it."
         )
-    for child, its_metadata in _children(file, os.path.join(root, prefix)):
+    for child, its_metadata in _children(file, join_path(root, prefix)):
         _add_node(file, f"{prefix}{child}/", its_metadata, members)
     attributes = keys.get("attributes")
-    if metadata_name == ".zgroup" and file.opener.size(os.path.join(root, prefix, ATTRIBUTES)):
+    if metadata_name == ".zgroup" and file.opener.size(join_path(root, prefix, ATTRIBUTES)):
         attributes = _read_json(file, prefix + ATTRIBUTES)
     if isinstance(attributes, dict) and (matrix := sparse.group_format(attributes)):
         sparse.join_parts(root, members, name or "data", prefix, *matrix)
 
 
 def _children(file: DataFile, folder: str) -> Iterator[tuple[str, str]]:
-    for child in file.opener.subfolders(folder.rstrip("/")):
+    for child in file.opener.subfolders(folder.rstrip("/" + os.sep)):
         for name in METADATA:
-            if file.opener.size(os.path.join(folder, child, name)) is not None:
+            if file.opener.size(join_path(folder, child, name)) is not None:
                 yield child, name
                 break
 

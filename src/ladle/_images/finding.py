@@ -10,6 +10,7 @@ from ladle._formats import images
 from ladle._opening.listing import FileSystem, natural_key, visible_entries, walk
 from ladle._opening.local import LocalFileSystem
 from ladle._opening.specs import FileSystems, in_order, is_path, path_or_url
+from ladle._paths import join_path, with_slashes
 from ladle._storage.remote.store import CONNECTIONS
 from ladle._storage.remote.urls import Url
 from ladle._threads import parallel_map
@@ -97,7 +98,8 @@ class _Finder:
         paths = set()
         for match, is_folder in [(path, True)] if kind == "folder" else system.glob(path):
             paths |= {*walk(system, match, ("",), arrays=False)} if is_folder else {match}
-        return self._images(system, [one for one in paths if "/__MACOSX/" not in one[len(path) :]])
+        kept = [one for one in paths if "/__MACOSX/" not in with_slashes(one[len(path) :])]
+        return self._images(system, kept)
 
     def _images(self, system: FileSystem, paths: list[str]) -> list[tuple[FileSystem, str]]:
         found = []
@@ -124,7 +126,7 @@ def warn_if_not_classes(root: str, names: list[str]) -> None:
     """`names` are the folders that have images."""
 
     def call(name: str, more: str = "") -> str:
-        return f"ladle.open_images({os.path.join(root, name)!r}{more})"
+        return f"ladle.open_images({join_path(root, name)!r}{more})"
 
     pictures, masks = (
         [one for one in names if one.lower() in kind] for kind in (_PICTURES, _MASKS)

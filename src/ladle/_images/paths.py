@@ -5,10 +5,12 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
 
+from ladle._paths import join_path
+
 
 class Paths(Sequence[str]):
     def __init__(self, folder: str) -> None:
-        self._folder = os.path.join(folder, "")
+        self._folder = join_path(folder, "")
         self._names = bytearray()
         self._ends = array("q", [0])
 

@@ -9,6 +9,7 @@ from ladle._errors import DataError
 from ladle._formats import raw
 from ladle._formats.format import HEAD_BYTES, Contents, DataFile, Derive, OpenOptions
 from ladle._opening.listing import FileSystem, has_sidecar, visible_entries
+from ladle._paths import join_path
 from ladle._storage import cache
 from ladle._storage.derived import open_derived
 from ladle._storage.local import LocalFile
@@ -46,7 +47,7 @@ class _Opener(NamedTuple):
         return sorted(one.name for one in visible_entries(self.system, folder) if one.is_folder)
 
     def files_under(self, root: str, prefix: str) -> Callable[[], dict[str, Any]]:
-        return lambda: dict(self._walk(os.path.join(root, prefix).rstrip("/"), prefix))
+        return lambda: dict(self._walk(join_path(root, prefix).rstrip("/" + os.sep), prefix))
 
     def _walk(self, folder: str, prefix: str) -> Iterator[tuple[str, LocalFile | RemoteFile]]:
         for name, path, is_folder, _ in visible_entries(self.system, folder):

@@ -1,11 +1,11 @@
 """The folders that Hugging Face datasets writes, which hold more than the dataset's own files."""
 
 import json
-import os
 from collections.abc import Callable, Collection
 
 from ladle._errors import DataError, list_text, source_text
 from ladle._formats.format import PARSE_ERRORS, damaged
+from ladle._paths import join_path
 
 _SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
 
@@ -18,7 +18,7 @@ def listed_files(
     if _SPLITS not in names and _INFO not in names:
         return None
     try:
-        keys = json.loads(read(path := os.path.join(folder, name)))
+        keys = json.loads(read(path := join_path(folder, name)))
         splits = list(keys.get("splits") or ()) if name != _STATE else []
         if name == _STATE:
             files = [str(one["filename"]) for one in keys["_data_files"]]
@@ -30,13 +30,13 @@ def listed_files(
             one = splits[0] if name == _SPLITS else f"*-{splits[0]}*.arrow"
             raise DataError(
                 f"{folder} holds the splits {list_text(map(repr, splits))}, which would be mixed. "
-                f"Open one at a time: {source_text(os.path.join(folder, one))}"
+                f"Open one at a time: {source_text(join_path(folder, one))}"
             )
     except (*PARSE_ERRORS, AttributeError) as error:
         raise damaged(path, "Hugging Face datasets", error) from None
     if missing := [one for one in files if one not in names]:
         raise DataError(
-            f"{os.path.join(folder, missing[0])} is missing, though {path} lists it. Copy or save "
+            f"{join_path(folder, missing[0])} is missing, though {path} lists it. Copy or save "
             "the dataset again."
         )
-    return [os.path.join(folder, one) for one in files] or None
+    return [join_path(folder, one) for one in files] or None

@@ -9,6 +9,7 @@ import numpy as np
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
 from ladle._opening.pairing import name_keys
+from ladle._paths import common_folder, with_slashes
 from ladle._rowmaps import Runs
 
 
@@ -41,8 +42,8 @@ def _files(field: str, dataset: Dataset) -> _Files:
 
 
 def _stems(paths: list[str]) -> list[str]:
-    root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  (commonpath breaks a URL)
-    return [os.path.splitext(path[root:])[0] for path in paths]
+    root = len(common_folder(paths))
+    return [with_slashes(os.path.splitext(path[root:])[0]) for path in paths]
 
 
 def _order(first: _Files, other: _Files) -> list[int] | None:

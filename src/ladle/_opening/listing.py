@@ -11,6 +11,7 @@ from typing import IO, Literal, NamedTuple, Protocol
 from ladle._errors import DataError, argument, list_text, source_text
 from ladle._formats import FORMATS, NUMPY_SUFFIXES, folder_suffixes, manifest, megatron, raw, zarr
 from ladle._opening import huggingface
+from ladle._paths import join_path, with_slashes
 from ladle._storage.local import LocalFile
 from ladle._storage.remote.store import RemoteFile
 
@@ -87,7 +88,7 @@ def _one_per_dataset(system: FileSystem, path: str, found: set[str], is_numpy: b
     if stores := list(filter(zarr.is_metadata, found)):
         kinds[zarr] = os.path.dirname(min(stores))
     if len(kinds) > 1 and not is_numpy:
-        pattern = os.path.join(path, f"*{os.path.splitext(min(kinds.values()))[1]}")
+        pattern = join_path(path, f"*{os.path.splitext(min(kinds.values()))[1]}")
         raise DataError(
             f"{path} has files of several formats, such as {list_text(sorted(kinds.values()))}. "
             f"Pick one with a glob: {source_text(pattern)}"
@@ -136,14 +137,14 @@ def walk(
                 continue
             entries = [one for one in entries if not one.is_folder]
         if manifest.NAME in names:
-            yield _saved_dataset(system, os.path.join(folder, manifest.NAME), entries, suffixes)
+            yield _saved_dataset(system, join_path(folder, manifest.NAME), entries, suffixes)
             continue
         read = functools.partial(_read_json, system)
         if ".arrow" in suffixes and (listed := huggingface.listed_files(folder, names, read)):
             yield from listed
             continue
         described = _described_files(names)
-        yield from (os.path.join(folder, name) for name in described - names)
+        yield from (join_path(folder, name) for name in described - names)
         for name, path, is_folder, is_link in entries:
             if is_folder:
                 (linked_folders if is_link else folders).append(path)
@@ -153,7 +154,7 @@ def walk(
     for link in sorted(links):  # which only a local file system has
         os.stat(link)  # raises for a broken one
         folder, name = os.path.split(os.path.realpath(link))
-        if (target := os.path.join(seen.get(system.identity(folder), ""), name)) not in files:
+        if (target := join_path(seen.get(system.identity(folder), ""), name)) not in files:
             yield link
             continue
         warnings.warn(
@@ -215,7 +216,7 @@ def natural_key(path: str) -> str:
     """1, 2, 10, folder by folder, whatever the letter case or the locale."""
     # A number becomes its length and its digits, after a character that sorts before any letter.
     spelled = _NUMBER.sub(lambda number: f"\2{len(number[1]):03}{number[1]}", path.lower())
-    return f"{spelled.replace(os.sep, chr(1))}\0{path}"
+    return f"{with_slashes(spelled).replace('/', chr(1))}\0{path}"
 
 
 def with_any_case(pattern: str) -> tuple[str, bool]:

@@ -46,7 +46,9 @@ def is_series_of_paths(value: Any) -> bool:
         return isinstance(first, os.PathLike)
     is_data = first.lower().endswith(NUMPY_SUFFIXES + raw.SUFFIXES)
     return (
-        is_data or os.path.exists(first + raw.SIDECAR) or (os.sep in first and os.path.isdir(first))
+        is_data
+        or os.path.exists(first + raw.SIDECAR)
+        or (os.path.dirname(first) != "" and os.path.isdir(first))
     )
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 
 from ladle._errors import DataError, count_text, source_text
+from ladle._paths import common_folder, join_path
 
 ShardRows = list[tuple[str, int]]
 
@@ -152,8 +153,7 @@ class FileGroups:
     """A folder's files, grouped by their names with the numbers left out: X_*.npy, y_*.npy."""
 
     def __init__(self, paths: list[str]) -> None:
-        ends = min(paths).split("/")[:-1], max(paths).split("/")[:-1]  # commonpath breaks a URL
-        self._root = "/".join([*ends[0][: _prefix_length(list(ends))], ""])
+        self._root = common_folder(paths)
         self._members: dict[str, list[str]] = {}
         for path in paths:
             pattern = _DIGITS.sub("*", glob.escape(path[len(self._root) :]))
@@ -179,7 +179,7 @@ class FileGroups:
         """Two fields with the same dtype and shape would otherwise be concatenated silently."""
         for one, other in itertools.combinations(self._members, 2):
             if self._look_like_fields(one, other, rows):
-                everything = os.path.join(glob.escape(self._root), "**", "*")
+                everything = join_path(glob.escape(self._root), "**", "*")
                 raise DataError(
                     f"{folder} mixes two series of files, such as {self._members[one][0]} "
                     f"and {self._members[other][0]}.{self.advice()}\nIf they are all rows of one "

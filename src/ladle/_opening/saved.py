@@ -24,6 +24,7 @@ from ladle._formats.layouts import (
 from ladle._opening.files import open_data_file
 from ladle._opening.listing import FileSystem, read_manifest
 from ladle._opening.shards import Shard, parts_of
+from ladle._paths import join_path
 
 _INT64 = np.dtype(np.int64)
 
@@ -45,7 +46,7 @@ def saved_shard(system: FileSystem, path: str, options: OpenOptions) -> Shard:
                 pads[name] = np.frombuffer(pad, parts[0].dtype).reshape(())
         except (ValueError, IndexError):
             raise DataError(
-                f"{os.path.join(folder, field.file)} does not hold the "
+                f"{join_path(folder, field.file)} does not hold the "
                 f"{count_text(saved.rows, 'row')} that {path} lists. Copy or save it again."
             ) from None
         fields[name] = parts_of(folder, None, None, parts, options)
@@ -56,7 +57,7 @@ def _layouts(system: FileSystem, folder: str, field: manifest.SavedField) -> lis
     """Raises ValueError if the files do not go together."""
 
     def arrays(name: str, dtype: Any = None) -> list[ArrayLayout]:
-        path = os.path.join(folder, name)
+        path = join_path(folder, name)
         if name == manifest.NAME or system.size(path) is None:
             raise DataError(f"{path} is missing from its saved dataset. Copy or save it again.")
         with open_data_file(system, path, OpenOptions(dtype and as_dtype(dtype))) as file:

@@ -129,7 +129,10 @@ def path_or_url(item: str | os.PathLike[str]) -> str | Url:
     path = os.fspath(item)
     if not is_url(path):
         return path
-    return path.removeprefix("file://") if path.startswith("file://") else Url(path)
+    if not path.startswith("file://"):
+        return Url(path)
+    path = path.removeprefix("file://")
+    return path[1:] if os.path.splitdrive(path[1:])[0] else path  # as in file:///C:/data
 
 
 def spec_text(spec: Any) -> str:

@@ -1,7 +1,9 @@
 """Parses URLs, separating their credentials from the part that is safe to show."""
 
 import re
-from pathlib import Path, PosixPath
+from pathlib import Path
+
+from ladle._paths import with_slashes
 
 _START = re.compile(r"(?:\w+::)*[a-zA-Z][\w+.-]+://")
 # A password may hold "/" and "@", but "host:8080/a@b" has a port and no password.
@@ -52,11 +54,11 @@ class Url:
         return self.name
 
 
-class _UrlPath(PosixPath):
+class _UrlPath(type(Path())):  # type: ignore[misc]  # Path itself has no subclasses before 3.12
     """A Path would print s3://bucket as s3:/bucket."""
 
     def __str__(self) -> str:
-        return re.sub(r"^([\w+.-]+:)/", r"\1//", super().__str__())
+        return re.sub(r"^([\w+.-]+:)/", r"\1//", with_slashes(super().__str__()))
 
 
 def path_of(name: str) -> Path:
