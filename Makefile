@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 KERNEL := $(wildcard src/ladle/_native/c/*)
 
-.PHONY: demo test lint bench gpu-check dist-check fuzz sanitize redis clean
+.PHONY: demo test test-windows test-arm compile-macos lint bench gpu-check dist-check fuzz sanitize redis clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -13,10 +13,15 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev $(VENV)/oldest-lmdb redis
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
+test-windows test-arm compile-macos: | $(BIN)/python
+	bash scripts/$@.sh $(abspath $(BIN)/python) $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 src/ladle/_platform
+	$(BIN)/mypy --platform darwin src/ladle/_platform
 
 bench: $(VENV)-bench/.ready redis
 	$(VENV)-bench/bin/python -m benchmarks $(ARGS)
@@ -35,7 +40,7 @@ sanitize: $(VENV)/.dev
 	fuzz/sanitize.sh $(BIN)/python
 
 redis:
-	@bash scripts/ensure-redis.sh
+	@command -v redis-server >/dev/null || bash scripts/install-packages.sh redis-server
 
 clean:
 	rm -rf $(VENV) $(VENV)-bench build dist src/*.egg-info src/ladle/_native/*.so

@@ -16,7 +16,7 @@ class RedisProcess:
 
     def __init__(self, folder, options):
         if shutil.which("redis-server") is None:
-            raise RuntimeError("redis-server is not on PATH: run scripts/ensure-redis.sh.")
+            raise RuntimeError("redis-server is not on PATH: run `make redis`.")
         self.folder, self._options = Path(folder), options
         # Bound but not listening: the server can share the port, and nothing else is given it.
         self._claim = socket.socket()

@@ -15,6 +15,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, Generic, TypeVar
 
+from ladle._platform import WAIT_SECONDS
+
 GRACE_SECONDS = 0.5  # for running tasks, when their pool is shut down or Python exits
 
 T = TypeVar("T")
@@ -27,6 +29,7 @@ class Future(Generic[T]):
         self._call = [(function, arguments)]  # popped atomically, by either run or cancel
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
+        self._is_finished = False
         self._error: BaseException | None = None
         self.value: Any = None  # the result, once there is one
 
@@ -37,6 +40,7 @@ class Future(Generic[T]):
                 self.value = function(*arguments)
             except BaseException as error:
                 self._error = error
+            self._is_finished = True
             self._unfinished.release()
 
     def cancel(self, error: Exception | None = None) -> bool:
@@ -44,13 +48,15 @@ class Future(Generic[T]):
         with contextlib.suppress(IndexError):
             self._call.pop()
             self._error = error or CancelledError()
+            self._is_finished = True
             self._unfinished.release()
             return True
         return False
 
     def wait(self) -> None:
-        with self._unfinished:
-            pass
+        while not self._is_finished:
+            if self._unfinished.acquire(timeout=WAIT_SECONDS):
+                self._unfinished.release()
 
     def result(self) -> T:
         self.wait()

@@ -40,7 +40,7 @@ def test_workers_persist_across_passes_and_end_with_their_loader():
 
 @pytest.mark.parametrize("window", [2**28, 5000], ids=["shared memory", "overflowing"])
 def test_batches_are_the_callers_to_keep_and_lambdas_work(monkeypatch, window):
-    monkeypatch.setattr("ladle._loader.workers.processes._SHARED_BYTES", window)
+    monkeypatch.setattr("ladle._loader.workers.forking._SHARED_BYTES", window)
     rows = numbered(200, 3000)
     days = lambda b: {"x": -b["data"], "day": b["_index"].astype("M8[D]")}  # noqa: E731
     batches = list(make(days, ladle.open(rows), shuffle=True))

@@ -48,7 +48,7 @@ def test_a_loader_tries_every_method_with_the_same_rows_and_ends_with_the_fastes
         return gather(files, index, columns, detect_cold, method or 0)
 
     monkeypatch.setattr(tuning, "_tuners", {})
-    monkeypatch.setattr(tuning.time, "thread_time", lambda: clock[0])
+    monkeypatch.setattr(tuning, "copy_clock", lambda: clock[0])
     monkeypatch.setattr(kernel, "gather", slow_but_for_plain_stores)
     rows = numbered(600, 1024)
     loader = ladle.Loader(ladle.open(rows), 600, shuffle=True, workers=0)

@@ -1,6 +1,8 @@
 """Resizes one image of (height, width, bands)."""
 
+import importlib.util
 import threading
+from typing import Any
 
 import numpy as np
 
@@ -8,12 +10,16 @@ from ladle._arrays import Array
 from ladle._errors import needs_extra
 
 with needs_extra("images", "Resizing images"):
-    import cykooz_resizer as library
+    from PIL import Image
+
+# It is several times faster than Pillow, but has no wheels for ARM on Linux or Windows.
+library: Any = importlib.util.find_spec("cykooz_resizer") and importlib.import_module(
+    "cykooz_resizer"
+)
 
 Box = tuple[float, float, float, float]  # top, left, height, width
 
 _TYPES = {np.dtype(np.uint8): "U8", np.dtype(np.uint16): "U16", np.dtype(np.float32): "F32"}
-_BILINEAR = library.ResizeAlg.convolution(library.FilterType.bilinear)
 _thread = threading.local()
 
 
@@ -25,13 +31,15 @@ def nearest(values: Array, size: tuple[int, int]) -> Array:
 
 
 def bilinear(values: Array, size: tuple[int, int], box: Box | None = None) -> Array:
-    """Matches Pillow's antialiased resize to within 1/255, and is several times faster."""
+    """Antialiased. The two libraries agree to within 1/255."""
     (height, width, bands), dtype = values.shape, values.dtype
     if (height, width) == size and box is None:
         return values
-    if dtype not in _TYPES:
+    if dtype not in _TYPES or (dtype == np.uint16 and not library):
         resized = bilinear(values.astype(np.float32), size, box)
         return (resized.round() if dtype.kind in "biu" else resized).astype(dtype)
+    if not library:
+        return _with_pillow(values, size, box or (0, 0, height, width))
     if bands > 4:
         parts = (bilinear(values[..., at : at + 4], size, box) for at in range(0, bands, 4))
         return np.concatenate(list(parts), axis=2)
@@ -41,5 +49,15 @@ def bilinear(values: Array, size: tuple[int, int], box: Box | None = None) -> Ar
     crop = box and library.CropBox(box[1], box[0], box[3], box[2])
     if not hasattr(_thread, "resizer"):
         _thread.resizer = library.Resizer()  # it keeps its working memory
-    _thread.resizer.resize(source, target, library.ResizeOptions(_BILINEAR, False, crop))
+    method = library.ResizeAlg.convolution(library.FilterType.bilinear)
+    _thread.resizer.resize(source, target, library.ResizeOptions(method, False, crop))
     return np.frombuffer(target.get_buffer(), dtype).reshape(*size, bands)
+
+
+def _with_pillow(values: Array, size: tuple[int, int], box: Box) -> Array:
+    """Band by band unless it is RGB, since Pillow would take a fourth band for alpha."""
+    top, left, height, width = box
+    corners = left, top, min(left + width, values.shape[1]), min(top + height, values.shape[0])
+    is_rgb = values.dtype == np.uint8 and values.shape[2] == 3
+    images = map(Image.fromarray, [values] if is_rgb else np.moveaxis(values, 2, 0))
+    return np.dstack([one.resize(size[::-1], Image.Resampling.BILINEAR, corners) for one in images])

@@ -18,6 +18,7 @@ from ladle._progress import Advance, progress
 
 Scan = Callable[[list[str]], Iterator[tuple[Index, Batch]]]
 
+_DEVICE = re.compile(r"aux|con|nul|prn|(com|lpt)\d", re.I)  # names that Windows reserves
 _STAGE = ".ladle-saving"  # hidden, so that ladle.open skips what a killed save leaves
 _LOCK = ".lock"
 _FIELDS_PER_PASS = 12  # each keeps up to four files open
@@ -86,6 +87,7 @@ def _staging(stage: str, folder: str) -> Iterator[str]:
     os.makedirs(stage, exist_ok=True)
     staged = os.path.join(stage, "files")
     with contextlib.ExitStack() as stack:
+        stack.callback(_remove_if_empty, stage)  # Windows may keep the lock file until it is closed
         try:
             stack.enter_context(locked(os.path.join(stage, _LOCK), wait=False))
         except BlockingIOError:
@@ -103,11 +105,16 @@ def _staging(stage: str, folder: str) -> Iterator[str]:
             ) from None
 
 
+def _remove_if_empty(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)
+
+
 def _file_stems(fields: dict[str, Field]) -> dict[str, str]:
     """A field's name is its file's only where that is safe on any file system."""
     files, taken = {}, set()
     for number, name in enumerate(fields):
         safe = re.fullmatch(r"\w[\w-]{0,99}", name, re.ASCII) and name.lower() not in taken
         taken.add(name.lower())
-        files[name] = name if safe else f"field.{number}"
+        files[name] = name if safe and not _DEVICE.fullmatch(name) else f"field.{number}"
     return files

@@ -19,7 +19,7 @@ import numpy as np
 from ladle._arrays import Array, Index
 from ladle._errors import DataError
 from ladle._labels.key_log import LogState
-from ladle._platform import NO_FOLLOW, lock_file, unlock_file
+from ladle._platform import MAPPING_LOCKS_FILE, lock_file, open_file, replace_file, unlock_file
 from ladle._storage.files import FileSet
 from ladle._storage.local import LocalFile
 from ladle._storage.reader import row_ranges
@@ -45,7 +45,7 @@ class HashIndex:
         self.state, self._slots = state, slots
         self._length = (file.size - _HEADER_BYTES) // _SLOT.itemsize
         # Unlike a plain mapping, a reader survives the file being cut short.
-        self._files = FileSet(mmap=True)
+        self._files = FileSet(mmap=not MAPPING_LOCKS_FILE)  # a writer must be able to replace it
         self._files.add(file)
 
     @classmethod
@@ -145,7 +145,7 @@ def atomic_write(path: str) -> Iterator[BinaryIO]:
                 raise FileExistsError(f"{path} is in the way, and is not a ladle index")
     folder, name = os.path.split(path)
     temporary = os.path.join(folder, f".{name}.draft")  # fixed, so that a leftover is reused
-    with open(os.open(temporary, os.O_RDWR | os.O_CREAT | NO_FOLLOW, 0o666), "r+b") as file:
+    with open(open_file(temporary, os.O_RDWR | os.O_CREAT, 0o666, False), "r+b") as file:
         lock_file(file.fileno(), wait=False)
         try:
             if not _is_at(file, temporary):  # another writer renamed it before we locked it
@@ -154,7 +154,7 @@ def atomic_write(path: str) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file)
-            os.replace(temporary, path)
+            replace_file(temporary, path)
         finally:
             if _is_at(file, temporary):
                 os.unlink(temporary)

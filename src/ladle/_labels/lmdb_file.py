@@ -22,7 +22,7 @@ import lmdb
 from ladle._errors import DataError, size_text
 from ladle._labels.key_log import damaged_error, foreign_error, gone_error
 from ladle._labels.lmdb_reader import Corrupt, Foreign, LmdbReader
-from ladle._platform import NO_BLOCK, lock_file, register_at_fork
+from ladle._platform import MAPPING_LOCKS_FILE, lock_file, open_file, register_at_fork
 from ladle._storage.local import FileVersion
 
 Transaction: TypeAlias = Any  # an LmdbReader or, for writing, an lmdb.Transaction
@@ -88,12 +88,11 @@ class LmdbFile:
             raise OSError(error.errno, error.strerror, self.path) from None
         with _mutex, ExitStack() as stack:
             stack.callback(Path(temporary).unlink, missing_ok=True)
-            with (
-                self._explaining(),
-                _open(temporary, _MIN_GROWTH_BYTES) as new,
-                new.begin(write=True) as txn,
-            ):
-                txn.cursor().putmulti(items.items())
+            with self._explaining(), _open(temporary, _MIN_GROWTH_BYTES) as new:
+                with new.begin(write=True) as txn:
+                    txn.cursor().putmulti(items.items())
+                size = _used_bytes(new)
+            os.truncate(temporary, size)
             try:
                 os.link(temporary, self.path)
             except OSError:  # it exists, or the file system has no hard links
@@ -110,7 +109,7 @@ class LmdbFile:
             descriptor = self._lock(stack, bool(new_keys))
             reader, version = self._reader(descriptor)
             if new_keys:
-                with self._writing(descriptor, new_keys) as txn:
+                with self._writing(descriptor, reader.size, new_keys) as txn:
                     yield txn
                 return
             try:
@@ -135,20 +134,24 @@ class LmdbFile:
         return reader, version
 
     @contextmanager
-    def _writing(self, descriptor: int, new_keys: int) -> Iterator[Transaction]:
+    def _writing(self, descriptor: int, size: int, new_keys: int) -> Iterator[Transaction]:
         status = os.fstat(descriptor)
         self._mapping = _mappings.setdefault((status.st_dev, status.st_ino), _Mapping())
         # No write can touch more pages than the file has, and it adds at most a kilobyte per key.
-        growth = min(new_keys * _GROWTH_PER_KEY, status.st_size + new_keys * 2**12, _GROWTH_BYTES)
-        environment = self._mapping.environment(
-            self.path, status.st_size + growth + _MIN_GROWTH_BYTES
-        )
-        with environment.begin(write=True) as txn:
-            yield txn
+        growth = min(new_keys * _GROWTH_PER_KEY, size + new_keys * 2**12, _GROWTH_BYTES)
+        environment = self._mapping.environment(self.path, size + growth + _MIN_GROWTH_BYTES)
+        try:
+            with environment.begin(write=True) as txn:
+                yield txn
+            size = _used_bytes(environment)
+        finally:
+            if MAPPING_LOCKS_FILE:  # there, LMDB also extends the file to the size of its mapping
+                self._mapping.close()
+                with suppress(OSError):
+                    os.ftruncate(descriptor, LmdbReader(descriptor, None).size)
         # LMDB skips writing trailing pages that it freed, so the file would look truncated.
-        used = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
-        if os.fstat(descriptor).st_size < used:
-            os.ftruncate(descriptor, used)
+        if os.fstat(descriptor).st_size < size:
+            os.ftruncate(descriptor, size)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -197,6 +200,10 @@ def _open(path: str, size: int) -> lmdb.Environment:
     return lmdb.open(path, size, subdir=False, lock=False, **options)
 
 
+def _used_bytes(environment: lmdb.Environment) -> int:
+    return int((environment.info()["last_pgno"] + 1) * environment.stat()["psize"])
+
+
 def _write_error(path: str, error: Exception) -> OSError:
     """LMDB reports a write that was cut short as an I/O error, whatever the cause."""
     text, code = str(error), errno.EIO
@@ -212,6 +219,6 @@ def _write_error(path: str, error: Exception) -> OSError:
 
 
 def _descriptor(stack: ExitStack, path: str, flags: int) -> int:
-    descriptor = os.open(path, flags | NO_BLOCK, 0o666)
+    descriptor = open_file(path, flags, 0o666)
     stack.callback(os.close, descriptor)
     return descriptor

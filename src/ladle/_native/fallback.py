@@ -241,9 +241,11 @@ def open_files(
 ) -> Any:
     """Return a handle to paths and buffers. A path's version is (size, mtime in ns, inode, check).
 
-    Reading a file sets its flag in `was_read`. The fallback never maps files, since Python crashes
-    if a mapped file shrinks.
+    One source may hold several paths, with NULs between them. Reading a file sets its flag
+    in `was_read`. The fallback never maps files, since Python crashes if a mapped file shrinks.
     """
+    each = [one.split(b"\0") if isinstance(one, bytes) else [one] for one in sources]
+    sources = tuple(source for some in each for source in some)
     return _Files(sources, file_versions.reshape(-1, 4), was_read)
 
 

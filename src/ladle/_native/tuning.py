@@ -5,11 +5,11 @@ No fixed choice works: the best method on one processor ran at half the rate on 
 
 import itertools
 import statistics
-import time
 from typing import Any
 
 from ladle._arrays import Index
 from ladle._native import fallback, kernel
+from ladle._platform import copy_clock
 
 LARGE_OUTPUT = 2**21  # smaller outputs use plain stores, since they can stay in the CPU cache
 # In a trial, the methods take turns of several reads. The first read of a turn is not timed, since
@@ -66,10 +66,10 @@ def gather(
         return kernel.gather(files, index, columns, detect_cold)
     tuner = tuner_for(largest[2], has_ops=len(largest) > 4)
     method, is_timed = tuner.next_read()
-    began = time.thread_time() if is_timed else 0  # CPU time excludes GIL and disk waits
+    began = copy_clock() if is_timed else 0
     failure = kernel.gather(files, index, columns, detect_cold, method)
     if is_timed and not failure:
-        tuner.record(method, (time.thread_time() - began) / largest[3].nbytes)
+        tuner.record(method, (copy_clock() - began) / largest[3].nbytes)
     return failure
 
 

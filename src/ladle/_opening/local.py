@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 
 from ladle._errors import DataError
 from ladle._opening.listing import WILDCARD, Entry, FileSystem, Kind, OpenFile, with_any_case
-from ladle._platform import NO_BLOCK
+from ladle._platform import open_file
 from ladle._storage.local import LocalFile
 
 
@@ -20,14 +20,16 @@ class LocalFileSystem(FileSystem):
         self._names: dict[str, list[str]] = {}  # so that thousands of globs list their folder once
 
     def classify(self, path: str) -> Kind:
-        if not os.path.lexists(path) and WILDCARD.search(path):
+        if not os.path.lexists(path) and WILDCARD.search(os.path.splitdrive(path)[1]):
             return "glob"
         return "folder" if stat.S_ISDIR(os.stat(path).st_mode) else "file"
 
     def glob(self, pattern: str) -> list[tuple[str, bool]]:
         root = os.path.dirname(pattern)
-        while not os.path.isdir(root):  # folders that exist are taken literally, brackets included
+        # Folders that exist are taken literally, brackets included.
+        while not os.path.isdir(root) and root != os.path.dirname(root):
             root = os.path.dirname(root)
+        os.stat(root)  # raises for a drive or a share that is not there
         if not (found := self._glob(with_any_case(pattern[len(root) :].lstrip(os.sep))[0], root)):
             raise FileNotFoundError(errno.ENOENT, "No file matches", pattern)
         paths = [os.path.normpath(os.path.join(root, match)) for match in found]
@@ -41,6 +43,8 @@ class LocalFileSystem(FileSystem):
         names, prefix = self._names[root], WILDCARD.split(pattern, 1)[0]
         first = bisect.bisect_left(names, prefix)
         end = bisect.bisect_right(names, prefix, first, key=lambda name: name[: len(prefix)])
+        if os.path.normcase("A") != "A":  # letter case does not matter here
+            first, end = 0, len(names)
         return [one for one in fnmatch.filter(names[first:end], pattern) if prefix or one[0] != "."]
 
     def entries(self, folder: str) -> list[Entry]:
@@ -66,9 +70,7 @@ class LocalFileSystem(FileSystem):
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[OpenFile]:
         try:
-            with open(
-                path, "rb", opener=lambda name, flags: os.open(name, flags | NO_BLOCK)
-            ) as stream:
+            with open(path, "rb", opener=open_file) as stream:
                 status = os.fstat(stream.fileno())
                 if not stat.S_ISREG(status.st_mode):
                     raise DataError(f"{path} is a pipe or a device. Write its contents to a file.")
@@ -86,7 +88,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 def absolute(path: str | os.PathLike[str]) -> str:
     path = os.path.expanduser(path)
     # abspath would simply drop "link/..", which is not where the system goes.
-    if os.pardir in path.split(os.sep):
+    if os.pardir in path.split(os.sep) and not os.altsep:  # except on Windows
         above, _, below = f"{path}{os.sep}".rpartition(os.pardir + os.sep)
         path = os.path.join(os.path.realpath(above + os.pardir), below)
     return os.path.abspath(path)

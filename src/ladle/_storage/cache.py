@@ -9,7 +9,16 @@ from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
 
 from ladle._errors import DataError, size_text
-from ladle._platform import is_private_folder, locked, read_at, user_id, write_at
+from ladle._platform import (
+    MAPPING_LOCKS_FILE,
+    is_private_folder,
+    locked,
+    open_file,
+    read_at,
+    replace_file,
+    user_id,
+    write_at,
+)
 from ladle._progress import progress
 from ladle._storage.leases import Lease, leased_keys
 from ladle._storage.unpack import CachedArray, unpack
@@ -19,6 +28,7 @@ TRAILER_BYTES = 256  # a piece of a remote file ends with its origin
 PIECES = "pieces"
 SUFFIX = ".rows"
 DERIVING = ".deriving"  # ends the name of an entry that derived.py is writing
+IN_USE = (PermissionError,) if MAPPING_LOCKS_FILE else ()  # for removing an entry that is mapped
 _BLOCK = 4096
 _DEFAULT_LIMIT_GB = 200
 
@@ -84,7 +94,7 @@ class Evictor:
             while usage.used is None or max(usage.used + size - self.limit, shortfall) > 0:
                 if usage.used is not None and self._newest_first:
                     entry = self._newest_first.pop()
-                    with contextlib.suppress(FileNotFoundError):
+                    with contextlib.suppress(FileNotFoundError, *IN_USE):
                         is_unused = os.stat(entry.path).st_mtime == entry.last_used
                         if is_unused and (entry.is_piece or entry.key not in leased()):
                             os.unlink(entry.path)
@@ -152,7 +162,7 @@ def entry_header(array: CachedArray) -> bytes:
 
 @contextlib.contextmanager
 def new_entry(path: str) -> Iterator[IO[bytes]]:
-    with open(path, "wb", opener=functools.partial(os.open, mode=0o600)) as out:
+    with open(path, "wb", opener=open_file) as out:
         yield out
         out.flush()
         os.fsync(out.fileno())
@@ -235,7 +245,7 @@ def _partial_files(folder: str) -> tuple[str, str]:
 
 def _remove(*paths: str) -> None:
     for path in paths:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, *IN_USE):
             os.unlink(path)
 
 
@@ -252,7 +262,7 @@ def _fill(folder: str, missing: dict[str, CachedArray]) -> None:
             with new_entry(partial) as out:
                 out.write(entry_header(array))
                 unpack(array, out, scratch, advance)
-            os.replace(partial, path)
+            replace_file(partial, path)
 
 
 def _check_can_fit(folder: str, arrays: list[CachedArray], size: int, scratch_bytes: int) -> None:

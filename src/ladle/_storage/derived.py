@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any, cast
 
 from ladle._errors import DataError, size_text
-from ladle._platform import locked
+from ladle._platform import locked, open_file, replace_file
 from ladle._storage import cache
 from ladle._storage.unpack import CachedArray, unpack
 
@@ -29,7 +29,7 @@ def open_derived(array: CachedArray) -> Iterator[tuple[CachedArray, IO[bytes]]]:
 
 def _open_whole(path: str) -> IO[bytes] | None:
     with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
-        stream = stack.enter_context(open(path, "rb"))
+        stream = stack.enter_context(open(path, "rb", opener=open_file))
         size = cache.HEADER_BYTES + int.from_bytes(stream.read(cache.HEADER_BYTES)[-8:], "little")
         if cache.touch(path, size):
             stack.pop_all()
@@ -45,10 +45,10 @@ def _write(array: CachedArray, partial: str, path: str) -> IO[bytes]:
             unpack(array, cast(IO[bytes], limited := _Limited(out, array)), "", lambda _: None)
             out.seek(0)
             out.write(cache.entry_header(array._replace(nbytes=limited.size)))
-        stream = open(partial, "rb")  # noqa: SIM115  (before another process can evict it)
+        stream = open(partial, "rb", opener=open_file)  # noqa: SIM115  (before it can be evicted)
         with cache.locked_usage(folder) as usage:
             cache.Evictor(folder).make_room(usage, cache.HEADER_BYTES + limited.size, 0)
-            os.replace(partial, path)
+            replace_file(partial, path)
         return stream
     finally:
         with contextlib.suppress(FileNotFoundError):

@@ -12,7 +12,7 @@ import secrets
 import weakref
 from collections.abc import Iterator
 
-from ladle._platform import lock_file, locked
+from ladle._platform import lock_file, locked, open_file
 
 _SUFFIX = ".lease"
 _descriptors: dict[tuple[int, str], int] = {}  # by process and folder
@@ -28,7 +28,7 @@ class Lease:
                 _live_leases(folder)
                 path = os.path.join(folder, secrets.token_hex(8) + _SUFFIX)
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
-                _descriptors[owner] = os.open(path, flags, 0o600)
+                _descriptors[owner] = open_file(path, flags)
                 lock_file(_descriptors[owner])
             _append(_descriptors[owner], "+", keys)
         self.end = weakref.finalize(self, _release, os.getpid(), _descriptors[owner], keys)
@@ -52,7 +52,7 @@ def leased_keys(folder: str) -> Iterator[set[str]]:
     with _leases_lock(folder):
         lines: collections.Counter[str] = collections.Counter()
         for path in _live_leases(folder):
-            with open(path, encoding="ascii") as stream:
+            with open(path, encoding="ascii", opener=open_file) as stream:
                 lines.update(stream.read().split())
         yield {line[1:] for line in lines if line[0] == "+" and lines[line] > lines[f"-{line[1:]}"]}
 

@@ -6,8 +6,9 @@ from typing import Any
 from ladle._arguments import checked_choice, checked_int
 from ladle._loader.fetching import Fetcher
 from ladle._loader.output import OutputConverter
+from ladle._loader.workers.channels import CHANNELS
 from ladle._loader.workers.executor import ExecutorWorkers
-from ladle._loader.workers.processes import CHANNELS, ProcessPool, ProcessWorkers
+from ladle._loader.workers.processes import ProcessPool, ProcessWorkers
 from ladle._loader.workers.threads import SPARE_GROUPS, ThreadWorkers
 from ladle._platform import default_workers
 

@@ -1,6 +1,5 @@
 """Sends a worker's result to the parent: arrays through shared memory, the rest by pipe."""
 
-import mmap
 import pickle
 import traceback
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ class Message(NamedTuple):
     is_error: bool = False
 
 
-def pack(answer: Any, shared_memory: mmap.mmap) -> Message:
+def pack(answer: Any, shared_memory: memoryview) -> Message:
     places = [(0, 0)]
 
     def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -34,7 +33,7 @@ def pack(answer: Any, shared_memory: mmap.mmap) -> Message:
     return Message(pickle.dumps(answer, 5, buffer_callback=stays_in_pickle), places[1:])
 
 
-def unpack(message: Message, shared_memory: mmap.mmap, allocate: Allocate) -> Any:
+def unpack(message: Message, shared_memory: memoryview, allocate: Allocate) -> Any:
     """Copies the arrays out, so that the caller owns them and the shared memory can be reused."""
     buffers = []
     for start, end in message.places:

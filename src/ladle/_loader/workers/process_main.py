@@ -1,12 +1,10 @@
 """The main loop of a worker process."""
 
 import gc
-import mmap
 import os
 import signal
 import sys
 import threading
-import time
 from multiprocessing.connection import Connection, wait
 
 import numpy as np
@@ -14,16 +12,21 @@ import numpy as np
 from ladle._loader.buffers import BufferPool
 from ladle._loader.fetching import Fetcher, PassConfig, group_bytes
 from ladle._loader.workers import messages
+from ladle._platform import wait_for_parent_exit
 
 Task = tuple[range, PassConfig]
 
 
-def serve(fetcher: Fetcher, shared_memory: dict[Connection, mmap.mmap], parent: int) -> None:
-    """Fetches a batch group per task, or checks the files if the task is None. Never returns."""
-    gc.freeze()  # so that finalizers of the parent's objects do not run here
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too, and handles it
+def follow_parent(parent: int) -> None:
+    """Leaves Ctrl-C to the parent, which gets it too, and exits when the parent does."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+
+
+def serve(fetcher: Fetcher, shared_memory: dict[Connection, memoryview]) -> None:
+    """Fetches a batch group per task, or checks the files if the task is None. Never returns."""
+    gc.freeze()  # so that finalizers of the parent's objects do not run here
     # Otherwise a transform that uses a global generator would draw the same in every worker.
     np.random.seed()  # noqa: NPY002
     if torch := sys.modules.get("torch"):
@@ -32,8 +35,8 @@ def serve(fetcher: Fetcher, shared_memory: dict[Connection, mmap.mmap], parent: 
     buffers = BufferPool(2 * group_bytes(fetcher.pipeline, fetcher.config.schedule.usual_rows))
     try:
         while True:
-            ready = [pipe for pipe in wait(shared_memory) if isinstance(pipe, Connection)]
-            tasks = [(pipe, pipe.recv()) for pipe in ready]
+            ready = wait(shared_memory)
+            tasks = [(pipe, pipe.recv()) for pipe in shared_memory if pipe in ready]
             for pipe, task in sorted(tasks, key=lambda one: one[1][0].start if one[1] else 0):
                 if task and (task[1].name, buffers) != (fetcher.config.name, fetcher.allocate):
                     fetcher = Fetcher(fetcher.data, fetcher.pipeline, buffers, task[1])
@@ -42,7 +45,7 @@ def serve(fetcher: Fetcher, shared_memory: dict[Connection, mmap.mmap], parent: 
         os._exit(0)
 
 
-def _answer(fetcher: Fetcher, task: Task | None, shared_memory: mmap.mmap) -> messages.Message:
+def _answer(fetcher: Fetcher, task: Task | None, shared_memory: memoryview) -> messages.Message:
     try:
         if task is None:
             fetcher.columns.check_unchanged()
@@ -60,6 +63,5 @@ def _answer(fetcher: Fetcher, task: Task | None, shared_memory: mmap.mmap) -> me
 
 
 def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
+    wait_for_parent_exit(parent)
     os._exit(0)

@@ -1,36 +1,22 @@
-"""Persistent worker processes. They are forked, so neither dataset nor transforms are pickled."""
+"""Persistent worker processes."""
 
 import contextlib
-import mmap
-import multiprocessing
 import os
 import queue
-import signal
 import threading
 import weakref
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, NamedTuple
+from typing import Any
 
 from ladle._arrays import Allocate
-from ladle._fork import reset_in_child, tasks_paused
 from ladle._loader.fetching import BatchGroup, Fetcher
 from ladle._loader.output import OutputConverter
-from ladle._loader.workers import messages
-from ladle._loader.workers.process_main import Task, serve
+from ladle._loader.workers import forking, messages, spawning
+from ladle._loader.workers.channels import CHANNELS, POLL_SECONDS, Channel, cause_of_death
+from ladle._loader.workers.process_main import Task
 from ladle._loader.workers.threads import ThreadWorkers
-from ladle._platform import PROCESS_CONTEXT
-
-CHANNELS = 2  # tasks in flight per worker, so that it stays busy while a result is collected
-_SHARED_BYTES = 2**28  # only touched pages use memory; arrays that do not fit go by pipe
-_POLL_SECONDS = 0.2
-
-
-class _Channel(NamedTuple):
-    process: BaseProcess
-    pipe: Connection
-    shared_memory: mmap.mmap  # anonymous, so that a crash cannot leak it
+from ladle._platform import start_method
 
 
 class ProcessPool:
@@ -40,27 +26,19 @@ class ProcessPool:
         self._owner = os.getpid()
         self._processes: list[BaseProcess] = []
         self.close = weakref.finalize(self, _kill, self._owner, self._processes)
-        self._free: queue.SimpleQueue[_Channel] = queue.SimpleQueue()
+        self._free: queue.SimpleQueue[Channel] = queue.SimpleQueue()
         self._checking, self._reaping = threading.Lock(), threading.Lock()
         self._cause = "The loader's worker processes were stopped in the middle of this pass."
         self.passes: set[str] = set()  # the names of the running passes
-        with tasks_paused():
-            channels = [self._start(fetcher) for _ in range(workers)]
+        start = forking.start if start_method() == "fork" else spawning.start
+        try:
+            channels = start(fetcher, workers, self._processes)
+        except BaseException:
+            self.close()
+            raise
         for one_per_worker in zip(*channels, strict=True):
             for channel in one_per_worker:
                 self._free.put(channel)
-
-    def _start(self, fetcher: Fetcher) -> list[_Channel]:
-        ours, theirs = zip(*(PROCESS_CONTEXT.Pipe() for _ in range(CHANNELS)), strict=True)
-        shared_memory = [mmap.mmap(-1, _SHARED_BYTES) for _ in range(CHANNELS)]
-        arguments = (fetcher, dict(zip(theirs, shared_memory, strict=True)), self._owner)
-        process = PROCESS_CONTEXT.Process(target=serve, args=arguments, name="ladle", daemon=True)
-        process.start()
-        self._processes.append(process)
-        reset_in_child(process, _disown)
-        for pipe in theirs:
-            pipe.close()
-        return [_Channel(process, *pair) for pair in zip(ours, shared_memory, strict=True)]
 
     @property
     def is_usable(self) -> bool:
@@ -80,23 +58,22 @@ class ProcessPool:
                 self._ask(channel, None, allocate)
 
     @contextlib.contextmanager
-    def _channel(self) -> Iterator[_Channel]:
-        channel = self._free.get()
+    def _channel(self) -> Iterator[Channel]:
+        channel = None
+        while channel is None:
+            with contextlib.suppress(queue.Empty):
+                channel = self._free.get(timeout=POLL_SECONDS)  # so that Ctrl-C works on Windows
         try:
             yield channel
         finally:
             self._free.put(channel)
 
-    def _ask(self, channel: _Channel, task: Task | None, allocate: Allocate) -> Any:
+    def _ask(self, channel: Channel, task: Task | None, allocate: Allocate) -> Any:
         try:
             if not self.close.alive:
                 raise EOFError
             channel.pipe.send(task)
-            # A worker's own children may keep its end of the pipe open after it has died.
-            while not channel.pipe.poll(_POLL_SECONDS):
-                if not channel.process.is_alive():
-                    raise EOFError
-            message = channel.pipe.recv()
+            message = channel.receive()
         except (EOFError, OSError):
             raise self._death(channel.process) from None
         except BaseException:  # such as Ctrl-C: the next task would get this task's reply
@@ -108,8 +85,10 @@ class ProcessPool:
         with self._reaping:
             # Only the first thread to notice records the cause, since it kills the other workers.
             if self.close.alive:
-                process.join(1)
-                self._cause = _cause_of_death(process)
+                self._cause = (
+                    f"{cause_of_death(process)} With workers=0 the same code runs in this process, "
+                    "where it can be debugged. The next pass starts new workers."
+                )
                 self.close()
         return RuntimeError(self._cause)
 
@@ -135,24 +114,6 @@ class ProcessWorkers(ThreadWorkers):
         if not self._threads.shutdown() and not self._pool.passes:
             self._pool.close()
             self._threads.shutdown()
-
-
-def _cause_of_death(process: BaseProcess) -> str:
-    code = process.exitcode or 0
-    how = f"exited with code {code}"
-    if code < 0:
-        how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-    if code == -signal.SIGKILL:
-        how += ", which often means that memory ran out"
-    return (
-        f"The loader's worker process {process.pid} died: it {how}. With workers=0 the same code "
-        "runs in this process, where it can be debugged. The next pass starts new workers."
-    )
-
-
-def _disown(process: BaseProcess) -> None:
-    """Otherwise multiprocessing would terminate these workers when a child of os.fork exits."""
-    vars(multiprocessing.process)["_children"].discard(process)
 
 
 def _kill(owner: int, processes: list[BaseProcess]) -> None:

@@ -203,14 +203,25 @@ static void close_files(PyObject *capsule) {
     PyMem_Free(self);
 }
 
-static int describe(ladle_file *file, PyObject *source, const int64_t *version, int may_map) {
+/* Describes the files of one source, from files[*done] on. */
+static int describe(ladle_file *files, Py_ssize_t *done, Py_ssize_t count, PyObject *source,
+                    const int64_t *versions, int may_map) {
     if (PyBytes_Check(source)) {
-        file->path = PyBytes_AsString(source);
-        file->version = (ladle_version){version[0], version[1], version[2]};
-        file->check = (char)version[3];
-        file->state = may_map ? FILE_UNTRIED : FILE_UNMAPPED;
-        return require(file->version.size >= 0, "a size is negative");
+        const char *path = PyBytes_AsString(source), *const end = path + PyBytes_Size(source);
+        for (; path <= end; path += strlen(path) + 1) {
+            if (!require(*done < count, "bad buffer sizes")) return 0;
+            const int64_t *version = versions + 4 * *done;
+            ladle_file *file = files + (*done)++;
+            file->path = path;
+            file->version = (ladle_version){version[0], version[1], version[2]};
+            file->check = (char)version[3];
+            file->state = may_map ? FILE_UNTRIED : FILE_UNMAPPED;
+            if (!require(file->version.size >= 0, "a size is negative")) return 0;
+        }
+        return 1;
     }
+    if (!require(*done < count, "bad buffer sizes")) return 0;
+    ladle_file *file = files + (*done)++;
     Py_buffer buffer;
     if (!require(PyMemoryView_Check(source), "a source is neither bytes nor a memoryview") ||
         PyObject_GetBuffer(source, &buffer, PyBUF_SIMPLE))
@@ -228,16 +239,15 @@ static PyObject *open_files(PyObject *Py_UNUSED(module), PyObject *args) {
     int may_map;
     if (!PyArg_ParseTuple(args, "O!y*pw*", &PyTuple_Type, &sources, &versions, &may_map, &was_read))
         return NULL;
-    const Py_ssize_t count = PyTuple_Size(sources);
+    const Py_ssize_t count = was_read.len;
     handle *self = PyMem_Calloc(1, sizeof *self);
     ladle_file *files = PyMem_Calloc((size_t)count, sizeof *files);
     if (!self || !files) PyErr_NoMemory();
-    int ok = self && files &&
-             require(words(&versions) == count * 4 && was_read.len == count, "bad buffer sizes");
-    for (Py_ssize_t i = 0; ok && i < count; i++)
-        ok = describe(files + i, PyTuple_GetItem(sources, i), (int64_t *)versions.buf + 4 * i,
-                      may_map);
-    if (ok) capsule = PyCapsule_New(self, CAPSULE, close_files);
+    int ok = self && files && require(words(&versions) == count * 4, "bad buffer sizes");
+    Py_ssize_t done = 0;
+    for (Py_ssize_t i = 0; ok && i < PyTuple_Size(sources); i++)
+        ok = describe(files, &done, count, PyTuple_GetItem(sources, i), versions.buf, may_map);
+    if (ok && require(done == count, "bad buffer sizes")) capsule = PyCapsule_New(self, CAPSULE, close_files);
     if (capsule) {
         self->table.files = files;
         self->table.count = count;
@@ -448,4 +458,7 @@ static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "ladle._native._kernel", .m_methods = methods,
 };
 
-PyMODINIT_FUNC PyInit__kernel(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__kernel(void) {
+    ladle_detect_processor();
+    return PyModuleDef_Init(&definition);
+}

@@ -17,7 +17,7 @@ static _Atomic int64_t mappings;
 
 /* Returns 0, errno, or -1 if the file has changed. */
 static int check_version(const ladle_file *file, int fd) {
-    ladle_version now, then = file->version;
+    ladle_version then = file->version, now = then;
     const int error = ladle_os_version(fd < 0 ? file->path : NULL, fd, &now);
     if (error || now.size != then.size) return error ? error : -1;
     return -(file->check != CHECK_SIZE && (now.mtime_ns != then.mtime_ns || now.inode != then.inode));

@@ -1,7 +1,5 @@
 /* Crops, flips, converts and scales a row while it is copied, one tile at a time. A tile stays in the
  * first-level cache, so memory sees each value read once and written once. */
-#include <stdlib.h>
-
 #include "normalize.h"
 
 enum { TILE = 1024, WIDEST = 8, FAR = 1 << 30 }; /* values per tile; bytes per value; pixels */
@@ -66,7 +64,7 @@ INLINE double std_or_inverse(const ladle_ops *r, int64_t channel) {
 void *ladle_ops_scratch(const ladle_ops *r) {
     const int64_t values = tile_values(r);
     const size_t bytes = sizeof(scratch_head) + (size_t)(5 * WIDEST * values);
-    void *scratch = aligned_alloc(LINE, (bytes + LINE - 1) / LINE * LINE);
+    void *scratch = ladle_os_allocate(LINE, bytes);
     if (!scratch) return NULL;
     scratch_head *head = scratch;
     head->scales_bytes = r->in_type == U8 && r->channels && r->channels <= FEW_CHANNELS;

@@ -211,7 +211,7 @@ int ladle_gather(ladle_files *table, const int64_t *index, int64_t count,
             const void *address = ladle_os_guarded(gather_column, &work);
             if (address) *failure = (ladle_failure){ladle_file_at(table, address), 0};
         }
-        free(work.scratch);
+        ladle_os_free(work.scratch);
         free(work.stored_row);
     }
     free(visit_order);

@@ -6,7 +6,17 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* A fused multiply-add would round differently on different processors. GCC needs a flag for this. */
+#ifdef __clang__
+#pragma STDC FP_CONTRACT OFF
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
+
+/* processor.c */
+
+extern int ladle_has_avx2;
+void ladle_detect_processor(void);
 
 /* Defines NAME, which runs BODY compiled for the widest vectors that this processor has. */
 #if defined(__x86_64__)
@@ -14,10 +24,11 @@
 #define VECTORISED(name, body, params, args)                  \
     AVX2 static void name##_avx2 params { body args; }        \
     static void name params {                                 \
-        if (__builtin_cpu_supports("avx2")) name##_avx2 args; \
+        if (ladle_has_avx2) name##_avx2 args;                 \
         else body args;                                       \
     }
 #else
+#define AVX2
 #define VECTORISED(name, body, params, args) \
     static void name params { body args; }
 #endif
@@ -53,7 +64,9 @@ typedef struct {
 int ladle_mixture_rows(int64_t *positions, int64_t count, const ladle_source *, int64_t source_count,
                 uint64_t phase_key, int shuffle);
 
-/* posix.c */
+/* posix.c or windows.c, and linux.c */
+
+enum { MAX_THREADS = 8 };
 
 typedef struct {
     int64_t size, mtime_ns, inode;
@@ -63,16 +76,21 @@ int64_t ladle_os_now(void);
 int64_t ladle_os_page_size(void);
 /* Grows whenever this thread starts a disk read, or waits for one. */
 long ladle_os_disk_activity(void);
+void *ladle_os_allocate(size_t alignment, size_t bytes);
+void ladle_os_free(void *);
 int ladle_os_open(const char *path);
 void ladle_os_close(int fd);
-/* Of the path or, if that is NULL, the descriptor. Returns 0 or errno. */
+/* Of the path or, if that is NULL, the descriptor. Returns 0 or errno. It overwrites the expected
+ * version, which decides between the two ids that a file can have on Windows. */
 int ladle_os_version(const char *path, int fd, ladle_version *);
 /* Returns 0, errno, or -1 at the end of the file. */
 int ladle_os_read(int fd, int64_t offset, int64_t bytes, char *out);
 const char *ladle_os_map(int fd, int64_t offset, int64_t bytes);
 void ladle_os_unmap(const char *base, int64_t bytes);
-/* Starts to read a range, or evicts it. `base` is the file's mapping, or NULL. */
-void ladle_os_advise(const char *base, int fd, int64_t offset, int64_t bytes, int will_need);
+/* Starts to read a range, or evicts it. `base` is the file's mapping, or NULL. If the first returns
+ * 0, the second must follow. */
+int ladle_os_advise_mapping(const char *base, int64_t offset, int64_t bytes, int will_need);
+void ladle_os_advise_file(int fd, int64_t offset, int64_t bytes, int will_need);
 void ladle_os_load_huge_page(int fd, int64_t offset, int64_t bytes);
 /* A queue of direct reads, which bypass the page cache. NULL if the system has none. */
 typedef struct ladle_queue ladle_queue;
@@ -86,9 +104,9 @@ void ladle_os_queue_submit(ladle_queue *);
 int ladle_os_queue_close(ladle_queue *);
 /* Runs work(argument) on up to `count` threads, this one included, and waits for them. */
 void ladle_os_parallel(void *(*work)(void *), void *argument, int64_t count);
-/* Runs work(argument). Returns NULL, or the address at which it met a bus error. */
+/* Runs work(argument). Returns NULL, or the address of a mapped page that could not be read. */
 const void *ladle_os_guarded(void (*work)(void *), void *argument);
-/* Puts the bus error handler in front of any other. Calls must not overlap. */
+/* Installs the handler for such faults. Calls must not overlap. */
 void ladle_os_guard_install(void);
 
 /* files.c */
@@ -175,7 +193,7 @@ typedef struct {
 } ladle_ops;
 
 int ladle_ops_are_valid(const ladle_ops *, int64_t row_bytes, int64_t *out_bytes);
-/* Working memory for ladle_apply_ops, to be freed by the caller. NULL if memory has run out. */
+/* Working memory for ladle_apply_ops, for ladle_os_free. NULL if memory has run out. */
 void *ladle_ops_scratch(const ladle_ops *);
 void ladle_apply_ops(const ladle_ops *, int64_t row, const char *from, char *to, void *scratch,
                 int streaming);

@@ -51,6 +51,22 @@ AVX2 static inline void stream_scaled_bytes(char *to, const char *from, int64_t 
 #undef PART
     }
 }
+#elif defined(__aarch64__)
+INLINE uint8x16_t scaled_quad(uint16x4_t values, byte_scaling by, const float *parts, int64_t n, int64_t i) {
+    const float32x4_t x = vcvtq_f32_u32(vmovl_u16(values));
+#define PART(which) vld1q_f32(parts + which * n + i)
+    return vreinterpretq_u8_f32(parts ? SCALED(x, PART(0), PART(1), PART(2), PART(3), PART(4)) : SCALED_BY(x, by));
+#undef PART
+}
+
+static inline void stream_scaled_bytes(char *to, const char *from, int64_t count, byte_scaling by,
+                                       const float *parts, int64_t n) {
+    for (int64_t i = 0; i < count; i += 8) {
+        const uint16x8_t values = vmovl_u8(vld1_u8((const uint8_t *)from + i));
+        stream_pair(to + 4 * i, scaled_quad(vget_low_u16(values), by, parts, n, i),
+                    scaled_quad(vget_high_u16(values), by, parts, n, i + 4));
+    }
+}
 #else
 #define stream_scaled_bytes(...) (void)0 /* nothing is streamed here */
 #endif

@@ -33,10 +33,52 @@ INLINE void feistel(const network *net, int64_t *values, int count) {
     for (int i = 0; i < count; i++) values[i] = (int64_t)((uint64_t)high[i] << bits | low[i]);
 }
 
+#if defined(__aarch64__)
+#include <arm_neon.h>
+
+enum { VECTORS = 4 }; /* side by side, to hide the latency of their multiplications */
+
+INLINE uint32x4_t scramble_four(uint32x4_t x, uint64_t key) {
+    x = vmulq_n_u32(x ^ (uint32_t)key, UINT32_C(0x9E3779B1));
+    return vmulq_n_u32((x ^ (x >> 15)) + (uint32_t)(key >> 32), UINT32_C(0x85EBCA6B));
+}
+
+/* `feistel` for the leading values, 4 * VECTORS at a time and in registers. Returns their number. */
+INLINE int feistel_in_registers(const network *net, int64_t *values, int count) {
+    const uint32_t bits = net->low_bits, limit = net->high_limit;
+    int done = 0;
+    for (; done + 4 * VECTORS <= count; done += 4 * VECTORS) {
+        uint64_t *const at = (uint64_t *)values + done;
+        uint32x4_t high[VECTORS], low[VECTORS];
+        for (int i = 0; i < VECTORS; i++) {
+            const uint64x2_t one = vld1q_u64(at + 4 * i), other = vld1q_u64(at + 4 * i + 2);
+            high[i] = vmovn_high_u64(vmovn_u64(one >> bits), other >> bits);
+            low[i] = vmovn_high_u64(vmovn_u64(one), other) & ((UINT32_C(1) << bits) - 1);
+        }
+        for (int round = 0; round < ROUNDS; round += 2)
+            for (int i = 0; i < VECTORS; i++) {
+                const uint32x4_t mixed = scramble_four(low[i], net->keys[round]);
+                const uint32x4_t sum = high[i] + vuzp2q_u32(vreinterpretq_u32_u64(vmull_n_u32(vget_low_u32(mixed), limit)),
+                                                            vreinterpretq_u32_u64(vmull_high_n_u32(mixed, limit)));
+                high[i] = vminq_u32(sum - limit, sum);
+                low[i] ^= scramble_four(high[i], net->keys[round + 1]) >> (32 - bits);
+            }
+        for (int i = 0; i < VECTORS; i++) {
+            vst1q_u64(at + 4 * i, vmovl_u32(vget_low_u32(high[i])) << bits | vmovl_u32(vget_low_u32(low[i])));
+            vst1q_u64(at + 4 * i + 2, vmovl_high_u32(high[i]) << bits | vmovl_high_u32(low[i]));
+        }
+    }
+    return done;
+}
+#else
+#define feistel_in_registers(...) 0 /* the compiler vectorises `feistel` well for AVX2 */
+#endif
+
 INLINE void permute_all(const network *net, int64_t *values, int64_t count, int64_t length) {
     for (int64_t at = 0; at < count; at += LANES) {
         const int lanes = count - at < LANES ? (int)(count - at) : LANES;
-        feistel(net, values + at, lanes);
+        const int done = feistel_in_registers(net, values + at, lanes);
+        feistel(net, values + at + done, lanes - done);
         for (int i = 0; i < lanes; i++)
             while (values[at + i] >= length) feistel(net, values + at + i, 1);
     }

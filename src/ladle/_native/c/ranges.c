@@ -133,11 +133,12 @@ void ladle_advise(ladle_files *table, const ladle_range *ranges, int64_t count, 
         if (file->state == FILE_UNTRIED) ladle_file_map(table, file);
         if (file->state == FILE_BUFFER) continue;
         const char *base = file->state == FILE_MAPPED ? file->base : NULL;
-        if (!(wanted && base) && reader.file != range->file) {
+        if (ladle_os_advise_mapping(base, range->offset, range->bytes, wanted)) continue;
+        if (reader.file != range->file) {
             ladle_os_close(reader.fd);
             reader = (ladle_open_file){ladle_os_open(file->path), range->file};
         }
-        ladle_os_advise(base, reader.fd, range->offset, range->bytes, wanted);
+        ladle_os_advise_file(reader.fd, range->offset, range->bytes, wanted);
     }
     ladle_os_close(reader.fd);
 }

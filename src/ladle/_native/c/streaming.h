@@ -11,7 +11,7 @@ enum { LINE = 64, MAX_INTERLEAVED = 8 };
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-INLINE int can_stream(void) { return __builtin_cpu_supports("avx2"); }
+INLINE int can_stream(void) { return ladle_has_avx2; }
 
 /* Makes the stores visible to other threads. */
 INLINE void end_streaming(void) { _mm_sfence(); }
@@ -19,6 +19,26 @@ INLINE void end_streaming(void) { _mm_sfence(); }
 AVX2 INLINE void stream_vector(char *to, const char *from) {
     _mm256_stream_si256((__m256i *)to, _mm256_loadu_si256((const __m256i *)from));
 }
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+
+INLINE int can_stream(void) { return 1; }
+
+INLINE void end_streaming(void) { atomic_thread_fence(memory_order_release); }
+
+/* The non-temporal store of a pair of registers has no intrinsic. */
+INLINE void stream_pair(char *to, uint8x16_t low, uint8x16_t high) {
+    __asm__("stnp %q1, %q2, [%3]" : "=m"(*(char(*)[32])to) : "w"(low), "w"(high), "r"(to));
+}
+
+INLINE void stream_vector(char *to, const char *from) {
+    stream_pair(to, vld1q_u8((const uint8_t *)from), vld1q_u8((const uint8_t *)from + 16));
+}
+#else
+INLINE int can_stream(void) { return 0; }
+INLINE void end_streaming(void) {}
+INLINE void stream_vector(char *to, const char *from) { memcpy(to, from, 32); }
+#endif
 
 /* Needs whole, aligned lines. */
 AVX2 static inline void streaming_copy_lines(char *to, const char *from, int64_t bytes) {
@@ -71,19 +91,5 @@ AVX2 static inline void streaming_copy_interleaved(char *const to[], const char 
         memcpy(to[i] + end, from[i] + end, (size_t)(bytes - end));
     }
 }
-
-#else
-#define AVX2
-INLINE int can_stream(void) { return 0; }
-INLINE void end_streaming(void) {}
-INLINE void streaming_copy(char *to, const char *from, int64_t bytes) {
-    memcpy(to, from, (size_t)bytes);
-}
-#define streaming_copy_lines streaming_copy
-INLINE void streaming_copy_interleaved(char *const to[], const char *const from[], int64_t bytes,
-                                   int count, int next, int non_temporal) {
-    for (int i = 0; i < count; i++) streaming_copy(to[i], from[i], bytes);
-}
-#endif
 
 #endif

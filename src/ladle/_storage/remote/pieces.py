@@ -13,7 +13,7 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator
 
-from ladle._platform import boot_id, try_lock_range, unlock_range, write_parts
+from ladle._platform import boot_id, open_file, try_lock_range, unlock_range, write_parts
 from ladle._storage import cache
 from ladle._storage.remote.store import RemoteFile
 
@@ -27,7 +27,7 @@ _FAILURE = "Remote files cannot be kept in"
 @functools.cache
 def _download_locks(folder: str) -> int:
     """Never closed, since that would release all of this process's range locks on the file."""
-    return os.open(os.path.join(folder, "claims.lock"), os.O_RDWR | os.O_CREAT, 0o600)
+    return open_file(os.path.join(folder, "claims.lock"), os.O_RDWR | os.O_CREAT)
 
 
 class PieceCache:
@@ -54,7 +54,7 @@ class PieceCache:
         return cache.touch(path, size + cache.TRAILER_BYTES)
 
     def load(self, path: str, size: int) -> bytes | None:
-        with contextlib.suppress(FileNotFoundError), open(path, "rb") as stream:
+        with contextlib.suppress(FileNotFoundError), open(path, "rb", opener=open_file) as stream:
             data = stream.read(size)
             if len(data) + len(stream.read()) == size + cache.TRAILER_BYTES:
                 return data
@@ -95,7 +95,7 @@ class PieceCache:
                 if not self._evictor.make_room(usage, size, self._spare):
                     return
                 for path, data in pieces:
-                    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+                    descriptor = open_file(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
                     try:
                         written = write_parts(descriptor, [data, trailer])
                         if not boot_id():
@@ -103,7 +103,8 @@ class PieceCache:
                     finally:
                         os.close(descriptor)
                     if written == len(data) + len(trailer):
-                        os.replace(partial, path)
+                        with contextlib.suppress(*cache.IN_USE):  # so it is there already
+                            os.replace(partial, path)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # if full, the reader uses memory
                 raise cache.folder_error(error, _FAILURE) from None

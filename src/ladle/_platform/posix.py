@@ -1,42 +1,44 @@
-"""Everything that depends on the operating system. For the C kernel, see _native/c/posix.c."""
+"""Linux, macOS and other POSIX systems."""
 
 import contextlib
+import ctypes
 import fcntl
 import functools
 import itertools
-import multiprocessing
 import os
 import resource
+import signal
 import stat
+import struct
 import sys
-from collections.abc import Iterator
+import time
 from pathlib import Path, PurePosixPath
+
+assert sys.platform != "win32"
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _ADVICE_BYTES = 2**17  # Linux caps each fadvise at the device's read-ahead size, by default this
 
-NO_BLOCK = os.O_NONBLOCK  # for os.open, so that a named pipe cannot hang it
-NO_FOLLOW = os.O_NOFOLLOW
-PROCESS_CONTEXT = multiprocessing.get_context("fork")
-register_at_fork, user_id = os.register_at_fork, os.getuid
+_F_RDADVISE, _HOST_VM_INFO, _HOST_VM_INFO_COUNT = 44, 2, 15  # from macOS's headers
+
+MAPPING_LOCKS_FILE = False  # whether a mapped file cannot be truncated, replaced or deleted
+WAIT_SECONDS = -1.0  # the timeout for Lock.acquire with which Ctrl-C still works
+copy_clock = time.thread_time  # excludes waits for the GIL and for disks
+register_at_fork, user_id, replace_file = os.register_at_fork, os.getuid, os.replace
+# On Windows these move the file's position, so threads must not share the descriptor.
 read_at, write_at, write_parts = os.pread, os.pwrite, os.writev
 
 
-def default_workers() -> int:
-    """This rank's share of the processors, up to the number that saturates memory bandwidth."""
-    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(max(usable // local_ranks(), 1), 8)
-
-
-def local_ranks() -> int:
-    """The number of ranks on this machine, according to the launcher."""
-    value = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return int(value) or 1 if value.isdecimal() else 1
+def open_file(path: str, flags: int, mode: int = 0o600, follows_links: bool = True) -> int:
+    """Like os.open, but a named pipe cannot hang it."""
+    return os.open(path, flags | os.O_NONBLOCK | (0 if follows_links else os.O_NOFOLLOW), mode)
 
 
 def available_memory() -> int:
     """Bytes that are free or reclaimable, within the limits of this process's cgroups."""
+    if sys.platform == "darwin":
+        return _available_on_macos()
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")]
     with contextlib.suppress(OSError):
         for line in Path("/proc/meminfo").read_text().splitlines():
@@ -54,8 +56,21 @@ def available_memory() -> int:
     return min(limits)
 
 
-def fits_in_page_cache(size: int) -> bool:
-    return size < available_memory() * 3 // 4  # the rest is for the process itself
+@functools.cache
+def _mach() -> tuple[ctypes.CDLL, int]:
+    """Kept, since each call to mach_host_self takes another reference to the port."""
+    library = ctypes.CDLL("/usr/lib/libSystem.B.dylib")
+    return library, library.mach_host_self()
+
+
+def _available_on_macos() -> int:
+    (library, host), count = _mach(), ctypes.c_uint(_HOST_VM_INFO_COUNT)
+    pages, page_size = (ctypes.c_uint * _HOST_VM_INFO_COUNT)(), ctypes.c_size_t()
+    if library.host_statistics(host, _HOST_VM_INFO, pages, ctypes.byref(count)):
+        raise OSError("macOS did not report its free memory.")
+    library.host_page_size(host, ctypes.byref(page_size))
+    free, _, inactive = pages[:3]
+    return int(free + inactive) * page_size.value
 
 
 def disk_activity() -> int:
@@ -71,16 +86,20 @@ def advise(descriptor: int, offset: int, size: int, will_need: bool) -> None:
         advice = os.POSIX_FADV_WILLNEED if will_need else os.POSIX_FADV_DONTNEED
         for at in range(offset, offset + size, step):
             os.posix_fadvise(descriptor, at, min(step, offset + size - at), advice)
+    elif sys.platform == "darwin" and will_need:
+        for at in range(offset, offset + size, _ADVICE_BYTES):
+            radvisory = struct.pack("qi4x", at, min(_ADVICE_BYTES, offset + size - at))
+            fcntl.fcntl(descriptor, _F_RDADVISE, radvisory)
 
 
-def mapped_inode(address: int) -> int | None:
-    """The inode of the file that this process has mapped at an address, if it is known."""
+def is_mapped(address: int, status: os.stat_result) -> bool:
+    """Whether this is known to be the file that the process has mapped at an address."""
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         for span, _, _, _, inode, *_ in map(bytes.split, maps):
             low, high = (int(end, 16) for end in span.split(b"-"))
             if low <= address < high:
-                return int(inode)
-    return None
+                return int(inode) == status.st_ino
+    return False
 
 
 @functools.cache
@@ -108,18 +127,6 @@ def unlock_file(descriptor: int) -> None:
     fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
-@contextlib.contextmanager
-def locked(path: str, wait: bool = True) -> Iterator[int]:
-    """Hold the lock file `path`, which is created if it is missing."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        lock_file(descriptor, wait=wait)
-        yield descriptor
-    finally:
-        unlock_file(descriptor)
-        os.close(descriptor)
-
-
 def try_lock_range(descriptor: int, start: int, size: int) -> bool:
     """Closing any descriptor of the file releases all of this process's range locks on it."""
     with contextlib.suppress(BlockingIOError, PermissionError):
@@ -130,3 +137,16 @@ def try_lock_range(descriptor: int, start: int, size: int) -> bool:
 
 def unlock_range(descriptor: int, start: int, size: int) -> None:
     fcntl.lockf(descriptor, fcntl.LOCK_UN, size, start)
+
+
+def wait_for_parent_exit(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+
+
+def exit_text(code: int) -> str:
+    """How a process with this exit code ended."""
+    if code >= 0:
+        return f"exited with code {code}"
+    cause = ", which often means that memory ran out" * (code == -signal.SIGKILL)
+    return f"was killed by signal {-code} ({signal.strsignal(-code)}){cause}"

@@ -1,0 +1,76 @@
+"""Everything that depends on the operating system. posix.py describes what each system provides."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Literal
+
+if sys.platform == "win32":
+    from ladle._platform import windows as _system
+else:
+    from ladle._platform import posix as _system
+
+MAPPING_LOCKS_FILE, WAIT_SECONDS = _system.MAPPING_LOCKS_FILE, _system.WAIT_SECONDS
+advise, available_memory = _system.advise, _system.available_memory
+boot_id, copy_clock, disk_activity = _system.boot_id, _system.copy_clock, _system.disk_activity
+exit_text, is_mapped, is_private_folder = (
+    _system.exit_text,
+    _system.is_mapped,
+    _system.is_private_folder,
+)
+lock_file, unlock_file = _system.lock_file, _system.unlock_file
+open_file, replace_file = _system.open_file, _system.replace_file
+read_at, write_at, write_parts = _system.read_at, _system.write_at, _system.write_parts
+register_at_fork, user_id = _system.register_at_fork, _system.user_id
+try_lock_range, unlock_range = _system.try_lock_range, _system.unlock_range
+wait_for_parent_exit = _system.wait_for_parent_exit
+
+
+def start_method() -> Literal["fork", "spawn"]:
+    """Of worker processes. macOS's own libraries can crash in a forked child."""
+    can_fork = hasattr(os, "fork")
+    default = "fork" if can_fork and sys.platform != "darwin" else "spawn"
+    method = os.environ.get("LADLE_START_METHOD") or default
+    if method not in (methods := ["spawn", "fork"] if can_fork else ["spawn"]):
+        raise ValueError(f"LADLE_START_METHOD must be one of {methods} here, not {method!r}.")
+    return "fork" if method == "fork" else "spawn"
+
+
+def default_workers() -> int:
+    """This rank's share of the processors, up to the number that saturates memory bandwidth."""
+    usable = os.cpu_count() or 1
+    if sys.platform == "linux":
+        usable = len(os.sched_getaffinity(0))
+    return min(max(usable // local_ranks(), 1), 8)
+
+
+def local_ranks() -> int:
+    """The number of ranks on this machine, according to the launcher."""
+    value = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(value) or 1 if value.isdecimal() else 1
+
+
+def fits_in_page_cache(size: int) -> bool:
+    return size < available_memory() * 3 // 4  # the rest is for the process itself
+
+
+@contextlib.contextmanager
+def locked(path: str, wait: bool = True) -> Iterator[int]:
+    """Hold the lock file `path`, which is created if it is missing."""
+    descriptor = open_file(path, os.O_RDWR | os.O_CREAT)
+    try:
+        lock_file(descriptor, wait=wait)
+        yield descriptor
+    finally:
+        unlock_file(descriptor)
+        os.close(descriptor)
+
+
+def mapped_inode(address: int) -> int | None:
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for span, _, _, _, inode, *_ in map(bytes.split, maps):
+            low, high = (int(end, 16) for end in span.split(b"-"))
+            if low <= address < high:
+                return int(inode)
+    return None
