@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 import transformers
 
 import ladle
@@ -43,6 +44,7 @@ def main(folder):
         learning_rate=5e-3,
         gradient_accumulation_steps=ACCUMULATE,
         disable_tqdm=True,
+        use_cpu=not torch.cuda.is_available(),  # or ranks on CPUs would not join up
     )
     trainer = ladle.huggingface.Trainer(
         transformers.LlamaForCausalLM(config),

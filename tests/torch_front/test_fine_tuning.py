@@ -1,3 +1,4 @@
+import json
 import signal
 
 import numpy as np
@@ -128,3 +129,121 @@ def test_what_would_lose_rows_or_be_ignored_is_refused(tmp_path):
         ladle.huggingface.Trainer(
             new_model(), new_arguments(tmp_path), transformers.default_data_collator, new_loader()
         )
+
+
+def test_ranks_that_need_the_same_rows_are_refused_and_data_parallel_warns(tmp_path):
+    (model := new_model())._tp_size = 2
+    trainer = ladle.huggingface.Trainer(new_model(), new_arguments(tmp_path))
+    trainer.args._n_gpu = 2
+    with pytest.warns(UserWarning, match="not the exact mean"):
+        trainer.get_test_dataloader(new_loader())
+    trainer.model = model
+    with pytest.raises(ValueError, match="several ranks need the same"):
+        trainer.get_test_dataloader(new_loader())
+
+
+def test_a_collate_fn_must_return_a_dict(tmp_path):
+    with pytest.raises(TypeError, match="collate_fn returned a list"):
+        ladle.huggingface.Trainer(new_model(), new_arguments(tmp_path)).predict(
+            new_loader(collate_fn=list)
+        )
+
+
+def test_a_model_whose_config_asks_for_a_cache_keeps_documents_apart(tmp_path):
+    def model_init():
+        (model := new_model()).config.use_cache = True
+        return model
+
+    arguments = new_arguments(tmp_path, save_strategy="no")
+    trainer = ladle.huggingface.Trainer(
+        args=arguments, model_init=model_init, train_dataset=new_loader()
+    )
+    trainer.train()
+    assert_as_in_one_process(weights_of(trainer.model))
+
+
+SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize("name", ["BloomForCausalLM", "MambaForCausalLM"])
+def test_a_model_that_mixes_packed_documents_gets_a_warning(tmp_path, name):
+    torch.manual_seed(0)
+    model = (kind := getattr(transformers, name))(kind.config_class(**SIZES))
+    with pytest.warns(UserWarning, match=f"{name}, the documents of a pack affect each other"):
+        ladle.huggingface.Trainer(model, new_arguments(tmp_path)).evaluate(new_loader())
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+@pytest.mark.parametrize("dtype", ["u1", "i8"])
+def test_padding_is_neither_attended_to_nor_a_label(tmp_path, dtype, has_mask):
+    tokens, offsets = np.arange(1, 13) % 5, np.array([0, 2, 9, 12])
+    fields = {"input_ids": tokens, "labels": tokens, "attention_mask": np.ones(12)}
+    fields = {name: one.astype(dtype) for name, one in list(fields.items())[: 2 + has_mask]}
+    torch.manual_seed(0)
+    config = transformers.BertConfig(**SIZES, num_labels=5, initializer_range=0.5)
+    model = transformers.BertForTokenClassification(config).eval()
+    rows = torch.tensor(tokens)[None].split(np.diff(offsets).tolist(), 1)
+    expected = sum(model(row, labels=row).loss.item() * row.numel() for row in rows) / 12
+    loader = ladle.torch.Loader(ladle.open(fields, offsets=offsets, pad_value=3), 3)
+    found = ladle.huggingface.Trainer(model, new_arguments(tmp_path)).evaluate(loader)
+    assert found["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_compute_metrics_gets_the_rows_in_dataset_order(tmp_path):
+    x, labels, seen = np.random.default_rng(0).random((13, 4), "f4"), np.arange(13) % 3, []
+    trainer = ladle.huggingface.Trainer(
+        model := Classifier(),
+        new_arguments(tmp_path),
+        compute_metrics=lambda found: seen.append(found) or {},
+    )
+    loader = ladle.torch.Loader(ladle.open({"x": x, "label": labels.astype("u1")}), 4, shuffle=True)
+    predicted = trainer.predict(loader)
+    for found in (seen[0], predicted):
+        assert found.label_ids.tolist() == labels.tolist()
+        expected = model.linear(torch.tensor(x)).detach()
+        np.testing.assert_allclose(found.predictions, expected, atol=1e-6)
+
+
+class Recorder(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x, labels):
+        self.seen.append(x[:, 0].long().tolist())
+        return super().forward(x, labels)
+
+
+def recording_trainer(folder, **options):
+    numbers = np.arange(13)
+    ds = ladle.open({"x": numbers[:, None].repeat(4, 1).astype("f4"), "label": numbers % 3})
+    loader = ladle.torch.Loader(ds, 2, accumulate=2, shuffle=True, seed=7, **options)
+    arguments = new_arguments(folder, save_strategy="no")
+    return ladle.huggingface.Trainer(Recorder(), arguments, train_dataset=loader)
+
+
+@pytest.mark.parametrize("bucket_by", [None, "label"])
+def test_a_checkpoint_written_within_a_step_resumes_with_that_step(tmp_path, bucket_by):
+    class SavesAsForASignal(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **others):
+            whole._save_checkpoint(whole.model, trial=None)
+
+    whole = recording_trainer(tmp_path, bucket_by=bucket_by)
+    whole.add_callback(SavesAsForASignal())
+    whole.train()
+    for step, start in enumerate([0, 2, 4, 6, 7, 9, 11, 13]):  # an epoch has 7 batches
+        resumed = recording_trainer(tmp_path, bucket_by=bucket_by)
+        resumed.train(f"{tmp_path}/checkpoint-{step}")
+        assert resumed.model.seen == whole.model.seen[start:], step
+
+
+def test_the_entry_in_trainer_state_json_stays_as_released(tmp_path):
+    state = {"version": 1, "epoch": 1, "rows": 8, "window_rows": 0, "length": 13, "seed": 7}
+    attributes = {"loader": state | {"shuffle": True}, "step_sizes": [4, 4]}
+    trainer = recording_trainer(tmp_path)
+    trainer.args.save_strategy, trainer.args.save_steps = "steps", 6
+    trainer.train()
+    written = json.loads((tmp_path / "checkpoint-6/trainer_state.json").read_text())
+    assert written["stateful_callbacks"]["ladle"] == {"args": {}, "attributes": attributes}
+    (resumed := recording_trainer(tmp_path)).train(f"{tmp_path}/checkpoint-6")
+    assert resumed.model.seen == trainer.model.seen[-3:]

@@ -9,7 +9,7 @@ from ladle.torch import Loader
 
 
 def refuse_contradictions(loader: Loader, args: TrainingArguments, is_training: bool) -> None:
-    """A TrainingArguments that has its default value says nothing, except of accumulation."""
+    """An argument with its default value counts as not given, except for accumulation."""
     if loader._output is not None:
         raise ValueError(
             "The Trainer needs batches that are dicts. Leave out the loader's output=."
@@ -20,7 +20,8 @@ def refuse_contradictions(loader: Loader, args: TrainingArguments, is_training: 
     if ranks != (args.process_index, args.world_size):
         raise ValueError(
             f"The loader is rank {ranks[0]} of {ranks[1]}, but the Trainer is rank "
-            f"{args.process_index} of {args.world_size}. Leave out rank= and world_size=."
+            f"{args.process_index} of {args.world_size}. Leave out the loader's rank= and "
+            "world_size=. For several ranks on CPUs, set use_cpu=True in TrainingArguments."
         )
     per_device = loader._schedule().size / args.world_size / max(args.n_gpu, 1)
     # By the name in TrainingArguments: the loader's counterpart, and the value that agrees with it.
@@ -54,5 +55,6 @@ def refuse_contradictions(loader: Loader, args: TrainingArguments, is_training: 
         )
     if args.use_cache and "segment_ids" in loader.dataset.fields:
         raise ValueError(
-            "With use_cache=True, packed documents would attend to each other. Unset it."
+            "With use_cache=True in TrainingArguments, packed documents would attend to each "
+            "other. Leave it out."
         )

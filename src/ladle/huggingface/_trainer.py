@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,11 +14,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import ladle
 from ladle._arrays import Batch
+from ladle._loader.state import BUCKET_ROWS
 from ladle.huggingface._arguments import refuse_contradictions
-from ladle.huggingface._inputs import Inputs, model_inputs
+from ladle.huggingface._inputs import InputConverter, Inputs
+from ladle.huggingface._packs import warn_if_documents_mix
 from ladle.torch import Loader
 
-_STATE = "ladle"  # its key among the callbacks' states in trainer_state.json
+_STATE = "ladle"  # its key among the callbacks' states in trainer_state.json: see docs/formats.md
 
 
 class _Batches:
@@ -60,6 +63,7 @@ class Trainer(transformers.Trainer):
     ) -> None:
         super().__init__(model, args, data_collator, *others, **keywords)
         self._has_collator = data_collator is not None
+        self._has_tried_packs = False
         self._training: _Batches | None = None
         self._current: Inputs | None = None  # while the model works on a loader's batch
         self._evaluated: list[tuple[torch.Tensor, float | None, int]] = []  # index, loss and count
@@ -77,17 +81,30 @@ class Trainer(transformers.Trainer):
             raise ValueError(
                 "data_collator would not be used. Pass it as the loader's collate_fn=."
             )
+        if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
+            raise ValueError(
+                "A ladle loader gives every rank its own rows, but with tensor, context or "
+                "sequence parallelism several ranks need the same. Pass a dataset instead."
+            )
         refuse_contradictions(given, self.args, is_training)
-        model = self.accelerator.unwrap_model(self.model)
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
+        if self.args.n_gpu > 1:
+            warnings.warn(
+                "With several GPUs in one process, the Trainer averages their mean losses, which "
+                "is not the exact mean. Launch one process per GPU, with torchrun.",
+                stacklevel=2,
+            )
+        model = self._base_model()
         shifts = (
             self._loss_shifts_labels
             or type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         )
         keeps = given._collate_fn is not None or not self.args.remove_unused_columns
-        return _Batches(
-            given, lambda batch: model_inputs(batch, model, self.label_names, keeps, shifts)
-        )
+        fields = given.dataset.fields
+        return _Batches(given, InputConverter(fields, model, self.label_names, keeps, shifts))
+
+    def _base_model(self) -> Any:
+        model = self.accelerator.unwrap_model(self.model)
+        return model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
 
     def get_train_dataloader(self) -> Any:
         self._training = batches = self._batches(self.train_dataset, True)
@@ -127,7 +144,14 @@ class Trainer(transformers.Trainer):
                 f"per epoch, but there are {now[0]} and {now[1]} now. Keep the product of the "
                 "loader's global_batch_size= and accumulate= the same, on any number of ranks."
             )
-        loader.load_state_dict(saved["attributes"]["loader"])
+        # The Trainer resumes at global_step. The saved position is one optimiser step ahead of
+        # that if the checkpoint was written within a step, as enable_jit_checkpoint does.
+        state, (rows, steps) = saved["attributes"]["loader"], now
+        epoch, step = divmod(self.state.global_step, steps)
+        position = {"epoch": epoch, "rows": step * rows, "window_rows": 0}
+        if state.get(BUCKET_ROWS, 0) is None:  # the saved position is the end of an epoch
+            position[BUCKET_ROWS] = loader._schedule().size
+        loader.load_state_dict(state | position)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         if self._training is None:
@@ -136,14 +160,14 @@ class Trainer(transformers.Trainer):
         own = torch.tensor([sum(inputs.count for inputs in window)], device=device)
         total = max(int(self.accelerator.gather(own).sum()), 1)
         for inputs in window:
-            inputs.share = self.args.world_size * inputs.count / total
+            inputs.loss_scale = self.args.world_size * inputs.count / total
         states: Any = self.state.stateful_callbacks
         saved = {"loader": loader.state_dict(), "step_sizes": self._step_sizes(loader)}
         states[_STATE] = {"args": {}, "attributes": saved}
         return window, None
 
     def _get_num_items_in_batch(self, batch_samples: Any, device: Any) -> Any:
-        """For a loader's batch, whatever makes the loss that batch's own mean."""
+        """For a loader's batch, the value that makes compute_loss return that batch's own mean."""
         if self._current is None:
             return super()._get_num_items_in_batch(batch_samples, device)
         if self.compute_loss_func is None and not self.loss_is_scaled_for_ga:
@@ -151,13 +175,24 @@ class Trainer(transformers.Trainer):
         ranks = self.args.world_size if self.args.average_tokens_across_devices else 1
         return torch.tensor(max(self._current.count, 1) * ranks, device=device)
 
+    def _try_packs(self, inputs: Inputs) -> None:
+        if self._has_tried_packs or not inputs.is_packed:
+            return
+        self._has_tried_packs, model = True, self._base_model()
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:  # it runs only inside their wrappers
+            return
+        if isinstance(model, transformers.PreTrainedModel) and "input_ids" in inputs:
+            is_float32 = model.dtype == torch.float32 and self.accelerator.mixed_precision == "no"
+            warn_if_documents_mix(model, inputs, is_float32)
+
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if not isinstance(inputs, Inputs):
             return super().training_step(model, inputs, num_items_in_batch)
+        self._try_packs(inputs)
         self._current, is_scaled = inputs, self.loss_is_scaled_for_ga
         count = self._get_num_items_in_batch([inputs], self.args.device)
         # The Trainer divides the loss by this, even if a subclass has its own compute_loss.
-        divisor: Any = 1 / inputs.share if inputs.share else math.inf
+        divisor: Any = 1 / inputs.loss_scale if inputs.loss_scale else math.inf
         self.current_gradient_accumulation_steps, self.loss_is_scaled_for_ga = divisor, False
         try:
             loss = super().training_step(model, inputs, count)
@@ -178,6 +213,7 @@ class Trainer(transformers.Trainer):
     def prediction_step(self, model: Any, inputs: Any, *others: Any, **keywords: Any) -> Any:
         if not isinstance(inputs, Inputs):
             return super().prediction_step(model, inputs, *others, **keywords)
+        self._try_packs(inputs)
         self._current = inputs
         try:
             loss, logits, labels = super().prediction_step(model, inputs, *others, **keywords)
@@ -218,22 +254,38 @@ class Trainer(transformers.Trainer):
         own.loader.load_state_dict(
             own.loader.state_dict() | {"epoch": 0, "rows": 0, "window_rows": 0}
         )
-        output = super().evaluation_loop(own, *arguments)  # type: ignore[arg-type]
-        index, means, counts = zip(*self._evaluated, strict=True)
+        if (compute_metrics := self.compute_metrics) is not None:
+            self.compute_metrics = lambda found: compute_metrics(self._sorted_prediction(found))
+        try:
+            output = super().evaluation_loop(own, *arguments)  # type: ignore[arg-type]
+        finally:
+            self.compute_metrics = compute_metrics
+            self.gather_function = self.accelerator.gather_for_metrics
+        _, means, counts = zip(*self._evaluated, strict=True)
         if None not in means and output.metrics is not None:
             sums = torch.tensor(
                 [[np.dot(means, counts), sum(counts)]], dtype=torch.float32, device=self.args.device
             )
             loss, count = self.accelerator.gather(sums).sum(0).tolist()
             output.metrics[f"{metric_key_prefix}_loss"] = loss / max(count, 1)
-        order = torch.cat(index).argsort(stable=True).numpy()
-        return output._replace(
-            predictions=_in_order(output.predictions, order),
-            label_ids=_in_order(output.label_ids, order),
-        )
+        predictions, label_ids = self._sorted((output.predictions, output.label_ids))
+        return output._replace(predictions=predictions, label_ids=label_ids)
+
+    def _sorted_prediction(self, found: Any) -> Any:
+        parts = found.predictions, found.label_ids, found.inputs, found.losses
+        return transformers.EvalPrediction(*self._sorted(parts))
+
+    def _sorted(self, values: Any) -> Any:
+        """The evaluation's outputs in dataset order, unless they are kept batch by batch."""
+        index = torch.cat([index for index, _, _ in self._evaluated])
+        if not self.args.eval_do_concat_batches or (index[1:] >= index[:-1]).all():
+            return values
+        return _in_order(values, index.argsort(stable=True).numpy())
 
 
 def _in_order(values: Any, order: Any) -> Any:
-    if isinstance(values, tuple):
-        return tuple(_in_order(one, order) for one in values)
+    if isinstance(values, tuple | list):
+        return type(values)(_in_order(one, order) for one in values)
+    if isinstance(values, Mapping):
+        return {name: _in_order(one, order) for name, one in values.items()}
     return values[order] if isinstance(values, np.ndarray) and len(values) == len(order) else values
