@@ -141,3 +141,21 @@ def test_what_cannot_be_mixed_is_refused_at_once():
         ladle.concat([ds, ladle.mix([ds], [1])])
     with pytest.raises(TypeError, match=r"ladle\.Loader"):
         ladle.mix([ds], [1])[0]
+
+
+def test_arguments_with_no_order_of_their_own_are_refused():
+    one, other = ladle.open(np.arange(4)), ladle.open(np.arange(6))
+    for call in (
+        lambda: ladle.mix([one, other], {0: 3, 1: 1}),
+        lambda: ladle.mix([one, other], {3, 1}),
+        lambda: ladle.mix({one, other}, [3, 1]),
+        lambda: ladle.concat({one, other}),
+        lambda: one.split({0.75, 0.25}),
+    ):
+        with pytest.raises(TypeError, match="list"):
+            call()
+
+
+def test_a_weighted_sample_is_refused_as_a_source():
+    with pytest.raises(TypeError, match="only for a Loader"):
+        ladle.mix([ladle.open(np.arange(4)).weighted("data")], [1])

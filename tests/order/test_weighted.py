@@ -119,6 +119,7 @@ def test_compressed_chunks_can_be_sampled(tmp_path, shuffle):
         ([1, 1, np.nan], "row 2 has nan"),
         ([np.inf, 1, 1], "row 0 has inf"),
         ([0, 0, 0], "all 0"),
+        (np.ma.array([1, 1, 99], mask=[0, 0, 1]), "masked entries"),
         ([1, 1], r"shape \(3,\)"),
         ("weight", "no field 'weight'"),
     ],

@@ -126,3 +126,9 @@ def test_the_collector_explains_outputs_whose_width_varies():
         collector.add(batch, {"tags": torch.ones(len(batch["data"]), 5 + int(batch["data"][0]))})
     with pytest.raises(ValueError, match=r"'tags' has rows of .*\(5,\).*\(7,\).*Pad"):
         collector.gather()
+
+
+def test_the_collector_says_that_it_needs_a_dict():
+    batch = ladle.torch.Loader(counting(4), 4, output=("data",))[0]
+    with pytest.raises(TypeError, match="output="):
+        ladle.torch.Collector().add(batch, batch[0])

@@ -15,7 +15,7 @@ _MAX_SORTED_ROWS = 2**28  # a view that is not made of slices takes 8 bytes per 
 
 
 def chunk_sources(columns: ColumnSet, rows: RowMap, lengths: Sequence[int]) -> list[ChunkSource]:
-    """One for each consecutive part of the view. None at all if chunks cannot be read in turn."""
+    """One for each consecutive part of the view. Empty if the chunk order does not apply."""
     each = [(column.chunking(), field_bytes(column.field)) for column in columns.by_name.values()]
     chunked = sorted((one for one, _ in each if one), key=lambda one: -one.row_bytes)
     starts = [one.starts for one in chunked if one.starts is not None]

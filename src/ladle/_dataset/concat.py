@@ -6,6 +6,7 @@ from ladle._arrays import starts_of
 from ladle._columns.concat import concat_columns
 from ladle._columns.fields import common_classes, common_field
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.sampled import Sampled
 from ladle._errors import DataError
 from ladle._permutation import MAX_ROWS
 from ladle._rowmaps import join
@@ -31,12 +32,18 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
 
 
 def listed_datasets(function: str, datasets: Iterable[Dataset]) -> list[Dataset]:
-    if isinstance(datasets, Dataset):
+    # A set of datasets would have another order in each process.
+    if isinstance(datasets, Dataset | Sampled | set | frozenset):
         raise TypeError(f"{function} takes a list of datasets, such as [a, b].")
     parts = list(datasets)
     if not parts:
         raise ValueError(f"{function} needs at least one dataset.")
     for part in parts:
+        if isinstance(part, Sampled):
+            raise TypeError(
+                f"{function} takes ladle datasets, not {type(part).__name__}, which is only for a "
+                "Loader. Concatenate the datasets first, then weight their rows with ds.weighted."
+            )
         if not isinstance(part, Dataset):
             raise TypeError(f"{function} takes ladle datasets, not {type(part).__name__}.")
     return parts

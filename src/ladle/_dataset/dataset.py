@@ -340,7 +340,7 @@ class Dataset:
         return self._chunks
 
     def _check_unchanged(self, read_elsewhere: bool = False) -> None:
-        """Checks the files that this process has read from or, if others did, all the view's."""
+        """Checks the files that this process has read or, if workers read them, all of them."""
         self._columns.check_unchanged(self._has_rows_in if read_elsewhere else None)
 
     def _has_rows_in(self, path: str) -> bool:

@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from fractions import Fraction
 from typing import Any
 
@@ -83,7 +83,8 @@ def mix(
 
 
 def _checked_weights(weights: Any, datasets: int) -> list[Fraction]:
-    given = list(weights) if np.iterable(weights) else None
+    is_listed = np.iterable(weights) and not isinstance(weights, Mapping | Set)
+    given = list(weights) if is_listed else None
     if given is None or not all(isinstance(one, numbers.Real) for one in given):
         raise TypeError(f"weights must be a list of numbers, such as [3, 1], not {weights!r}.")
     if len(given) != datasets:

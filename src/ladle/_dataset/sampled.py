@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Sampled:
-    """Its rows differ from epoch to epoch, so only a Loader reads it."""
+    """A mixture or a weighted sample. Its rows differ per epoch, so only a Loader reads it."""
 
     _dataset: "Dataset"
     _longest_source: int
@@ -104,9 +104,8 @@ def balanced_line(dataset: "Dataset", labels: Any) -> Line:
             f"Row {row:,} has the label {values[row]}. Leave such rows out with ds.filter."
         )
     if values.dtype.kind in "iu" and int(values.max()) - int(values.min()) < 2**16:
-        values = (values.astype(np.int64) - values.min().astype(np.int64)).astype(
-            np.uint16
-        )  # for NumPy's radix sort
+        from_zero = values.astype(np.int64) - values.min().astype(np.int64)
+        values = from_zero.astype(np.uint16)  # which NumPy sorts by radix
     in_order = values[by_class := np.argsort(values, kind="stable")]
     changes = np.flatnonzero(in_order[1:] != in_order[:-1]) + 1
     return BalancedLine(by_class, np.concatenate([[0], changes, [len(values)]]))
@@ -116,6 +115,8 @@ def _per_row(dataset: "Dataset", name: str, given: Any) -> Array:
     if not len(dataset):
         raise ValueError("The dataset is empty: it is a view that selects no rows.")
     if not isinstance(given, str):
+        if np.ma.is_masked(given):
+            raise ValueError(f"{name} has masked entries. Give them values, with its filled().")
         if (values := np.asarray(given)).shape != (len(dataset),):
             raise ValueError(
                 f"{name} must have shape {(len(dataset),)}, one per row, not {values.shape}."

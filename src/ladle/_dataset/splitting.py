@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+from collections.abc import Mapping, Set
 from fractions import Fraction
 from typing import Any
 
@@ -15,7 +16,7 @@ from ladle._rowmaps import RowMap, Runs, Shuffled, compose
 
 
 def checked_fractions(fractions: Any) -> list[Fraction]:
-    if not np.iterable(fractions):
+    if not np.iterable(fractions) or isinstance(fractions, Mapping | Set):
         raise TypeError(f"fractions must be a list such as [0.9, 0.1], not {fractions!r}.")
     given = list(fractions)
     if not all(isinstance(one, numbers.Real) for one in given):

@@ -19,7 +19,7 @@ from ladle._permutation import MAX_ROWS, Purpose, derive_key
 
 _MANY_ROWS = 64
 # Tracking a source's windows costs Python time on every read, however few rows it contributes.
-_MAX_FOLLOWED = 256
+_MAX_TRACKED_SOURCES = 256
 
 
 def apportion(length: int, weights: Sequence[Fraction]) -> list[int]:
@@ -89,7 +89,7 @@ class MixtureOrder(Order):
         for source, slots in groups(sources_or_rest):
             if source < 0:
                 turns = positions[slots] - starts[sources[slots]]
-                positions[slots] = self._one_by_one(sources[slots], turns, sizes)
+                positions[slots] = self._block_rows(sources[slots], turns, sizes)
                 continue
             first, length, drawn = self._sources[source, 1:4].tolist()
             laps, draws = np.divmod(positions[slots] - starts[source] + drawn, length)
@@ -97,7 +97,7 @@ class MixtureOrder(Order):
                 positions[slots[some]] = first + self._blocks(source, lap).rows_at(draws[some])
         return positions
 
-    def _one_by_one(self, sources: Index, turns: Index, sizes: tuple[int, int]) -> Index:
+    def _block_rows(self, sources: Index, turns: Index, sizes: tuple[int, int]) -> Index:
         _, firsts, lengths, drawn, cycles, keys = self._sources.take(sources, axis=0).T.copy()
         laps, rows = np.divmod(turns + drawn, lengths)
         cycle_keys = fallback.splitmix64(keys.view(np.uint64), cycles + laps)
@@ -123,7 +123,8 @@ class MixtureOrder(Order):
         """Covers the sources with the largest shares, and assumes an exactly even interleaving."""
         found, total = [], int(self._sources[:, 0].sum())
         largest = np.argsort(-self._sources[:, 0], kind="stable")
-        for source in np.sort(largest[: None if self._chunks else _MAX_FOLLOWED]).tolist():
+        tracked = largest if self._chunks else largest[:_MAX_TRACKED_SOURCES]
+        for source in np.sort(tracked).tolist():
             count, first_row, length, drawn = self._sources[source, :4].tolist()
             if not count:
                 continue

@@ -15,7 +15,7 @@ from ladle._order.epoch import ROW_KEYS, SEED
 from ladle._transforms.draws import take_places
 
 FieldNames = str | Iterable[str] | None
-Place = int | Index  # see draws.py: one for all rows, or one per row
+Place = int | Index  # the use index of draws.py: one for all rows, or one per row
 FieldOps = dict[str, FusedOps]
 Extended = dict[str, FusedOps | None]  # None where the transform cannot be fused
 

@@ -42,7 +42,7 @@ class Pipeline:
         self.keeps_names = last is None and all(
             isinstance(s, _Steps | _Edits) for s in self._stages
         )
-        # If a batch's size is known only once it is read, or may be far greater before its ops.
+        # One batch per read, if its size is unknown until then or far greater before its ops.
         self.reads_by_batch = last is not None or any(one._is_ragged for one in fields.values())
         self.reads_parts_of_rows = False
         self._fused: Sequence[Step] = ()

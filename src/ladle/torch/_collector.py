@@ -40,6 +40,11 @@ class Collector:
         >>> batch = ladle.torch.Loader(ladle.open(np.arange(4)), 4)[0]
         >>> ladle.torch.Collector().add(batch, {"loss": torch.zeros(4)})
         """
+        if not isinstance(batch, Mapping) or WEIGHT not in batch or INDEX not in batch:
+            raise TypeError(
+                f"add needs the loader's batch as a dict, with its {INDEX!r} and {WEIGHT!r}. "
+                "Leave out the loader's output=, or keep those two in it and pass them in a dict."
+            )
         named = outputs if isinstance(outputs, Mapping) else {_UNNAMED: outputs}
         real = _on_cpu(batch[WEIGHT]) > 0
         for name, values in named.items():
