@@ -296,3 +296,17 @@ def test_the_commands_take_pairs_and_images_in_shards(cli, tmp_path):
     assert re.search(r"BAD  .*bad\.tar, row 1 of field 'jpg'", cli("check", "bad.tar", code=1))
     os.remove("masks/2.png")
     assert re.search(r"images/2\.jpg .* no partner", cli("check", *fields, code=1))
+
+
+def test_fields_picks_among_images_and_the_arrays_beside_them(cli, tmp_path):
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+        Image.new("L", (9, 9)).save(tmp_path / folder / "1.png")
+    np.save("y.npy", [5])
+    paths = "image=images", "mask=masks", "y=y.npy"
+    for wanted in (["mask"], ["y"], ["image", "y"]):
+        given = *paths, "--fields", ",".join(wanted)
+        assert list(json.loads(cli("inspect", *given, "--json"))["fields"]) == wanted
+        assert re.findall(r"^'(\w+)' ", cli("check", *given), re.M) == wanted
+        cli("bench", *given, "--seconds", 0.01)
+    assert "Leave it out" in cli("inspect", "images", "--fields", "label", code=2)

@@ -48,8 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
     failed = _check_images(files)
     if isinstance(target.source, dict):
         joined(target, {name: one.thumbnails for name, one in files.items()})
-        if others := {name: path for name, path in target.source.items() if name not in files}:
-            failed |= _check_data(target._replace(source=others))
+        others = {name: path for name, path in target.source.items() if name not in files}
+        if wanted := {name: name for name in target.wanted or others if name in others}:
+            failed |= _check_data(target._replace(source=others, wanted=target.wanted and wanted))
     return failed
 
 

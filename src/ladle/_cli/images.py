@@ -49,10 +49,14 @@ def find_images(target: DataArguments) -> dict[str, Images]:
     source, found = target.source, {}
     named = {k: [v] for k, v in source.items()} if isinstance(source, dict) else {"image": source}
     for name, paths in named.items():
+        if isinstance(source, dict) and name not in (target.wanted or source):
+            continue
         if all(_has_images(path, target.mode is not None) for path in paths):
             mode = "mask" if name in ("mask", "masks") else target.mode or "RGB"
             given = paths if paths[1:] or mode == "mask" else paths[0]  # a list has no classes
             found[name] = Images(open_images(given, 8), "image", mode, given)
+    if found and target.wanted and not isinstance(source, dict):
+        raise ValueError("--fields does not apply to image files alone. Leave it out.")
     return found
 
 
