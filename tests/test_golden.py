@@ -6,9 +6,42 @@ import random
 import zipfile
 
 import numpy as np
-from making import counting, write_shards
+import pytest
+from making import counting, numbered, write_shards
 
 import ladle
+from ladle.transforms import RandomCrop, RandomFlip, RandomResizedCrop
+
+ROWS = ladle.open(numbered(6, 20, 20, 20))
+RAGGED = ladle.open(np.arange(900), offsets=np.cumsum([0, 100, 300, 5, 200, 95, 200]), pad_value=-1)
+RESIZED_CROP = RandomResizedCrop(4, nearest=True)
+# The first value of each transformed row, which says where it was cropped or whether it flipped.
+DRAWS = {
+    "flip": (ROWS, [RandomFlip()], [1, 8020, 16001, 24020, 32020, 40020]),
+    "two flips": (ROWS, [RandomFlip(), RandomFlip(0.8)], [20, 8001, 16020, 24001, 32001, 40001]),
+    "crop of one axis": (ROWS, [RandomCrop((4,))], [17, 8002, 16012, 24013, 32005, 40010]),
+    "crop of two axes": (ROWS, [RandomCrop(4)], [109, 8097, 16289, 24175, 32196, 40323]),
+    "crop of three axes": (ROWS, [RandomCrop((4, 4, 4))], [6601, 8571, 20633, 28908, 33771, 43937]),
+    "two crops": (
+        ROWS,
+        [RandomCrop(12), RandomCrop((4, 4, 4))],
+        [6129, 14054, 21450, 25374, 36170, 40670],
+    ),
+    "crop within a row's length": (RAGGED, [RandomCrop((8,))], [91, 125, 400, 543, 630, 805]),
+    "resized crop": (ROWS, [RESIZED_CROP], [67, 8122, 16084, 24063, 32128, 40047]),
+    "two resized crops": (
+        ROWS,
+        [RandomResizedCrop(16, nearest=True), RESIZED_CROP],
+        [89, 8164, 16144, 24129, 32108, 40089],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_transforms_draws_are_pinned(name):
+    dataset, transforms, expected = DRAWS[name]
+    batch = ladle.Loader(dataset, 6, seed=7, transform=transforms).batch(0, epoch=3)
+    assert batch["data"].reshape(6, -1)[:, 0].tolist() == expected
 
 
 def test_a_batchs_generator_is_pinned():
