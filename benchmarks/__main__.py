@@ -19,6 +19,7 @@ PARTS = (
     "copying",
     "formats",
     "compressed",
+    "format_rivals",
     "scale",
     "vision",
     "images",
@@ -56,6 +57,12 @@ def main() -> int:
         default=Path("build"),
         help="where the cold part's data goes instead, which must be a real disk (%(default)s)",
     )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("build/benchmarks"),
+        help="where the throughput and format_rivals parts save their results (%(default)s)",
+    )
     group = parser.add_argument_group("for the throughput part")
     for name, known in {"workloads": WORKLOAD_NAMES, "entrants": ENTRANTS}.items():
         group.add_argument(
@@ -65,14 +72,8 @@ def main() -> int:
             metavar="A,B",
             help=f"only these of {', '.join(known)}",
         )
-    group.add_argument(
-        "--out",
-        type=Path,
-        default=Path("build/benchmarks"),
-        help="where throughput.json and throughput.md go (%(default)s)",
-    )
     arguments = parser.parse_args()
-    options = {name: getattr(arguments, name) for name in ("workloads", "entrants", "out")}
+    options = {"throughput": ("workloads", "entrants", "out"), "format_rivals": ("out",)}
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}")
     print(f"{machine()}, Python {sys.version.split()[0]}, {KERNEL_NAME} kernel")
@@ -82,7 +83,7 @@ def main() -> int:
         parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="ladle-bench-", dir=parent) as root:
             run = importlib.import_module(f"benchmarks.{part}").run
-            run(Path(root), targets, **(options if part == "throughput" else {}))
+            run(Path(root), targets, **{one: vars(arguments)[one] for one in options.get(part, ())})
     return 0 if targets.print() else 1
 
 

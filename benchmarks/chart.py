@@ -1,4 +1,4 @@
-"""Draws the README's chart from throughput.json: a panel a workload, and a bar a loader."""
+"""Draws the README's chart from saved results: a panel per workload, and one for the formats."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from benchmarks.entrants import LIMIT
 from benchmarks.workloads import WORKLOADS
 
 NAMES_WIDTH, PANEL_WIDTH, BAR_WIDTH, TOP, LINE = 96, 150, 96, 82, 21
+FORMATS_PER_LINE, FORMAT_WIDTH, FORMAT_BAR_WIDTH = 3, 280, 84
 # Mid-tones on no background: an SVG in an <img> cannot know the page's theme for certain.
 INK, OURS, CONVERTED, IN_PLACE = "#737c87", "#dd5f1c", "#3d85c6", "#969faa"
 
@@ -43,7 +44,25 @@ def _panel(x: int, title: str, results: dict[str, dict], names: list[str]) -> It
             yield _text(x + width + 4, y, _short(rate), _emphasis(name))
 
 
-def chart(record: dict) -> str:
+def _formats_panel(top: int, record: dict) -> tuple[list[str], int]:
+    """Three formats per line, each with its own scale. Also returns the last line's y."""
+    title = f"Other formats, in place: ladle and the best rival on {record['workload']}"
+    parts, y = [_text(4, top, f"{title}. {record['machine']}")], top
+    for number, (name, results) in enumerate(record["formats"].items()):
+        line, column = divmod(number, FORMATS_PER_LINE)
+        x, y = 4 + column * FORMAT_WIDTH, top + 27 + line * (3 * LINE + 4)
+        mark = "" if results["shuffles_globally"] else "*"
+        parts.append(_text(x, y, name + mark, ' font-weight="bold"'))
+        rates = {who: results[who]["rows_a_second"] for who in ("ladle", "rival")}
+        for who, rate in rates.items():
+            y, width = y + LINE - 2, max(FORMAT_BAR_WIDTH * rate / max(rates.values()), 1)
+            label = f"{_short(rate)} {results[who]['setting'].partition(':')[0] or who}"
+            parts.append(_bar(x, y, width, OURS if who == "ladle" else IN_PLACE))
+            parts.append(_text(x + width + 4, y, label, _emphasis(who)))
+    return parts, y
+
+
+def chart(record: dict, formats: dict) -> str:
     panels = {w.name: raced for w in WORKLOADS if (raced := record["workloads"].get(w.name))}
 
     def standing(name: str) -> tuple[bool, float]:
@@ -63,7 +82,9 @@ def chart(record: dict) -> str:
         parts.append(_text(NAMES_WIDTH - 8, TOP + line * LINE, name + "*" * (name in local), style))
     for column, (workload, results) in enumerate(panels.items()):
         parts += _panel(NAMES_WIDTH + column * PANEL_WIDTH, workload, results, names)
-    y, x = TOP + len(names) * LINE + 10, NAMES_WIDTH
+    panel, bottom = _formats_panel(TOP + len(names) * LINE + 16, formats)
+    parts += panel
+    y, x = bottom + LINE + 10, NAMES_WIDTH
     legend = {
         OURS: "ladle, in place",
         IN_PLACE: "others, in place",
@@ -72,8 +93,7 @@ def chart(record: dict) -> str:
     for colour, meaning in legend.items():
         parts += [_bar(x, y, 13, colour), _text(x + 18, y, meaning)]
         x += PANEL_WIDTH
-    if local:
-        parts.append(_text(x + 30, y, "* no global shuffle"))
+    parts.append(_text(x + 30, y, "* no global shuffle"))
     width, height = NAMES_WIDTH + len(WORKLOADS) * PANEL_WIDTH, y + 10
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
@@ -85,10 +105,14 @@ def chart(record: dict) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("json", type=Path, help="as the throughput part wrote it")
+    parser.add_argument(
+        "json", type=Path, help="throughput.json, with format_rivals.json beside it"
+    )
     parser.add_argument("svg", type=Path, help="the file to write")
     arguments = parser.parse_args()
-    arguments.svg.write_text(chart(json.loads(arguments.json.read_text())))
+    paths = arguments.json, arguments.json.with_name("format_rivals.json")
+    record, formats = (json.loads(path.read_text()) for path in paths)
+    arguments.svg.write_text(chart(record, formats))
 
 
 if __name__ == "__main__":

@@ -98,15 +98,15 @@ FORMATS: dict[str, tuple[str, Callable[[Path, np.ndarray], object]]] = {
 }
 
 
-def _write(name: str, shards: Iterable[np.ndarray], root: Path) -> Path:
+def write(name: str, shards: Iterable[np.ndarray], root: Path) -> Path:
     (folder := root / name.strip(".")).mkdir()
-    suffix, write = FORMATS[name]
+    suffix, save = FORMATS[name]
     for number, rows in enumerate(shards):
-        write(folder / f"{number:05}{suffix}", rows)
+        save(folder / f"{number:05}{suffix}", rows)
     return folder
 
 
-def _with_ladle(name: str, workload: Workload, folder: Path) -> Epoch:
+def with_ladle(name: str, workload: Workload, folder: Path) -> Epoch:
     ds = ladle.open(folder, fields={"data": "npy" if name == "tar" else "data"})
     if name == "llm.c":  # a row is a token, so a window of them stands for the workload's row
         ds = ds.windows(workload.row_bytes // 2)
@@ -148,21 +148,21 @@ def _over_datasets(workload: Workload, folder: Path, workers: int) -> Epoch:
     )
 
 
-def _check(workload: Workload, batch: dict) -> np.ndarray:
+def check(workload: Workload, batch: dict) -> np.ndarray:
     dtype, shape = workload.fields["data"]
     return workload.check({"data": np.asarray(batch["data"]).view(dtype).reshape(-1, *shape)})
 
 
 def _rates(workload: Workload, names: list[str], root: Path) -> dict[str, float]:
     paths = sorted(workload.write(root).iterdir())
-    folders = {name: _write(name, map(np.load, paths), root) for name in names}
-    builds = {name: partial(_with_ladle, name, workload, folders[name]) for name in names}
+    folders = {name: write(name, map(np.load, paths), root) for name in names}
+    builds = {name: partial(with_ladle, name, workload, folders[name]) for name in names}
     for name, build in {"HDF5": _over_h5py, "Arrow": _over_datasets}.items():
         for workers in WORKER_COUNTS if name in names else ():
             builds[f"DataLoader over {name}/{workers}"] = partial(
                 build, workload, folders[name], workers
             )
-    results = best_of_each(race(builds, partial(_check, workload), workload.rows, PLAN))
+    results = best_of_each(race(builds, partial(check, workload), workload.rows, PLAN))
     for folder in (workload.folder(root), *folders.values()):
         shutil.rmtree(folder)
     return {name: result.rate for name, result in results.items()}
@@ -195,7 +195,7 @@ def run(root: Path, targets: Targets) -> None:
                 cells.setdefault(name, []).append(f"{figure(rate / 1e3)} ({figure(ratio)}x)")
     shard = TABULAR.contents(np.arange(math.ceil(2.5 * BATCH_ROWS)))["data"]
     for name in FORMATS:
-        folder = _write(name, [shard[:25] if name == "tar" else shard] * SHARDS, root)
+        folder = write(name, [shard[:25] if name == "tar" else shard] * SHARDS, root)
         first, second = _open_seconds(folder), _open_seconds(folder)
         targets.under(
             f"opening {SHARDS:,} {name} shards", second if name == "tar" else first, 2, " s"

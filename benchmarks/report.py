@@ -48,5 +48,6 @@ class Targets:
 
     def print(self) -> bool:
         """Returns whether all were met."""
-        table("Targets", ["", "measured", "target", ""], self._rows)
+        if self._rows:
+            table("Targets", ["", "measured", "target", ""], self._rows)
         return all(row[-1] == "met" for row in self._rows)
