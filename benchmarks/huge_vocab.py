@@ -17,7 +17,7 @@ from benchmarks.race import private_bytes
 from benchmarks.report import machine
 from benchmarks.scale import in_fresh_process
 
-_PER_ADD = 5_000_000
+_PER_ADD = 20_000_000  # each add rebuilds the index
 
 
 def ascending_uuids(ids: np.ndarray) -> list[str]:

@@ -27,6 +27,7 @@ if ! cmp -s scripts/requirements-core.txt "$root/installed"; then
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
         --requirement scripts/requirements-core.txt
     # It names itself as sys.executable, so that tests and spawned workers can start it again.
+    # shellcheck disable=SC2016
     printf '#!/bin/sh\nexec qemu-aarch64 -L "%s" -0 "$0" "%s" "$@"\n' \
         "$root/system" "$root/system/usr/bin/python3" >"$root/system/usr/bin/python"
     chmod +x "$root/system/usr/bin/python"
@@ -44,5 +45,4 @@ aarch64-linux-gnu-gcc -shared -fPIC -O3 -std=gnu11 -ffp-contract=off -Wall -Werr
     src/ladle/_native/c/*.c -o src/ladle/_native/_kernel.so
 export PYTHONPATH=$PWD/src:$root/packages
 "$root/system/usr/bin/python" -c "import ladle._native._kernel"
-mapfile -t core <tests/core.txt
-"$root/system/usr/bin/python" -m pytest -q -p no:cacheprovider --timeout 1200 "${@:-${core[@]}}"
+"$root/system/usr/bin/python" -m pytest -q -p no:cacheprovider --timeout 1200 "${@:-@tests/core.txt}"

@@ -17,9 +17,10 @@ if ! cmp -s scripts/requirements-core.txt "$root/installed"; then
     fi
     rm -rf "$root"
     micromamba create -q -y -p "$root/python" --platform win-64 -c conda-forge python=3.11
+    # Without cykooz.resizer, whose Rust library needs a DLL that Wine 8 lacks.
     "$python" -m pip install --quiet --no-compile --no-warn-conflicts --only-binary :all: \
         --target "$root/python/Lib/site-packages" --platform win_amd64 --python-version 3.11 \
-        --requirement scripts/requirements-core.txt colorama tzdata cykooz.resizer
+        --requirement scripts/requirements-core.txt colorama tzdata
     windows winecfg -v win10
     cp scripts/requirements-core.txt "$root/installed"
 fi
@@ -36,5 +37,4 @@ mv src/ladle/_native/_kernel*.so src/ladle/_native/_kernel.pyd
 PYTHONPATH=$(winepath -w src)
 export PYTHONPATH
 windows ../python/python.exe -c "import ladle._native._kernel"
-mapfile -t core <tests/core.txt
-windows ../python/python.exe -m pytest -q -p no:cacheprovider "${@:-${core[@]}}"
+windows ../python/python.exe -m pytest -q -p no:cacheprovider "${@:-@tests/core.txt}"

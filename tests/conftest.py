@@ -1,4 +1,5 @@
 import importlib
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +15,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    is_windows = sys.platform == "win32"
+    systems = {"linux": sys.platform == "linux", "posix": not is_windows, "windows": is_windows}
+    for system, is_this in systems.items():
+        if item.get_closest_marker(system) and not is_this:
+            pytest.skip(f"for {system} only")
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import safetensors.numpy
-import torch
 from making import column, write_tar
 
 import ladle
@@ -41,16 +39,26 @@ def write_samples(path, fields):
     )
 
 
+def write_safetensors(path, fields):
+    import safetensors.numpy
+
+    safetensors.numpy.save_file(fields, path)
+
+
+def write_tensors(path, fields):
+    import torch
+
+    torch.save({name: torch.from_numpy(one) for name, one in fields.items()}, path)
+
+
 WRITERS = {
     "npz": lambda path, fields: np.savez(path, **fields),
     "deflated.npz": lambda path, fields: np.savez_compressed(path, **fields),
     "swapped.npz": lambda path, fields: np.savez(
         path, **{n: one.byteswap().view(one.dtype.newbyteorder()) for n, one in fields.items()}
     ),
-    "safetensors": lambda path, fields: safetensors.numpy.save_file(fields, path),
-    "pt": lambda path, fields: torch.save(
-        {n: torch.from_numpy(one) for n, one in fields.items()}, path
-    ),
+    "safetensors": write_safetensors,
+    "pt": write_tensors,
     "h5": write_hdf5,
     "gzip.h5": lambda path, fields: write_hdf5(path, fields, compression="gzip"),
     "arrow": write_arrow,
@@ -59,12 +67,12 @@ WRITERS = {
 }
 
 
-def random_source(random, folder, first):
+def random_source(random, folder, first, formats):
     """A dataset, and its rows' numbers. Those index the model's arrays."""
     numbers = first + np.arange(random.integers(1, 30))
     fields, kind = (
         {"x": pixels(numbers), "n": numbers},
-        random.choice([*WRITERS, "memory", "wrapped"]),
+        random.choice([*formats, "memory", "wrapped"]),
     )
     if kind == "memory":
         return ladle.open(fields), numbers
@@ -152,11 +160,20 @@ def real_rows(ranks, steps=None):
     return {name: column(batches, name)[is_real] for name in ("x", "n", "_index", "_seed")}
 
 
-@pytest.mark.parametrize("seed", range(150))
+CORE = [name for name in WRITERS if name not in ("pt", "safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("seed", "formats"),
+    [pytest.param(seed, WRITERS, marks=pytest.mark.full) for seed in range(110)]
+    + [(seed, CORE) for seed in range(110, 150)],
+)
 @pytest.mark.filterwarnings('ignore:shuffle="block"')
-def test_a_random_pipeline_gives_what_numpy_does(tmp_path, seed):
+def test_a_random_pipeline_gives_what_numpy_does(tmp_path, seed, formats):
     random = np.random.default_rng(seed)
-    sources = [random_source(random, tmp_path, 100 * n) for n in range(random.integers(1, 4))]
+    sources = [
+        random_source(random, tmp_path, 100 * n, formats) for n in range(random.integers(1, 4))
+    ]
     ds, numbers = (
         ladle.concat([one for one, _ in sources]),
         np.concatenate([one for _, one in sources]),

@@ -10,6 +10,7 @@ import pytest
 from making import counting, numbered, write_shards
 
 import ladle
+from ladle._platform import user_id
 from ladle.transforms import RandomCrop, RandomFlip, RandomResizedCrop
 
 ROWS = ladle.open(numbered(6, 20, 20, 20))
@@ -83,7 +84,7 @@ def test_the_caches_file_names_are_pinned(tmp_path, cache_dir):
         return hashlib.sha256(ascii((place, *rest)).encode()).hexdigest()[:32] + ".rows"
 
     ladle.open([fortran, archive])
-    folder = cache_dir / f"unpacked-v1-{os.getuid()}"
+    folder = cache_dir / f"unpacked-v1-{user_id()}"
     assert {path.name for path in folder.iterdir() if path.suffix != ".lease"} == {
         name(fortran, (4, 3), (fortran.stat().st_ctime_ns,)),
         name(archive, None, (start, member.compress_size, member.CRC)),

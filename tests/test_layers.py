@@ -33,7 +33,7 @@ def test_a_part_imports_only_from_those_before_it_in_the_manual():
     table = (ROOT / "docs" / "architecture.md").read_text().split("| Part |")[1].split("\n\n")[0]
     cells = [line.split("|")[1] for line in table.splitlines()[2:]]
     layers = re.findall(r"`(\w+)`", " ".join(cells))
-    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} <= set(layers)
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} <= {*layers, "_platform"}
     imports = imports_by_part()
     graphlib.TopologicalSorter(imports).prepare()  # raises for a cycle
 
@@ -46,8 +46,12 @@ def test_a_part_imports_only_from_those_before_it_in_the_manual():
 
 def test_only_the_platform_modules_depend_on_the_operating_system():
     calls = "O_NO|pread|pwrite|writev|getuid|sysconf|sched_|posix_|register_at_fork"
-    python = rf"fcntl|import resource$|/proc/|sys\.platform|os\.({calls})"
-    c = r"#include <(unistd|fcntl|pthread|signal|sys/\w+)\.h>"
+    python = rf"fcntl|msvcrt|import resource$|/proc/|sys\.platform|os\.({calls})"
+    c = r"#include <(windows|unistd|fcntl|pthread|signal|sys/\w+)\.h>"
     sources = [*SOURCE.rglob("*.py"), *SOURCE.rglob("*.[ch]")]
-    found = {path.name for path in sources if re.search(f"{python}|{c}", path.read_text(), re.M)}
-    assert found == {"_platform.py", "posix.c"}
+    found = {
+        "_platform" if "_platform" in path.parts else path.name
+        for path in sources
+        if re.search(f"{python}|{c}", path.read_text(), re.M)
+    }
+    assert found == {"_platform", "linux.c", "posix.c", "windows.c"}

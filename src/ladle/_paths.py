@@ -1,8 +1,14 @@
-"""Operations on names that may be local paths or URLs."""
+"""Names that may be local paths or URLs, and a compact list of them."""
 
 import os
 import posixpath
-from collections.abc import Sequence
+import sys
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import overload
+
+_CODEC = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # os.fsencode, but faster
+_PART = 4096
 
 
 def join_path(folder: str, *names: str) -> str:
@@ -20,3 +26,57 @@ def common_folder(paths: Sequence[str]) -> str:
 
 def with_slashes(path: str) -> str:
     return path.replace(os.sep, "/")
+
+
+class Paths(Sequence[str]):
+    """Paths in two buffers, since there may be millions. Unlike a list's strings, these have no
+    reference counts, so forked workers share them."""
+
+    def __init__(self, paths: Iterable[str] = ()) -> None:
+        self.folder = ""  # that all paths start with, and that is stored once
+        self._names, self._ends = bytearray(), array("q", [0])
+        self.extend(paths)
+
+    def append(self, path: str) -> None:
+        if not (self._names and path.startswith(self.folder)):
+            self._shorten_folder(common_folder([self.folder or path, path]))
+        self._names += path[len(self.folder) :].encode(*_CODEC) + b"\0"
+        self._ends.append(len(self._names))
+
+    def _shorten_folder(self, folder: str) -> None:
+        rest, self.folder = self.folder[len(folder) :].encode(*_CODEC), folder
+        if self._names:
+            self._names = bytearray(rest) + self._names.replace(b"\0", b"\0" + rest, len(self) - 1)
+            self._ends = array("q", (end + n * len(rest) for n, end in enumerate(self._ends)))
+
+    def extend(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self.append(path)
+
+    def joined(self) -> Iterator[bytes]:
+        """The encoded paths, many at a time, with NULs between them."""
+        folder = self.folder.encode(*_CODEC)
+        return (folder + one.replace(b"\0", b"\0" + folder) for one in self._parts())
+
+    def _parts(self) -> Iterator[bytearray]:
+        for first in range(0, len(self), _PART):
+            yield self._names[self._ends[first] : self._ends[min(first + _PART, len(self))] - 1]
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    @overload
+    def __getitem__(self, key: int) -> str: ...
+    @overload
+    def __getitem__(self, key: slice) -> list[str]: ...
+    def __getitem__(self, key: int | slice) -> str | list[str]:
+        numbers = range(len(self))[key]
+        return self._path(numbers) if isinstance(numbers, int) else list(map(self._path, numbers))
+
+    def __iter__(self) -> Iterator[str]:
+        for part in self._parts():
+            yield from map(self.folder.__add__, part.decode(*_CODEC).split("\0"))
+
+    def _path(self, number: int) -> str:
+        name = self._names[self._ends[number] : self._ends[number + 1] - 1]
+        return self.folder + name.decode(*_CODEC)

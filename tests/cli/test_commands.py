@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from making import numbered, run, write_arrow, write_shards, write_tar
 from PIL import Image
 
@@ -238,6 +237,12 @@ def test_check_shows_each_integer_fields_range(cli):
     assert re.search(
         r"'label' runs from -1 \(in \S+y_1.npy\) to 112,378,570 \(in \S+y_2.npy\)", said
     )
+
+
+@pytest.mark.full
+def test_check_finds_the_range_of_a_strided_tensor(cli):
+    import torch
+
     torch.save({"y": torch.tensor([[1, 99], [2, -99]])[:, 0]}, "a.pt")
     assert "'y' runs from 1 to 2\n" in cli("check", "a.pt")
 

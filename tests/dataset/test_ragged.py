@@ -193,6 +193,7 @@ def test_built_in_transforms_work_on_the_padded_batch(tmp_path):
     )
 
 
+@pytest.mark.posix
 def test_a_file_that_shrinks_serves_no_row(tmp_path):
     ds = ladle.open(write_rows(tmp_path / "a", rows_of([5000] * 9)), row_per_file=True, pad_value=0)
     ds[:]

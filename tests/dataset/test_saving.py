@@ -108,6 +108,7 @@ ladle.open({"x": np.ones(1000), "y": np.ones((1000, 9))}).save(folder)
 
 @pytest.mark.parametrize("exists", [False, True])
 @pytest.mark.parametrize("fault", ["full", "fsync 1", "rename 0"])
+@pytest.mark.posix
 def test_a_killed_save_or_a_full_disk_leaves_no_data_and_can_be_retried(tmp_path, exists, fault):
     folder = tmp_path / "saved"
     if exists:
@@ -126,6 +127,7 @@ def test_a_killed_save_or_a_full_disk_leaves_no_data_and_can_be_retried(tmp_path
 
 
 @pytest.mark.parametrize("renames", [1, 2])
+@pytest.mark.posix
 def test_a_save_killed_while_moving_its_files_in_is_refused(tmp_path, renames):
     run_python(SAVE, tmp_path, f"rename {renames}", check=False)
     with pytest.raises(ladle.DataError, match="missing from its saved dataset"):

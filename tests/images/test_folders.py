@@ -11,7 +11,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 import ladle
-from ladle._images.paths import Paths
+from ladle._paths import Paths
 from ladle.transforms import RandomCrop
 
 PHOTO = Image.fromarray(load_sample_image("china.jpg"))
@@ -196,7 +196,7 @@ def test_saved_images_give_the_same_batches_with_fresh_augmentation(tmp_path, mo
 
 def test_paths_take_no_object_each():
     tracemalloc.start()
-    paths = Paths("/photos")
+    paths = Paths()
     paths.extend(f"/photos/é/{number:07}.jpg" for number in range(100_000))
     snapshot = tracemalloc.take_snapshot()
     tracemalloc.stop()
@@ -211,5 +211,6 @@ def test_without_pillow_the_error_says_what_to_install(tmp_path):
 
 def test_repr_counts_the_files_without_building_their_paths(splits, monkeypatch):
     ds = ladle.open_images(splits[0])
-    monkeypatch.delattr("ladle._images.paths.Paths._path")
+    monkeypatch.delattr(Paths, "_path")
+    monkeypatch.delattr(Paths, "_parts")
     assert f"{len(ds)} rows in {len(ds)} files" in repr(ds)

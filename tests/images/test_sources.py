@@ -1,5 +1,7 @@
 import io
+import os
 import pickle
+import re
 
 import h5py
 import numpy as np
@@ -57,6 +59,7 @@ def test_the_first_argument_is_still_called_folder_too(tmp_path):
     assert shades(ladle.open_images(folder=tmp_path, size=4)) == [1]
 
 
+@pytest.mark.full
 def test_images_at_a_url_are_those_on_disk(tmp_path, monkeypatch):
     paths = put(tmp_path, "cat/1.png", "cat/12.png", "dog/3.png")
     with s3_server(free_port()) as server:
@@ -157,7 +160,9 @@ def test_images_and_masks_pair_by_name(tmp_path):
 def test_a_missing_partner_is_named(tmp_path, masks, lonely):
     put(tmp_path / "images", "1.jpg", "2.jpg", "3.jpg")
     put(tmp_path / "masks", *masks)
-    with pytest.raises(ladle.DataError, match=f"{lonely} .* no partner"):
+    with pytest.raises(
+        ladle.DataError, match=f"{re.escape(os.path.normpath(lonely))} .* no partner"
+    ):
         pairs(tmp_path / "images", tmp_path / "masks")
 
 

@@ -4,6 +4,12 @@ from labels.stores import FileBackend, RedisBackend
 from redis_server import redis_server
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared_server" in item.fixturenames:
+            item.add_marker(pytest.mark.full)
+
+
 @pytest.fixture(scope="session")
 def shared_server():
     with redis_server() as url:
@@ -23,7 +29,7 @@ def url(shared_server, client):
     return shared_server
 
 
-@pytest.fixture(params=["file", "redis"])
+@pytest.fixture(params=["file", pytest.param("redis", marks=pytest.mark.full)])
 def store(request, tmp_path):
     if request.param == "file":
         return FileBackend(tmp_path / "labels.db")

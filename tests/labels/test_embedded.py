@@ -1,4 +1,3 @@
-import fcntl
 import os
 import pickle
 import threading
@@ -11,6 +10,7 @@ from labels.stores import uuids
 
 import ladle
 from ladle._labels import embedded, hash_index, keys
+from ladle._platform import lock_file, unlock_file
 
 
 @pytest.fixture
@@ -116,14 +116,14 @@ def test_a_waiting_writer_keeps_new_readers_out(path):
     (vocab := ladle.Vocab(path)).add(["a"])
     writer = threading.Thread(target=vocab.add, args=[["b"]])
     with open(path) as reader, open(f"{path}-gate") as priority:
-        fcntl.flock(reader, fcntl.LOCK_SH)
+        lock_file(reader.fileno(), shared=True)
         writer.start()
         blocked, deadline = 0, time.monotonic() + 30
         while blocked < 5 and time.monotonic() < deadline:
             time.sleep(0.01)
             try:
-                fcntl.flock(priority, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                fcntl.flock(priority, fcntl.LOCK_UN)
+                lock_file(priority.fileno(), wait=False)
+                unlock_file(priority.fileno())
             except BlockingIOError:
                 blocked += 1
     writer.join()

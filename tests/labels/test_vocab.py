@@ -8,7 +8,6 @@ import uuid
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from labels.stores import uuids
@@ -79,11 +78,15 @@ def test_a_reader_sees_what_others_have_added_since(store, vocab):
         np.array([[5, 2**64 - 1], [0, 5]], ">u8"),
         np.array([[ONE, "x"], [3, ONE]], object),
         np.frombuffer(b"a\0b\0\0\0a\0", "V2").reshape(2, 2),
-        torch.tensor([[5, -3], [0, 5]]),
+        pytest.param("tensor", marks=pytest.mark.full),
     ],
-    ids=lambda array: str(array.dtype),
+    ids=lambda array: str(getattr(array, "dtype", array)),
 )
 def test_arrays_keep_their_shape_and_agree_with_lists(vocab, array):
+    if isinstance(array, str):
+        import torch
+
+        array = torch.tensor([[5, -3], [0, 5]])
     assert vocab.add(array).tolist() == [[0, 1], [2, 0]]
     assert vocab.encode(array.tolist()[0]).tolist() == [0, 1]
     assert vocab.encode(list(np.asarray(array)[1])).tolist() == [2, 0]

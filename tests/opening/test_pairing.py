@@ -110,8 +110,8 @@ def test_an_archive_that_many_fields_name_is_read_once(tmp_path, monkeypatch):
 def test_many_globs_list_their_folder_once(tmp_path, monkeypatch):
     for name in ("a_1", "a_2", "ab_1", "ab_2", "b_1", "b_2", ".b_3"):
         np.save(tmp_path / f"{name}.npy", np.array([name]))
-    listed, listdir = [], os.listdir
-    monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
     patterns = {"a": "a_*.npy", "ab": "a?_*", "b": "[!a]*_[0-9].npy"}
     rows = ladle.open({name: tmp_path / pattern for name, pattern in patterns.items()})[:]
     assert {k: v.tolist() for k, v in rows.items()} == {k: [f"{k}_1", f"{k}_2"] for k in patterns}

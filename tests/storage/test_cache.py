@@ -1,6 +1,5 @@
 import os
 import pickle
-import pty
 import shutil
 import signal
 import subprocess
@@ -76,6 +75,7 @@ def test_processes_that_open_at_once_inflate_once(tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["kill", "full"])
+@pytest.mark.posix
 def test_a_killed_fill_or_a_full_disk_leaves_no_entry(archive, cache_dir, fault):
     code = """
         import ladle, os, resource, sys
@@ -96,6 +96,7 @@ def test_a_killed_fill_or_a_full_disk_leaves_no_entry(archive, cache_dir, fault)
     assert not list(cache_dir.rglob("*.partial"))
 
 
+@pytest.mark.posix
 def test_a_lost_or_short_entry_is_made_again(archive, cache_dir):
     pickled = pickle.dumps(ladle.open(archive(1)))
     os.truncate(cache.entries()[0].path, 5000)
@@ -108,6 +109,7 @@ def test_a_lost_or_short_entry_is_made_again(archive, cache_dir):
         ds[0]
 
 
+@pytest.mark.posix
 def test_the_cache_is_private(archive, cache_dir):
     cache_dir.chmod(0o777)
     ladle.open(archive(1))
@@ -146,6 +148,7 @@ def test_what_is_being_read_is_never_evicted(archive, monkeypatch):
     assert ours[0]["x"] == 2
 
 
+@pytest.mark.posix
 def test_many_deflated_archives_need_no_descriptor_each(tmp_path):
     for number in range(100):
         np.savez_compressed(tmp_path / f"{number}.npz", x=[number])
@@ -158,10 +161,11 @@ def test_many_deflated_archives_need_no_descriptor_each(tmp_path):
     assert run_python(code, tmp_path).stdout == "4950 4950\n"
 
 
+@pytest.mark.posix
 def test_progress_shows_on_a_terminal_and_nowhere_else(archive):
     code = "import ladle, sys, threading; ladle.open(sys.argv[1]); print(threading.active_count())"
     assert run_python(code, archive(1)).stderr == ""
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     done = subprocess.run(python_command(code, archive(2)), stderr=terminal, stdout=subprocess.PIPE)
     os.write(terminal, b".")
     assert b"unpacking" in os.read(screen, 4096)

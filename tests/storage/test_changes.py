@@ -7,6 +7,14 @@ import pytest
 from making import column, numbered, run_python, write_shards
 
 import ladle
+from ladle._platform import MAPPING_LOCKS_FILE
+
+
+@pytest.fixture(autouse=True)
+def files_can_change(monkeypatch):
+    if MAPPING_LOCKS_FILE:
+        real = ladle.open
+        monkeypatch.setattr(ladle, "open", lambda source, **_: real(source, mmap=False))
 
 
 def replace(path):
@@ -84,7 +92,7 @@ def test_a_change_at_any_time_before_the_last_batch_fails_the_pass(
         for _ in range(len(loader) - steps_left):
             next(batches)
         rewrite(tmp_path / "1.npy")
-        with pytest.raises(ladle.DataError, match=r"/1\.npy has (been rewritten|shrunk)"):
+        with pytest.raises(ladle.DataError, match=r"\b1\.npy has (been rewritten|shrunk)"):
             list(batches)  # a worker may look in the middle of the rewrite
     assert loader.step < len(loader)
 
@@ -103,7 +111,7 @@ def test_a_file_read_unmapped_for_lack_of_memory_is_checked_too(tmp_path, monkey
     write_shards(tmp_path, [100] * 40, 50)
     next(batches := iter(ladle.Loader(ladle.open(tmp_path), 100, workers=0)))
     rewrite(tmp_path / "1.npy")
-    with pytest.raises(ladle.DataError, match=r"/1\.npy has been rewritten"):
+    with pytest.raises(ladle.DataError, match=r"\b1\.npy has been rewritten"):
         list(batches)
 
 
@@ -152,9 +160,13 @@ ds[:]
         "ds[:]",
         "faulthandler.enable(); ds[:]",
         "faulthandler.enable(); faulthandler.disable(); ds[:]",
-        "from torch.utils.data import DataLoader; list(DataLoader(ds, 2000, num_workers=1))",
+        pytest.param(
+            "from torch.utils.data import DataLoader; list(DataLoader(ds, 2000, num_workers=1))",
+            marks=pytest.mark.full,
+        ),
     ],
 )
+@pytest.mark.posix
 def test_a_shrunken_mapping_is_an_error_and_not_a_signal(tmp_path, reading):
     write_shards(tmp_path, [2000], 50)
     code = (
@@ -171,6 +183,7 @@ def test_a_shrunken_mapping_is_an_error_and_not_a_signal(tmp_path, reading):
         ("faulthandler.enable(); ds[:]; faulthandler.disable(); ds[:]", 0),
     ],
 )
+@pytest.mark.posix
 def test_somebody_elses_bus_error_goes_where_it_would_have(tmp_path, handlers, dumps):
     write_shards(tmp_path, [2000], 50)
     fault = "mapped = np.load(path, mmap_mode='r'); os.truncate(path, 0); mapped.sum()"
@@ -179,6 +192,7 @@ def test_somebody_elses_bus_error_goes_where_it_would_have(tmp_path, handlers, d
     assert done.stderr.count("Fatal Python error") == dumps
 
 
+@pytest.mark.linux
 def test_mappings_end_with_their_dataset(tmp_path):
     def mappings():
         with open("/proc/self/maps") as maps:

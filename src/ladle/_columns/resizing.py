@@ -60,4 +60,5 @@ def _with_pillow(values: Array, size: tuple[int, int], box: Box) -> Array:
     corners = left, top, min(left + width, values.shape[1]), min(top + height, values.shape[0])
     is_rgb = values.dtype == np.uint8 and values.shape[2] == 3
     images = map(Image.fromarray, [values] if is_rgb else np.moveaxis(values, 2, 0))
-    return np.dstack([one.resize(size[::-1], Image.Resampling.BILINEAR, corners) for one in images])
+    resized = (one.resize(size[::-1], Image.Resampling.BILINEAR, corners) for one in images)
+    return np.dstack(list(map(np.asarray, resized)))

@@ -178,7 +178,9 @@ class StridedColumn(Column):
         return [(self.files, ranges)]
 
     def boundaries(self) -> list[Boundaries]:
-        paths = [self.files.paths[number] for number in self.segments[:, 0].tolist()]
+        is_many = 4 * len(self.segments) > len(self.files.paths)  # then decoding all is faster
+        names = list(self.files.paths) if is_many else self.files.paths
+        paths = [names[number] for number in self.segments[:, 0].tolist()]
         return [Boundaries(paths, self.starts)]
 
     def merge(

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from ladle._errors import DataError, count_text, list_text
 from ladle._formats import images
-from ladle._opening.listing import FileSystem, natural_key, visible_entries, walk
+from ladle._opening.listing import FileSystem, in_natural_order, visible_entries, walk
 from ladle._opening.local import LocalFileSystem
 from ladle._opening.specs import FileSystems, in_order, is_path, path_or_url
-from ladle._paths import join_path, with_slashes
+from ladle._paths import Paths, join_path, with_slashes
 from ladle._storage.remote.store import CONNECTIONS
 from ladle._storage.remote.urls import Url
 from ladle._threads import parallel_map
@@ -78,9 +78,10 @@ class _Finder:
         self, system: FileSystem, root: str
     ) -> dict[str | None, list[tuple[FileSystem, str]]]:
         """Sorted as torchvision's ImageFolder sorts them, so that its labels carry over."""
-        entries = sorted(one for one in visible_entries(system, root) if one.name != "__MACOSX")
-        loose = self._images(system, [one.path for one in entries if not one.is_folder])
-        found = {e.name: self.files(system, e.path, "folder") for e in entries if e.is_folder}
+        files, folders, _ = visible_entries(system, root)
+        loose = self._images(system, Paths(join_path(root, name) for name in files))
+        folders = sorted(set(folders) - {"__MACOSX"})
+        found = {name: self.files(system, join_path(root, name), "folder") for name in folders}
         if not any(found.values()):
             return {None: loose}
         if loose:
@@ -95,15 +96,15 @@ class _Finder:
     def files(self, system: FileSystem, path: str, kind: str = "") -> list[tuple[FileSystem, str]]:
         if (kind := kind or system.classify(path)) == "file":
             return [(system, path)]
-        paths = set()
-        for match, is_folder in [(path, True)] if kind == "folder" else system.glob(path):
-            paths |= {*walk(system, match, ("",), arrays=False)} if is_folder else {match}
-        kept = [one for one in paths if "/__MACOSX/" not in with_slashes(one[len(path) :])]
-        return self._images(system, kept)
+        files, folders = (Paths(), [path]) if kind == "folder" else system.glob(path)
+        for folder in folders:
+            files.extend(walk(system, folder, ("",), arrays=False))
+        kept = (one for one in files if "/__MACOSX/" not in with_slashes(one[len(path) :]))
+        return self._images(system, Paths(kept))
 
-    def _images(self, system: FileSystem, paths: list[str]) -> list[tuple[FileSystem, str]]:
+    def _images(self, system: FileSystem, paths: Paths) -> list[tuple[FileSystem, str]]:
         found = []
-        for path in sorted(paths, key=natural_key):
+        for path in in_natural_order(paths):
             if path.lower().endswith(self._suffixes):
                 found.append((system, path))
             elif path.lower().endswith(_UNREADABLE):

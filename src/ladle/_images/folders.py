@@ -16,8 +16,8 @@ from ladle._dataset.dataset import Dataset
 from ladle._dataset.decoding_images import ImageMode, image_options
 from ladle._errors import DataError, count_text, list_text
 from ladle._images.columns import LabelColumn, LocalPaths, RemoteBytes
-from ladle._images.paths import Paths
 from ladle._opening.local import LocalFileSystem
+from ladle._paths import Paths
 
 _Path = str | os.PathLike[str]
 
@@ -68,7 +68,7 @@ def open_images(
     root, files, is_listed = find_images(
         folder if source is None else source, has_classes, storage_options
     )
-    encoded, paths = _encoded(root, [file for some in files.values() for file in some])
+    encoded, paths = _encoded([file for some in files.values() for file in some])
     image = ImageColumn(encoded, paths.__getitem__, sides, mode, are_files=True)
     image.pairing = "in order" if is_listed else "by name"
     if None in files:
@@ -92,8 +92,8 @@ def open_images(
     return Dataset(ColumnSet({"image": image, "label": label}, known))
 
 
-def _encoded(root: str, files: list[tuple[Any, str]]) -> tuple[Column, Paths]:
-    (paths := Paths(root)).extend(path for _, path in files)
+def _encoded(files: list[tuple[Any, str]]) -> tuple[Column, Paths]:
+    paths = Paths(path for _, path in files)
     are_local = {isinstance(system, LocalFileSystem) for system, _ in files}
     if len(are_local) > 1:
         raise ValueError("Open local images and URLs separately, and use ladle.concat.")

@@ -15,7 +15,8 @@ from ladle._opening.joining import joined_column
 from ladle._opening.listing import FileSystem, Listing
 from ladle._opening.objects import object_shard
 from ladle._opening.padding import Padding
-from ladle._opening.pairing import FieldFiles, FileGroups, distinct, refuse_misaligned
+from ladle._opening.pairing import FieldFiles, FileGroups, ShardRows, distinct, refuse_misaligned
+from ladle._opening.repeats import Repeats
 from ladle._opening.shards import Shard, Wanted, only_field, pick, split_structured
 from ladle._opening.specs import FileSystems, is_item, items_of, read_shard, spec_text
 from ladle._opening.stacking import Stack
@@ -76,7 +77,9 @@ class ColumnBuilder:
             self._numbers[id(storage)] = self.files.add(storage), storage
         return self._numbers[id(storage)][0]
 
-    def _shards(self, items: list[Any]) -> Iterator[tuple[Listing | None, Iterable[Shard]]]:
+    def _shards(
+        self, items: list[Any], repeats: Repeats | None = None
+    ) -> Iterator[tuple[Listing | None, Iterable[Shard]]]:
         """URLs are listed and read many at once, and local files one by one as they are needed."""
         list_files = functools.partial(
             self._systems.list_files, with_raw=self.open_options.dtype is not None
@@ -94,7 +97,9 @@ class ColumnBuilder:
                 yield None, [object_shard(item)]
             else:
                 listing = list_files(item)
-                yield listing, (self._shard(listing.system, path) for path in listing.paths)
+                system, paths = listing.system, listing.paths
+                unread = repeats.others(system, paths) if repeats else paths
+                yield listing, map(functools.partial(self._shard, system), unread)
 
     def _shard(self, system: FileSystem, path: str) -> Shard:
         key = system, path, self.open_options
@@ -111,7 +116,8 @@ class ColumnBuilder:
         are_offsets: bool,
     ) -> Stack:
         stack = Stack(self._file_number, self.open_options, self.padding, are_offsets)
-        for listing, shards in self._shards(items_of(spec)):
+        repeats = Repeats(stack, self.files)
+        for listing, shards in self._shards(items_of(spec), repeats):
             all_unnamed, (_, paths, folder) = True, listing or (None, [], None)
             for shard in map(split_structured, shards) if splits_structured else shards:
                 all_unnamed = all_unnamed and shard.is_unnamed
@@ -121,11 +127,11 @@ class ColumnBuilder:
                 except DataError as error:
                     advice = FileGroups(paths).advice() if paths and all_unnamed else ""
                     raise DataError(f"{error}{advice}") from None
+                repeats.learn(picked)
             if folder and all_unnamed:
-                rows = {
-                    p: n for p, (_, n) in zip(paths, stack.shard_rows[-len(paths) :], strict=True)
-                }
-                FileGroups(paths).refuse_several_fields(folder, rows)
+                FileGroups(paths).refuse_several_fields(
+                    folder, stack.shard_rows.rows[-len(paths) :]
+                )
         self.ragged.update(stack.ragged)
         return stack
 
@@ -148,7 +154,7 @@ class ColumnBuilder:
                     dataset,
                 )
                 classes += [] if theirs is None else [theirs]
-                field_files.append(FieldFiles(name, [("a dataset", len(dataset))], True))
+                field_files.append(FieldFiles(name, ShardRows([("a dataset", len(dataset))]), True))
                 continue
             choose = functools.partial(wanted_for_key, key=name, new_name=new_name)
             stack = self._concat(specs[name], choose, False, are_offsets)

@@ -44,17 +44,17 @@ class _Opener(NamedTuple):
         return self.system.size(path)
 
     def subfolders(self, folder: str) -> list[str]:
-        return sorted(one.name for one in visible_entries(self.system, folder) if one.is_folder)
+        return sorted(visible_entries(self.system, folder).folders)
 
     def files_under(self, root: str, prefix: str) -> Callable[[], dict[str, Any]]:
         return lambda: dict(self._walk(join_path(root, prefix).rstrip("/" + os.sep), prefix))
 
     def _walk(self, folder: str, prefix: str) -> Iterator[tuple[str, LocalFile | RemoteFile]]:
-        for name, path, is_folder, _ in visible_entries(self.system, folder):
-            if is_folder:
-                yield from self._walk(path, f"{prefix}{name}/")
-            else:
-                yield prefix + name, self.system.file(path)
+        files, folders, _ = visible_entries(self.system, folder)
+        for name in sorted(folders):
+            yield from self._walk(join_path(folder, name), f"{prefix}{name}/")
+        for name in sorted(files):
+            yield prefix + name, self.system.file(join_path(folder, name))
 
     @contextlib.contextmanager
     def derived(self, derive: Derive) -> Iterator[Contents]:

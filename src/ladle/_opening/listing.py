@@ -1,17 +1,18 @@
 """The folder walker: from a path, a folder or a glob to data files in natural order."""
 
 import functools
+import itertools
 import os
 import re
 import warnings
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import IO, Literal, NamedTuple, Protocol
 
 from ladle._errors import DataError, argument, list_text, source_text
 from ladle._formats import FORMATS, NUMPY_SUFFIXES, folder_suffixes, manifest, megatron, raw, zarr
 from ladle._opening import huggingface
-from ladle._paths import join_path, with_slashes
+from ladle._paths import Paths, join_path, with_slashes
 from ladle._storage.local import LocalFile
 from ladle._storage.remote.store import RemoteFile
 
@@ -23,11 +24,12 @@ Kind = Literal["file", "folder", "glob"]
 OpenFile = tuple[LocalFile | RemoteFile, IO[bytes]]
 
 
-class Entry(NamedTuple):
-    name: str
-    path: str
-    is_folder: bool
-    is_link: bool = False
+class Entries(NamedTuple):
+    """The names in one folder, in any order."""
+
+    files: list[str]
+    folders: list[str]
+    links: set[str]  # those of either kind that are symbolic links
 
 
 class FileSystem(Protocol):
@@ -36,10 +38,10 @@ class FileSystem(Protocol):
     def classify(self, path: str) -> Kind:
         """What the user's path is. Raises FileNotFoundError if it is none of the three."""
 
-    def glob(self, pattern: str) -> list[tuple[str, bool]]:
-        """Each match, and whether it is a folder. Raises FileNotFoundError if there is none."""
+    def glob(self, pattern: str) -> tuple[Paths, list[str]]:
+        """The files and the folders that match. Raises FileNotFoundError if none does."""
 
-    def entries(self, folder: str) -> list[Entry]: ...
+    def entries(self, folder: str) -> Entries: ...
 
     def identity(self, folder: str) -> Hashable:
         """The same for all paths that lead to this folder."""
@@ -55,20 +57,20 @@ class FileSystem(Protocol):
 
 class Listing(NamedTuple):
     system: FileSystem
-    paths: list[str]  # a saved dataset is listed as its manifest
+    paths: Sequence[str]  # a saved dataset is listed as its manifest
     folder: str | None = None  # that was listed, if the user named one
 
 
 def list_files(system: FileSystem, path: str, with_raw: bool) -> Listing:
     if (kind := system.classify(path)) == "file":
         return Listing(system, [path])
-    matches = [(path, True)] if kind == "folder" else sorted(system.glob(path))
+    files, folders = ((), [path]) if kind == "folder" else system.glob(path)
     for suffixes in folder_suffixes(with_raw):
-        if found := set(_data_files(system, matches, suffixes, with_any_case(path)[1])):
-            if NUMPY_SUFFIXES[0] not in suffixes or not with_raw:
-                found = _one_per_dataset(system, path, found, NUMPY_SUFFIXES[0] in suffixes)
-            paths = sorted(found, key=natural_key)
-            return Listing(system, paths, path if kind == "folder" else None)
+        if found := Paths(_data_files(system, files, folders, suffixes, with_any_case(path)[1])):
+            is_numpy = NUMPY_SUFFIXES[0] in suffixes
+            if not (is_numpy and (with_raw or all(one.endswith(NUMPY_SUFFIXES) for one in found))):
+                found = Paths(_one_per_dataset(system, path, set(found), is_numpy))
+            return Listing(system, in_natural_order(found), path if kind == "folder" else None)
     raise DataError(
         f"{path} has no data files: none has a suffix that ladle knows, or a sidecar. "
         f"Name the files with a glob, and for headerless ones pass {argument('dtype')} and "
@@ -97,17 +99,21 @@ def _one_per_dataset(system: FileSystem, path: str, found: set[str], is_numpy: b
 
 
 def _data_files(
-    system: FileSystem, matches: list[tuple[str, bool]], suffixes: tuple[str, ...], take_all: bool
+    system: FileSystem,
+    files: Iterable[str],
+    folders: list[str],
+    suffixes: tuple[str, ...],
+    take_all: bool,
 ) -> Iterator[str]:
     seen: dict[Hashable, str] = {}
     saved = set()
-    for folder in (path for path, is_folder in matches if is_folder):
+    for folder in sorted(folders):
         for path in walk(system, folder, suffixes, seen=seen):
-            if is_manifest(path):
+            if path.endswith(manifest.NAME) and is_manifest(path):
                 saved.add(os.path.dirname(path))
             yield path
-    for path in (path for path, is_folder in matches if not is_folder):
-        if os.path.dirname(path) not in saved and (
+    for path in files:
+        if not (saved and os.path.dirname(path) in saved) and (
             take_all or path.lower().endswith(suffixes) or has_sidecar(system, path)
         ):
             yield path
@@ -123,40 +129,46 @@ def walk(
     """Files with these suffixes and, with `arrays`, saved datasets and files with a sidecar."""
     seen = {} if seen is None else seen
     # Real folders go before links to folders, so that one that is reached twice has its real name.
-    folders, links, files = [top], set[str](), set[str]()
-    linked_folders: list[str] = []
+    folders, linked_folders, links = [top], list[str](), list[str]()
+    listed: dict[str, Collection[str]] = {}  # the names of each folder's files that were yielded
     while folders or linked_folders:
         folder = (folders or linked_folders).pop()
         if seen.setdefault(system.identity(folder), folder) != folder:
             continue
         entries = _visible(everything := system.entries(folder))
-        names = {entry.name for entry in entries} if arrays else set()
-        if arrays and (metadata := [one.path for one in everything if one.name in zarr.METADATA]):
+        names = entries.files if arrays else []
+        if arrays and (metadata := [one for one in zarr.METADATA if one in everything.files]):
             if ".arrow" in suffixes:  # it is listed along with the other formats
-                yield max(metadata)
+                yield join_path(folder, max(metadata))
                 continue
-            entries = [one for one in entries if not one.is_folder]
+            entries = entries._replace(folders=[])
         if manifest.NAME in names:
-            yield _saved_dataset(system, join_path(folder, manifest.NAME), entries, suffixes)
+            yield _saved_dataset(system, folder, entries, suffixes)
             continue
         read = functools.partial(_read_json, system)
-        if ".arrow" in suffixes and (listed := huggingface.listed_files(folder, names, read)):
-            yield from listed
+        if ".arrow" in suffixes and (
+            shards := huggingface.listed_files(folder, {*names, *entries.folders}, read)
+        ):
+            yield from shards
             continue
-        described = _described_files(names)
-        yield from (join_path(folder, name) for name in described - names)
-        for name, path, is_folder, is_link in entries:
-            if is_folder:
-                (linked_folders if is_link else folders).append(path)
-            elif name.lower().endswith(suffixes) or name in described:
-                (links if is_link else files).add(path)
-    yield from files
+        for name in sorted(entries.folders, reverse=True):
+            (linked_folders if name in entries.links else folders).append(join_path(folder, name))
+        described, prefix = _described_files(names), join_path(folder, "")
+        wanted = [
+            one for one in entries.files if one.lower().endswith(suffixes) or one in described
+        ]
+        listed[folder] = [one for one in wanted if one not in entries.links]
+        links += [prefix + one for one in wanted if one in entries.links]
+        yield from map(prefix.__add__, listed[folder])
+        yield from map(prefix.__add__, described.difference(names, entries.folders))
+    listed = {folder: set(names) for folder, names in listed.items()} if links else {}
     for link in sorted(links):  # which only a local file system has
         os.stat(link)  # raises for a broken one
         folder, name = os.path.split(os.path.realpath(link))
-        if (target := join_path(seen.get(system.identity(folder), ""), name)) not in files:
+        if name not in listed.get(folder := seen.get(system.identity(folder), ""), ()):
             yield link
             continue
+        target = join_path(folder, name)
         warnings.warn(
             f"{link} is a link to {target}, so its rows are served once, not twice. To repeat "
             "them, name both in a list.",
@@ -164,33 +176,37 @@ def walk(
         )
 
 
-def visible_entries(system: FileSystem, folder: str) -> list[Entry]:
+def visible_entries(system: FileSystem, folder: str) -> Entries:
     return _visible(system.entries(folder))
 
 
-def _visible(entries: list[Entry]) -> list[Entry]:
-    entries = sorted(entries, reverse=True)
-    return [one for one in entries if not one.name.startswith(".") and one.name != "lost+found"]
+def _visible(entries: Entries) -> Entries:
+    files, folders = (
+        [name for name in names if name[:1] != "." and name != "lost+found"]
+        for names in entries[:2]
+    )
+    return Entries(files, folders, entries.links)
 
 
 def _described_files(names: Collection[str]) -> set[str]:
     """Files with a sidecar. Similar ones that lack either half are included, for open to refuse."""
     sidecars = {name.removesuffix(raw.SIDECAR) for name in names if name.endswith(raw.SIDECAR)}
-    described = {name for name in sidecars if name in names}
+    described = sidecars.intersection(names)
     kinds = tuple({os.path.splitext(name)[1] for name in described} - {""})
-    return described | {name for name in (*sidecars, *names) if name.endswith(kinds)}
+    return described | {name for some in (sidecars, names) for name in some if name.endswith(kinds)}
 
 
 def _saved_dataset(
-    system: FileSystem, path: str, entries: list[Entry], suffixes: tuple[str, ...]
+    system: FileSystem, folder: str, entries: Entries, suffixes: tuple[str, ...]
 ) -> str:
-    listed = set(read_manifest(system, path).files)
-    for entry in entries:
-        if entry.name not in listed and (entry.is_folder or entry.name.lower().endswith(suffixes)):
-            raise DataError(
-                f"{entry.path} is not part of the dataset saved in its folder, so its rows would "
-                f"be left out. Move it elsewhere, or open {path} for the saved dataset alone."
-            )
+    path = join_path(folder, manifest.NAME)
+    data = {*entries.folders, *(one for one in entries.files if one.lower().endswith(suffixes))}
+    if others := data.difference(read_manifest(system, path).files):
+        raise DataError(
+            f"{join_path(folder, max(others))} is not part of the dataset saved in its folder, so "
+            f"its rows would be left out. Move it elsewhere, or open {path} for the saved dataset "
+            "alone."
+        )
     return path
 
 
@@ -210,6 +226,12 @@ def is_manifest(path: str) -> bool:
 def read_manifest(system: FileSystem, path: str) -> manifest.Manifest:
     with system.open(path) as (file, stream):
         return manifest.parse(stream, file.size, path)
+
+
+def in_natural_order(paths: Paths) -> Paths:
+    """Without repeats."""
+    keys = sorted(natural_key(path[len(paths.folder) :]) for path in paths)
+    return Paths(paths.folder + key.rpartition("\0")[2] for key, _ in itertools.groupby(keys))
 
 
 def natural_key(path: str) -> str:

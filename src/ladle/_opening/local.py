@@ -6,62 +6,89 @@ import errno
 import fnmatch
 import glob
 import os
+import re
 import stat
 from collections.abc import Hashable, Iterator
 
 from ladle._errors import DataError
-from ladle._opening.listing import WILDCARD, Entry, FileSystem, Kind, OpenFile, with_any_case
+from ladle._formats.raw import SIDECAR
+from ladle._opening.listing import WILDCARD, Entries, FileSystem, Kind, OpenFile, with_any_case
+from ladle._paths import Paths
 from ladle._platform import open_file
 from ladle._storage.local import LocalFile
 
 
 class LocalFileSystem(FileSystem):
     def __init__(self) -> None:
-        self._names: dict[str, list[str]] = {}  # so that thousands of globs list their folder once
+        # A folder's sorted names and its subfolders, so that thousands of globs list it once.
+        self._names: dict[str, tuple[Paths, set[str]]] = {}
+        self._without_sidecars: set[str] = set()  # listed folders, which need no look-up per file
 
     def classify(self, path: str) -> Kind:
         if not os.path.lexists(path) and WILDCARD.search(os.path.splitdrive(path)[1]):
             return "glob"
         return "folder" if stat.S_ISDIR(os.stat(path).st_mode) else "file"
 
-    def glob(self, pattern: str) -> list[tuple[str, bool]]:
+    def glob(self, pattern: str) -> tuple[Paths, list[str]]:
         root = os.path.dirname(pattern)
         # Folders that exist are taken literally, brackets included.
         while not os.path.isdir(root) and root != os.path.dirname(root):
             root = os.path.dirname(root)
         os.stat(root)  # raises for a drive or a share that is not there
-        if not (found := self._glob(with_any_case(pattern[len(root) :].lstrip(os.sep))[0], root)):
+        below = with_any_case(pattern[len(root) :].lstrip(os.sep))[0]
+        files, folders = Paths(), list[str]()
+        for path, is_folder in self._matches(root, below):
+            (folders if is_folder else files).append(path)
+        if not files and not folders:
             raise FileNotFoundError(errno.ENOENT, "No file matches", pattern)
-        paths = [os.path.normpath(os.path.join(root, match)) for match in found]
-        return [(path, os.path.isdir(path)) for path in paths]
+        return files, folders
 
-    def _glob(self, pattern: str, root: str) -> list[str]:
+    def _matches(self, root: str, pattern: str) -> Iterator[tuple[str, bool]]:
         if os.sep in pattern or "**" in pattern:
-            return glob.glob(pattern, root_dir=root, recursive=True)
+            for match in glob.iglob(pattern, root_dir=root, recursive=True):
+                yield (path := os.path.normpath(os.path.join(root, match))), os.path.isdir(path)
+            return
         if root not in self._names:
-            self._names[root] = sorted(os.listdir(root))
-        names, prefix = self._names[root], WILDCARD.split(pattern, 1)[0]
-        first = bisect.bisect_left(names, prefix)
-        end = bisect.bisect_right(names, prefix, first, key=lambda name: name[: len(prefix)])
-        if os.path.normcase("A") != "A":  # letter case does not matter here
-            first, end = 0, len(names)
-        return [one for one in fnmatch.filter(names[first:end], pattern) if prefix or one[0] != "."]
+            files, folders, _ = self.entries(root)
+            self._names[root] = Paths(sorted(files + folders)), set(folders)
+        (names, its_folders), prefix = self._names[root], WILDCARD.split(pattern, 1)[0]
+        # On Windows, letter case does not matter.
+        literal, flags = (prefix, 0) if os.path.normcase("A") == "A" else ("", re.IGNORECASE)
+        first = bisect.bisect_left(names, literal)
+        end = bisect.bisect_right(names, literal, first, key=lambda name: name[: len(literal)])
+        matches, folder = (
+            re.compile(fnmatch.translate(pattern), flags).match,
+            os.path.join(root, ""),
+        )
+        for name in filter(matches, names[first:end] if end - first < len(names) // 8 else names):
+            if prefix or name[0] != ".":
+                yield folder + name, name in its_folders
 
-    def entries(self, folder: str) -> list[Entry]:
+    def entries(self, folder: str) -> Entries:
+        found = Entries([], [], set())
         try:
             with os.scandir(folder) as listing:
-                return [Entry(e.name, e.path, _is_folder(e), e.is_symlink()) for e in listing]
+                for entry in listing:
+                    if is_link := entry.is_symlink():
+                        found.links.add(entry.name)
+                    is_folder = os.path.isdir(entry) if is_link else entry.is_dir()  # it may loop
+                    (found.folders if is_folder else found.files).append(entry.name)
         except PermissionError:
             raise DataError(
                 f"{folder} cannot be listed: permission denied. Give this user access, or leave "
                 "the folder out with a glob."
             ) from None
+        if not any(name.lower().endswith(SIDECAR) for name in found.files):
+            self._without_sidecars.add(folder)
+        return found
 
     def identity(self, folder: str) -> Hashable:
         status = os.stat(folder)
         return status.st_dev, status.st_ino
 
     def size(self, path: str) -> int | None:
+        if path.endswith(SIDECAR) and path.rpartition(os.sep)[0] in self._without_sidecars:
+            return None
         return os.path.getsize(path) if os.access(path, os.F_OK) else None
 
     def file(self, path: str) -> LocalFile:
@@ -79,10 +106,6 @@ class LocalFileSystem(FileSystem):
             raise DataError(
                 f"{path} cannot be read: permission denied. Give this user read access."
             ) from None
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # a link may be a loop
 
 
 def absolute(path: str | os.PathLike[str]) -> str:

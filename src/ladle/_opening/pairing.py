@@ -4,12 +4,11 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 
 from ladle._errors import DataError, count_text, source_text
-from ladle._paths import common_folder, join_path
-
-ShardRows = list[tuple[str, int]]
+from ladle._paths import Paths, common_folder, join_path
 
 _WORD = re.compile(r"[0-9]+|[^\W\d_]+")
 _DIGITS = re.compile(r"[0-9]+")
@@ -43,6 +42,39 @@ def _numbers(key: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(int(word) for word in key if _DIGITS.fullmatch(word))
 
 
+class ShardRows:
+    """Each shard's name and number of rows."""
+
+    def __init__(self, shards: Iterable[tuple[str, int]] = ()) -> None:
+        self.names, self.rows = Paths(), array("q")
+        for name, rows in shards:
+            self.append(name, rows)
+
+    def append(self, name: str, rows: int) -> None:
+        self.names.append(name)
+        self.rows.append(rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, number: int) -> tuple[str, int]:
+        return self.names[number], self.rows[number]
+
+    def __iter__(self) -> Iterator[tuple[str, int]]:
+        return zip(self.names, self.rows, strict=True)
+
+
+def _varying_parts(paths: Sequence[str]) -> Iterator[str]:
+    """The paths without the whole words that all start or end with."""
+    head = len(re.sub(r"[^\W_]+$", "", os.path.commonprefix([min(paths), max(paths)])))  # noqa: RUF071
+    end = paths[0][head:]
+    for path in paths:
+        while not path.endswith(end, head):
+            end = end[1:]
+    tail = len(re.sub(r"^[^\W_]+", "", end))
+    return (path[head : len(path) - tail] for path in paths)
+
+
 class FieldFiles:
     """The files of one field, such as an entry of the dict given to open."""
 
@@ -54,9 +86,7 @@ class FieldFiles:
     @property
     def keys(self) -> list[tuple[str, ...]]:
         if self._keys is None:
-            self._keys = (
-                name_keys([path for path, _ in self.shards]) if len(self.shards) > 1 else []
-            )
+            self._keys = name_keys(list(self.shards.names)) if len(self.shards) > 1 else []
         return self._keys
 
 
@@ -66,8 +96,8 @@ def distinct(field_files: list[FieldFiles]) -> Iterable[FieldFiles]:
         return field_files
     found: dict[object, FieldFiles] = {}
     for field in field_files:
-        rows = tuple(rows for _, rows in field.shards)
-        found.setdefault((tuple(field.keys), rows, field.is_listed), field)
+        names = "\0".join(_varying_parts(field.shards.names)) if len(field.shards) > 1 else ""
+        found.setdefault((names, field.shards.rows.tobytes(), field.is_listed), field)
     return found.values()
 
 
@@ -76,7 +106,7 @@ def refuse_misaligned(one: FieldFiles, other: FieldFiles) -> None:
     refuse_misnamed(one, other)
     if len(one.shards) == len(other.shards) > 1:
         _refuse_different_lengths(one, other)
-    totals = [sum(rows for _, rows in field.shards) for field in (one, other)]
+    totals = [sum(field.shards.rows) for field in (one, other)]
     if totals[0] != totals[1]:
         first, second = (
             f"{field.name!r} has {count_text(total, 'row')} ({field.shards[0][0]}"
@@ -93,7 +123,10 @@ def refuse_misnamed(one: FieldFiles, other: FieldFiles) -> None:
     """Raises if the files' names show that one is missing or extra."""
     if len(one.shards) > 1 and len(other.shards) > 1:
         if len(one.shards) == len(other.shards):
-            _refuse_unpaired(one, other, one.keys, other.keys)
+            # Splitting a million names into words is slow, and is needless if they plainly match.
+            ours, theirs = (_varying_parts(field.shards.names) for field in (one, other))
+            if not all(map(str.__eq__, ours, theirs)):
+                _refuse_unpaired(one, other, one.keys, other.keys)
         elif not (one.is_listed and other.is_listed):
             _refuse_gaps(one, other, one.keys, other.keys)
 
@@ -122,6 +155,8 @@ def _refuse_unpaired(
 
 
 def _refuse_different_lengths(one: FieldFiles, other: FieldFiles) -> None:
+    if one.shards.rows == other.shards.rows:
+        return
     for shard, partner in zip(one.shards, other.shards, strict=True):
         if shard[1] != partner[1]:
             raise DataError(
@@ -152,14 +187,17 @@ def _refuse_gaps(
 class FileGroups:
     """A folder's files, grouped by their names with the numbers left out: X_*.npy, y_*.npy."""
 
-    def __init__(self, paths: list[str]) -> None:
-        self._root = common_folder(paths)
-        self._members: dict[str, list[str]] = {}
-        for path in paths:
-            pattern = _DIGITS.sub("*", glob.escape(path[len(self._root) :]))
-            self._members.setdefault(pattern, []).append(path)
-        if len(self._members) > _MAX_GROUPS:  # the names follow no pattern
-            self._members = {}
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._paths, self._root = paths, common_folder(paths)
+        groups: dict[str, array[int]] = {}
+        for number, path in enumerate(paths):
+            if (key := _DIGITS.sub("0", path[len(self._root) :])) not in groups:
+                groups[key] = array("q")
+            groups[key].append(number)
+            if len(groups) > _MAX_GROUPS:  # the names follow no pattern
+                groups = {}
+                break
+        self._members = {glob.escape(key).replace("0", "*"): some for key, some in groups.items()}
 
     def advice(self) -> str:
         """How to open the groups as fields, if there are several."""
@@ -175,24 +213,25 @@ class FileGroups:
             f"  {source_text(dict(zip(names, patterns, strict=True)))}"
         )
 
-    def refuse_several_fields(self, folder: str, rows: dict[str, int]) -> None:
+    def refuse_several_fields(self, folder: str, rows: Sequence[int]) -> None:
         """Two fields with the same dtype and shape would otherwise be concatenated silently."""
         for one, other in itertools.combinations(self._members, 2):
             if self._look_like_fields(one, other, rows):
                 everything = join_path(glob.escape(self._root), "**", "*")
+                first, second = (self._paths[self._members[group][0]] for group in (one, other))
                 raise DataError(
-                    f"{folder} mixes two series of files, such as {self._members[one][0]} "
-                    f"and {self._members[other][0]}.{self.advice()}\nIf they are all rows of one "
-                    f"field, say so with a glob:\n  {source_text(everything)}"
+                    f"{folder} mixes two series of files, such as {first} and {second}."
+                    f"{self.advice()}\nIf they are all rows of one field, say so "
+                    f"with a glob:\n  {source_text(everything)}"
                 )
 
-    def _look_like_fields(self, one: str, other: str, rows: dict[str, int]) -> bool:
+    def _look_like_fields(self, one: str, other: str, rows: Sequence[int]) -> bool:
         differing = set(_words(one)) ^ set(_words(other))
         if len(differing) == 2 and all(
             _PART.fullmatch(word) or word == "data" for word in differing
         ):
             return True
-        counts = [[rows[path] for path in self._members[group]] for group in (one, other)]
+        counts = [[rows[number] for number in self._members[group]] for group in (one, other)]
         # Uneven shards that match one for one in the same folder are no coincidence.
         same_lengths = counts[0] == counts[1] and len(set(counts[0])) > 1
         return same_lengths and os.path.dirname(one) == os.path.dirname(other)

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterator
 
 from ladle._errors import DataError
 from ladle._formats import HEADER_SUFFIXES, megatron, raw, zarr
-from ladle._opening.listing import WILDCARD, Entry, FileSystem, Kind, OpenFile, with_any_case
+from ladle._opening.listing import WILDCARD, Entries, FileSystem, Kind, OpenFile, with_any_case
+from ladle._paths import Paths
 from ladle._storage.remote.store import RemoteFile, Store, Version
 from ladle._storage.remote.stream import open_remote
 from ladle._storage.remote.urls import WEB, Url
@@ -25,7 +26,7 @@ class RemoteFileSystem(FileSystem):
     def __init__(self, store: Store, url: Url) -> None:
         self._store, self._url, self._key = store, url, store.key(url)
         self._files: dict[str, RemoteFile | None] = {}
-        self._folders: dict[str, list[Entry]] = {}
+        self._folders: dict[str, Entries] = {}
         self._root: str | None = None  # of the listing, if there is one
         self._listed: re.Pattern[str] | None = None  # the paths that it covers
         # The folder in which other files may be looked up: its URL, and its key.
@@ -76,26 +77,26 @@ class RemoteFileSystem(FileSystem):
                 if leaf:  # consoles create an empty object to represent a folder
                     listing = (prefix, deep) if is_cheap else None
                     self._files[path] = RemoteFile(self._store, key, path, version, listing)
-                    entries.append(Entry(leaf, path, False))
+                    entries.files.append(leaf)
 
-    def _folder(self, path: str, root: str) -> list[Entry]:
+    def _folder(self, path: str, root: str) -> Entries:
         if path not in self._folders and len(path) > len(root):
             above, _, leaf = path.rpartition("/")
-            self._folder(above, root).append(Entry(leaf, path, True))
-        return self._folders.setdefault(path, [])
+            self._folder(above, root).folders.append(leaf)
+        return self._folders.setdefault(path, Entries([], [], set()))
 
-    def glob(self, pattern: str) -> list[tuple[str, bool]]:
+    def glob(self, pattern: str) -> tuple[Paths, list[str]]:
         from fsspec.utils import glob_translate
 
         below = with_any_case(pattern.removeprefix(f"{self._root}/"))[0]
         below = re.sub(r"(?<=[^/])\*\*|\*\*(?=[^/])", "*", below)  # as the glob module reads it
         matches = re.compile(re.escape(f"{self._root}/") + glob_translate(below)).match
-        found = [(path, True) for path in filter(matches, self._folders)]
-        if not (found := found + [(path, False) for path in filter(matches, self._files)]):
+        found = Paths(filter(matches, self._files)), list(filter(matches, self._folders))
+        if not any(found):
             raise FileNotFoundError(errno.ENOENT, "No object matches", pattern)
         return found
 
-    def entries(self, folder: str) -> list[Entry]:
+    def entries(self, folder: str) -> Entries:
         if folder not in self._folders:  # the URL named one object
             raise DataError(f"{folder} must be listed. Give its URL instead, which HTTP cannot do.")
         return self._folders[folder]

@@ -118,6 +118,13 @@ class SegmentList:
         file = self._file_number(segment.storage)
         self._table.extend((file, segment.offset, segment.stride, segment.rows, row_format))
 
+    def last_entry(self) -> tuple[int, ...]:
+        return tuple(self._table[-4:])
+
+    def repeat(self, file: int, entry: tuple[int, ...]) -> None:
+        """Adds a segment that differs from an earlier `last_entry` only in its file."""
+        self._table.extend((file, *entry))
+
     def _widen_field(self, shard_name: str, field: Field) -> None:
         if self._field is None:
             self._field, self.first_name = field, shard_name
@@ -136,7 +143,7 @@ class SegmentList:
         if self._field is None and self._empty:
             self._field, self._formats = self._empty.field(), {self._empty: 0}
         assert self._field is not None
-        table = np.array(self._table, np.int64).reshape(-1, 5)
+        table = np.frombuffer(self._table, np.int64).reshape(-1, 5)
         segments, format_of = table[:, :3].copy(), table[:, 4].copy()
         return StridedColumn(
             self._field, files, starts_of(table[:, 3]), segments, [*self._formats], format_of

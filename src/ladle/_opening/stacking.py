@@ -13,6 +13,7 @@ from ladle._formats.format import OpenOptions
 from ladle._formats.layouts import BYTE
 from ladle._opening.nested import NestedBuilder, Part, boundaries_of_shards, concatenated
 from ladle._opening.padding import Padding
+from ladle._opening.pairing import ShardRows
 from ladle._opening.segments import IN_MEMORY, Segment, SegmentList, common_offsets
 from ladle._opening.shards import Parts, Shard, rows_in
 from ladle._permutation import MAX_ROWS
@@ -37,7 +38,7 @@ class Stack:
         self._first_name, self._by_file = "", False
         self._empty_segments: list[Segment] = []
         self._length, self._pads = 0, dict[str, Array]()
-        self.shard_rows: list[tuple[str, int]] = []
+        self.shard_rows = ShardRows()
         self.classes: list[tuple[str, Classes]] = []
 
     def add(self, shard: Shard, fields: dict[str, Parts]) -> None:
@@ -46,11 +47,7 @@ class Stack:
             self.classes.append((shard_name, shard.classes))
         for stored, pad in shard.pads.items():
             self._pads |= {name: pad for name in fields if fields[name] is shard.fields[stored]}
-        rows = rows_in(parts)
-        self.shard_rows.append((shard_name, rows))
-        self._length += rows
-        if self._length > MAX_ROWS:
-            raise DataError(f"{shard_name} brings the rows over the limit of 2**62. Leave it out.")
+        self._count(shard_name, rows := rows_in(parts))
         if not rows:  # np.save of an empty list gives float64 (0,), whatever the others hold
             if (
                 storage := parts[0][0] if isinstance(parts[0], Segment) else parts[0].file
@@ -84,6 +81,28 @@ class Stack:
                     runs[-1].append(part)
                 else:
                     runs.append([part])
+
+    def _count(self, shard_name: str, rows: int) -> None:
+        self._length += rows
+        if self._length > MAX_ROWS:
+            raise DataError(f"{shard_name} brings the rows over the limit of 2**62. Leave it out.")
+        self.shard_rows.append(shard_name, rows)
+
+    def repeater(self) -> Callable[[str, int], None] | None:
+        """After a shard with one segment per field: a function that adds another like it, given
+        its name and its file's number. It is valid while this keeps returning one."""
+        lists = [runs[0] for runs in self._runs.values() if len(runs) == 1]
+        entries = [(one, one.last_entry()) for one in lists if isinstance(one, SegmentList)]
+        if len(entries) < len(self._runs):
+            return None
+        rows = self.shard_rows.rows[-1]
+
+        def repeat(shard_name: str, file: int) -> None:
+            self._count(shard_name, rows)
+            for segments, entry in entries:
+                segments.repeat(file, entry)
+
+        return repeat
 
     def _begin(self, shard_name: str, fields: dict[str, Parts]) -> None:
         self._first_name = shard_name
@@ -131,7 +150,7 @@ class Stack:
             elif run.has_rows:
                 columns.append((run.first_name, run.finished(files)))
         column = concatenated(name, columns)
-        column.file_rows = boundaries_of_shards(self.shard_rows)
+        column.file_rows = boundaries_of_shards(list(self.shard_rows))
         if column.lengths:
             column.lengths.file_rows = column.file_rows
         return column

@@ -10,6 +10,7 @@ import numpy as np
 
 from ladle._arrays import Array, PathFilter
 from ladle._native import fallback
+from ladle._paths import Paths
 from ladle._storage import cache
 from ladle._storage.leases import Lease
 from ladle._storage.local import FileVersion, LocalFile, LocalReader, read_error
@@ -20,6 +21,7 @@ from ladle._storage.unpack import CachedArray
 
 NonLocal = CachedArray | RemoteFile | Array  # an Array holds the bytes of an array in memory
 Storage = LocalFile | NonLocal
+_NO_VERSION = FileVersion(0, 0, 0)
 
 
 class _Opened(NamedTuple):
@@ -32,9 +34,9 @@ class FileSet:
     """Stores only a path and a version per local file, since there may be millions."""
 
     def __init__(self, mmap: bool) -> None:
-        self.paths: list[str] = []  # "" for an array in memory
+        self.paths = Paths()  # "" for an array in memory
         self.others: dict[int, NonLocal] = {}
-        self._mmap, self._versions = mmap, array("q")
+        self._mmap, self._versions = mmap, array("q")  # as LocalReader takes them
         self._ctimes, self.has_remote = array("q"), False
         self._opened: _Opened | None = None
 
@@ -43,18 +45,20 @@ class FileSet:
 
     def add(self, file: Storage) -> int:
         """Returns the file's number. All files are added before the first read."""
-        self.paths.append("" if isinstance(file, np.ndarray) else file.path)
-        self._versions.extend(file.version if isinstance(file, LocalFile) else (0, 0, 0))
-        self._ctimes.append(file.ctime_ns if isinstance(file, LocalFile) else 0)
-        self.has_remote |= isinstance(file, RemoteFile)
+        number = len(self._ctimes)
         if not isinstance(file, LocalFile):
-            self.others[len(self.paths) - 1] = file
-        return len(self.paths) - 1
+            self.others[number] = file
+            self.has_remote |= isinstance(file, RemoteFile)
+            file = LocalFile("" if isinstance(file, np.ndarray) else file.path, _NO_VERSION, 0)
+        self.paths.append(file.path)
+        self._versions.extend((*file.version, fallback.CHECK_ALL))
+        self._ctimes.append(file.ctime_ns)
+        return number
 
     def file(self, number: int) -> Any:
         if number in self.others:
             return self.others[number]
-        version = FileVersion(*self._versions[3 * number : 3 * number + 3])
+        version = FileVersion(*self._versions[4 * number : 4 * number + 3])
         return LocalFile(self.paths[number], version, self._ctimes[number])
 
     def identity(self, number: int) -> object:
@@ -70,7 +74,7 @@ class FileSet:
         joined = cls(all(files._mmap for files in sets))
         for files in sets:
             joined.others.update({len(joined.paths) + n: one for n, one in files.others.items()})
-            joined.paths += files.paths
+            joined.paths.extend(files.paths)
             joined._versions += files._versions
             joined._ctimes += files._ctimes
             joined.has_remote |= files.has_remote
@@ -104,8 +108,11 @@ class FileSet:
                 raise read_error(path, old)
 
     def _open(self) -> _Opened:
+        versions = np.frombuffer(self._versions, np.int64).reshape(-1, 4)
+        if not self.others:
+            return _Opened(os.getpid(), LocalReader(self.paths, versions, self._mmap), None)
         sources: list[str | Array] = list(self.paths)
-        versions = np.insert(np.reshape(self._versions, (-1, 3)), 3, fallback.CHECK_ALL, axis=1)
+        versions = versions.copy()
         cached, remote, lease = {}, {}, None
         for number, one in self.others.items():
             if isinstance(one, CachedArray):

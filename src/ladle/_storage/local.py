@@ -12,6 +12,7 @@ import numpy as np
 from ladle._arrays import Allocate, Array, Index, starts_of
 from ladle._errors import DataError
 from ladle._native import fallback, kernel, tuning
+from ladle._paths import Paths
 from ladle._platform import disk_activity
 from ladle._storage.mappings import Mappings
 from ladle._storage.readahead import ReadAhead
@@ -38,8 +39,10 @@ class FileVersion(NamedTuple):
 
     @classmethod
     def of(cls, status: os.stat_result) -> "FileVersion":
-        as_int64 = ((n + 2**63) % 2**64 - 2**63 for n in (status.st_mtime_ns, status.st_ino))
-        return cls(status.st_size, *as_int64)
+        mtime_ns, inode = status.st_mtime_ns, status.st_ino
+        if abs(mtime_ns) >> 63 or inode >> 63:  # they wrap around, as in the C kernel
+            mtime_ns, inode = ((n + 2**63) % 2**64 - 2**63 for n in (mtime_ns, inode))
+        return cls(status.st_size, mtime_ns, inode)
 
 
 class LocalFile(NamedTuple):
@@ -61,10 +64,17 @@ class LocalReader(Reader):
 
     def __init__(self, sources: Sequence[str | Array], versions: Index, mmap: bool = True) -> None:
         self._sources, self._versions, self._mmap = sources, versions, mmap
-        names = tuple(os.fsencode(one) if isinstance(one, str) else one.data for one in sources)
-        paths, was_read = sum(isinstance(one, bytes) for one in names), np.zeros(len(names), bool)
-        # Both handles share `was_read`, so this one can check files that the other has mapped.
-        self._unmapped = kernel.open_files(names, versions, False, was_read)
+        names: tuple[bytes | memoryview, ...]
+        if isinstance(sources, Paths):
+            names, paths = tuple(sources.joined()), len(sources)
+        else:
+            names = tuple(os.fsencode(one) if isinstance(one, str) else one.data for one in sources)
+            paths = sum(isinstance(one, bytes) for one in names)
+        # All handles share `was_read`, so each can check files that another has mapped.
+        was_read = np.zeros(len(sources), bool)
+        self._unmapped = functools.cache(
+            functools.partial(kernel.open_files, names, versions, False, was_read)
+        )
         open_mapped = functools.partial(kernel.open_files, names, versions, mmap, was_read)
         self._mapped = Mappings(open_mapped, paths if mmap else 0)
         self._disk = ReadAhead(self._mapped, versions[:, 0], is_cold=paths > 0)
@@ -108,7 +118,7 @@ class LocalReader(Reader):
         aligned[:, 3], ranges[:, 3] = places[:-1], places[:-1] + ranges[:, 1] - aligned[:, 1]
         memory = allocate((int(places[-1]) + _ALIGNMENT,), np.dtype(np.uint8))
         data, before = memory[-memory.ctypes.data % _ALIGNMENT :], disk_activity()
-        failure = kernel.read_direct(self._unmapped, aligned, data)
+        failure = kernel.read_direct(self._unmapped(), aligned, data)
         # If nothing came from a disk, the file system is in memory or on a network.
         if failure or disk_activity() == before:
             self._disk.reads_directly = False  # an ordinary read will report any real fault
@@ -122,7 +132,7 @@ class LocalReader(Reader):
         self._disk.release(ranges)
 
     def check_unchanged(self) -> None:
-        self._raise(kernel.check_unchanged(self._unmapped))
+        self._raise(kernel.check_unchanged(self._mapped.handle))
 
     def _read_mapped(
         self,
@@ -153,7 +163,7 @@ class LocalReader(Reader):
         for at in range(0, len(ranges), step):
             if self._reads_ahead:  # even if warm, since not every file system reports its reads
                 self._disk.prefetch_rows(ranges[at : at + step])
-            self._raise(kernel.copy(self._unmapped, ranges[at : at + step], out, False))
+            self._raise(kernel.copy(self._unmapped(), ranges[at : at + step], out, False))
         self._disk.is_cold = disk_activity() != before or not self._mmap
 
     def _raise(self, failure: fallback.ReadFailure | None) -> None:

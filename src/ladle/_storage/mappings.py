@@ -16,7 +16,7 @@ class Mappings:
     """A kernel file handle that maps at most its share of files, and reads the rest unmapped."""
 
     def __init__(self, open_handle: Callable[[], Any], files: int) -> None:
-        self._open_handle, self._handle = open_handle, open_handle()
+        self._open_handle, self.handle = open_handle, open_handle()
         self.files, self.last_read = files, 0.0
         self._next_rebalance = 0.0 if files > _FEW_FILES else float("inf")
 
@@ -26,14 +26,14 @@ class Mappings:
             _counted.add(weakref.ref(self, _counted.discard))
             self._next_rebalance = now + _REBALANCE_SECONDS
             _rebalance([one for ref in _counted.copy() if (one := ref())], now)
-        return self._handle
+        return self.handle
 
     def limit(self, max_files: int) -> None:
-        if kernel.limit_mappings(self._handle, max_files) > max_files + _FEW_FILES:
+        if kernel.limit_mappings(self.handle, max_files) > max_files + _FEW_FILES:
             # The old handle unmaps its files once no thread is reading from it.
             handle = self._open_handle()
             kernel.limit_mappings(handle, max_files)
-            self._handle = handle
+            self.handle = handle
 
 
 _counted: set[weakref.ref[Mappings]] = set()
