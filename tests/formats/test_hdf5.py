@@ -4,7 +4,7 @@ import pickle
 import h5py
 import numpy as np
 import pytest
-from making import assert_every_cut_is_refused, assert_same, column, numbered
+from making import assert_every_cut_is_refused, assert_same, column, numbered, write_arrow
 
 import ladle
 from ladle._cli import main
@@ -91,13 +91,18 @@ def test_links_lead_to_the_right_file(tmp_path):
     assert len(ladle.open(path, fields=["group/x"])) == 3
 
 
-def test_a_virtual_dataset_never_serves_fill_values_for_a_missing_source(tmp_path):
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_virtual_dataset_never_serves_fill_values_for_a_missing_source(tmp_path, is_nested):
     layout = h5py.VirtualLayout((6,), "i8")
     for number in range(2):
         write(tmp_path / f"{number}.h5", {"x": np.full(3, number + 1)})
         layout[3 * number : 3 * number + 3] = h5py.VirtualSource(f"{number}.h5", "x", (3,))
     with h5py.File(path := tmp_path / "all.h5", "w") as file:
         file.create_virtual_dataset("x", layout)
+    if is_nested:
+        (layout := h5py.VirtualLayout((6,), "i8"))[:] = h5py.VirtualSource("all.h5", "x", (6,))
+        with h5py.File(path := tmp_path / "outer.h5", "w") as file:
+            file.create_virtual_dataset("x", layout)
     ds = ladle.open(path)
     assert ds["x"].tolist() == [1, 1, 1, 2, 2, 2]
     (tmp_path / "1.h5").unlink()
@@ -143,3 +148,11 @@ def test_a_file_that_h5py_reads_for_ladle_is_checked_for_changes(tmp_path):
     write(path, {"x": np.zeros(90)}, chunks=(3,))
     with pytest.raises(ladle.DataError, match="since the dataset was opened"):
         ds[0]
+
+
+def test_an_hdf5_file_among_another_formats_values_is_not_taken_for_the_whole(tmp_path):
+    inner = write(tmp_path / "inner.h5", {"x": np.ones(3)}).read_bytes()
+    start = write_arrow(path := tmp_path / "a.arrow", {"data": [inner]}).read_bytes().find(inner)
+    rows = [bytes(1024 - start - 8), inner]  # a second row adds 8 bytes of offsets
+    assert write_arrow(path, {"data": rows}).read_bytes().find(inner) == 1024
+    assert ladle.open(path)["data"].tolist() == rows

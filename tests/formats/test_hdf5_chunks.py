@@ -1,5 +1,7 @@
 """Chunked HDF5, against h5py."""
 
+import ctypes
+import itertools
 import zlib
 
 import h5py
@@ -20,13 +22,13 @@ OURS = {
     "lzf": {"compression": "lzf"},
     "all": {"compression": "gzip", "shuffle": True, "fletcher32": True},
     "checksum": {"fletcher32": True},
-    "shuffle": {"shuffle": True},
     "zstd": {**hdf5plugin.Zstd(), "shuffle": True},
     "blosc": hdf5plugin.Blosc("zstd"),
     "lz4": hdf5plugin.LZ4(),
     "bzip2": hdf5plugin.BZip2(),
 }
 H5PYS = {
+    "shuffle": {"shuffle": True},
     "scaleoffset": {"scaleoffset": 0},
     "bitshuffle": hdf5plugin.Bitshuffle(),
     "blosc2": hdf5plugin.Blosc2(),
@@ -50,9 +52,10 @@ def test_each_filter_gives_h5pys_values(tmp_path, monkeypatch, name, chunks):
     assert_same(ladle.open(path)[::-1], {"x": rows[::-1]})
 
 
-def test_a_plug_in_is_loaded_when_it_is_needed(tmp_path):
+@pytest.mark.parametrize("row_per_file", [False, True])
+def test_a_plug_in_is_loaded_when_it_is_needed(tmp_path, row_per_file):
     path = write(tmp_path / "a.h5", numbered(99, dtype="i4"), **H5PYS["bitshuffle"])
-    code = "import ladle, sys; print(ladle.open(sys.argv[1])['x'].sum())"
+    code = f"import ladle, sys; print(ladle.open(sys.argv[1], {row_per_file=})['x'].sum())"
     assert run_python(code, path).stdout == "4950\n"
 
 
@@ -115,3 +118,59 @@ def test_a_chunk_that_claims_too_much_is_refused_at_open(tmp_path):
         file.create_dataset("x", (10**6, 10**4), "f4", chunks=(10**6, 1), compression="gzip")
     with pytest.raises(ladle.DataError, match=r"a\.h5, member 'x', .* claims 40\.0 GB"):
         ladle.open(path)
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_any_axis_may_be_able_to_grow(tmp_path, libver):
+    rows = numbered(10, 7, 5)
+    limits = itertools.product(*[(size, size + 9, None) for size in rows.shape])
+    with h5py.File(path := tmp_path / "a.h5", "w", libver=libver, userblock_size=512) as file:
+        for limit in limits:
+            file.create_dataset(str(limit), data=rows, chunks=(3, 2, 2), maxshape=limit)
+        expected = {name: file[name][:] for name in file}
+    assert_same(ladle.open(path)[:], expected)
+
+
+def test_an_old_hdf5_reads_the_chunks_behind_a_user_block_itself(tmp_path, monkeypatch):
+    with h5py.File(path := tmp_path / "a.mat", "w", userblock_size=512) as file:
+        file.create_dataset("x", data=numbered(9), chunks=(3,))
+    monkeypatch.setattr(h5py.version, "hdf5_version_tuple", (1, 14, 2))
+    monkeypatch.delattr(hdf5_chunks, "_ByLadle")
+    assert_same(ladle.open(path)[:], {"x": numbered(9)})
+
+
+@pytest.mark.parametrize("name", ["shuffle", "gzip"])
+@pytest.mark.parametrize("chunks", [(4, 6), (5, 4)])
+def test_chunks_at_the_edge_may_be_stored_without_filters(tmp_path, name, chunks):
+    properties, rows = h5py.h5p.create(h5py.h5p.DATASET_CREATE), numbered(10, 6)
+    properties.set_chunk(chunks)
+    if not (set_options := getattr(ctypes.CDLL(h5py.h5p.__file__), "H5Pset_chunk_opts", None)):
+        pytest.skip("h5py has no such option, and HDF5's function cannot be reached here")
+    assert set_options(ctypes.c_int64(properties.id), 2) == 0  # DONT_FILTER_PARTIAL_CHUNKS
+    properties.set_shuffle() if name == "shuffle" else properties.set_deflate(4)
+    with h5py.File(path := tmp_path / "a.h5", "w", libver="latest") as file:
+        space = h5py.h5s.create_simple(rows.shape)
+        h5py.h5d.create(file.id, b"x", h5py.h5t.IEEE_F32LE, space, properties)
+        file["x"][:] = rows
+    assert_same(ladle.open(path)[:], {"x": rows})
+
+
+def test_a_fill_value_that_is_never_written_is_not_served(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (6,), "i4", chunks=(2,), fillvalue=7, fill_time="never")[:2] = 1
+        expected = file["x"][:]
+    assert_same(ladle.open(path)[:], {"x": expected})
+
+
+def test_datasets_of_one_file_never_share_a_cache_entry(tmp_path):
+    rows = {"x": numbered(9), "y": -numbered(9)}
+    with h5py.File(tmp_path / "both.h5", "w") as file:
+        for name, values in rows.items():
+            file.create_dataset(name, data=values, chunks=(3,))
+    for name, values in rows.items():
+        with h5py.File(link := tmp_path / f"{name}.h5", "w") as file:
+            file["data"] = h5py.ExternalLink("both.h5", name)
+        with h5py.File(tmp_path / "both.h5") as file:
+            for source in (link, file[name]):
+                batch = ladle.Loader(ladle.open(source), 9, shuffle=True)[0]
+                assert np.array_equal(batch["data"], values[batch["_index"]])

@@ -117,3 +117,19 @@ def test_absurd_metadata_is_refused(tmp_path, change, words):
     (tmp_path / "a/.zarray").write_text(json.dumps(keys | change) if change else "{")
     with pytest.raises(ladle.DataError, match=words):
         ladle.open(tmp_path / "a")
+
+
+@pytest.mark.parametrize("dtype", ["M8[s]", ">m8[ms]", "f4", "U2", [("a", "i2"), ("b", "f4")]])
+def test_an_array_with_no_fill_value_gives_zarrs_default(tmp_path, dtype):
+    options = {"shape": (4, 3), "chunks": (2, 2), "dtype": dtype, "fill_value": None}
+    expected = zarr.create_array(tmp_path / "a", **options, **V2)[:]
+    np.testing.assert_array_equal(ladle.open(tmp_path / "a")["data"], expected)
+
+
+def test_the_cache_notices_a_resize_that_changes_no_chunk(tmp_path):
+    group = zarr.open_group(tmp_path / "g", **V2)
+    array = group.create_array("x", data=numbered(4), chunks=(2,), fill_value=-1)
+    for rows in (4, 7):
+        array.resize((rows,))
+        batch = ladle.Loader(ladle.open(tmp_path / "g"), rows, shuffle=True)[0]
+        assert np.array_equal(batch["x"], array[:][batch["_index"]])

@@ -33,6 +33,19 @@ def test_an_h5py_dataset_is_one_field_and_stays_on_disk(tmp_path, options):
     assert_same(whole[:], {"g/x": IMAGES})
 
 
+def test_an_h5py_dataset_behind_links_or_a_view_gives_its_own_values(tmp_path):
+    with h5py.File(tmp_path / "far.h5", "w") as file:
+        file.create_dataset("x", data=-IMAGES, chunks=True)
+        file.create_dataset("y", data=IMAGES, chunks=True)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["far"] = h5py.ExternalLink("far.h5", "/")
+        file["x"], file["z"] = h5py.SoftLink("/far/y"), h5py.SoftLink("/far/y")
+    with h5py.File(tmp_path / "a.h5") as file:
+        for name in "xz":
+            assert_same(ladle.open(file[name])[:], {"data": IMAGES})
+        assert_same(ladle.open(file["x"].astype("f8"))[:], {"data": IMAGES.astype("f8")})
+
+
 def test_an_h5py_dataset_that_was_closed_is_a_data_error(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         ds = ladle.open(file.create_dataset("x", data=IMAGES))

@@ -41,18 +41,16 @@ class ChunkedArray(NamedTuple):
     file_set: FileSet
     files: Mapping[str, tuple[int, int]]  # by name: its number in `file_set`, and its size
     with_nulls: Sequence[int]  # chunks to try at open
+    identity: str  # see ChunkedLayout
 
     def decode(self, chunks: range, allocate: Allocate = np.empty) -> Decoded:
-        files, first = (
-            ChunkFiles(self.file_set, self.files),
-            int(self.starts[chunks.start]),
-        )
+        files, first = ChunkFiles(self.file_set, self.files), int(self.starts[chunks.start])
         try:
             with decoding(self.target.place, first):
                 found = self.decoder.decode(chunks, files, self.target._replace(allocate=allocate))
                 rows = len(found.values if found.lengths is None else found.lengths)
                 if rows != self.starts[chunks.stop] - first:
-                    raise ValueError(f"it decodes to {rows:,} rows, which is not what it claims")
+                    raise ValueError(f"it decodes to {rows:,} rows, and its metadata disagrees")
         except DataError as error:
             raise files.failure or error from None
         return found
@@ -145,7 +143,7 @@ class ChunkedColumn(Column):
             zeros = np.zeros_like(missing)
             tasks = list(self._tasks(np.column_stack([zeros, missing, zeros + 1, zeros])))
             pieces += parallel_map(self._piece, tasks, self._threads())
-            for files in self._file_sets[:8]:  # which notices a change, as any other read would
+            for files in self._file_sets[:8]:  # an empty read, to notice a changed file
                 files.reader().copy(np.empty((0, 4), np.int64), np.empty(0, np.uint8))
             rows = DecodedRows(self.field, pieces)
             return rows, rows.slots(context.index)[0]
@@ -183,10 +181,8 @@ class ChunkedColumn(Column):
         edges = [0, *(np.flatnonzero(~follows) + 1).tolist(), len(chunks)]
         first_runs = np.append(first_runs, len(firsts))
         for at, end in itertools.pairwise(edges):
-            runs, span = (
-                slice(first_runs[at], first_runs[end]),
-                range(chunks[at], chunks[end - 1] + 1),
-            )
+            runs = slice(first_runs[at], first_runs[end])
+            span = range(chunks[at], chunks[end - 1] + 1)
             yield _Task(span, firsts[runs], counts[runs], bool(is_whole[at]))
 
     def _piece(self, task: _Task, allocate: Allocate = np.empty) -> Piece:

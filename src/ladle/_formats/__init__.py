@@ -17,9 +17,9 @@ _MODULES = (
     "llmc",
     "idx",
     "tar",
-    "hdf5",
     "arrow",
     "parquet",
+    "hdf5",  # its signature need not be at the start, so it may belong to another format's values
 )
 
 FORMATS: list[Format] = [importlib.import_module(f"{__name__}.{name}") for name in _MODULES]

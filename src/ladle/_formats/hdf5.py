@@ -27,7 +27,7 @@ from ladle._formats.format import (
     checked_shape,
     damaged,
 )
-from ladle._formats.hdf5_chunks import chunked_layout
+from ladle._formats.hdf5_chunks import chunked_layout, load_plugins, require_filters
 from ladle._formats.layouts import ArrayLayout, ChunkedLayout, Layout, LibraryLayout
 from ladle._paths import join_path
 
@@ -163,53 +163,37 @@ def _beside(path: str, name: str) -> str:
 
 
 def _member(file: DataFile, name: str, dataset: Any, is_row: bool) -> list[Layout] | DataError:
-    import h5py
-
+    place = f"{file.path}, member {name!r},"
     try:
+        if not can_serve(dataset):
+            return Unsupported.member(file.path, name, UNSUPPORTED)
         layout = dataset_layout(file.path, dataset, file.source, by_chunk=not is_row)
     except DataError as error:
         return error
     except TypeError as error:
         return Unsupported.member(file.path, name, f"of a type that NumPy lacks ({error!s:.80})")
-    if layout is None:
-        return Unsupported.member(file.path, name, UNSUPPORTED)
     if isinstance(layout, ArrayLayout) and layout.offset + layout.nbytes > file.size:
         raise ValueError(f"{name!r} reaches past its end")
-    if not isinstance(layout, LibraryLayout):
-        return [layout]
-    place, properties = f"{file.path}, member {name!r},", dataset.id.get_create_plist()
     if dataset.external:
         return DataError(
             f"{place} keeps its values in the raw file {dataset.external[0][0]}. Open that, with "
             f"{argument('dtype')}, {argument('shape')} and {argument('offset')}."
         )
-    for code, *_, label in map(properties.get_filter, range(properties.get_nfilters())):
-        if not h5py.h5z.filter_avail(code):
-            return DataError(
-                f"{place} needs the HDF5 filter {code} ({label.decode('latin-1'):.40}). Import "
-                "hdf5plugin first."
-            )
-    try:  # HDF5 would serve the fill value in place of a source that is missing
-        for path, inner in _virtual_sources(file.path, dataset):
-            if "://" in path:
-                return DataError(
-                    f"{place} is virtual, and so cannot be at a URL. Open its sources."
-                )
-            with file.opener.sibling(path) as other, _opened(other) as root:
-                if inner not in root:
-                    raise DataError(f"{path} has no {inner!r}. Write one of the two again.")
-    except DataError as error:
-        return DataError(f"{place} is virtual: {error}")
     return [layout]
 
 
-def dataset_layout(path: str, dataset: Any, source: Any, by_chunk: bool) -> Layout | None:
-    """None if ladle cannot serve the dataset's type."""
+def can_serve(dataset: Any) -> bool:
+    """Whether ladle can serve the dataset's type."""
+    import h5py
+
+    dtype = dataset.dtype
+    return bool(not dtype.hasobject or h5py.check_string_dtype(dtype) or _holds_bytes(dataset))
+
+
+def dataset_layout(path: str, dataset: Any, source: Any, by_chunk: bool) -> Layout:
     import h5py
 
     dtype, identifier = dataset.dtype, dataset.id
-    if dtype.hasobject and not (h5py.check_string_dtype(dtype) or _holds_bytes(dataset)):
-        return None
     # HDF5 converts other types, such as strings that are padded with spaces, as it reads.
     is_plain = not dtype.hasobject and identifier.get_type() == h5py.h5t.py_create(dtype, True)
     if is_plain and (offset := identifier.get_offset()) is not None:
@@ -219,8 +203,13 @@ def dataset_layout(path: str, dataset: Any, source: Any, by_chunk: bool) -> Layo
             return array
     library = _library_layout(path, dataset)._replace(source=source)
     if by_chunk and dataset.chunks and not dataset.is_virtual:
-        return chunked_layout(f"{path}, member {dataset.name[1:]!r},", dataset, library, is_plain)
+        return chunked_layout(_place(path, dataset), dataset, library, is_plain)
+    require_filters(_place(path, dataset), dataset)
     return library
+
+
+def _place(path: str, dataset: Any) -> str:
+    return f"{path}, member {dataset.name[1:]!r},"
 
 
 def plain_dtype(dtype: DType) -> DType:
@@ -255,15 +244,40 @@ class _AsBytes:
 
 
 def _library_layout(path: str, dataset: Any) -> LibraryLayout:
-    sources = sorted({one for one, _ in _virtual_sources(path, dataset)})
+    sources = sorted({one for one, _ in _virtual_sources(path, dataset, set())})
     opener = functools.partial(_open_dataset, dataset.name, [path, *sources] if sources else [])
     shape = checked_shape(dataset.shape, dataset.dtype)
     return LibraryLayout(plain_dtype(dataset.dtype.base), shape, opener)
 
 
-def _virtual_sources(path: str, dataset: Any) -> list[tuple[str, str]]:
-    sources = dataset.virtual_sources() if dataset.is_virtual else ()
-    return sorted({(_beside(path, one.file_name), one.dset_name) for one in sources})
+def _virtual_sources(path: str, dataset: Any, seen: set[tuple[str, str]]) -> set[tuple[str, str]]:
+    """Adds the file and name of each source to `seen`, and those of sources that are virtual too.
+
+    Raises DataError for one that is missing, in place of which HDF5 would serve the fill value.
+    """
+    import h5py
+
+    if not dataset.is_virtual:
+        return seen
+    if "://" in path:
+        raise DataError(
+            f"{_place(path, dataset)} is a virtual dataset, which cannot be read from a URL. Open "
+            "the files that hold its values."
+        )
+    for source in dataset.virtual_sources():
+        other, name = _beside(path, source.file_name), source.dset_name
+        if (other, name) in seen:
+            continue
+        seen.add((other, name))
+        try:
+            with open(other, "rb") as stream, h5py.File(stream, "r") as root:
+                _virtual_sources(other, root[name], seen)
+        except (*_ERRORS, AttributeError) as error:
+            raise DataError(
+                f"{_place(path, dataset)} is a virtual dataset, and its source {name!r} in {other} "
+                f"cannot be opened: {error!s:.200}. Copy or write that file again."
+            ) from None
+    return seen
 
 
 @contextlib.contextmanager
@@ -272,8 +286,12 @@ def _open_dataset(name: str, virtual_paths: list[str], stream: IO[bytes]) -> Ite
 
     for path in virtual_paths:
         os.stat(path)  # raises if it has vanished
+    if virtual_paths:  # its sources may have filters
+        with contextlib.suppress(ImportError):
+            import hdf5plugin  # noqa: F401
     with h5py.File(virtual_paths[0] if virtual_paths else stream, "r") as root:
-        yield with_text(root[name])
+        load_plugins(dataset := root[name])  # in a worker process, they are not loaded yet
+        yield with_text(dataset)
 
 
 def _refuse_overlaps(file: DataFile, members: Members) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,37 +27,70 @@ _FILTERS |= {32004: "lz4 for HDF5", 32015: "zstd"}
 def chunked_layout(
     place: str, dataset: Any, library: LibraryLayout, is_plain_type: bool
 ) -> ChunkedLayout:
+    steps = [
+        (_FILTERS.get(code, ""), values[0] if values else 1)
+        for code, _, values, _ in _filters(dataset)
+    ]
+    grid = Grid(library.dtype, library.shape, (*dataset.chunks, *dataset.dtype.shape))
+    decoder: Decoder = _ByLibrary(grid, library)
+    if is_plain_type and codecs.are_known(steps) and _can_list_tiles(dataset):
+        with needs_extra("hdf5", f"Reading {place.rstrip(',')}"):
+            import imagecodecs  # noqa: F401
+        decoder = _ByLadle(grid, np.asarray(_fill_value(dataset), grid.dtype), steps, library)
+    else:
+        require_filters(place, dataset)
+    return grid.layout(place, decoder, source=library.source, identity=dataset.name)
+
+
+def require_filters(place: str, dataset: Any) -> None:
+    """For a dataset that h5py will decode."""
+    import h5py
+
+    load_plugins(dataset)
+    for code, *_, label in _filters(dataset):
+        if not h5py.h5z.filter_avail(code):
+            raise DataError(
+                f"{place} needs the HDF5 filter {code} ({label.decode('latin-1'):.40}), which "
+                "neither h5py nor hdf5plugin has. Add its plug-in to HDF5_PLUGIN_PATH, or write "
+                "the file again."
+            )
+
+
+def load_plugins(dataset: Any) -> None:
+    import h5py
+
+    if not all(h5py.h5z.filter_avail(code) for code, *_ in _filters(dataset)):
+        with needs_extra("hdf5", "Reading an HDF5 filter that is a plug-in"):
+            import hdf5plugin  # noqa: F401  (which registers its filters)
+
+
+def _filters(dataset: Any) -> list[Any]:
+    properties = dataset.id.get_create_plist()
+    return list(map(properties.get_filter, range(properties.get_nfilters())))
+
+
+def _can_list_tiles(dataset: Any) -> bool:
+    """Whether HDF5 can list the tiles, and gets their places right."""
+    import h5py
+
+    if not hasattr(dataset.id, "chunk_iter") or dataset.dtype.shape:  # it came in HDF5 1.12.3
+        return False
+    # Older versions leave the user block, which MATLAB's files have, out of the addresses.
+    if h5py.version.hdf5_version_tuple < (1, 14, 5) and dataset.file.userblock_size:
+        return False
+    # If one axis is unlimited, newer files index it first, and the listing does not undo that.
+    return bool(dataset.maxshape.count(None) != 1 or dataset.maxshape[0] is None)
+
+
+def _fill_value(dataset: Any) -> Any:
+    """What h5py gives for a tile that was never written."""
     import h5py
 
     properties = dataset.id.get_create_plist()
-    filters = list(map(properties.get_filter, range(properties.get_nfilters())))
-    steps = [(_FILTERS.get(code, ""), values[0] if values else 1) for code, _, values, _ in filters]
-    grid = Grid(library.dtype, library.shape, (*dataset.chunks, *dataset.dtype.shape))
-    decoder: Decoder = _ByLibrary(grid, library)
-    can_list = hasattr(dataset.id, "chunk_iter") and not dataset.dtype.shape  # since HDF5 1.12.3
-    if is_plain_type and can_list and codecs.are_known(steps):
-        with needs_extra("hdf5", f"Reading {place.rstrip(',')}"):
-            import imagecodecs  # noqa: F401
-        decoder = _ByLadle(grid, np.asarray(dataset.fillvalue, grid.dtype), steps, library)
-    else:
-        for code, *_, label in filters:
-            _require_filter(h5py, place, code, label.decode("latin-1"))
-    return grid.layout(place, decoder, source=library.source)
-
-
-def _require_filter(h5py: Any, place: str, code: int, label: str) -> None:
-    if not h5py.h5z.filter_avail(code):
-        _load_plugins()
-    if not h5py.h5z.filter_avail(code):
-        raise DataError(
-            f"{place} needs the HDF5 filter {code} ({label:.40}), which neither h5py nor "
-            "hdf5plugin has. Add its plug-in to HDF5_PLUGIN_PATH, or write the file again."
-        )
-
-
-def _load_plugins() -> None:
-    with needs_extra("hdf5", "Reading an HDF5 filter that is a plug-in"):
-        import hdf5plugin  # noqa: F401  (which registers its filters)
+    is_undefined = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED
+    if is_undefined or properties.get_fill_time() == h5py.h5d.FILL_TIME_NEVER:
+        return np.zeros((), dataset.dtype)
+    return dataset.fillvalue
 
 
 class _ByLibrary(Decoder):
@@ -65,9 +98,16 @@ class _ByLibrary(Decoder):
         self._grid, self._open = grid, library.open
 
     def decode(self, chunks: range, files: StoredFiles, target: Target) -> Decoded:
-        _load_plugins()  # this may be another process
         with self._open(files.stream()) as dataset:
             return Decoded(np.asarray(dataset[self._grid.rows_of(chunks)], target.dtype))
+
+
+class _Tiles(NamedTuple):
+    """Those that are stored."""
+
+    numbers: Index  # ascending, in the grid's C order
+    table: Index  # the offset and size of each, and a mask of the filters that it skipped
+    unclear: Index  # the chunks with a tile that may or may not be filtered
 
 
 class _ByLadle(TileDecoder):
@@ -75,13 +115,18 @@ class _ByLadle(TileDecoder):
         self, grid: Grid, fill: Any, steps: list[codecs.Codec], library: LibraryLayout
     ) -> None:
         super().__init__(grid, fill)
-        self._steps, self._open = steps, library.open
+        self._steps, self._library = steps, library
         self._lock = ForkSafeLock()
-        self._table: tuple[Index, Index] | None = None
+        self._listed: _Tiles | None = None
+
+    def decode(self, chunks: range, files: StoredFiles, target: Target) -> Decoded:
+        unclear = self._tiles(files).unclear
+        if ((unclear >= chunks.start) & (unclear < chunks.stop)).any():
+            return _ByLibrary(self.grid, self._library).decode(chunks, files, target)
+        return super().decode(chunks, files, target)
 
     def locate(self, chunks: range, files: StoredFiles) -> list[StoredTile]:
-        with self._lock:
-            numbers, table = self._table = self._table or self._list_tiles(files)
+        numbers, table, _ = self._tiles(files)
         per_chunk = math.prod(self.grid.counts[1:])
         first, found = chunks.start * per_chunk, list[StoredTile]([None]) * len(chunks) * per_chunk
         inside = slice(*np.searchsorted(numbers, [first, first + len(found)]))
@@ -93,10 +138,15 @@ class _ByLadle(TileDecoder):
             found[number - first] = ("", offset, size), steps
         return found
 
-    def _list_tiles(self, files: StoredFiles) -> tuple[Index, Index]:
-        """On first use, since a file may have large datasets that nobody asks for."""
+    def _tiles(self, files: StoredFiles) -> _Tiles:
+        """Listed on first use, since a file may have large datasets that nobody asks for."""
+        with self._lock:
+            self._listed = self._listed or self._list_tiles(files)
+        return self._listed
+
+    def _list_tiles(self, files: StoredFiles) -> _Tiles:
         found, grid = array("q"), self.grid
-        with self._open(files.stream()) as dataset:
+        with self._library.open(files.stream()) as dataset:
             dataset.id.chunk_iter(
                 lambda one: found.extend(
                     (one.byte_offset, one.size, one.filter_mask, *one.chunk_offset)
@@ -104,6 +154,11 @@ class _ByLadle(TileDecoder):
             )
         table = np.array(found, np.int64).reshape(-1, 3 + len(grid.shape))
         table = table[(table[:, 3:] < grid.shape).all(axis=1)]  # it may have been made smaller
-        numbers = np.ravel_multi_index(tuple((table[:, 3:] // grid.tile).T), grid.counts)
+        sizes, skipped, corners = table[:, 1], table[:, 2], table[:, 3:]
+        numbers = np.ravel_multi_index(tuple((corners // grid.tile).T), grid.counts)
         order = np.argsort(numbers)
-        return numbers[order], table[order, :3]
+        # A writer may turn the filters off for tiles that cross the edge. h5py does not show that.
+        is_unclear = (corners + grid.tile > grid.shape).any(axis=1) & (skipped == 0)
+        is_unclear &= (sizes == math.prod(grid.tile) * grid.dtype.itemsize) & bool(self._steps)
+        unclear = np.unique(corners[is_unclear, 0] // grid.tile[0])
+        return _Tiles(numbers[order], table[order, :3], unclear)

@@ -183,6 +183,7 @@ class ChunkedLayout(NamedTuple):
     with_nulls: Sequence[int] = ()  # some chunks that may well have nulls
     source: Any = None
     files: Callable[[], dict[str, Any]] = dict  # lists the sources of its other files, by name
+    identity: str = ""  # for the cache key: what decides its values, besides its files and its name
 
     @property
     def rows(self) -> int:

@@ -34,9 +34,10 @@ def array_layout(
     decoder = None if dtype.hasobject else _tile_decoder(grid, array, keys, name_of)
     if isinstance(decoder, _Sharded) and math.prod(decoder.per_shard) > MAX_CHUNKS:
         raise too_large(place, 16 * math.prod(decoder.per_shard))
+    more = {"files": files, "identity": json.dumps(keys)}  # a resize may change no chunk file
     if decoder is not None:
-        return decoder.grid.layout(place, decoder, files=files)
-    return grid.layout(place, _ByLibrary(grid, keys, name_of), files=files)
+        return decoder.grid.layout(place, decoder, **more)
+    return grid.layout(place, _ByLibrary(grid, keys, name_of), **more)
 
 
 def _open(keys: dict[str, Any], chunks: dict[str, Array]) -> Any:
@@ -72,7 +73,10 @@ def _tile_decoder(
     grid: Grid, array: Any, keys: dict[str, Any], name_of: _Names
 ) -> TileDecoder | None:
     """None if there is a codec that only zarr-python knows."""
-    fill = np.zeros((), grid.dtype) if array.fill_value is None else np.asarray(array.fill_value)
+    # With no fill value, zarr-python picks one by dtype. This array has no chunks, so it shows it.
+    fill = np.asarray(
+        array[(slice(1),) * array.ndim] if array.fill_value is None else array.fill_value
+    )
     if keys["zarr_format"] == 2:
         named = map(_named, filter(None, [*(keys.get("filters") or ()), keys.get("compressor")]))
         steps = [(name, options.get("elementsize", 4)) for name, options in named]

@@ -19,9 +19,10 @@ if TYPE_CHECKING:
 def chunked_column(builder: "NestedBuilder", parts: Sequence["Part"], unpack: Any) -> ChunkedColumn:
     name, padding = builder.name, builder.padding
     field = _field(builder, parts)
+    fill = NO_FILL
     if any(part.layout.is_nullable for part in parts):
         padding.could_pad.add(name)
-    fill = padding.null_fill(name, field.dtype) if parts[0].layout.is_nullable else NO_FILL
+        fill = padding.null_fill(name, field.dtype)
     arrays = []
     for shard, file, layout, _, member in parts:
         sources = {"": layout.source or file, **layout.files()}
@@ -38,6 +39,7 @@ def chunked_column(builder: "NestedBuilder", parts: Sequence["Part"], unpack: An
                 builder.files,
                 files,
                 with_nulls,
+                layout.identity,
             )
         )
     return ChunkedColumn(field, arrays, unpack)

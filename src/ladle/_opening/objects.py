@@ -89,7 +89,8 @@ def object_shard(value: Any) -> Shard:
     elif packages & {"pyarrow", "polars"}:
         members = _table(None, value.to_arrow() if hasattr(value, "to_arrow") else value)
     elif packages & {"h5py", "zarr"} and getattr(value, "shape", None):
-        layout = _h5py_layout(value) if "h5py" in packages else _lazy(value, value.dtype)
+        is_dataset = "h5py" in packages and hasattr(value, "file")  # not a view, as from astype
+        layout = _h5py_layout(value) if is_dataset else _lazy(value, value.dtype)
         members = {DEFAULT_FIELD: [layout]}
     else:
         advice = "Use np.asarray, or ladle.wrap"
@@ -149,18 +150,18 @@ def _lazy(array: Any, dtype: Any) -> LibraryLayout:
 def _h5py_layout(dataset: Any) -> Layout:
     """If its file is open only for reading, it is read from that file, and can be pickled."""
     file, source = dataset.file, None
+    if not hdf5.can_serve(dataset):
+        raise Unsupported.member(file.filename, dataset.name, hdf5.UNSUPPORTED)
     if file.mode == "r" and file.driver == "sec2" and not file.swmr_mode:
         with contextlib.suppress(OSError):
             status = os.stat(path := os.path.abspath(file.filename))
             if os.path.samestat(status, os.fstat(file.id.get_vfd_handle())):
                 source = LocalFile.of(path, status)
-    if (
-        layout := hdf5.dataset_layout(
-            os.path.abspath(file.filename), dataset, source, by_chunk=bool(source)
-        )
-    ) is None:
-        raise Unsupported.member(file.filename, dataset.name, hdf5.UNSUPPORTED)
-    return layout if source else _lazy(hdf5.with_text(dataset), dataset.dtype)
+    if source is None:
+        return _lazy(hdf5.with_text(dataset), dataset.dtype)
+    if file.get(dataset.name) != dataset:  # its name is that of a link in another file
+        dataset = file[dataset.ref]
+    return hdf5.dataset_layout(source.path, dataset, source, by_chunk=True)
 
 
 def _frame(frame: Any) -> Members:

@@ -43,7 +43,8 @@ class _Writer:
     def __init__(self, array: ChunkedArray, advance: Advance) -> None:
         self._array, self._advance = array, advance
         files = [(name, array.file_set.identity(n)) for name, (n, _) in array.files.items()]
-        identity = ascii((array.target[1:4], array.member, files)).encode()
+        _, dtype, shape, fill, _ = array.target
+        identity = ascii((dtype, shape, fill, array.member, array.identity, files)).encode()
         self.__name__ = f"decompressed_v1_{hashlib.sha256(identity).hexdigest()}"
 
     def __call__(self, stream: IO[bytes], path: str, out: IO[bytes]) -> None:
