@@ -1,5 +1,7 @@
 import contextlib
 import io
+import struct
+import zlib
 
 import imagecodecs
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.datasets import load_sample_image
 
 import ladle
@@ -132,6 +134,80 @@ def test_a_mask_has_its_stored_numbers_and_is_never_blended(tmp_path, save):
     np.testing.assert_array_equal(read(tmp_path / "a.png", mode="mask"), numbers)
     expected = Image.fromarray(numbers).resize((32, 16), Image.NEAREST)
     np.testing.assert_array_equal(read(tmp_path / "a.png", (16, 32), mode="mask"), expected)
+
+
+def tiff(values, **options):
+    tifffile.imwrite(stream := io.BytesIO(), values, **options)
+    return stream.getvalue()
+
+
+def by_pillow(image, kind, **options):
+    image.save(stream := io.BytesIO(), kind, **options)
+    return stream.getvalue()
+
+
+def four_bit_png(values):
+    """Neither Pillow nor imagecodecs writes one."""
+    lines = np.pad(values[:, ::2] << 4 | values[:, 1::2], [(0, 0), (1, 0)]).astype("u1")
+    header = struct.pack(">2I5B", *values.shape[::-1], 4, 0, 0, 0, 0)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(lines.tobytes()), b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(one) - 4) + one + struct.pack(">I", zlib.crc32(one)) for one in chunks
+    )
+
+
+NUMBERS = RANDOM.integers(0, 4, (6, 8), np.uint8)
+DEEP = NUMBERS * np.uint16(300)
+DEEP_RGB = np.dstack([DEEP] * 3)
+STORED = {  # the values, and how they are encoded
+    "boolean tiff": (NUMBERS > 1, tiff),
+    "fax tiff": (
+        NUMBERS > 1,
+        lambda v: by_pillow(Image.fromarray(v), "TIFF", compression="group4"),
+    ),
+    "inverted tiff": (NUMBERS, lambda v: tiff(v, photometric="miniswhite")),
+    "palette tiff": (NUMBERS, lambda v: by_pillow(palette(v), "TIFF", compression="tiff_lzw")),
+    "signed tiff": (NUMBERS.astype("i1") - 1, tiff),
+    "int64 tiff": (NUMBERS.astype("i8"), tiff),
+    "deep rgb tiff": (DEEP_RGB, tiff),
+    "deep rgb png": (DEEP_RGB, imagecodecs.png_encode),
+    "keyed png": (DEEP, lambda v: by_pillow(Image.fromarray(v), "PNG", transparency=300)),
+    "4-bit png": (NUMBERS, four_bit_png),
+    "pgm": (NUMBERS, lambda v: b"P5\n# classes\n8 6\n3\n" + v.tobytes()),
+    "text pgm": (DEEP, lambda v: f"P2 8 6 900 {' '.join(map(str, v.flat))}".encode()),
+    "deep ppm": (DEEP_RGB, lambda v: b"P6 8 6 4095\n" + v.astype(">u2").tobytes()),
+    "12-bit jp2": (DEEP, lambda v: imagecodecs.jpeg2k_encode(v, reversible=True, bitspersample=12)),
+    "deep rgb jp2": (DEEP_RGB, lambda v: imagecodecs.jpeg2k_encode(v, reversible=True)),
+    "10-bit avif": (DEEP_RGB, lambda v: imagecodecs.avif_encode(v, 100, bitspersample=10)),
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_stored_values_are_neither_scaled_nor_inverted(tmp_path, name):
+    values, encode = STORED[name]
+    (path := tmp_path / "a").write_bytes(encode(values))
+    bands = np.atleast_3d(values).transpose(2, 0, 1)
+    np.testing.assert_array_equal(read(path, mode="unchanged"), bands, strict=True)
+    np.testing.assert_array_equal(mask := read(path, mode="mask"), bands[0])
+    assert mask.dtype.kind in "iu"
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "JPEG2000"])
+@pytest.mark.parametrize("mode", ["LA", "RGBA"])
+def test_a_masks_alpha_is_ignored(tmp_path, kind, mode):
+    Image.fromarray(NUMBERS).convert(mode).save(tmp_path / "a", kind)
+    np.testing.assert_array_equal(read(tmp_path / "a", mode="mask"), NUMBERS)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "AVIF"])
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_a_mask_is_rotated_as_its_image_is(tmp_path, kind, orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    Image.fromarray(NUMBERS).save(tmp_path / "a", kind, exif=exif)
+    with Image.open(io.BytesIO((tmp_path / "a").read_bytes())) as image:
+        expected = np.asarray(ImageOps.exif_transpose(image).convert("L"))
+    np.testing.assert_array_equal(read(tmp_path / "a", mode="mask"), expected)
+    np.testing.assert_array_equal(read(tmp_path / "a", mode="L")[0], expected)
 
 
 def test_a_mask_of_colours_is_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +26,9 @@ _ORIENTATION, _EXTRA_SAMPLES, _BITS = 0x0112, 338, 258  # EXIF and TIFF tags
 _STEPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
 _BASELINE, _SCAN, _METADATA = 0xC0, 0xDA, 0xE1  # JPEG markers; the last is for EXIF and XMP
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}  # by colour type
+# Grey or colour, as text or bytes. The width, the height and the largest value follow.
+_NETPBM = re.compile(rb"P([2356])" + rb"(?:\s|#[^\r\n]*[\r\n])+(\d+)" * 3 + rb"\s")
 _UNCHANGED = 'Pass mode="unchanged" to get every band at its own depth.'
 
 
@@ -67,21 +71,24 @@ def header(source: Any) -> tuple[str, Size] | None:
 
 
 def decode(data: bytes, request: Request) -> Pixels:
-    """What it raises for a damaged file is not specified. `explain` words it."""
+    """A damaged file may raise any exception. `explain` turns that into a message."""
     if data.startswith(b"\xff\xd8") and request.mode == "RGB" and (found := _jpeg(data, request)):
         return found
-    if request.mode == "unchanged" and data.startswith(_TIFF):
-        return _tiff(data)
+    is_stored = request.mode in ("unchanged", "mask")
+    if is_stored and data.startswith(_TIFF):
+        return _tiff(data, request.mode)
     with Image.open(io.BytesIO(data), formats=readable_formats()) as image:
         _check_size(image.height, image.width)
         size, factor = (image.height, image.width), 1
-        if image.format in ("JPEG", "MPO") and request.mode in ("RGB", "L"):
+        if image.format in ("JPEG", "MPO") and not is_stored:
             size = size[::-1] if _orientation(image) > 4 else size
             factor, _ = request.needs(size)
             drafted = image.draft(None, (image.width // factor, image.height // factor))
             factor = round(max(size) / max(drafted[1][2:])) if drafted else 1
-        image.load()
-        values = _oriented(_bands(image, data, request), orientation := _orientation(image))
+        values = _stored(image, data) if is_stored else _converted(image, data, request)
+        if request.mode == "mask":
+            values = _class_numbers(values[..., :-1] if _has_alpha(image, values) else values)
+        values = _oriented(values, orientation := _orientation(image))
     if factor == 1:
         return Pixels(values, (values.shape[0], values.shape[1]))
     steps = zip(_STEPS.get(orientation, (1, 1)), values.shape, size, strict=False)
@@ -95,7 +102,7 @@ def explain(error: Exception, data: bytes) -> str:
     if isinstance(error, Image.DecompressionBombError):
         return f"is too large: it declares over {MAX_PIXELS:,} pixels. Shrink it, or remove it."
     if isinstance(error, UnidentifiedImageError) and data.startswith(_TIFF):
-        return f"is a TIFF that is damaged, or has bands that are no colours. {_UNCHANGED}"
+        return f"is a TIFF that is damaged, or has bands that are not colours. {_UNCHANGED}"
     cause = "it is in no known format" if isinstance(error, UnidentifiedImageError) else error
     return f"cannot be read as an image: {cause!s:.200}. Copy or convert it again, or remove it."
 
@@ -106,7 +113,7 @@ def _check_size(*sides: int) -> None:
 
 
 def _jpeg(data: bytes, request: Request) -> Pixels | None:
-    """Faster than Pillow, to which it leaves rotation, CMYK and any flaw."""
+    """Faster than Pillow. None for a rotated, CMYK or damaged image, which Pillow must decode."""
     try:
         height, width, space, _ = simplejpeg.decode_jpeg_header(data)
         segments = _jpeg_segments(data)
@@ -156,7 +163,7 @@ def _is_rotated(data: bytes) -> bool:
 
 
 def _orientation(image: Image.Image) -> int:
-    """Damaged EXIF does not make the pixels any worse."""
+    """1, for upright, if the EXIF data is missing or damaged."""
     with contextlib.suppress(Exception):
         return found if (found := int(image.getexif().get(_ORIENTATION, 1))) in range(9) else 1
     return 1
@@ -168,16 +175,44 @@ def _oriented(values: Array, orientation: int) -> Array:
     return values[::down, ::across]
 
 
-def _bands(image: Image.Image, data: bytes, request: Request) -> Array:
+def _stored(image: Image.Image, data: bytes) -> Array:
+    """Pillow scales values to fill 8 or 16 bits, and keeps only 8 bits of colours."""
+    if header := _NETPBM.match(data):
+        return _netpbm(data, header)
+    png_bits = data[24] if image.format == "PNG" else 0
+    if png_bits == 16:  # a transparent colour would come out as one more band
+        return np.atleast_3d(_imagecodecs().png_decode(data))[..., : _PNG_BANDS[data[25]]]
+    if image.format == "JPEG2000" and image.mode not in ("P", "PA"):
+        return np.atleast_3d(_imagecodecs().jpeg2k_decode(data))
+    if image.format == "AVIF" and (deep := _imagecodecs().avif_decode(data, 0)).itemsize > 1:
+        return np.atleast_3d(deep)
+    values = np.atleast_3d(np.asarray(image))
+    if image.mode == "1":
+        return np.asarray(values != 0, np.uint8)
+    return values // (255 // (2**png_bits - 1)) if image.mode == "L" and png_bits else values
+
+
+def _imagecodecs() -> Any:
+    with needs_extra("images", "Decoding an image's stored values"):
+        import imagecodecs
+    return imagecodecs
+
+
+def _netpbm(data: bytes, header: re.Match[bytes]) -> Array:
+    kind, width, height, largest = map(int, header.groups())
+    shape, size = (height, width, 3 if kind in (3, 6) else 1), 1 + (largest > 255)
+    count = height * width * shape[2]
+    if kind > 3:
+        values = np.frombuffer(data, f">u{size}", count, header.end())
+    else:
+        values = np.array(re.sub(rb"#[^\r\n]*", b"", data[header.end() :]).split()[:count])
+    return values.astype(f"u{size}").reshape(shape)
+
+
+def _converted(image: Image.Image, data: bytes, request: Request) -> Array:
+    """To 8-bit RGB or grey."""
+    image.load()
     is_deep_png = image.format == "PNG" and data[24] == 16
-    if request.mode == "unchanged" and is_deep_png:  # Pillow keeps 16 bits only of grey
-        with needs_extra("images", 'mode="unchanged"'):
-            import imagecodecs
-        return np.atleast_3d(imagecodecs.png_decode(data))
-    if request.mode in ("unchanged", "mask"):
-        values = np.atleast_3d(np.asarray(image))
-        values = np.asarray(values != 0, np.uint8) if image.mode == "1" else values
-        return values if request.mode == "unchanged" else _class_numbers(values, image.mode)
     tags = getattr(image, "tag_v2", {})
     is_deep = is_deep_png or image.mode[0] == "I" or tags.get(_BITS, (8,))[0] == 16
     image = _without_transparency(_as_bytes(image), tags, request)
@@ -191,14 +226,17 @@ def _bands(image: Image.Image, data: bytes, request: Request) -> Array:
     return np.frombuffer(image.tobytes("raw", layout), np.uint8).reshape(-1, image.width, bands)
 
 
-def _class_numbers(values: Array, mode: str) -> Array:
-    colours = values[..., : 3 if mode.startswith("RGB") else 1 if mode in ("LA", "PA") else None]
-    if values.dtype.kind == "f" or (colours != colours[..., :1]).any():
+def _has_alpha(image: Image.Image, values: Array) -> bool:
+    return image.getbands()[-1] in "AaX" and values.shape[2] in (2, 4)
+
+
+def _class_numbers(colours: Array) -> Array:
+    if colours.dtype.kind not in "biu" or (colours != colours[..., :1]).any():
         raise Unservable(
             "it holds colours or floats, and a mask holds class numbers. Save it as a greyscale or "
             'palette PNG, or pass mode="unchanged" and map its values to classes in a transform.'
         )
-    return colours[..., :1]
+    return colours[..., :1].astype(np.uint8) if colours.dtype == bool else colours[..., :1]
 
 
 def _as_bytes(image: Image.Image) -> Image.Image:
@@ -213,7 +251,7 @@ def _as_bytes(image: Image.Image) -> Image.Image:
 
 
 def _without_transparency(image: Image.Image, tags: Any, request: Request) -> Image.Image:
-    """Shows it as white."""
+    """Transparent pixels become white."""
     extra = tuple(tags.get(_EXTRA_SAMPLES, ()))
     if 0 in extra:
         request.warn(f"has bands besides its colours, which are left out. {_UNCHANGED}")
@@ -223,21 +261,27 @@ def _without_transparency(image: Image.Image, tags: Any, request: Request) -> Im
     # Writers mark a fourth band, like near-infrared, as alpha. Real alpha is mostly 0 or 255.
     if tags and sum(image.getchannel("A").histogram()[1:255]) > image.width * image.height / 2:
         request.warn(
-            "has an extra band that is taken for transparency, and so bleaches the others, but "
+            "has an extra band that is taken for transparency, which fades the colours, but "
             f"looks like data. {_UNCHANGED}"
         )
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
 
 
-def _tiff(data: bytes) -> Pixels:
-    with needs_extra("images", 'mode="unchanged"'):
+def _tiff(data: bytes, mode: Mode) -> Pixels:
+    """Pillow inverts a TIFF whose 0 is white, which is how tifffile saves a boolean mask."""
+    with needs_extra("images", f'mode="{mode}"'):
         import tifffile
 
     with tifffile.TiffFile(io.BytesIO(data)) as file:
-        series, orientation = file.series[0], file.pages.first.tags.valueof(_ORIENTATION, 1)
+        page = file.pages.first
+        series: Any = page if mode == "mask" else file.series[0]
+        orientation = page.tags.valueof(_ORIENTATION, 1)
         down, across = series.axes.index("Y"), series.axes.index("X")
         _check_size(series.shape[down], series.shape[across])
         _check_size(series.size // 8)
         values = np.moveaxis(series.asarray(maxworkers=1), (down, across), (0, 1))
     values = _oriented(values.reshape(*values.shape[:2], -1), int(orientation))
+    if mode == "mask":
+        has_alpha = any(page.extrasamples[-1:])  # 0 is an extra band of data
+        values = _class_numbers(values[..., :-1] if has_alpha else values)
     return Pixels(values, (values.shape[0], values.shape[1]))
