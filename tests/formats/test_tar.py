@@ -169,3 +169,21 @@ def test_many_shards_open_with_few_descriptors(tmp_path):
         print(sum(ladle.open(sys.argv[1])[:]["cls"].sum() for _ in range(2)))
     """
     assert run_python(code, tmp_path).stdout == "600\n"
+
+
+def test_a_link_keeps_its_own_target_when_names_repeat(tmp_path):
+    members = [
+        ("0.txt", "a"),
+        link("1.txt", "0.txt", tarfile.LNKTYPE),
+        link("2.txt", "x"),
+        ("x", "b"),
+    ]
+    members += [
+        ("0.txt", "c"),
+        link("1.txt", "0.txt", tarfile.LNKTYPE),
+        link("2.txt", "y"),
+        ("y", "d"),
+    ]
+    with tarfile.open(path := write_tar(tmp_path / "a.tar", members)) as archive:
+        expected = [archive.extractfile(one).read().decode() for one in archive if "." in one.name]
+    assert ladle.open(path)["txt"].tolist() == expected == list("aabccd")

@@ -30,7 +30,7 @@ def sniff(file: DataFile) -> bool:
 
 
 def describe(file: DataFile) -> Members:
-    with gzipped.contents(file) as data, file.opener.derived(tar_index.index_v1) as index:
+    with gzipped.contents(file) as data, file.opener.derived(tar_index.index_v2) as index:
         index.stream.seek(index.start + index.size - 8)
         size = int.from_bytes(index.stream.read(8), "little")
         index.stream.seek(index.start + index.size - 8 - size)

@@ -44,7 +44,7 @@ class _HeadersOnly:
 
 
 def _entries(stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
-    """tarfile stops in silence at a damaged header, at a cut, and where a second tar begins."""
+    """tarfile stops silently at a damaged header, an early end, or the start of a second tar."""
     headers: Any = _HeadersOnly(stream)
     while True:
         archive = tarfile.TarFile(fileobj=headers, encoding="utf-8", errors="backslashreplace")
@@ -82,10 +82,17 @@ def members(stream: IO[bytes], path: str) -> Iterator[tuple[int, str, str, Membe
             elif info.issym() or info.islnk():
                 folder = posixpath.dirname(name) if info.issym() else ""
                 links[name] = posixpath.normpath(posixpath.join(folder, info.linkname))
-                waiting += [(name, rows.row_of(*parts), *parts)] if parts else []
+                target: Member | str = links[name]
+                # A hard link means the latest file of that name. A later one may share the name.
+                if info.islnk() and links[name] in files:
+                    target = files[name] = files[links[name]]
+                waiting += [(rows.row_of(*parts), *parts, name, target)] if parts else []
     except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
         raise damaged(path, "tar", error) from None
-    found = [(row, key, end, _target(path, name, files, links)) for name, row, key, end in waiting]
+    found = [
+        (row, key, suffix, _linked_file(path, name, target, files, links))
+        for row, key, suffix, name, target in waiting
+    ]
     # In file order, since a gzip stream starts again for each step back.
     yield from sorted(found, key=lambda one: one[3].offset)
 
@@ -108,8 +115,12 @@ class _Rows:
         return row
 
 
-def _target(path: str, link: str, files: dict[str, Member], links: dict[str, str]) -> Member:
-    name = links[link]
+def _linked_file(
+    path: str, link: str, target: Member | str, files: dict[str, Member], links: dict[str, str]
+) -> Member:
+    if isinstance(target, Member):
+        return target
+    name = target
     for _ in range(_MAX_LINKS):
         if name in files:
             return files[name]
@@ -258,16 +269,16 @@ class _Writer:
         return start
 
 
-def index_v1(source: IO[bytes], path: str, out: IO[bytes]) -> None:
+def index_v2(source: IO[bytes], path: str, out: IO[bytes]) -> None:
     keys: dict[int, bytes] = {}
     fields: dict[str, _Field] = {}
     writer = _Writer(out)
     with gzipped.plain_stream(source, path) as stream:
         for row, key, suffix, member in members(stream, path):
             keys[row] = key.encode()
-            (fields.get(suffix) or fields.setdefault(suffix, _Field(suffix))).add(
-                stream, row, member
-            )
+            if suffix not in fields:
+                fields[suffix] = _Field(suffix)
+            fields[suffix].add(stream, row, member)
             if len(fields) > _MAX_SUFFIXES:
                 raise DataError(
                     f"{path} is over the limit of {_MAX_SUFFIXES} suffixes, at {member.name!r}. A "
