@@ -1,5 +1,7 @@
+import ast
 import datetime
 import decimal
+import json
 import os
 import pickle
 
@@ -230,3 +232,22 @@ def test_hugging_face_splits_are_not_mixed_and_no_shard_is_missed(saved, tmp_pat
         ladle.open(tmp_path / "train", pad_value=0)
     with pytest.raises(TypeError, match="save_to_disk"):
         ladle.open(saved)
+
+
+@pytest.mark.parametrize("shard", ["", "-00000-of-00001"])
+def test_the_advice_for_a_hugging_face_cache_folder_opens_one_split(tmp_path, shard):
+    splits = {"train": [1, 2], "train_extra": [3]}
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"splits": dict.fromkeys(splits)}))
+    for name, rows in splits.items():
+        write_arrow(tmp_path / f"set-{name}{shard}.arrow", {"x": rows}, stream=True)
+    with pytest.raises(ladle.DataError, match="would be mixed") as raised:
+        ladle.open(tmp_path)
+    pattern = ast.literal_eval(str(raised.value).rpartition("ladle.open")[2])
+    assert ladle.open(pattern)["x"].tolist() == splits["train"]
+
+
+def test_the_lists_inside_a_null_row_may_have_any_length(tmp_path):
+    inner, nulls = pa.array([[1], [2], [], [5, 5], [3], [4]]), pa.array([False, True, False])
+    values = pa.FixedSizeListArray.from_arrays(inner, 2, mask=nulls)
+    ds = ladle.open(write_arrow(tmp_path / "a.arrow", {"x": values}), pad_value=PAD)
+    assert ds["x"].tolist() == [one or [[PAD]] * 2 for one in values.to_pylist()]

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -61,6 +62,9 @@ def every_type():
         "frames": some(lambda row: [[row, 2]] * (row % 3 + 1)),
         "words": some(lambda row: ["a", None, "bc"][: row % 4]),
         "point": some(lambda row: {"x": row, "a.b": {"c": str(row)}}),
+        "tags": some(lambda row: ["ab"[row % 2]], pa.list_(pa.dictionary(pa.int8(), pa.string()))),
+        "views": some(lambda row: ["a", "b" * 20][: row % 3], pa.list_(pa.string_view())),
+        "slashes": some(lambda row: {"a": {"b": {"c": row}}, "a/b": -row}),
         "boxes": some(lambda row: [{"w": row, "h": 0.5}] * (row % 3)),
     }
 
@@ -174,3 +178,18 @@ def test_lengths_bucketing_and_concatenation(tmp_path, write):
     for batch in batches:
         found = [row[row >= 0].tolist() for row in batch["data"]]
         assert found == [rows[index % 300] for index in batch["_index"]]
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_a_bool8_column_gives_booleans(tmp_path, compression):
+    flags = pa.ExtensionArray.from_storage(pa.bool8(), pa.array([0, 1, 2], pa.int8()))
+    ds = ladle.open(write_arrow(tmp_path / "a", {"x": flags}, compression=compression))
+    assert ds["x"].tobytes() == np.array(flags.to_pylist()).tobytes()
+    assert ds["x"].dtype == bool
+
+
+def test_a_null_is_padded_after_a_file_whose_format_has_none(tmp_path):
+    with h5py.File(first := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=[1, 2], chunks=(1,))
+    ds = ladle.open([first, write_parquet(tmp_path / "b", {"x": [3, None]})], pad_value=-1)
+    assert ds["x"].tolist() == [1, 2, 3, -1]

@@ -7,6 +7,7 @@ import dask.array
 import h5py
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 import torch
@@ -101,18 +102,51 @@ def test_a_dataframe_gives_its_columns_by_position():
         ladle.open(frame)
     with pytest.warns(UserWarning, match="'mixed', is made of mixed objects"):
         ladle.open(pd.DataFrame({"x": [1, 2], "mixed": [1, "a"]}))
+    with pytest.raises(ladle.DataError, match="made of masked arrays"):
+        ladle.open(pd.Series([np.ma.array([1, 2], mask=[0, 1])] * 2))
 
 
 def test_a_series_of_paths_is_a_list_of_files_in_its_own_order(tmp_path):
     rows = write_shards(tmp_path, [1, 1])
     paths = pd.Series([str(tmp_path / "2.npy"), str(tmp_path / "1.npy")])
     assert_same(ladle.open(paths)[:], {"data": rows[::-1]})
+    torch.save(torch.arange(3), path := tmp_path / "a.pt")
+    assert ladle.open(pd.Series([str(path)]))["data"].tolist() == [0, 1, 2]
+    assert ladle.open(pd.Series(["example.pt"]))["data"].tolist() == ["example.pt"]
 
 
 def test_arrow_tables_and_arrays_are_sources():
     table = pa.table({"x": pa.chunked_array([[1], [2, 3]]), "text": ["a", None, "c"]})
     assert_same(ladle.open(table[1:])[:], {"x": [2, 3], "text": np.array([None, "c"])})
     assert_same(ladle.open({"y": table["x"]})[:], {"y": [1, 2, 3]})
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array([[None], [1], [2], [None]]),
+        pa.array([[None], [1], [2], [None]], pa.list_(pa.int8(), 1)),
+        pa.array([[[1, 2]], [[3]], [[4]], [[]]]),
+        pa.array([[[1, 2]], [[3]], [[4]], [[]]], pa.list_(pa.list_(pa.int8()), 1)),
+    ],
+    ids=lambda values: str(values.type),
+)
+def test_a_slice_of_arrow_lists_is_judged_by_its_own_rows(values):
+    assert ladle.open(values[1:3])["data"].tolist() == values[1:3].to_pylist()
+
+
+@pytest.mark.parametrize("dtype", [pl.Object, pl.Int128])
+def test_a_polars_column_that_arrow_cannot_hold_is_left_out(dtype):
+    frame = pl.DataFrame({"other": pl.Series([1, 2], dtype=dtype), "x": [3, 4]})
+    with pytest.warns(UserWarning, match=f"'other', is of the dtype {dtype}"):
+        assert_same(ladle.open(frame)[:], {"x": [3, 4]})
+    assert_same(ladle.open(frame["x"])[:], {"data": [3, 4]})
+
+
+def test_a_dataframes_fields_must_have_different_names():
+    for frame in (pd.DataFrame({"a": [{"b": 1}], "a/b": [2]}), pd.DataFrame({1: [1], "1": [2]})):
+        with pytest.raises(ladle.DataError, match="two columns named"):
+            ladle.open(frame)
 
 
 def test_other_arrays_are_refused_not_iterated_over():

@@ -34,6 +34,7 @@ _OFFSETS: dict[str, DType] = {
 }
 _VIEWS = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
 _DATES = {"date32[day]": (_INT32, np.dtype("M8[D]")), "date64[ms]": (np.dtype("M8[ms]"), None)}
+_LIST_TESTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
 
 # By field name. A string says what the field is, if ladle cannot serve it.
 _Found = Iterator[tuple[str, Layout | str]]
@@ -102,6 +103,11 @@ def members_of(path: str, batches: Iterable[Any], memory: Memory) -> Members:
     return members
 
 
+def is_list(kind: Any) -> bool:
+    """Not a map, which is a subclass of ListType in some versions of pyarrow."""
+    return any(test(kind) for test in _LIST_TESTS)
+
+
 def _varies_inside(parts: list[Any]) -> bool:
     """Only a row's first axis can be padded."""
     is_inside = False
@@ -119,16 +125,14 @@ def _layouts(
     name: str, array: Any, memory: Memory, row_of: _RowOf, parent_mask: Array | None = None
 ) -> _Found:
     """One layout, or one for each child of a struct. A mask is False for null rows."""
-    shape = None
-    if isinstance(array, pa.ExtensionArray):
-        is_tensor = isinstance(array.type, pa.FixedShapeTensorType)
-        if is_tensor and (order := list(array.type.permutation or ())) != sorted(order):
-            yield name, "a tensor with permuted axes"
-            return
-        shape, array = tuple(array.type.shape) if is_tensor else None, array.storage
-        if shape is None:
-            yield from _layouts(name, array, memory, row_of, parent_mask)
-            return
+    shape, is_bool8 = None, False
+    while isinstance(array, pa.ExtensionArray):
+        if isinstance(array.type, pa.FixedShapeTensorType):
+            if (order := list(array.type.permutation or ())) != sorted(order):
+                yield name, "a tensor with permuted axes"
+                return
+            shape = tuple(array.type.shape)
+        array, is_bool8 = array.storage, array.type.extension_name == "arrow.bool8"
     rows, valid, mask = len(array), None, None
     if array.null_count and (bits := array.buffers()[0]) is not None:
         valid = _bits(bits, array, memory)
@@ -138,6 +142,8 @@ def _layouts(
     if parent_mask is not None:
         mask = parent_mask if mask is None else mask & parent_mask
     for field, layout in _values(name, array, memory, row_of, mask, shape):
+        if is_bool8 and isinstance(layout, ArrayLayout):
+            layout = dataclasses.replace(layout, cast=np.dtype(bool))
         if not isinstance(layout, str):
             layout = NullableLayout(rows, layout, valid, first_null)
         yield field, layout
@@ -158,21 +164,28 @@ def _values(
         for number, child in enumerate(kind):
             yield from _layouts(f"{name}/{child.name}", array.field(number), memory, row_of, mask)
     elif isinstance(kind, pa.FixedSizeListType):
-        size, first = kind.list_size, array.offset
-        if len(values := array.values) < (first + rows) * size:
-            raise ValueError("a list has too few values")
-        for field, inner in _layouts(name, values, memory, lambda at: row_of(at // size - first)):
-            sizes = (size,) if shape is None else shape
-            yield (
-                field,
-                inner if isinstance(inner, str) else ListLayout.fixed(inner, rows, sizes, first),
-            )
-    elif isinstance(kind, pa.ListType | pa.LargeListType):
+        size = kind.list_size
+        values = _sliced(array.values, array.offset * size, (array.offset + rows) * size)
+        inner_mask = None if mask is None else mask.repeat(size)
+        for field, inner in _layouts(
+            name, values, memory, lambda at: row_of(at // size), inner_mask
+        ):
+            if not isinstance(inner, str):
+                inner = ListLayout.fixed(inner, rows, (size,) if shape is None else shape)
+            yield field, inner
+    elif is_list(kind):
         yield from _list(name, array, memory, row_of, mask)
     elif isinstance(kind, pa.DictionaryType):
         yield from _dictionary(name, array, memory)
     else:
         yield name, _flat(array, memory) or f"of the Arrow type {kind!s:.60}"
+
+
+def _sliced(values: Any, first: int, end: int) -> Any:
+    """A slice of lists still has the values of all of them, whose nulls and lengths are not its."""
+    if len(values) < end:
+        raise ValueError("a list has too few values")
+    return values if end - first == len(values) else values.slice(first, end - first)
 
 
 def _flat(array: Any, memory: Memory) -> Layout | None:
@@ -224,6 +237,10 @@ def _list(name: str, array: Any, memory: Memory, row_of: _RowOf, mask: Array | N
     lengths = np.diff(offsets)
     if offsets[0] < 0 or offsets[-1] > len(values) or (offsets[1:] < offsets[:-1]).any():
         raise ValueError(f"the offsets of {name!r} decrease, or point outside its values")
+    if memory.contents is None:  # writers do the same for a file
+        values = _sliced(values, int(offsets[0]), int(offsets[-1]))
+        if offsets[0]:
+            stored = ArrayLayout.in_memory(offsets := offsets - offsets[0])
     real = lengths if mask is None else lengths[mask]
     length: int | None = ANY_LENGTH
     if len(real):
@@ -270,8 +287,8 @@ def numbers(name: str, array: Any) -> Values:
     elif isinstance(kind, pa.StructType):
         for child, values in zip(kind, array.flatten(), strict=True):
             yield from numbers(f"{name}/{child.name}", values)
-    elif isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        yield from numbers(name, array.values if isinstance(kind, pa.MapType) else array.flatten())
+    elif is_list(kind):
+        yield from numbers(name, array.flatten())
     elif isinstance(kind, pa.DictionaryType) and _dtype(kind.value_type):
         yield from numbers(name, array.dictionary_decode())
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind):

@@ -1,7 +1,7 @@
 """Converts a decoded Arrow column to NumPy, with the same values as when it is read in place."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +9,8 @@ import pyarrow as pa
 
 from ladle._arrays import Array, Index, starts_of
 from ladle._errors import DataError, argument
+from ladle._formats.arrow_layouts import is_list
 from ladle._formats.layouts import NO_FILL, Decoded, Target
-
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 _RowOf = Callable[[int], int]  # from a position in an array to its row in the file
 
@@ -44,9 +43,27 @@ def _unwrapped(array: Any, path: str) -> tuple[Any, str, int]:
             array = _without_views(array.dictionary).take(array.indices)
         else:
             names = [f"/{child.name}" for child in array.type]
-            name = max((one for one in names if f"{path}/".startswith(f"{one}/")), key=len)
-            array, path = array.flatten()[names.index(name)], path.removeprefix(name)
+            # A name may have a slash in it, so a prefix of the path does not tell the child.
+            number = next(
+                number
+                for number, child in enumerate(array.type)
+                if path in _paths(child.type, names[number])
+            )
+            array, path = array.flatten()[number], path.removeprefix(names[number])
     return _without_views(array), path, axes
+
+
+def _paths(kind: Any, prefix: str) -> Iterator[str]:
+    """The path of each field in a value of this type."""
+    if isinstance(kind, pa.BaseExtensionType):
+        yield from _paths(kind.storage_type, prefix)
+    elif isinstance(kind, pa.StructType):
+        for child in kind:
+            yield from _paths(child.type, f"{prefix}/{child.name}")
+    elif is_list(kind) or isinstance(kind, pa.DictionaryType):
+        yield from _paths(kind.value_type, prefix)
+    else:
+        yield prefix
 
 
 def _without_views(array: Any) -> Any:
@@ -55,23 +72,25 @@ def _without_views(array: Any) -> Any:
     return array.cast(plain[str(array.type)]) if str(array.type) in plain else array
 
 
-def _without_nulls(array: Any, row_of: _RowOf) -> tuple[Any, Array, _RowOf]:
-    valid = array.is_valid().to_numpy(zero_copy_only=False)
-    return array.drop_null(), valid, lambda at: row_of(int(np.flatnonzero(valid)[at]))
+def _valid(array: Any) -> Array:
+    valid: Array = array.is_valid().to_numpy(zero_copy_only=False)
+    return valid
 
 
 def _flattened(array: Any, row_of: _RowOf) -> tuple[Any, Index, _RowOf]:
-    """The values and lengths of lists that have no nulls."""
+    """The values of the lists that are not null, and the length of each list. A null has 0."""
     if isinstance(array.type, pa.FixedSizeListType):
-        values, offsets = array.flatten(), np.arange(len(array) + 1) * array.type.list_size
+        lengths = np.full(len(array), array.type.list_size, np.int64)
     else:
-        offsets = array.offsets.to_numpy().astype(np.int64) if len(array) else starts_of([])
-        values = array.values.slice(offsets[0], offsets[-1] - offsets[0])
+        lengths = np.diff(array.offsets.to_numpy() if len(array) else [0]).astype(np.int64)
+    if array.null_count:
+        lengths[~_valid(array)] = 0
 
     def outer_row(at: int) -> int:
-        return row_of(int(np.searchsorted(offsets, offsets[0] + at, "right")) - 1)
+        return row_of(int(np.searchsorted(starts_of(lengths), at, "right")) - 1)
 
-    return values, np.diff(offsets), outer_row
+    # drop_null fails on lists that have string views inside, as Polars writes them.
+    return array.flatten(), lengths, outer_row
 
 
 class _Converter(NamedTuple):
@@ -79,25 +98,24 @@ class _Converter(NamedTuple):
 
     def ragged(self, array: Any, path: str, row_of: _RowOf) -> Decoded:
         array, path, _ = _unwrapped(array, path)
-        lengths, valid = np.zeros(len(array), np.int64), np.ones(len(array), bool)
-        if array.null_count:
-            array, valid, row_of = _without_nulls(array, row_of)
-        values, lengths[valid], row_of = _flattened(array, row_of)
+        values, lengths, row_of = _flattened(array, row_of)
         return Decoded(self.fixed(values, path, self.target.shape[1:], row_of), lengths)
 
     def fixed(self, array: Any, path: str, shape: Any, row_of: _RowOf) -> Array:
-        (array, path, axes), dtype = _unwrapped(array, path), self.target.dtype
-        if array.null_count:
-            out = np.empty((len(array), *shape), dtype)
-            array, valid, row_of_valid = _without_nulls(array, row_of)
-            out[~valid] = self._fill(row_of(int(valid.argmin())))
-            out[valid] = self.fixed(array, path, _merged(shape, axes), row_of_valid).reshape(
-                len(array), *shape
-            )
-            return out
-        if isinstance(array.type, _LISTS):
+        array, path, axes = _unwrapped(array, path)
+        if not array.null_count:
+            return self._not_null(array, path, shape, axes, row_of)
+        out, valid = np.empty((len(array), *shape), self.target.dtype), _valid(array)
+        out[~valid] = self._fill(row_of(int(valid.argmin())))
+        out[valid] = self._not_null(array, path, shape, axes, row_of)
+        return out
+
+    def _not_null(self, array: Any, path: str, shape: Any, axes: int, row_of: _RowOf) -> Array:
+        """The rows that are not null. A tensor's `axes` are one list in its storage."""
+        if is_list(array.type):
             values, lengths, inner_row_of = _flattened(array, row_of)
-            if (wrong := lengths != math.prod(shape[:axes])).any():
+            wrong = lengths != math.prod(shape[:axes])
+            if (wrong := wrong & _valid(array) if array.null_count else wrong).any():
                 raise DataError(
                     f"{self.target.place} has a list of {lengths[wrong.argmax()]:,} values in row "
                     f"{row_of(int(wrong.argmax())):,}, where its first rows have {shape[0]:,}. "
@@ -105,7 +123,9 @@ class _Converter(NamedTuple):
                     "must be from the first rows and the totals. Write the file again with a "
                     f"shorter row first, or leave the field out with {argument('fields')}."
                 )
-            return self.fixed(values, path, shape[axes:], inner_row_of).reshape(len(array), *shape)
+            found = self.fixed(values, path, shape[axes:], inner_row_of)
+            return found.reshape(len(array) - array.null_count, *shape)
+        array, dtype = array.drop_null() if array.null_count else array, self.target.dtype
         if dtype.kind in "Ob" or not len(array):
             return np.asarray(array.to_numpy(zero_copy_only=False) if len(array) else [], dtype)
         stored = np.dtype(np.int32) if pa.types.is_date32(array.type) else dtype
@@ -122,8 +142,3 @@ class _Converter(NamedTuple):
                 f"out with {argument('fields')}."
             )
         return self.target.fill
-
-
-def _merged(shape: Any, axes: int) -> Any:
-    """A tensor's axes are one list in its storage."""
-    return (math.prod(shape[:axes]), *shape[axes:]) if axes > 1 else shape

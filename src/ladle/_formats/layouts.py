@@ -99,12 +99,12 @@ class ListLayout(NamedTuple):
     pad: Array | None = None  # the default pad_value
 
     @classmethod
-    def fixed(cls, values: "Layout", rows: int, shape: Shape, first: int = 0) -> "Layout":
-        """Rows of this shape, made of consecutive values, after `first` rows are skipped."""
+    def fixed(cls, values: "Layout", rows: int, shape: Shape) -> "Layout":
+        """Rows of this shape, made of consecutive values."""
         if not shape:
             return values
-        inner = cls.fixed(values, (first + rows) * shape[0], shape[1:])
-        return cls(rows, None, inner, rows * shape[0], shape[0], first * shape[0])
+        inner = cls.fixed(values, rows * shape[0], shape[1:])
+        return cls(rows, None, inner, rows * shape[0], shape[0], 0)
 
 
 class NullableLayout(NamedTuple):

@@ -88,17 +88,19 @@ class _RowGroups(Decoder):
         leaf: int | None,
     ) -> None:
         self._metadata, self._numbers, self._starts = metadata, numbers, starts
-        # Part of a struct can be read by itself, but not part of a map or an extension type.
-        is_whole = leaf is None or any(one in str(field.type) for one in ("map<", "extension<"))
-        self._leaves = leaves if is_whole or leaf is None else [leaves[leaf]]
+        # Part of a struct can be read by itself, but not part of an extension type.
+        self._leaves = leaves if leaf is None or "extension<" in str(field.type) else [leaves[leaf]]
         self._name, self._path = field.name, path
+        # pyarrow can read those from only one row group at a time.
+        self._has_nested_dictionary = str(field.type).find("dictionary<") > 0
 
     def decode(self, chunks: range, files: StoredFiles, target: Target) -> Decoded:
         from ladle._formats import arrow_values
 
-        reader, numbers = _open(files.stream(), self._metadata), self._numbers
-        table = reader.read_row_groups(
-            numbers[chunks.start : chunks.stop], self._leaves, use_threads=False
-        )
-        first_row = int(self._starts[chunks.start])
-        return arrow_values.decoded(table[self._name].chunks, self._path, first_row, target)
+        reader = _open(files.stream(), self._metadata)
+        numbers, parts = self._numbers[chunks.start : chunks.stop], []
+        for some in [[one] for one in numbers] if self._has_nested_dictionary else [numbers]:
+            parts += reader.read_row_groups(some, self._leaves, use_threads=False)[
+                self._name
+            ].chunks
+        return arrow_values.decoded(parts, self._path, int(self._starts[chunks.start]), target)

@@ -27,7 +27,7 @@ def listed_files(
                 one for one in names if one.endswith(".arrow") and not one.startswith("cache-")
             ]
         if len(splits) > 1 and (name == _SPLITS or files):
-            one = splits[0] if name == _SPLITS else f"*-{splits[0]}*.arrow"
+            one = splits[0] if name == _SPLITS else _glob_of(splits[0], files)
             raise DataError(
                 f"{folder} holds the splits {list_text(map(repr, splits))}, which would be mixed. "
                 f"Open one at a time: {source_text(join_path(folder, one))}"
@@ -40,3 +40,9 @@ def listed_files(
             "the dataset again."
         )
     return [join_path(folder, one) for one in files] or None
+
+
+def _glob_of(split: str, files: list[str]) -> str:
+    """Matches no other split, not even one whose name begins with this one's."""
+    is_one_file = any(one.endswith(f"-{split}.arrow") for one in files)
+    return f"*-{split}.arrow" if is_one_file else f"*-{split}-*-of-*.arrow"

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ladle._arrays import Array
 from ladle._columns.strided import RowFormat
 from ladle._dtypes import tensor_as_array
 from ladle._errors import DataError, needs_extra
-from ladle._formats import NUMPY_SUFFIXES, hdf5, raw
+from ladle._formats import HEADER_SUFFIXES, NUMPY_SUFFIXES, hdf5, raw
 from ladle._formats.format import DEFAULT_FIELD, Members, OpenOptions, Unsupported
 from ladle._formats.layouts import ArrayLayout, Layout, LibraryLayout
 from ladle._opening.segments import IN_MEMORY, Segment
@@ -22,6 +22,7 @@ from ladle._platform import mapped_inode
 from ladle._storage.local import LocalFile
 
 _OBJECT = np.dtype(object)
+_FRAME = "The DataFrame or Series"
 
 
 def _packages(value: Any) -> set[str]:
@@ -44,9 +45,9 @@ def is_series_of_paths(value: Any) -> bool:
         return False
     if not isinstance(first := next(iter(value)), str):
         return isinstance(first, os.PathLike)
-    is_data = first.lower().endswith(NUMPY_SUFFIXES + raw.SUFFIXES)
     return (
-        is_data
+        first.lower().endswith(NUMPY_SUFFIXES + raw.SUFFIXES)
+        or (first.lower().endswith(HEADER_SUFFIXES) and os.path.isfile(first))  # not "example.pt"
         or os.path.exists(first + raw.SIDECAR)
         or (os.path.dirname(first) != "" and os.path.isdir(first))
     )
@@ -84,10 +85,16 @@ def object_shard(value: Any) -> Shard:
     if isinstance(value, np.ndarray):
         return _array_shard(value)
     members: Members
+    named: list[tuple[Any, Any]]
     if "pandas" in packages:
-        members = _frame(value) if value.ndim == 2 else _series(None, value)
-    elif packages & {"pyarrow", "polars"}:
-        members = _table(None, value.to_arrow() if hasattr(value, "to_arrow") else value)
+        named = [(str(k), one) for k, one in value.items()] if value.ndim == 2 else [(None, value)]
+        members = _joined(_pandas_series(*one) for one in named)
+    elif "polars" in packages:
+        is_frame = hasattr(value, "columns")
+        named = [(one.name, one) for one in value] if is_frame else [(DEFAULT_FIELD, value)]
+        members = _joined(_polars_series(*one) for one in named)
+    elif "pyarrow" in packages:
+        members = _table(None, value)
     elif packages & {"h5py", "zarr"} and getattr(value, "shape", None):
         is_dataset = "h5py" in packages and hasattr(value, "file")  # not a view, as from astype
         layout = _h5py_layout(value) if is_dataset else _lazy(value, value.dtype)
@@ -164,13 +171,27 @@ def _h5py_layout(dataset: Any) -> Layout:
     return hdf5.dataset_layout(source.path, dataset, source, by_chunk=True)
 
 
-def _frame(frame: Any) -> Members:
-    if len(set(map(str, frame.columns))) < frame.shape[1]:
-        raise DataError("A DataFrame passed to ladle.open has two columns of one name. Rename one.")
-    return {k: v for name, one in frame.items() for k, v in _series(str(name), one).items()}
+def _joined(columns: Iterable[Members]) -> Members:
+    members: Members = {}
+    for name, found in (one for column in columns for one in column.items()):
+        if name in members:
+            raise DataError(
+                f"A DataFrame passed to ladle.open has two columns named {name!r}. Rename one."
+            )
+        members[name] = found
+    return members
 
 
-def _series(name: str | None, series: Any) -> Members:
+def _polars_series(name: str, series: Any) -> Members:
+    with needs_extra("arrow", "A Polars source"):
+        import pyarrow as pa
+    if not series.dtype.is_object():  # of which Arrow would get the addresses
+        with contextlib.suppress(pa.ArrowInvalid):
+            return _table(name, series.to_arrow())
+    return {name: Unsupported.member(_FRAME, name, f"of the dtype {series.dtype!s:.60}")}
+
+
+def _pandas_series(name: str | None, series: Any) -> Members:
     if isinstance(series.dtype, np.dtype) and not series.dtype.hasobject:
         return {name: [ArrayLayout.in_memory(series.to_numpy())]}
     objects = np.array(series.to_numpy(object))
@@ -178,6 +199,8 @@ def _series(name: str | None, series: Any) -> Members:
     if _are_strings(objects):
         return {name: [_lazy(objects, _OBJECT)]}
     if len(objects) and isinstance(objects[0], np.ndarray):  # pyarrow takes only flat ones
+        if any(map(np.ma.is_masked, objects)):  # np.stack would serve the hidden values
+            return {name: Unsupported.member(_FRAME, name, "made of masked arrays")}
         with contextlib.suppress(ValueError):
             if not (stacked := np.stack(list(objects))).dtype.hasobject:
                 return {name: [ArrayLayout.in_memory(stacked)]}
@@ -186,7 +209,8 @@ def _series(name: str | None, series: Any) -> Members:
     try:
         return _table(name, pa.array(series, from_pandas=True))
     except (pa.ArrowException, OverflowError):
-        return {name: Unsupported.member("The DataFrame or Series", name, "made of mixed objects")}
+        what = "made of mixed objects" if series.dtype == object else f"of the dtype {series.dtype}"
+        return {name: Unsupported.member(_FRAME, name, what)}
 
 
 def _table(name: str | None, value: Any) -> Members:
