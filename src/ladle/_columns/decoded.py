@@ -49,10 +49,8 @@ class DecodedRows:
         ends = (firsts + counts)[order]
         adds = np.append(True, ends[1:] > np.maximum.accumulate(ends)[:-1])
         order, self._ends = order[adds], ends[adds]
-        self._firsts, self._shifts = (
-            np.append(firsts[order], 0),
-            (starts_of(counts)[:-1] - firsts)[order],
-        )
+        self._firsts = np.append(firsts[order], 0)
+        self._shifts = (starts_of(counts)[:-1] - firsts)[order]
         values = [one.decoded.values for one in pieces]
         if lengths := [one.decoded.lengths for one in pieces if one.decoded.lengths is not None]:
             self._offsets = starts_of(np.concatenate(lengths))

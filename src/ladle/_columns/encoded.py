@@ -26,7 +26,7 @@ class EncodedColumn(Column):
         self.length, self.traits = keys.length, keys.traits
         self.merge_key = keys.merge_key and (keys.merge_key, keys.field, vocab, unknown)
         if isinstance(field := keys.field, RaggedField):
-            pad = pad_of(field)[()]  # padding is no key, so it stays if it can be an id's
+            pad = pad_of(field)[()]  # padding is not looked up: an integer is kept, else it is -1
             pad = np.array(pad if isinstance(pad, int | np.integer) else -1).astype(np.int64)
             value = Field(self.field.dtype, field.shape[1:])
             self.field, self.lengths = RaggedField.of(value, pad, field._mean_length), keys.lengths

@@ -48,10 +48,8 @@ class RaggedField(Field):
 
     @classmethod
     def of(cls, value: Field, pad: Array, mean_length: int) -> "RaggedField":
-        stored, shape = (
-            pad.item() if pad.dtype.hasobject else pad.tobytes(),
-            cls.shape_of(value).shape,
-        )
+        stored = pad.item() if pad.dtype.hasobject else pad.tobytes()
+        shape = cls.shape_of(value).shape
         return cls(value.dtype, shape, stored, mean_length, _object_bytes=value._object_bytes)
 
     @staticmethod

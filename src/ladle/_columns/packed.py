@@ -27,7 +27,7 @@ class _Layout(NamedTuple):
     pieces: Pieces
     documents: ReadContext
     places: Index  # of the pieces, counted through all packs
-    rooms: Index  # the padding in each pack
+    padding: Index  # its length in each pack
 
 
 class _Packs:
@@ -43,16 +43,16 @@ class _Packs:
     def _layout(self, context: ReadContext) -> _Layout:
         pieces = self.table.pieces(context.index)
         ends = pieces.sizes.cumsum()
-        rooms = self.table.size - np.add.reduceat(
+        padding = self.table.size - np.add.reduceat(
             pieces.sizes, pieces.counts.cumsum() - pieces.counts
         )
-        places = ends - pieces.sizes + (rooms.cumsum() - rooms).repeat(pieces.counts)
+        places = ends - pieces.sizes + (padding.cumsum() - padding).repeat(pieces.counts)
         seeds = (
             None
             if context.seeds is None
             else context.seeds.repeat(pieces.counts) ^ pieces.documents
         )
-        return _Layout(pieces, context.for_rows(pieces.documents, seeds), places, rooms)
+        return _Layout(pieces, context.for_rows(pieces.documents, seeds), places, padding)
 
     def skipped(self, name: str, pieces: Pieces, lengths: Index, some: Index | slice) -> Index:
         """Where these pieces begin in their documents."""
@@ -100,17 +100,15 @@ class PackedColumn(Column):
     def read(self, context: ReadContext) -> Array:
         layout, out = self._packs.layout(context), context.empty(self.field)
         flat = out.reshape(len(out) * self.field.shape[0], *self.field.shape[1:])
-        for pack in layout.rooms.nonzero()[0].tolist():
-            out[pack, -layout.rooms[pack] :] = self.field._pad_value
+        for pack in layout.padding.nonzero()[0].tolist():
+            out[pack, -layout.padding[pack] :] = self.field._pad_value
         if (stored := self._inner.stored_rows(layout.documents)) is None:
             context.request(_Packs.fill, self._packs, (self._name, flat))
             return out
         values, firsts, lengths = stored
         skipped = self._packs.skipped(self._name, layout.pieces, lengths, slice(None))
-        ranges, size = (
-            row_ranges(firsts, values.starts, values.segments, 0),
-            value_bytes(self.field),
-        )
+        ranges = row_ranges(firsts, values.starts, values.segments, 0)
+        size = value_bytes(self.field)
         ranges[:, 1] += skipped * size  # not added to `firsts`, which may count bytes
         ranges[:, 2], ranges[:, 3] = layout.pieces.sizes * size, layout.places * size
         context.readers(values.files).copy(ranges, out)

@@ -111,7 +111,7 @@ def _batches(source: Any, size: int) -> Iterator[Any]:
     for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
         end, count = source.tell(), count + 1
         yield batch
-    if not is_file:  # pyarrow takes a stream that stops after any batch for a whole one
+    if not is_file:  # pyarrow accepts a stream that was cut short after any batch
         if source.tell() == end:
             raise ValueError(
                 "it lacks its end marker, so it is cut short or its writer was not closed"

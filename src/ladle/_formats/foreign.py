@@ -64,7 +64,7 @@ def refuse_by_guess(file: DataFile) -> None:
     if (dtype is None or dtype.itemsize > 1) and _is_csv(file.head):  # bytes may be text's tokens
         refuse(file, *_CSV)
     for suffixes, (what, advice) in _BY_SUFFIX.items():
-        # Raw values under one of the other names would have shown no signature above.
+        # With a dtype, a suffix alone refuses only text. Other files may well hold raw values.
         if file.path.lower().endswith(suffixes) and (not file.may_be_raw or advice == _TEXT):
             refuse(file, what, advice)
 

@@ -1,4 +1,4 @@
-"""HDF5, which netCDF 4, MATLAB 7.3 and h5ad files are too. h5py reads the metadata.
+"""HDF5, including netCDF 4, MATLAB 7.3 and h5ad files. h5py reads the metadata.
 
 h5py is given streams, not paths, so it takes no file lock and works for URLs. With a stream it
 would look for another file's objects in the same stream, so links are followed here instead.

@@ -1,4 +1,4 @@
-"""torch.save's files, zip and legacy. Neither is their pickle run, nor is PyTorch imported."""
+"""torch.save's files, zip and legacy. Their pickle is not run, and PyTorch is not imported."""
 
 import io
 import itertools
@@ -88,7 +88,8 @@ def _zip(file: DataFile) -> tuple[Any, _Storages]:
     with zips.open_archive(file.stream, file.path) as archive:
         if (name := _pickle_name(archive)) is None:
             raise ValueError(f"it has no {_PICKLE}")
-        folder, entries = name.removesuffix(_PICKLE), archive.NameToInfo
+        folder = name.removesuffix(_PICKLE)
+        entries = {info.filename: info for info in archive.infolist()}
     ends = dict(itertools.pairwise([*sorted(e.header_offset for e in entries.values()), file.size]))
 
     def extent(name: str) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Zip archives, which .npz and torch.save files are."""
+"""Zip archives: the container of .npz and torch.save files."""
 
 import io
 import struct

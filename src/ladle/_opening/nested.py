@@ -204,11 +204,9 @@ def _unpacked(column: ChunkedColumn) -> Column:
     files, numbers = FileSet(True), dict[int, int]()
 
     def file_number(storage: Any) -> int:
-        return (
-            numbers[id(storage)]
-            if id(storage) in numbers
-            else numbers.setdefault(id(storage), files.add(storage))
-        )
+        if id(storage) not in numbers:
+            numbers[id(storage)] = files.add(storage)
+        return numbers[id(storage)]
 
     parts = [Part(place, None, layout) for place, layout in cache_entries(column)]
     unpacked = NestedBuilder("", files, file_number, Padding(None)).column(parts)
