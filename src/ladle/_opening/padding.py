@@ -58,9 +58,9 @@ class Padding:
         named = set(self._given) if isinstance(self._given, Mapping) else set()
         if not self.could_pad or named - self.could_pad:
             raise ValueError(
-                f"{argument('pad_value').rstrip('=')} is for fields that can vary in length or hold "
-                f"nulls, and those are {[name for name in names if name in self.could_pad]} here, "
-                f"among {names}. Correct it, or leave it out."
+                f"{argument('pad_value').rstrip('=')} is for fields that can vary in length or "
+                f"hold nulls, and those are {[name for name in names if name in self.could_pad]} "
+                f"here, among {names}. Correct it, or leave it out."
             )
 
 
