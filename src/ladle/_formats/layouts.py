@@ -99,12 +99,12 @@ class ListLayout(NamedTuple):
     pad: Array | None = None  # the default pad_value
 
     @classmethod
-    def fixed(cls, values: "Layout", rows: int, shape: Shape, first: int = 0) -> "Layout":
-        """Rows of this shape, made of consecutive values, after `first` rows are skipped."""
+    def fixed(cls, values: "Layout", rows: int, shape: Shape) -> "Layout":
+        """Rows of this shape, made of consecutive values."""
         if not shape:
             return values
-        inner = cls.fixed(values, (first + rows) * shape[0], shape[1:])
-        return cls(rows, None, inner, rows * shape[0], shape[0], first * shape[0])
+        inner = cls.fixed(values, rows * shape[0], shape[1:])
+        return cls(rows, None, inner, rows * shape[0], shape[0], 0)
 
 
 class NullableLayout(NamedTuple):
@@ -183,6 +183,7 @@ class ChunkedLayout(NamedTuple):
     with_nulls: Sequence[int] = ()  # some chunks that may well have nulls
     source: Any = None
     files: Callable[[], dict[str, Any]] = dict  # lists the sources of its other files, by name
+    identity: str = ""  # for the cache key: what decides its values, besides its files and its name
 
     @property
     def rows(self) -> int:
