@@ -96,6 +96,7 @@ def test_a_folder_of_archives_with_the_same_member_names_keeps_them_apart(tmp_pa
         ladle.open(tmp_path)
 
 
+@pytest.mark.posix
 def test_member_names_never_become_paths(tmp_path, cache_dir):
     names = ["../../escaped", str(tmp_path / "absolute"), "a/b"]
     members = {f"{name}.npy": MEMBERS["y.npy"] for name in names}
@@ -143,6 +144,8 @@ def end_of_directory(size):
     return b"PK\5\6" + struct.pack("<4H2LH", 0, 0, 1, 1, size, 4, 0)
 
 
+@pytest.mark.linux
+@pytest.mark.native
 def test_outsize_archives_are_refused_under_a_memory_cap(tmp_path):
     entry = b"PK\1\2" + bytes(42)
     (tmp_path / "many.npz").write_bytes(b"PK\3\4" + entry * 50_001 + end_of_directory(46 * 50_001))

@@ -193,3 +193,13 @@ def test_a_null_is_padded_after_a_file_whose_format_has_none(tmp_path):
         file.create_dataset("x", data=[1, 2], chunks=(1,))
     ds = ladle.open([first, write_parquet(tmp_path / "b", {"x": [3, None]})], pad_value=-1)
     assert ds["x"].tolist() == [1, 2, 3, -1]
+
+
+def test_uncommitted_files_are_skipped_and_tables_with_history_refused(tmp_path):
+    for folder in (tmp_path, tmp_path / "_temporary"):
+        folder.mkdir(exist_ok=True)
+        pq.write_table(pa.table({"x": [1, 2]}), folder / "part-0.parquet")
+    assert ladle.open(tmp_path)["x"].tolist() == [1, 2]
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.raises(ladle.DataError, match="is a Delta table"):
+        ladle.open(tmp_path)

@@ -92,6 +92,7 @@ class FieldWriter:
         saved = SavedField(
             self._values.finish(), field.dtype.name if is_ml_float(field.dtype) else None
         )
+        saved = saved._replace(mask=field._is_mask or None)
         if self._strings:
             kind, offsets = "bytes" if bytes in self._kinds else "text", self._strings.finish()
             saved = saved._replace(strings=kind, string_offsets=offsets, shape=self._shape)

@@ -28,6 +28,7 @@ class SavedField(NamedTuple):
     string_offsets: str | None = None  # the file that divides the bytes into strings
     valid: str | None = None  # the file with a bit per string, which is 0 for None
     shape: tuple[int, ...] = ()  # of the strings in one value
+    mask: bool | None = None  # whether its values are class numbers, which resizing must not blend
 
     @property
     def files(self) -> list[str]:
@@ -56,7 +57,7 @@ def write(folder: str, manifest: Manifest) -> None:
         keys |= {"classes": list(manifest.classes.values()), "labels": list(manifest.classes)}
     elif manifest.classes is not None:
         keys["classes"] = manifest.classes
-    with open(os.path.join(folder, NAME), "x", encoding="ascii") as stream:
+    with open(os.path.join(folder, NAME), "x", encoding="ascii", newline="\n") as stream:
         json.dump(keys, stream, indent=1)
         stream.flush()
         os.fsync(stream.fileno())

@@ -14,14 +14,14 @@ from ladle._formats.format import MAX_MEMBERS
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")  # a first member, or the end of an empty archive
 ENCRYPTED = 1
 _MAX_DIRECTORY_BYTES = 2**24
+_MAX_END_BYTES = 22 + 2**16  # the record that ends an archive, and its comment
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 def has_directory(stream: IO[bytes]) -> bool:
-    try:
-        return zipfile.is_zipfile(stream)
-    except zipfile.BadZipFile:  # it has one, which open_archive will report
-        return True
+    """Even a damaged one, which zipfile.is_zipfile would deny and open_archive will report."""
+    stream.seek(max(stream.seek(0, io.SEEK_END) - _MAX_END_BYTES, 0))
+    return MAGICS[1] in stream.read()
 
 
 def data_offset(info: zipfile.ZipInfo, stream: IO[bytes], size: int) -> int:

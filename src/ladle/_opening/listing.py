@@ -17,6 +17,8 @@ from ladle._storage.local import LocalFile
 from ladle._storage.remote.store import RemoteFile
 
 _MAX_JSON_BYTES = 2**26
+_UNCOMMITTED = "_temporary"  # where Spark leaves the files of failed tasks
+_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 _NUMBER = re.compile(r"0*([0-9]+)")
 WILDCARD = re.compile(r"[*?\[]")
 
@@ -142,6 +144,9 @@ def walk(
                 yield join_path(folder, max(metadata))
                 continue
             entries = entries._replace(folders=[])
+        if ".parquet" in suffixes:
+            _refuse_table_with_history(folder, everything.folders)
+            entries = entries._replace(folders=[n for n in entries.folders if n != _UNCOMMITTED])
         if manifest.NAME in names:
             yield _saved_dataset(system, folder, entries, suffixes)
             continue
@@ -173,6 +178,14 @@ def walk(
             f"{link} is a link to {target}, so its rows are served once, not twice. To repeat "
             "them, name both in a list.",
             stacklevel=2,
+        )
+
+
+def _refuse_table_with_history(folder: str, subfolders: list[str]) -> None:
+    for log in _TABLE_LOGS.keys() & subfolders:
+        raise DataError(
+            f"{folder} is a {_TABLE_LOGS[log]} table, whose files may include deleted and outdated "
+            "rows. Export its current rows to plain Parquet files."
         )
 
 

@@ -18,7 +18,7 @@ from ladle._formats.format import DEFAULT_FIELD, Members, OpenOptions, Unsupport
 from ladle._formats.layouts import ArrayLayout, Layout, LibraryLayout
 from ladle._opening.segments import IN_MEMORY, Segment
 from ladle._opening.shards import Shard, shard_of
-from ladle._platform import mapped_inode
+from ladle._platform import is_mapped
 from ladle._storage.local import LocalFile
 
 _OBJECT = np.dtype(object)
@@ -138,8 +138,7 @@ def _mapped_file(array: Array) -> tuple[LocalFile, int] | None:
     with contextlib.suppress(OSError), open(path, "rb") as stream:
         status = os.fstat(stream.fileno())
         # By now the name may belong to another file. Only the system knows which one is mapped.
-        is_same = mapped_inode(array.ctypes.data) == status.st_ino
-        if is_same and offset + array.nbytes <= status.st_size:
+        if is_mapped(array.ctypes.data, status) and offset + array.nbytes <= status.st_size:
             return LocalFile.of(path, status), offset
     return None
 

@@ -50,7 +50,8 @@ def saved_shard(system: FileSystem, path: str, options: OpenOptions) -> Shard:
                 f"{count_text(saved.rows, 'row')} that {path} lists. Copy or save it again."
             ) from None
         fields[name] = parts_of(folder, None, None, parts, options)
-    return Shard(folder, dict(fields), False, saved.classes, pads)
+    masks = [name for name, field in saved.fields.items() if field.mask]
+    return Shard(folder, dict(fields), False, saved.classes, pads, masks)
 
 
 def _layouts(system: FileSystem, folder: str, field: manifest.SavedField) -> list[Layout]:

@@ -22,6 +22,7 @@ class Shard(NamedTuple):
     is_unnamed: bool  # one array with no name, as opposed to named fields
     classes: Classes | None = None
     pads: Mapping[str, Array] = {}  # of saved packs
+    masks: Collection[str] = ()  # the saved fields that are masks
 
 
 def shard_of(path: str, file: Any, members: Members, options: OpenOptions) -> Shard:

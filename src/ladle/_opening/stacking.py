@@ -38,6 +38,7 @@ class Stack:
         self._first_name, self._by_file = "", False
         self._empty_segments: list[Segment] = []
         self._length, self._pads = 0, dict[str, Array]()
+        self._masks: set[str] = set()
         self.shard_rows = ShardRows()
         self.classes: list[tuple[str, Classes]] = []
 
@@ -47,6 +48,8 @@ class Stack:
             self.classes.append((shard_name, shard.classes))
         for stored, pad in shard.pads.items():
             self._pads |= {name: pad for name in fields if fields[name] is shard.fields[stored]}
+        for stored in shard.masks:
+            self._masks |= {name for name in fields if fields[name] is shard.fields[stored]}
         self._count(shard_name, rows := rows_in(parts))
         if not rows:  # np.save of an empty list gives float64 (0,), whatever the others hold
             if (
@@ -134,6 +137,8 @@ class Stack:
         columns = {name: self._column(name, files) for name in self._runs}
         for name, pad in self._pads.items():
             columns[name].field = replace(columns[name].field, _pad_value=pad)
+        for name in self._masks:
+            columns[name].field = replace(columns[name].field, _is_mask=True)
         return columns
 
     def _column(self, name: str, files: FileSet) -> Column:

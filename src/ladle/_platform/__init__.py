@@ -65,12 +65,3 @@ def locked(path: str, wait: bool = True) -> Iterator[int]:
     finally:
         unlock_file(descriptor)
         os.close(descriptor)
-
-
-def mapped_inode(address: int) -> int | None:
-    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
-        for span, _, _, _, inode, *_ in map(bytes.split, maps):
-            low, high = (int(end, 16) for end in span.split(b"-"))
-            if low <= address < high:
-                return int(inode)
-    return None
