@@ -21,6 +21,7 @@ PARTS = (
     "compressed",
     "format_rivals",
     "scale",
+    "million_files",
     "vision",
     "images",
     "labels",
@@ -55,7 +56,7 @@ def main() -> int:
         "--disk",
         type=Path,
         default=Path("build"),
-        help="where the cold part's data goes instead, which must be a real disk (%(default)s)",
+        help="a real disk, for the data of the parts cold and million_files (%(default)s)",
     )
     parser.add_argument(
         "--out",
@@ -79,7 +80,7 @@ def main() -> int:
     print(f"{machine()}, Python {sys.version.split()[0]}, {KERNEL_NAME} kernel")
     targets = Targets()
     for part in arguments.parts or PARTS:
-        parent = (arguments.disk if part == "cold" else arguments.dir).resolve()
+        parent = (arguments.disk if part in ("cold", "million_files") else arguments.dir).resolve()
         parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="ladle-bench-", dir=parent) as root:
             run = importlib.import_module(f"benchmarks.{part}").run

@@ -19,7 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 JOB = ROOT / "scripts" / "installed_job.py"
-REPOSITORY_ONLY = re.compile(r"\..*|cibuildwheel\.toml")
+REPOSITORY_ONLY = re.compile(r"\..*")
 GENERATED = re.compile(r"PKG-INFO|setup\.cfg|src/ladle\.egg-info/.*")
 
 

@@ -75,7 +75,7 @@ def test_a_chunk_that_is_written_after_opening_is_not_served_as_the_fill_value(t
     array = zarr.create_array(tmp_path / "a", shape=(9,), chunks=(3,), dtype="i4")
     ds = ladle.open(tmp_path / "a")
     array[:] = 1
-    with pytest.raises(ladle.DataError, match="c.0 has been written since"):
+    with pytest.raises(ladle.DataError, match=r"c.0 has been written since"):
         ds[0]
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 import ladle
 import ladle.torch
+from ladle._wrapping import generators
 
 # ruff: noqa: NPY002
 
@@ -104,6 +105,24 @@ def test_randomness_is_fresh_each_epoch_and_the_same_for_any_workers_or_batch_si
     assert np.array_equal(
         ladle.Loader(ladle.wrap(Made(make)), 4).batch(2, 1)["data"], expected[1, 8:12]
     )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda row: torch.rand(3, dtype=torch.float64).numpy(),
+        lambda row: draws(row) if row % 5 == 4 else np.full(3, random.random()),
+        lambda row: restores_the_state(row).numpy() + random.random(),
+        lambda row: restores_the_state(row).numpy() if random.random() < 0.5 else np.zeros(3),
+    ],
+)
+def test_seeding_only_the_generators_in_use_gives_the_draws_of_seeding_all(make):
+    batches = list(ladle.Loader(ladle.wrap(Made(make)), 4, workers=0))
+    expected = []
+    for row, seeds in enumerate(generators.seeds_for(column(batches, "_seed"))):
+        generators.seed(seeds)
+        expected.append(make(row))
+    np.testing.assert_array_equal(column(batches, "data"), expected)
 
 
 def test_the_callers_random_state_is_left_as_it_was():

@@ -35,7 +35,7 @@ _SLOT = np.dtype([("key", f"S{_KEY_BYTES}"), ("length", "u1"), ("id", "<i4")])
 _WORDS = _SLOT.itemsize // 8
 _PROBES = 4  # keys with no free slot in this many overflow, and are kept only for the next rebuild
 _SLOTS_PER_KEY = 2
-_BATCH_ENTRIES = 2**16
+_BATCH_ENTRIES, _SORTED_ENTRIES = 2**16, 2**23
 
 
 class HashIndex:
@@ -108,6 +108,23 @@ def _insert(table: Array, slots: int, words: Array) -> Array:
     return words
 
 
+def _in_slot_order(batches: Iterable[Array], slots: int) -> Iterator[Array]:
+    """Sorts many entries at a time. In random order, each page would be written to disk, and
+    dirtied again, hundreds of times."""
+    remaining = iter(batches)
+    while True:
+        some, count = [], 0
+        while count < _SORTED_ENTRIES and (batch := next(remaining, None)) is not None:
+            some.append(batch)
+            count += len(batch)
+        if not some:
+            return
+        order = np.argsort(np.concatenate([_first_slots(one, slots) for one in some]))
+        words, some = np.concatenate(some), []
+        for at in range(0, count, _BATCH_ENTRIES):
+            yield words[order[at : at + _BATCH_ENTRIES]]
+
+
 def to_entries(keys: list[bytes], ids: Index | int) -> Array:
     """Return one slot per key, as a row of words."""
     lengths = np.fromiter(map(len, keys), np.int64, len(keys))
@@ -129,7 +146,8 @@ def write(file: BinaryIO, state: LogState, batches: Iterable[Array]) -> None:
     file.flush()
     data = mmap.mmap(file.fileno(), size)
     table = np.frombuffer(data, "<u8", offset=_HEADER_BYTES).reshape(-1, _WORDS)
-    overflow = sum(file.write(_insert(table, slots, batch).tobytes()) for batch in batches)
+    ordered = _in_slot_order(batches, slots)
+    overflow = sum(file.write(_insert(table, slots, batch).tobytes()) for batch in ordered)
     data.flush()
     numbers = state.labels, len(state.tail), slots, overflow // _SLOT.itemsize
     file.seek(0)

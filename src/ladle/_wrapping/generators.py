@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,9 @@ from ladle._fork import ForkSafeLock
 from ladle._native.fallback import splitmix64
 
 # ruff: noqa: NPY002  (users' transforms draw from the global generator)
+
+_PYTHON, _NUMPY, _TORCH = range(3)
+ALL = frozenset(range(3))
 
 # Held while the generators are seeded, since all the threads of a process share them.
 lock = ForkSafeLock()
@@ -26,19 +29,23 @@ def seeds_for(row_seeds: Index) -> list[list[int]]:
     return seeds
 
 
-def seed(seeds: list[int]) -> None:
-    random.seed(seeds[0])
-    np.random.seed(seeds[1])
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seeds[2])  # torch.manual_seed would reseed GPUs too
+def seed(seeds: list[int], which: Collection[int] = ALL) -> None:
+    if _PYTHON in which:
+        random.seed(seeds[_PYTHON])
+    if _NUMPY in which:
+        np.random.seed(seeds[_NUMPY])
+    if _TORCH in which and (torch := sys.modules.get("torch")):
+        torch.default_generator.manual_seed(seeds[_TORCH])  # torch.manual_seed reseeds GPUs too
 
 
-def watch(seeds: list[int]) -> Callable[[], bool]:
-    """Seeds the generators. Call the result once, to learn whether any has been used since."""
-    seed(seeds)
+def watch(seeds: list[int], which: Collection[int] = ALL) -> Callable[[], frozenset[int]]:
+    """Seeds these generators. Call the result once, to learn which have been used since."""
+    seed(seeds, which)
     untouched = _draw()  # cheaper than comparing their states
-    seed(seeds)
-    return lambda: _draw() != untouched
+    seed(seeds, which)
+    return lambda: frozenset(
+        n for n, one in enumerate(_draw()) if n in which and one != untouched[n]
+    )
 
 
 def _draw() -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Calls a wrapped dataset, with the global random generators seeded for each row."""
 
+import itertools
 import operator
 import secrets
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ from ladle._wrapping import generators, items, ranges
 
 _LIVE_ITEMS = 256  # more would overflow the CPU cache, and trigger garbage collection
 _MAX_EMPTY_ROWS = 1000
+_TRIALS = 5
 
 
 class WrappedRows:
@@ -30,17 +32,33 @@ class WrappedRows:
             self._keys = items.find_keys(first, wanted, renames)
             self.fields = {name: items.field_of(self._value(first, name)) for name in self._keys}
             # A dataset may restore a generator's state after drawing, so compare its results too.
-            self._draws = drew or self._differ(first, second)
-            is_array = [*self._keys.values()] == [None] and not self._draws and pad_value is None
+            hides_draws = self._depends_on_others(drew) if drew else self._differ(first, second)
+            self._used = generators.ALL if hides_draws else drew
+            is_array = [*self._keys.values()] == [None] and not self._used and pad_value is None
             self._takes_slices = is_array and ranges.takes_slices(dataset, *self.fields.values())
             if pad_value is not None:
                 self.fields |= self._padded_fields(first, pad_value)
         self._is_ragged = pad_value is not None
-        self.traits = Traits(True, True, self._draws, (self,))
+        self.traits = Traits(True, True, bool(self._used), (self,))
 
-    def _probe(self, seed: int) -> tuple[Any, bool]:
+    def _probe(self, seed: int) -> tuple[Any, frozenset[int]]:
         has_drawn = generators.watch(generators.seeds_for(np.array([seed]))[0])
         return self._dataset[0], has_drawn()
+
+    def _depends_on_others(self, used: frozenset[int]) -> bool:
+        """Whether row 0 may change with the seeds of the generators that it seems not to use."""
+        if used == generators.ALL or any(one.dtype.hasobject for one in self.fields.values()):
+            return True
+        seeds = generators.seeds_for(np.arange(_TRIALS))
+        for own, others in itertools.pairwise(seeds):
+            pair = []
+            for theirs in (own, others):
+                generators.seed(theirs)
+                generators.seed(own, used)
+                pair.append(self._dataset[0])
+            if self._differ(*pair):
+                return True
+        return False
 
     def _value(self, item: Any, name: str) -> Any:
         return item if self._keys[name] is None else item[self._keys[name]]
@@ -102,16 +120,23 @@ class WrappedRows:
         index, seeds = context.index, context.seeds
         if seeds is None:  # outside a loader, fixed seeds would repeat the same augmentation
             seeds = secrets.randbits(62) + np.arange(len(index))
-        draws = self._draws  # read once: if another thread changed it, both loops could be skipped
+        used = self._used
         with generators.lock, generators.restored():
-            if len(index) and not draws:
-                # Rows that use no randomness need no seeding, and can be fetched together.
-                has_drawn = generators.watch(generators.seeds_for(seeds[:1])[0])
+            while len(index):
+                # Seeding can cost more than a row, so the generators that have never been used are
+                # only watched. If one turns out to be, the rows are fetched again.
+                watched = generators.watch(
+                    generators.seeds_for(seeds[:1])[0], generators.ALL - used
+                )
                 for part in _parts(len(index)):
-                    take(self._unseeded(index[part].tolist()), part)
-                draws = self._draws = has_drawn()
-            for part in _parts(len(index)) if draws else ():
-                take(self._seeded(index[part].tolist(), seeds[part]), part)
+                    rows = index[part].tolist()
+                    take(
+                        self._seeded(rows, seeds[part], used) if used else self._unseeded(rows),
+                        part,
+                    )
+                if not (more := watched()):
+                    return
+                used = self._used = used | more
 
     def _unseeded(self, rows: list[int]) -> list[Any]:
         if get_many := getattr(type(self._dataset), "__getitems__", None):
@@ -120,10 +145,10 @@ class WrappedRows:
                 return found
         return list(map(self._dataset.__getitem__, rows))
 
-    def _seeded(self, rows: list[int], seeds: Index) -> list[Any]:
+    def _seeded(self, rows: list[int], seeds: Index, used: frozenset[int]) -> list[Any]:
         found = []
         for row, row_seeds in zip(rows, generators.seeds_for(seeds), strict=True):
-            generators.seed(row_seeds)
+            generators.seed(row_seeds, used)
             found.append(self._dataset[row])
         return found
 
