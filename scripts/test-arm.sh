@@ -43,6 +43,6 @@ include=$root/system/usr/include
 aarch64-linux-gnu-gcc -shared -fPIC -O3 -std=gnu11 -ffp-contract=off -Wall -Werror \
     -I"$include/$(readlink "$root/system/usr/bin/python3")" -idirafter "$include" \
     src/ladle/_native/c/*.c -o src/ladle/_native/_kernel.so
-export PYTHONPATH=$PWD/src:$root/packages
+export QEMU_LD_PREFIX=$root/system PYTHONPATH=$PWD/src:$root/packages
 "$root/system/usr/bin/python" -c "import ladle._native._kernel"
 "$root/system/usr/bin/python" -m pytest -q -p no:cacheprovider --timeout 1200 "${@:-@tests/core.txt}"

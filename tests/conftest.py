@@ -1,4 +1,5 @@
 import importlib
+import os
 import sys
 
 import pytest
@@ -23,6 +24,8 @@ def pytest_runtest_setup(item):
     for system, is_this in systems.items():
         if item.get_closest_marker(system) and not is_this:
             pytest.skip(f"for {system} only")
+    if item.get_closest_marker("native") and "QEMU_LD_PREFIX" in os.environ:
+        pytest.skip("does not work under qemu")
 
 
 @pytest.fixture(autouse=True)

@@ -40,6 +40,7 @@ def test_every_command_has_help_and_exit_codes(cli, tmp_path, command):
         cli(command, "bad.npy", "--dtype", "object", code=2)
 
 
+@pytest.mark.full
 def test_the_installed_command_runs_and_names_the_kernel(tmp_path):
     write_shards(tmp_path, [500, 300], 4)
     command = [os.path.join(os.path.dirname(sys.executable), "ladle"), "bench", tmp_path]
@@ -114,7 +115,7 @@ def test_pad_value_takes_variable_length_rows(cli, tmp_path, pad):
     assert colours("preview.png")[0x3B, 0x6E, 0xA5] > 70_000  # one wide bar: no value but 7
     np.savez(tmp_path / "3.npz", x=np.ones((9, 4), "i2"), y=3)
     said = cli("check", "*.npz", *target[1:], code=1)
-    assert re.findall(r"^BAD +\S+/(\d)\.npz has x: int16 \(None, 4\)", said, re.M) == ["3"]
+    assert re.findall(r"^BAD +\S+\W(\d)\.npz has x: int16 \(None, 4\)", said, re.M) == ["3"]
 
 
 def test_check_lists_every_bad_file_and_counts_nan_and_infinity(cli, tmp_path):
@@ -134,7 +135,7 @@ def test_check_lists_every_bad_file_and_counts_nan_and_infinity(cli, tmp_path):
         file.seek(30_000)
         file.write(b"flip")
     said = cli("check", ".", code=1)
-    assert sorted(re.findall(r"^BAD +\S+/(\d)\.np", said, re.M)) == ["1", "5", "6", "7"]
+    assert sorted(re.findall(r"^BAD +\S+\W(\d)\.np", said, re.M)) == ["1", "5", "6", "7"]
     assert "Bad CRC" in said
     assert "4 bad" in said
 
@@ -280,7 +281,11 @@ def test_check_lists_every_broken_image(cli, tmp_path):
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:900])
     (tmp_path / "b/4.jpg").write_text("<html>")
     said = cli("check", ".", code=1)
-    assert re.findall(r"BAD  \S*/(\w/\S+)", said) == ["a/0.jpg", "b/2.png", "b/4.jpg"]
+    assert re.findall(r"BAD  \S*/(\w/\S+)", said.replace(os.sep, "/")) == [
+        "a/0.jpg",
+        "b/2.png",
+        "b/4.jpg",
+    ]
     assert "5 images: 3 bad" in said
     assert "5 rows" in cli("inspect", ".")
 
@@ -300,7 +305,7 @@ def test_the_commands_take_pairs_and_images_in_shards(cli, tmp_path):
     write_tar(tmp_path / "bad.tar", {"1.jpg": data, "2.jpg": data[:900]})
     assert re.search(r"BAD  .*bad\.tar, row 1 of field 'jpg'", cli("check", "bad.tar", code=1))
     os.remove("masks/2.png")
-    assert re.search(r"images/2\.jpg .* no partner", cli("check", *fields, code=1))
+    assert re.search(r"images.2\.jpg .* no partner", cli("check", *fields, code=1))
 
 
 def test_fields_picks_among_images_and_the_arrays_beside_them(cli, tmp_path):

@@ -124,7 +124,7 @@ def test_a_bad_image_is_a_data_error_that_names_it(tmp_path, monkeypatch, name, 
     put(tmp_path, f"c/{name}", PHOTO)
     loader = ladle.Loader(ladle.open_images(tmp_path, 32), 1)
     damage(tmp_path / "c" / name)
-    with pytest.raises(ladle.DataError, match=f"c/{name} .*{cause}"):
+    with pytest.raises(ladle.DataError, match=f"c.{name} .*{cause}"):
         list(loader)
 
 

@@ -46,11 +46,11 @@ def test_someone_elses_lmdb_file_is_left_alone(path):
 
 
 def test_wrong_locations_are_refused(path):
-    os.mkfifo(path)
+    getattr(os, "mkfifo", os.mkdir)(path)
     for location in (path, path.parent):
         with pytest.raises(ladle.DataError, match="not a ladle vocabulary"):
             ladle.Vocab(location)
-    with pytest.raises(FileNotFoundError, match=r"missing/labels\.db"):
+    with pytest.raises(FileNotFoundError, match=r"missing.+labels\.db"):
         ladle.Vocab(path.parent / "missing" / "labels.db")
     with pytest.raises(ValueError, match="name is for Redis"):
         ladle.Vocab(path, name="faces")

@@ -55,6 +55,7 @@ def test_processes_that_race_to_create_it_agree(store):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.posix
 def test_children_forked_while_a_thread_is_reading_agree(vocab, early_index):
     context, stop = multiprocessing.get_context("fork"), threading.Event()
     results = context.Queue()

@@ -193,6 +193,8 @@ def test_a_variable_length_field_leaves_the_other_fields_fused(monkeypatch):
     assert [call.args[3].shape for call in watched.call_args_list] == [(3, 4)] * 2
 
 
+@pytest.mark.linux
+@pytest.mark.native
 def test_under_a_memory_cap_files_are_read_unmapped_and_transformed_alike(tmp_path):
     np.save(tmp_path / "a.npy", np.resize(pictures(7, 3, 256, 256), (150, 3, 256, 256)))
     code = """
@@ -245,6 +247,7 @@ def test_a_transform_that_cannot_work_is_refused_when_the_loader_is_built(make, 
         ladle.Loader(ds, 2, transform=make())
 
 
+@pytest.mark.posix
 def test_a_mapped_array_that_has_shrunk_is_a_data_error(tmp_path):
     np.ones((64, 4096), np.uint8).tofile(path := tmp_path / "rows.bin")
     rows = np.memmap(path, np.uint8, "r", shape=(64, 4096))

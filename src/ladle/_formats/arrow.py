@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from ladle._errors import needs_extra
 from ladle._formats.format import Contents, DataFile, Members, Values, damaged
+from ladle._platform import map_file
 
 SUFFIXES: tuple[str, ...] = (".arrow", ".arrows", ".feather", ".ipc")
 _FILE_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
@@ -128,7 +129,7 @@ def _describe(path: str, contents: Contents) -> Members:
     from ladle._formats import arrow_layouts
 
     if isinstance(contents.stream, io.BufferedIOBase):  # a local file
-        whole = pa.py_buffer(mmap.mmap(contents.stream.fileno(), 0, access=mmap.ACCESS_READ))
+        whole = pa.py_buffer(map_file(contents.stream.fileno(), 0, access=mmap.ACCESS_READ))
         memory = arrow_layouts.Memory(whole, contents)
         source = pa.BufferReader(whole.slice(contents.start))
         return arrow_layouts.members_of(path, _batches(source, contents.size), memory)
@@ -145,7 +146,7 @@ def _metadata_only(contents: Contents) -> Any:
 
     with tempfile.TemporaryFile() as sparse:
         sparse.truncate(contents.size)
-        copy = mmap.mmap(sparse.fileno(), contents.size)
+        copy = map_file(sparse.fileno(), contents.size)
 
     def load(first: int, size: int) -> bytes:
         contents.stream.seek(first)

@@ -7,7 +7,6 @@ that is missing or belongs to another vocabulary is ignored. It is replaced, nev
 
 import functools
 import hashlib
-import mmap
 import os
 import struct
 from collections.abc import Iterable, Iterator
@@ -19,7 +18,14 @@ import numpy as np
 from ladle._arrays import Array, Index
 from ladle._errors import DataError
 from ladle._labels.key_log import LogState
-from ladle._platform import MAPPING_LOCKS_FILE, lock_file, open_file, replace_file, unlock_file
+from ladle._platform import (
+    MAPPING_LOCKS_FILE,
+    lock_file,
+    map_file,
+    open_file,
+    replace_file,
+    unlock_file,
+)
 from ladle._storage.files import FileSet
 from ladle._storage.local import LocalFile
 from ladle._storage.reader import row_ranges
@@ -51,7 +57,7 @@ class HashIndex:
     @classmethod
     def load(cls, path: str) -> "HashIndex | None":
         try:
-            with open(path, "rb") as stream:
+            with open(path, "rb", opener=open_file) as stream:
                 file, data = (
                     LocalFile.of(os.fspath(path), os.fstat(stream.fileno())),
                     stream.read(_HEADER_BYTES),
@@ -144,7 +150,7 @@ def write(file: BinaryIO, state: LogState, batches: Iterable[Array]) -> None:
     for start in range(0, size, 2**20):
         file.write(bytes(min(2**20, size - start)))
     file.flush()
-    data = mmap.mmap(file.fileno(), size)
+    data = map_file(file.fileno(), size)
     table = np.frombuffer(data, "<u8", offset=_HEADER_BYTES).reshape(-1, _WORDS)
     ordered = _in_slot_order(batches, slots)
     overflow = sum(file.write(_insert(table, slots, batch).tobytes()) for batch in ordered)
@@ -158,7 +164,7 @@ def write(file: BinaryIO, state: LogState, batches: Iterable[Array]) -> None:
 def atomic_write(path: str) -> Iterator[BinaryIO]:
     """Yield a file that then replaces `path`. Raises BlockingIOError if another writer has it."""
     if os.path.lexists(path):
-        with open(path, "rb") as old:
+        with open(path, "rb", opener=open_file) as old:
             if not _MAGIC.startswith(old.read(len(_MAGIC))):
                 raise FileExistsError(f"{path} is in the way, and is not a ladle index")
     folder, name = os.path.split(path)

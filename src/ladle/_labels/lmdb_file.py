@@ -176,6 +176,8 @@ class LmdbFile:
             descriptor = _descriptor(stack, self.path, os.O_RDWR if write else os.O_RDONLY)
         except FileNotFoundError:
             raise gone_error(self.path) from None
+        except IsADirectoryError:
+            raise foreign_error(self.path) from None
         # Readers could starve a writer, so everyone holds a second lock while waiting for the
         # first. Only fairness depends on that lock, so its file may be missing.
         with ExitStack() as waiting:

@@ -1,6 +1,7 @@
 """Everything that depends on the operating system. posix.py describes what each system provides."""
 
 import contextlib
+import mmap
 import os
 import sys
 from collections.abc import Iterator
@@ -53,6 +54,15 @@ def local_ranks() -> int:
 
 def fits_in_page_cache(size: int) -> bool:
     return size < available_memory() * 3 // 4  # the rest is for the process itself
+
+
+def map_file(descriptor: int, size: int = 0, access: int = mmap.ACCESS_WRITE) -> mmap.mmap:
+    """On Windows, mmap.mmap alone would rewind the file behind its file object's back."""
+    position = os.lseek(descriptor, 0, os.SEEK_CUR)
+    try:
+        return mmap.mmap(descriptor, size, access=access)
+    finally:
+        os.lseek(descriptor, position, os.SEEK_SET)
 
 
 @contextlib.contextmanager
