@@ -2,7 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet
+# Compiling every installed module takes longer than compiling those that get imported.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 KERNEL := $(wildcard src/ladle/_native/c/*)
 
 .PHONY: demo test test-windows test-arm compile-macos lint bench gpu-check dist-check fuzz sanitize redis clean

@@ -96,7 +96,8 @@ def test_a_file_that_shrinks_gives_no_wrong_row(tmp_path, direct):
 )
 def test_the_kernel_refuses_ranges_that_are_out_of_bounds(shards, ranges):
     reader = ladle.open(shards[0] / "1.npy")._columns.by_name["data"].files.reader()
-    assert kernel.read_direct(reader._unmapped, np.array([ranges]), np.empty(8192, "u1")) == (-1, 0)
+    out = np.empty(8192, "u1")
+    assert kernel.read_direct(reader._unmapped(), np.array([ranges]), out) == (-1, 0)
 
 
 SPANS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 99), st.integers(1, 60)), min_size=1)
