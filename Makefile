@@ -2,7 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Compiling every installed module takes longer than compiling those that get imported.
+# Bytecode is written on first import: compiling every installed module would take minutes, and
+# so would compiling again in each process that the tests start.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 KERNEL := $(wildcard src/ladle/_native/c/*)
 
