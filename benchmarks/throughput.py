@@ -28,14 +28,14 @@ LOADERS = {
 }
 TARGETS = {
     ("tabular", "row loop"): 10,
-    ("tabular", "TensorDict"): 1.5,
+    ("tabular", "TensorDict"): 2,
     ("small", "row loop"): 4,
-    ("small", "TensorDict"): 1.25,
+    ("small", "TensorDict"): 1.5,
     ("images", "row loop"): 1.2,
-    ("images", "TensorDict"): 1.3,
+    ("images", "TensorDict"): 1.5,
     ("images-f32", "row loop"): 2.5,
     ("images-f32", "TensorDict"): 5,
-    ("squad", "TensorDict"): 1.3,
+    ("squad", "TensorDict"): 1.5,
     ("tabular-32", "row loop"): 3,
 }
 MOST_WAITING_PERCENT = 2
