@@ -12,7 +12,8 @@ gcc -shared -fPIC -O2 -g -std=gnu11 -ffp-contract=off -Wall -Wextra -Werror \
     src/ladle/_native/c/*.c -o "$copy/ladle/_native/_kernel.so"
 
 export PYTHONPATH=$copy PYTHONMALLOC=malloc
-export ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0 UBSAN_OPTIONS=print_stacktrace=1
+# Some tests raise these signals on purpose. One that a fault raises still ends the run.
+export ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:handle_segv=0 UBSAN_OPTIONS=print_stacktrace=1
 preload="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
 LD_PRELOAD=$preload "$python" -c \
     "import ladle._native._kernel as built; assert built.__file__.startswith('$copy')"

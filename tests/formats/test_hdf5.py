@@ -4,7 +4,14 @@ import pickle
 import h5py
 import numpy as np
 import pytest
-from making import assert_every_cut_is_refused, assert_same, column, numbered, write_arrow
+from making import (
+    assert_every_cut_is_refused,
+    assert_same,
+    column,
+    numbered,
+    run_python,
+    write_arrow,
+)
 
 import ladle
 from ladle._cli import main
@@ -148,6 +155,25 @@ def test_a_file_that_h5py_reads_for_ladle_is_checked_for_changes(tmp_path):
     write(path, {"x": np.zeros(90)}, chunks=(3,))
     with pytest.raises(ladle.DataError, match="since the dataset was opened"):
         ds[0]
+
+
+@pytest.mark.parametrize("read", ["ds[0]", "list(ladle.Loader(ds, 3, shuffle='block'))"])
+@pytest.mark.parametrize("options", ["chunks=(3,)", "chunks=(3,), scaleoffset=0"])
+def test_python_exits_cleanly_after_a_read_has_failed_inside_h5py(tmp_path, options, read):
+    code = f"""
+import h5py, ladle
+path = {str(tmp_path / "a.h5")!r}
+with h5py.File(path, "w") as file:
+    file.create_dataset("x", data=range(9), {options})
+ds = ladle.open(path)
+with open(path, "ab") as out:
+    out.write(b"more")
+try:
+    {read}
+except ladle.DataError:
+    print("refused")
+"""
+    assert run_python(code).stdout.strip() == "refused"
 
 
 def test_an_hdf5_file_among_another_formats_values_is_not_taken_for_the_whole(tmp_path):

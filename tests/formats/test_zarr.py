@@ -51,8 +51,10 @@ def test_each_codec_gives_zarrs_values(tmp_path, monkeypatch, name):
     assert [(one.path, one.rows) for one in ds.files] == [(tmp_path / "a", 70)]
 
 
+# qemu 7.2 fails an assertion when a child starts a thread, if its parent had zarr's threads.
+@pytest.mark.parametrize("executor", ["thread", pytest.param("process", marks=pytest.mark.native)])
 @pytest.mark.parametrize("version", [2, 3])
-def test_a_groups_arrays_are_fields_in_any_process(tmp_path, version):
+def test_a_groups_arrays_are_fields_in_any_process(tmp_path, version, executor):
     group = zarr.open_group(tmp_path / "a.zarr", zarr_format=version)
     expected = {"a/b/x": numbered(50, 3), "text": np.array([f"é{n}" for n in range(50)], object)}
     group.create_array("a/b/x", data=expected["a/b/x"], chunks=(7, 3))
@@ -60,7 +62,7 @@ def test_a_groups_arrays_are_fields_in_any_process(tmp_path, version):
     group.create_array("scalar", shape=(), dtype="i4")
     for source in (tmp_path, tmp_path / "*.zarr", group, zarr.open(tmp_path / "a.zarr", mode="r")):
         assert_same(ladle.open(source)[:], expected)
-    batches = list(ladle.Loader(ladle.open(tmp_path), 9, shuffle="block", executor="process"))
+    batches = list(ladle.Loader(ladle.open(tmp_path), 9, shuffle="block", executor=executor))
     assert column(batches, "text").tolist() == expected["text"][column(batches)].tolist()
 
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import os
+import weakref
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -91,12 +92,23 @@ def _values(file: DataFile, name: str, dataset: Any, layout: Layout) -> Iterator
         yield from (np.asarray(array[part]) for part in (parts if rows else [()]))
 
 
+def _h5py_file(stream: IO[bytes]) -> Any:
+    """The caller must keep the stream alive.
+
+    HDF5's reference to it is hidden from the garbage collector. A strong one could close a cycle
+    through an error's traceback, and HDF5 crashes if it holds a stream after Python has ended.
+    """
+    import h5py
+
+    return h5py.File(weakref.proxy(stream), "r")
+
+
 @contextlib.contextmanager
 def _opened(file: DataFile) -> Iterator[Any]:
     with needs_extra("hdf5", f"Reading {file.path}"):
-        import h5py
+        import h5py  # noqa: F401
     try:
-        with h5py.File(file.stream, "r") as root:
+        with _h5py_file(file.stream) as root:
             yield root
     except _ERRORS as error:
         raise damaged(file.path, "HDF5", error) from None
@@ -255,8 +267,6 @@ def _virtual_sources(path: str, dataset: Any, seen: set[tuple[str, str]]) -> set
 
     Raises DataError for one that is missing, in place of which HDF5 would serve the fill value.
     """
-    import h5py
-
     if not dataset.is_virtual:
         return seen
     if "://" in path:
@@ -270,7 +280,7 @@ def _virtual_sources(path: str, dataset: Any, seen: set[tuple[str, str]]) -> set
             continue
         seen.add((other, name))
         try:
-            with open(other, "rb") as stream, h5py.File(stream, "r") as root:
+            with open(other, "rb") as stream, _h5py_file(stream) as root:
                 _virtual_sources(other, root[name], seen)
         except (*_ERRORS, AttributeError) as error:
             raise DataError(
@@ -289,7 +299,7 @@ def _open_dataset(name: str, virtual_paths: list[str], stream: IO[bytes]) -> Ite
     if virtual_paths:  # its sources may have filters
         with contextlib.suppress(ImportError):
             import hdf5plugin  # noqa: F401
-    with h5py.File(virtual_paths[0] if virtual_paths else stream, "r") as root:
+    with h5py.File(virtual_paths[0], "r") if virtual_paths else _h5py_file(stream) as root:
         load_plugins(dataset := root[name])  # in a worker process, they are not loaded yet
         yield with_text(dataset)
 
