@@ -15,6 +15,7 @@ from making import assert_same, column
 import ladle
 from ladle._columns import chunk_cache
 from ladle._columns.chunked import ChunkedArray
+from ladle._loader import buffers, prefetch_plan
 from ladle._order import chunks
 from ladle._order.chunks import ChunkShuffle, ChunkSizes, ChunkSource
 from ladle._storage import cache
@@ -108,6 +109,22 @@ def test_fields_whose_chunks_do_not_line_up(tmp_path, decoded, x, y, most):
     assert (column(batches, "y") == column(batches, "x")[:, 3]).all()
     assert len(decoded["x"]) == ROWS // x
     assert max(collections.Counter(decoded["y"]).values()) <= most
+
+
+@pytest.mark.parametrize("limit", [0, 2**30])
+def test_the_next_epoch_reuses_the_memory_of_windows_up_to_a_limit(ds, monkeypatch, limit):
+    monkeypatch.setattr(prefetch_plan, "_KEPT_BYTES", limit)
+    obtained = []
+    obtain = buffers._ordinary_memory
+    recording = (lambda size: obtained.append(size) or obtain(size),)
+    monkeypatch.setattr(buffers.BufferPool.__init__, "__defaults__", recording)
+    loader = ladle.Loader(ds, ROWS, shuffle="block", window_size=ROWS, workers=0)
+    for _ in range(2):
+        obtained.clear()
+        for batch in loader:
+            assert (batch["x"] == batch["_index"][:, None]).all()
+        del batch
+    assert bool(obtained) == (not limit)
 
 
 def test_indexing_decodes_only_what_it_needs(tmp_path, decoded):

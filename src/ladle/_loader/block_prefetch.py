@@ -54,7 +54,12 @@ class BlockPrefetcher:
     """Serves one pass in one process, and is shared by that process's worker threads."""
 
     def __init__(
-        self, plan: PrefetchPlan, order: Order, dataset: Dataset, schedule: Schedule
+        self,
+        plan: PrefetchPlan,
+        order: Order,
+        dataset: Dataset,
+        schedule: Schedule,
+        buffers: BufferPool | None,
     ) -> None:
         self._plan, self._order, self._dataset, self._schedule = plan, order, dataset, schedule
         sources = dataset._columns.traits.sources
@@ -63,7 +68,8 @@ class BlockPrefetcher:
         threads = 2 if plan.holds_bytes and is_bound and not plan.is_chunked else 1
         self._pool, self._lock = ThreadPool(threads, "ladle-prefetch"), threading.Lock()
         self._slices = 1 if plan.is_chunked else SLICES
-        self._buffers, self._is_shut_down = BufferPool(plan.window_bytes * 5 // 4), False
+        self._buffers, self._is_shut_down = buffers or BufferPool(plan.window_bytes * 5 // 4), False
+        self._largest: dict[object, int] = {}  # each chunked column's bytes in one window
         self._sources: dict[int, _SourceState] = {}
         self.delivered: int | None = None  # positions, if the training loop is in this process
         self._longest = 0  # of the reads so far
@@ -174,7 +180,10 @@ class BlockPrefetcher:
     def _fetch(self, window: _Window, source: Any, ranges: Index) -> bool:
         """Returns whether anything was missing from memory."""
         if not isinstance(source, FileSet):
-            slabs = Slabs(self._buffers, int(ranges[:, 2].sum()) * field_bytes(source.field))
+            # A short window takes slabs of the usual size, and so reuses those of the others.
+            size = int(ranges[:, 2].sum()) * field_bytes(source.field)
+            self._largest[source] = max(self._largest.get(source, 0), size)
+            slabs = Slabs(self._buffers, self._largest[source])
             pieces = source.decode_ahead(ranges, slabs, lambda: self._is_shut_down)
             window.held += [(source, piece) for piece in pieces]
             return True

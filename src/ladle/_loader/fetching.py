@@ -10,6 +10,7 @@ from ladle._columns.column import ReadContext, Readers
 from ladle._columns.column_set import ColumnSet
 from ladle._fork import delaying_forks
 from ladle._loader.block_prefetch import BlockPrefetcher
+from ladle._loader.buffers import BufferPool
 from ladle._loader.collating import ITEMS
 from ladle._loader.ordering import Loadable, OrderConfig
 from ladle._loader.prefetch_plan import PrefetchPlan
@@ -55,7 +56,12 @@ class Fetcher:
     """Produces the batches of one pass in one process. Each is a pure function of its step."""
 
     def __init__(
-        self, data: Loadable, pipeline: Pipeline, allocate: Allocate, config: PassConfig
+        self,
+        data: Loadable,
+        pipeline: Pipeline,
+        allocate: Allocate,
+        config: PassConfig,
+        window_buffers: BufferPool | None = None,
     ) -> None:
         self.data, self.pipeline, self.allocate, self.config = data, pipeline, allocate, config
         self.columns = data._dataset._columns
@@ -68,8 +74,8 @@ class Fetcher:
         self._seed_key = derive_key(Purpose.ROW_SEEDS, config.order.seed, config.epoch)
         plan, name = config.prefetch, config.weight_by
         self._weights = name and TokenWeights(data._dataset, name, config.schedule, self._seed_key)
-        self.prefetcher = (
-            BlockPrefetcher(plan, self._order, data._dataset, config.schedule) if plan else None
+        self.prefetcher = plan and BlockPrefetcher(
+            plan, self._order, data._dataset, config.schedule, window_buffers
         )
 
     def note_delivered(self, steps: int) -> None:

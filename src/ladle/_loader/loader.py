@@ -132,6 +132,7 @@ class Loader:
         self._finisher = Finisher(output, [*columns.fields] if self._pipeline.keeps_names else None)
         self._worker_config = WorkerConfig(workers, executor, traits.is_wrapped)
         self._buffers = BufferPool(self._spare_bytes())
+        self._window_buffers: BufferPool | None = None
         is_random = bool(shuffle) or traits.is_random or not self._pipeline.is_empty
         is_random |= isinstance(dataset, Weighted)
         self._cursor = Cursor(len(self._data), is_random)
@@ -227,9 +228,13 @@ class Loader:
         stats = run.stats
         try:
             config = self._pass_config(run.epoch, run.schedule)
+            kept = config.prefetch.kept_bytes if config.prefetch else 0
+            self._window_buffers = (self._window_buffers or BufferPool(kept)) if kept else None
 
             def start_workers() -> ThreadWorkers:
-                fetcher = Fetcher(self._data, self._pipeline, converter.allocate, config)
+                fetcher = Fetcher(
+                    self._data, self._pipeline, converter.allocate, config, self._window_buffers
+                )
                 return self._worker_config.start(fetcher, converter)
 
             with closing(prefetch(start_workers)) as groups:

@@ -13,6 +13,7 @@ from ladle._order.schedule import Schedule
 SLICES = 8  # a window is prefetched in this many parts, unless it has compressed chunks
 _MAX_WASTE_BYTES = 2**16  # of other machines' rows, read per row that this machine needs
 _MODEST_BYTES = 2**30
+_KEPT_BYTES = 640 * 2**20  # enough for the default windows over chunks of 1 MiB
 
 
 class PrefetchPlan(NamedTuple):
@@ -29,6 +30,12 @@ class PrefetchPlan(NamedTuple):
     is_chunked: bool
     holds_bytes: bool  # whether files may be read into private memory, past any cache
     window_bytes: int  # of this rank's part of one window
+
+    @property
+    def kept_bytes(self) -> int:
+        """Of window buffers, for the next pass. New pages took a third of a three-window epoch."""
+        size = self.window_bytes * 9 // 4
+        return size if self.is_chunked and self.holds_bytes and size <= _KEPT_BYTES else 0
 
     @classmethod
     def create(
