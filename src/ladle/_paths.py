@@ -1,5 +1,6 @@
 """Names that may be local paths or URLs, and a compact list of them."""
 
+import itertools
 import os
 import posixpath
 import sys
@@ -28,6 +29,11 @@ def with_slashes(path: str) -> str:
     return path.replace(os.sep, "/")
 
 
+def in_parts(paths: Iterable[str], size: int) -> Iterator[list[str]]:
+    rest = iter(paths)
+    return iter(lambda: list(itertools.islice(rest, size)), [])
+
+
 class Paths(Sequence[str]):
     """Paths in two buffers, since there may be millions. Unlike a list's strings, these have no
     reference counts, so forked workers share them."""
@@ -45,22 +51,25 @@ class Paths(Sequence[str]):
 
     def _shorten_folder(self, folder: str) -> None:
         rest, self.folder = self.folder[len(folder) :].encode(*_CODEC), folder
-        if self._names:
+        if self._names and rest:
             self._names = bytearray(rest) + self._names.replace(b"\0", b"\0" + rest, len(self) - 1)
             self._ends = array("q", (end + n * len(rest) for n, end in enumerate(self._ends)))
 
     def extend(self, paths: Iterable[str]) -> None:
-        for path in paths:
-            self.append(path)
+        for part in in_parts(paths, _PART):
+            self._shorten_folder(common_folder([self.folder, *part] if self._names else part))
+            names = [path[len(self.folder) :].encode(*_CODEC) + b"\0" for path in part]
+            self._ends.extend(itertools.accumulate(map(len, names), initial=self._ends.pop()))
+            self._names += b"".join(names)
 
-    def joined(self) -> Iterator[bytes]:
+    def joined(self, first: int, end: int) -> Iterator[bytes]:
         """The encoded paths, many at a time, with NULs between them."""
         folder = self.folder.encode(*_CODEC)
-        return (folder + one.replace(b"\0", b"\0" + folder) for one in self._parts())
+        return (folder + one.replace(b"\0", b"\0" + folder) for one in self._parts(first, end))
 
-    def _parts(self) -> Iterator[bytearray]:
-        for first in range(0, len(self), _PART):
-            yield self._names[self._ends[first] : self._ends[min(first + _PART, len(self))] - 1]
+    def _parts(self, first: int, end: int) -> Iterator[bytearray]:
+        for at in range(first, end, _PART):
+            yield self._names[self._ends[at] : self._ends[min(at + _PART, end)] - 1]
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -74,7 +83,7 @@ class Paths(Sequence[str]):
         return self._path(numbers) if isinstance(numbers, int) else list(map(self._path, numbers))
 
     def __iter__(self) -> Iterator[str]:
-        for part in self._parts():
+        for part in self._parts(0, len(self)):
             yield from map(self.folder.__add__, part.decode(*_CODEC).split("\0"))
 
     def _path(self, number: int) -> str:

@@ -1,5 +1,6 @@
 """Files whose header has been seen are not parsed again, which must change no result."""
 
+import glob
 import os
 
 import numpy as np
@@ -10,6 +11,7 @@ from making import npy_bytes, numbered, unpadded
 
 import ladle
 from ladle._formats import npy, raw
+from ladle._native import _kernel, kernel
 from ladle._paths import Paths
 
 
@@ -81,11 +83,51 @@ def test_a_change_to_a_repeated_file_is_noticed(tmp_path):
         ds[:]
 
 
+def test_repeats_span_calls_and_either_kernel_gives_the_same(tmp_path, monkeypatch, either_kernel):
+    monkeypatch.setattr("ladle._opening.repeats._FILES_PER_CALL", 70)
+    rows, parsed, describe = write_alike(tmp_path, 150), [], npy.describe
+    monkeypatch.setattr(npy, "describe", lambda file: parsed.append(file.path) or describe(file))
+    np.testing.assert_array_equal(ladle.open(tmp_path)["data"], rows.reshape(-1, 3))
+    assert len(parsed) == 1
+
+
+@pytest.mark.posix
+def test_only_the_heads_of_regular_files_are_read(tmp_path, either_kernel):
+    (short := tmp_path / "short").write_bytes(b"ab")
+    (long := tmp_path / "long").write_bytes(b"cdefgh")
+    os.mkfifo(tmp_path / "pipe")
+    paths = [short, long, tmp_path / "pipe", tmp_path / "absent", tmp_path, ""]
+    heads, status = np.zeros((6, 4), np.uint8), np.zeros((6, 4), np.int64)
+    assert kernel.read_heads(b"\0".join(map(os.fsencode, paths)), heads, status)
+    assert heads.tobytes() == b"ab\0\0cdef" + bytes(16)
+    found = long.stat()
+    assert status[1].tolist() == [6, found.st_mtime_ns, found.st_ino, found.st_ctime_ns]
+    assert status[:, 0].tolist() == [2, 6, -1, -1, -1, -1]
+
+
+@pytest.mark.parametrize("paths", [b"a", b"a\0b\0c"])
+def test_the_kernel_refuses_another_number_of_paths(paths):
+    with pytest.raises(ValueError, match="bad buffer sizes"):
+        _kernel.read_heads(paths, np.zeros((2, 4), np.uint8), np.zeros((2, 4), np.int64))
+
+
+@pytest.mark.parametrize("pattern", ["*/*.npy", "**/*.npy", "*/*/1*.npy", "*/.*.npy", "**/b/?.npy"])
+def test_a_glob_over_folders_matches_what_pythons_does(tmp_path, pattern):
+    names = ["1.npy", "a/2.npy", "a/.3.npy", "a/b/1.npy", ".h/4.npy", "[c]/5.npy", "[c]/b/10.npy"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / name, np.arange(2))
+    expected = sorted(
+        tmp_path / one for one in glob.glob(pattern, root_dir=tmp_path, recursive=True)
+    )
+    assert sorted(one.path for one in ladle.open(tmp_path / pattern).files) == expected
+
+
 @given(st.lists(st.text("ab/é", max_size=6), max_size=9))
 def test_paths_behave_like_a_list(monkeypatch, names):
     monkeypatch.setattr("ladle._paths._PART", 4)
     paths = Paths(names)
     assert list(paths) == paths[:] == names
-    assert [one for part in paths.joined() for one in part.split(b"\0")] == [
+    assert [one for part in paths.joined(0, len(names)) for one in part.split(b"\0")] == [
         *map(os.fsencode, names)
     ]

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import os
+import stat
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -247,6 +248,27 @@ def open_files(
     each = [one.split(b"\0") if isinstance(one, bytes) else [one] for one in sources]
     sources = tuple(source for some in each for source in some)
     return _Files(sources, file_versions.reshape(-1, 4), was_read)
+
+
+def read_heads(paths: bytes, heads: Array, status: Index, /) -> bool:
+    """Fill a row of `heads` with each file's first bytes. `paths` has NULs between them.
+
+    A row of `status` gets the size, mtime, inode and ctime. The size is -1 unless it is a regular
+    file that could be read. The C kernel returns False on Windows, where it cannot do this.
+    """
+    status[:, 0] = -1
+    for number, path in enumerate(paths.split(b"\0")):
+        with contextlib.suppress(OSError):
+            descriptor = _platform.open_file(os.fsdecode(path), os.O_RDONLY)
+            try:
+                if stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
+                    head = os.read(descriptor, heads.shape[1])
+                    heads[number, : len(head)] = np.frombuffer(head, np.uint8)
+                    values = found.st_size, found.st_mtime_ns, found.st_ino, found.st_ctime_ns
+                    status.view(np.uint64)[number] = [value % 2**64 for value in values]
+            finally:
+                os.close(descriptor)
+    return True
 
 
 def limit_mappings(files: Any, limit: int, /) -> int:

@@ -68,8 +68,8 @@ def open(
     if not isinstance(mmap, bool):
         raise TypeError(f"mmap must be True or False, not {mmap!r}.")
     wanted, options = wanted_fields(fields), checked_options(dtype, shape, row_per_file, offset)
-    described = describe(source, wanted, options, pad_value, offsets, mmap, storage_options)
-    return Dataset(described.columns.opened())
+    columns = describe(source, wanted, options, pad_value, offsets, mmap, storage_options).columns
+    return Dataset(columns.opened())
 
 
 class Described(NamedTuple):

@@ -12,11 +12,12 @@ from typing import IO, Literal, NamedTuple, Protocol
 from ladle._errors import DataError, argument, list_text, source_text
 from ladle._formats import FORMATS, NUMPY_SUFFIXES, folder_suffixes, manifest, megatron, raw, zarr
 from ladle._opening import huggingface
-from ladle._paths import Paths, join_path, with_slashes
+from ladle._paths import Paths, in_parts, join_path, with_slashes
 from ladle._storage.local import LocalFile
 from ladle._storage.remote.store import RemoteFile
 
 _MAX_JSON_BYTES = 2**26
+_KEYS_AT_ONCE = 4096
 _UNCOMMITTED = "_temporary"  # where Spark leaves the files of failed tasks
 _TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 _NUMBER = re.compile(r"0*([0-9]+)")
@@ -243,15 +244,22 @@ def read_manifest(system: FileSystem, path: str) -> manifest.Manifest:
 
 def in_natural_order(paths: Paths) -> Paths:
     """Without repeats."""
-    keys = sorted(natural_key(path[len(paths.folder) :]) for path in paths)
+    names = in_parts((path[len(paths.folder) :] for path in paths), _KEYS_AT_ONCE)
+    keys = sorted(itertools.chain.from_iterable(map(_natural_keys, names)))
     return Paths(paths.folder + key.rpartition("\0")[2] for key, _ in itertools.groupby(keys))
 
 
 def natural_key(path: str) -> str:
     """1, 2, 10, folder by folder, whatever the letter case or the locale."""
+    return _natural_keys([path])[0]
+
+
+def _natural_keys(paths: list[str]) -> list[str]:
     # A number becomes its length and its digits, after a character that sorts before any letter.
-    spelled = _NUMBER.sub(lambda number: f"\2{len(number[1]):03}{number[1]}", path.lower())
-    return f"{with_slashes(spelled).replace('/', chr(1))}\0{path}"
+    parts = _NUMBER.split("\0".join(map(str.lower, paths)))
+    parts[1::2] = [f"\2{len(digits):03}{digits}" for digits in parts[1::2]]
+    spelled = with_slashes("".join(parts)).replace("/", "\1").split("\0")
+    return list(map("\0".join, zip(spelled, paths, strict=True)))
 
 
 def with_any_case(pattern: str) -> tuple[str, bool]:

@@ -17,11 +17,12 @@ from ladle._paths import Paths
 from ladle._platform import open_file
 from ladle._storage.local import LocalFile
 
+_Names = tuple[Paths, set[str]]  # a folder's sorted names, and those that are subfolders
+
 
 class LocalFileSystem(FileSystem):
     def __init__(self) -> None:
-        # A folder's sorted names and its subfolders, so that thousands of globs list it once.
-        self._names: dict[str, tuple[Paths, set[str]]] = {}
+        self._names: dict[str, _Names] = {}  # so that thousands of globs list a folder once
         self._without_sidecars: set[str] = set()  # listed folders, which need no look-up per file
 
     def classify(self, path: str) -> Kind:
@@ -36,22 +37,38 @@ class LocalFileSystem(FileSystem):
             root = os.path.dirname(root)
         os.stat(root)  # raises for a drive or a share that is not there
         below = with_any_case(pattern[len(root) :].lstrip(os.sep))[0]
-        files, folders = Paths(), list[str]()
-        for path, is_folder in self._matches(root, below):
-            (folders if is_folder else files).append(path)
+        folders = list[str]()
+        files = Paths(self._matches(root, below, folders))
         if not files and not folders:
             raise FileNotFoundError(errno.ENOENT, "No file matches", pattern)
         return files, folders
 
-    def _matches(self, root: str, pattern: str) -> Iterator[tuple[str, bool]]:
-        if os.sep in pattern or "**" in pattern:
+    def _matches(self, root: str, pattern: str, folders: list[str]) -> Iterator[str]:
+        """Yields the files, and adds the folders to the list."""
+        above, last = os.path.split(pattern)
+        if "**" in last or not WILDCARD.search(last):
             for match in glob.iglob(pattern, root_dir=root, recursive=True):
-                yield (path := os.path.normpath(os.path.join(root, match))), os.path.isdir(path)
-            return
-        if root not in self._names:
-            files, folders, _ = self.entries(root)
-            self._names[root] = Paths(sorted(files + folders)), set(folders)
-        (names, its_folders), prefix = self._names[root], WILDCARD.split(pattern, 1)[0]
+                if os.path.isdir(path := os.path.normpath(os.path.join(root, match))):
+                    folders.append(path)
+                else:
+                    yield path
+        elif above:  # a listing tells files from folders, with no look-up per file
+            for match in glob.iglob(os.path.join(glob.escape(root), above, ""), recursive=True):
+                if os.access(folder := os.path.normpath(match), os.R_OK):
+                    yield from self._matches_in(folder, self._sorted_names(folder), last, folders)
+        else:
+            if root not in self._names:
+                self._names[root] = self._sorted_names(root)
+            yield from self._matches_in(root, self._names[root], last, folders)
+
+    def _sorted_names(self, folder: str) -> _Names:
+        files, folders, _ = self.entries(folder)
+        return Paths(sorted(files + folders)), set(folders)
+
+    def _matches_in(
+        self, root: str, listed: _Names, pattern: str, folders: list[str]
+    ) -> Iterator[str]:
+        (names, its_folders), prefix = listed, WILDCARD.split(pattern, 1)[0]
         # On Windows, letter case does not matter.
         literal, flags = (prefix, 0) if os.path.normcase("A") == "A" else ("", re.IGNORECASE)
         first = bisect.bisect_left(names, literal)
@@ -61,8 +78,12 @@ class LocalFileSystem(FileSystem):
             os.path.join(root, ""),
         )
         for name in filter(matches, names[first:end] if end - first < len(names) // 8 else names):
-            if prefix or name[0] != ".":
-                yield folder + name, name in its_folders
+            if not prefix and name[0] == ".":
+                continue
+            if name in its_folders:
+                folders.append(folder + name)
+            else:
+                yield folder + name
 
     def entries(self, folder: str) -> Entries:
         found = Entries([], [], set())

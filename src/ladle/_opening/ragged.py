@@ -65,10 +65,10 @@ def from_offsets(
 
 
 def _plain(name: str, column: Column) -> StridedColumn:
-    if isinstance(column, StridedColumn):
-        (files,) = boundaries_of([column])
-        if len(files.paths) == len(column.segments):
-            return column
+    if isinstance(column, StridedColumn) and (
+        not column.file_rows or len(column.file_rows.paths) == len(column.segments)
+    ):
+        return column
     raise DataError(
         f"{argument('offsets')} needs the values and offsets of {name!r} as plain arrays, each in "
         "one piece. Save them with np.save, or as a list column in Arrow."

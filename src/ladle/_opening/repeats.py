@@ -1,49 +1,61 @@
 """Adds local .npy files whose header and size have been seen, without parsing them again."""
 
+import itertools
 import os
-import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
+import numpy as np
+
+from ladle._arrays import Index
 from ladle._formats import npy
 from ladle._formats.format import HEAD_BYTES
+from ladle._native import fallback, kernel
 from ladle._opening.listing import FileSystem, has_sidecar
 from ladle._opening.segments import Segment
 from ladle._opening.shards import Parts
-from ladle._opening.stacking import Stack
-from ladle._platform import open_file
+from ladle._opening.stacking import Stack, Template
+from ladle._paths import in_parts
 from ladle._storage.files import FileSet
-from ladle._storage.local import LocalFile
+from ladle._storage.local import FileVersion, LocalFile
 
 _VERSION_1, _PREFIX_BYTES = npy.MAGIC + b"\1\0", 10  # the header's length is the prefix's end
 _MAX_KNOWN = 2**16
-_Key = tuple[bytes, int]
+_FILES_PER_CALL = 1024  # few enough that Ctrl-C is prompt on a slow file server
+_Key = tuple[bytes, int] | None  # a header, and the file's size
 
 
 class Repeats:
     def __init__(self, stack: Stack, files: FileSet) -> None:
         self._stack, self._files = stack, files
-        self._known: dict[_Key, Callable[[str, int], None]] = {}
+        self._known: dict[_Key, Template] = {}
         self._latest: tuple[_Key, LocalFile] | None = None  # of the path that was yielded last
 
     def others(self, system: FileSystem, paths: Iterable[str]) -> Iterator[str]:
         """Adds the repeats, and yields the rest. Add each, and call `learn`, before the next."""
-        for path in paths:
-            is_npy = path.endswith(npy.SUFFIXES) and not has_sidecar(system, path)
-            found = self._latest = _probe(path) if is_npy else None
-            if found and (repeat := self._known.get(found[0])):
-                repeat(path, self._files.add(found[1]))
-            else:
-                yield path
+        for part in in_parts(paths, _FILES_PER_CALL):
+            keys, status = _probe(system, part)
+            first = 0
+            while first < len(part):
+                rest = map(keys.__getitem__, range(first, len(part)))
+                templates = list(itertools.takewhile(bool, map(self._known.get, rest)))
+                if (end := first + len(templates)) > first:
+                    number = self._files.add_local(part[first:end], status[first:end])
+                    self._stack.repeat(part[first:end], number, list(filter(None, templates)))
+                if end < len(part):
+                    *version, ctime_ns = status[end].tolist()
+                    self._latest = keys[end], LocalFile(part[end], FileVersion(*version), ctime_ns)
+                    yield part[end]
+                first = end + 1
         self._latest = None
 
     def learn(self, fields: dict[str, Parts]) -> None:
         """Takes note of the shard that was just added to the stack."""
-        if not (repeat := self._stack.repeater()):
+        if not (template := self._stack.last_template()):
             self._known.clear()
         elif self._latest and len(self._known) < _MAX_KNOWN:
             key, file = self._latest
-            if all(_is_in_place(parts, file) for parts in fields.values()):
-                self._known[key] = repeat
+            if key and all(_is_in_place(parts, file) for parts in fields.values()):
+                self._known[key] = template
 
 
 def _is_in_place(parts: Parts, file: LocalFile) -> bool:
@@ -52,18 +64,24 @@ def _is_in_place(parts: Parts, file: LocalFile) -> bool:
     return isinstance(segment.storage, LocalFile) and segment.storage == file and segment.rows > 0
 
 
-def _probe(path: str) -> tuple[_Key, LocalFile] | None:
-    """Any error is left for the full parser to explain."""
-    try:
-        descriptor = open_file(path, os.O_RDONLY)
-        try:
-            status = os.fstat(descriptor)
-            head = os.read(descriptor, HEAD_BYTES) if stat.S_ISREG(status.st_mode) else b""
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return None
-    end = _PREFIX_BYTES + int.from_bytes(head[len(_VERSION_1) : _PREFIX_BYTES], "little")
-    if not head.startswith(_VERSION_1) or end > len(head):
-        return None
-    return (head[:end], status.st_size), LocalFile.of(path, status)
+def _probe(system: FileSystem, paths: list[str]) -> tuple[list[_Key], Index]:
+    """Each file's key and status. Any error is left for the full parser to explain."""
+    heads, status = (
+        np.zeros((len(paths), HEAD_BYTES), np.uint8),
+        np.zeros((len(paths), 4), np.int64),
+    )
+    wanted = [
+        path if path.endswith(npy.SUFFIXES) and not has_sidecar(system, path) else ""
+        for path in paths
+    ]
+    if not any(wanted):
+        return [None] * len(paths), status
+    joined = os.fsencode("\0".join(wanted))
+    if not kernel.read_heads(joined, heads, status):
+        fallback.read_heads(joined, heads, status)
+    ends = _PREFIX_BYTES + heads.view("<u2")[:, len(_VERSION_1) // 2].astype(np.int64)
+    is_whole = ends <= status[:, 0].clip(max=HEAD_BYTES)
+    is_whole &= (heads[:, : len(_VERSION_1)] == list(_VERSION_1)).all(axis=1)
+    data, starts = heads.tobytes(), range(0, heads.size, HEAD_BYTES)
+    files = zip(starts, (ends * is_whole).tolist(), status[:, 0].tolist(), strict=True)
+    return [(data[at : at + end], size) if end else None for at, end, size in files], status

@@ -118,12 +118,14 @@ class SegmentList:
         file = self._file_number(segment.storage)
         self._table.extend((file, segment.offset, segment.stride, segment.rows, row_format))
 
-    def last_entry(self) -> tuple[int, ...]:
-        return tuple(self._table[-4:])
+    def last_entry(self) -> bytes:
+        return self._table[-5:].tobytes()
 
-    def repeat(self, file: int, entry: tuple[int, ...]) -> None:
-        """Adds a segment that differs from an earlier `last_entry` only in its file."""
-        self._table.extend((file, *entry))
+    def repeat(self, first_file: int, entries: list[bytes]) -> None:
+        """Adds segments that differ from earlier `last_entry`s only in their files."""
+        table = array("q", b"".join(entries))
+        table[::5] = array("q", range(first_file, first_file + len(entries)))
+        self._table += table
 
     def _widen_field(self, shard_name: str, field: Field) -> None:
         if self._field is None:

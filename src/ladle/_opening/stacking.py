@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from ladle._arrays import Array
 from ladle._columns.column import Column
@@ -18,6 +19,13 @@ from ladle._opening.segments import IN_MEMORY, Segment, SegmentList, common_offs
 from ladle._opening.shards import Parts, Shard, rows_in
 from ladle._permutation import MAX_ROWS
 from ladle._storage.files import FileSet, Storage
+
+
+class Template(NamedTuple):
+    """All that a Stack stores of a plain shard, except for its name and its file."""
+
+    rows: int
+    entries: list[bytes]  # for each field's SegmentList
 
 
 class Stack:
@@ -51,6 +59,7 @@ class Stack:
         for stored in shard.masks:
             self._masks |= {name for name in fields if fields[name] is shard.fields[stored]}
         self._count(shard_name, rows := rows_in(parts))
+        self.shard_rows.append(shard_name, rows)
         if not rows:  # np.save of an empty list gives float64 (0,), whatever the others hold
             if (
                 storage := parts[0][0] if isinstance(parts[0], Segment) else parts[0].file
@@ -89,23 +98,26 @@ class Stack:
         self._length += rows
         if self._length > MAX_ROWS:
             raise DataError(f"{shard_name} brings the rows over the limit of 2**62. Leave it out.")
-        self.shard_rows.append(shard_name, rows)
 
-    def repeater(self) -> Callable[[str, int], None] | None:
-        """After a shard with one segment per field: a function that adds another like it, given
-        its name and its file's number. It is valid while this keeps returning one."""
-        lists = [runs[0] for runs in self._runs.values() if len(runs) == 1]
-        entries = [(one, one.last_entry()) for one in lists if isinstance(one, SegmentList)]
-        if len(entries) < len(self._runs):
+    def last_template(self) -> Template | None:
+        """After a shard with one segment per field. It is valid while this keeps returning one."""
+        lists = self._only_lists()
+        if len(lists) < len(self._runs):
             return None
-        rows = self.shard_rows.rows[-1]
+        return Template(self.shard_rows.rows[-1], [one.last_entry() for one in lists])
 
-        def repeat(shard_name: str, file: int) -> None:
-            self._count(shard_name, rows)
-            for segments, entry in entries:
-                segments.repeat(file, entry)
+    def repeat(self, shard_names: list[str], first_file: int, templates: list[Template]) -> None:
+        """Adds shards like earlier ones. Their files have consecutive numbers."""
+        rows = [one.rows for one in templates]
+        self._count(shard_names[-1], sum(rows))
+        self.shard_rows.names.extend(shard_names)
+        self.shard_rows.rows.extend(rows)
+        for field, segments in enumerate(self._only_lists()):
+            segments.repeat(first_file, [one.entries[field] for one in templates])
 
-        return repeat
+    def _only_lists(self) -> list[SegmentList]:
+        only = (runs[0] for runs in self._runs.values() if len(runs) == 1)
+        return [one for one in only if isinstance(one, SegmentList)]
 
     def _begin(self, shard_name: str, fields: dict[str, Parts]) -> None:
         self._first_name = shard_name

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ladle._arrays import Array, PathFilter
+from ladle._arrays import Array, Index, PathFilter
 from ladle._native import fallback
 from ladle._paths import Paths
 from ladle._storage import cache
@@ -53,6 +53,15 @@ class FileSet:
         self.paths.append(file.path)
         self._versions.extend((*file.version, fallback.CHECK_ALL))
         self._ctimes.append(file.ctime_ns)
+        return number
+
+    def add_local(self, paths: list[str], status: Index) -> int:
+        """Many at once, each with its FileVersion and ctime. Returns the first one's number."""
+        number, versions = len(self._ctimes), status.copy()
+        versions[:, 3] = fallback.CHECK_ALL
+        self.paths.extend(paths)
+        self._versions.frombytes(versions.tobytes())
+        self._ctimes.frombytes(status[:, 3].tobytes())
         return number
 
     def file(self, number: int) -> Any:
@@ -109,10 +118,7 @@ class FileSet:
 
     def _open(self) -> _Opened:
         versions = np.frombuffer(self._versions, np.int64).reshape(-1, 4)
-        if not self.others:
-            return _Opened(os.getpid(), LocalReader(self.paths, versions, self._mmap), None)
-        sources: list[str | Array] = list(self.paths)
-        versions = versions.copy()
+        sources: dict[int, str | Array] = {}  # where they differ from `paths`
         cached, remote, lease = {}, {}, None
         for number, one in self.others.items():
             if isinstance(one, CachedArray):
@@ -124,15 +130,16 @@ class FileSet:
         # The originals of cached arrays are no longer read, but a change must still be noticed.
         originals = [one.file for one in cached.values()]
         if cached:
+            versions = versions.copy()
             entries, lease = cache.ensure_unpacked(list(cached.values()))
             for (number, one), entry in zip(cached.items(), entries, strict=True):
                 sources[number] = entry
                 versions[number] = cache.HEADER_BYTES + one.nbytes, 0, 0, fallback.CHECK_SIZE
             local = {one.path: one.version for one in originals if isinstance(one, LocalFile)}
-            sources += local
+            sources.update(enumerate(local, len(self.paths)))
             versions = np.vstack([versions, *((*v, fallback.CHECK_ALWAYS) for v in local.values())])
-        reader: Reader = LocalReader(sources, versions, self._mmap)
+        reader: Reader = LocalReader(self.paths, versions, self._mmap, sources)
         watched = [one for one in originals if isinstance(one, RemoteFile)]
         if remote or watched:
-            reader = RemoteReader(reader, len(sources), remote, watched, self._mmap)
+            reader = RemoteReader(reader, len(versions), remote, watched, self._mmap)
         return _Opened(os.getpid(), reader, lease)

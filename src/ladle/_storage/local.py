@@ -4,7 +4,7 @@ import copy
 import errno
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,25 +60,42 @@ class LocalFile(NamedTuple):
 
 
 class LocalReader(Reader):
-    """`versions` has a row for each source: its FileVersion, then the kernel's CHECK_ mode."""
+    """`versions` has a row for each source: its FileVersion, then the kernel's CHECK_ mode.
 
-    def __init__(self, sources: Sequence[str | Array], versions: Index, mmap: bool = True) -> None:
-        self._sources, self._versions, self._mmap = sources, versions, mmap
-        names: tuple[bytes | memoryview, ...]
+    With Paths as the sources, `others` has those that replace or follow them, by number.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[str | Array],
+        versions: Index,
+        mmap: bool = True,
+        others: Mapping[int, str | Array] | None = None,
+    ) -> None:
         if isinstance(sources, Paths):
-            names, paths = tuple(sources.joined()), len(sources)
+            self._paths, self._others = sources, others or {}
         else:
-            names = tuple(os.fsencode(one) if isinstance(one, str) else one.data for one in sources)
-            paths = sum(isinstance(one, bytes) for one in names)
+            self._paths, self._others = Paths(), dict(enumerate(sources))
+        self._versions, self._mmap = versions, mmap
+        names = tuple(self._names())
+        on_disk = len(versions) - sum(isinstance(one, memoryview) for one in names)
         # All handles share `was_read`, so each can check files that another has mapped.
-        was_read = np.zeros(len(sources), bool)
+        was_read = np.zeros(len(versions), bool)
         self._unmapped = functools.cache(
             functools.partial(kernel.open_files, names, versions, False, was_read)
         )
         open_mapped = functools.partial(kernel.open_files, names, versions, mmap, was_read)
-        self._mapped = Mappings(open_mapped, paths if mmap else 0)
-        self._disk = ReadAhead(self._mapped, versions[:, 0], is_cold=paths > 0)
+        self._mapped = Mappings(open_mapped, on_disk if mmap else 0)
+        self._disk = ReadAhead(self._mapped, versions[:, 0], is_cold=on_disk > 0)
         self._reads_ahead = True
+
+    def _names(self) -> Iterator[bytes | memoryview]:
+        done = 0
+        for number, one in sorted(self._others.items()):
+            yield from self._paths.joined(done, number)
+            yield os.fsencode(one) if isinstance(one, str) else one.data
+            done = number + 1
+        yield from self._paths.joined(done, len(self._paths))
 
     def without_read_ahead(self) -> "LocalReader":
         other = copy.copy(self)
@@ -172,7 +189,7 @@ class LocalReader(Reader):
         file, code = failure
         if file < 0:
             raise MemoryError() if code else IndexError("A row is outside the dataset.")
-        path = self._sources[file]
+        path = self._others[file] if file in self._others else self._paths[file]
         if not isinstance(path, str):
             raise DataError(
                 "An array passed to ladle.open maps a file that has since shrunk. Write the file "

@@ -264,6 +264,29 @@ static PyObject *open_files(PyObject *Py_UNUSED(module), PyObject *args) {
     return capsule;
 }
 
+static PyObject *read_heads(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *bytes;
+    Py_buffer heads, status;
+    if (!PyArg_ParseTuple(args, "Sw*w*", &bytes, &heads, &status)) return NULL;
+    const char *joined = PyBytes_AsString(bytes); /* Python ends it with a NUL */
+    const int64_t length = PyBytes_Size(bytes);
+    const int64_t count = words(&status) / 4;
+    const char **paths = PyMem_Calloc((size_t)count + 1, sizeof *paths);
+    int64_t found = 0, at = 0;
+    for (; paths && found < count && at <= length; at += (int64_t)strlen(joined + at) + 1)
+        paths[found++] = joined + at;
+    int is_supported = 0;
+    if (!paths) PyErr_NoMemory();
+    else if (require(count > 0 && found == count && at == length + 1, "bad buffer sizes")) {
+        Py_BEGIN_ALLOW_THREADS
+        is_supported = ladle_read_heads(paths, count, heads.buf, heads.len / count, status.buf);
+        Py_END_ALLOW_THREADS
+    }
+    PyMem_Free(paths);
+    RELEASE(&heads, &status);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(is_supported);
+}
+
 static PyObject *limit_mappings(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule;
     long long limit;
@@ -443,6 +466,7 @@ static PyMethodDef methods[] = {
     {"number_tokens", number_tokens, METH_VARARGS, NULL},
     {"prepend_rows", prepend_rows, METH_VARARGS, NULL},
     {"open_files", open_files, METH_VARARGS, NULL},
+    {"read_heads", read_heads, METH_VARARGS, NULL},
     {"limit_mappings", limit_mappings, METH_VARARGS, NULL},
     {"copy_methods", copy_methods, METH_NOARGS, NULL},
     {"check_unchanged", check_unchanged, METH_O, NULL},

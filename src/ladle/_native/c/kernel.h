@@ -85,6 +85,9 @@ void ladle_os_close(int fd);
 int ladle_os_version(const char *path, int fd, ladle_version *);
 /* Returns 0, errno, or -1 at the end of the file. */
 int ladle_os_read(int fd, int64_t offset, int64_t bytes, char *out);
+/* Reads up to `bytes` from the start of a regular file, and sets `status` to its size, mtime, inode
+ * and ctime. Returns 0, ENOSYS if the system has no such status, or else -1. */
+int ladle_os_read_head(const char *path, char *out, int64_t bytes, int64_t status[4]);
 const char *ladle_os_map(int fd, int64_t offset, int64_t bytes);
 void ladle_os_unmap(const char *base, int64_t bytes);
 /* Starts to read a range, or evicts it. `base` is the file's mapping, or NULL. If the first returns
@@ -108,6 +111,13 @@ void ladle_os_parallel(void *(*work)(void *), void *argument, int64_t count);
 const void *ladle_os_guarded(void (*work)(void *), void *argument);
 /* Installs the handler for such faults. Calls must not overlap. */
 void ladle_os_guard_install(void);
+
+/* heads.c */
+
+/* ladle_os_read_head for each path, on threads. A file that fails gets a size of -1.
+ * Returns whether the system can do this. */
+int ladle_read_heads(const char *const *paths, int64_t count, char *heads, int64_t head_bytes,
+                     int64_t *status);
 
 /* files.c */
 

@@ -17,6 +17,7 @@
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
 #endif
 #ifndef RUSAGE_THREAD
 #define RUSAGE_THREAD RUSAGE_SELF
@@ -69,6 +70,20 @@ int ladle_os_read(int fd, int64_t offset, int64_t bytes, char *out) {
         if (got > 0) done += got;
         else if (got == 0 || errno != EINTR) return got ? errno : -1;
     }
+    return 0;
+}
+
+int ladle_os_read_head(const char *path, char *out, int64_t bytes, int64_t status[4]) {
+    struct stat found;
+    const int fd = ladle_os_open(path);
+    const int failed = fd < 0 || fstat(fd, &found) || !S_ISREG(found.st_mode) ||
+                       ladle_os_read(fd, 0, found.st_size < bytes ? found.st_size : bytes, out);
+    ladle_os_close(fd);
+    if (failed) return -1;
+    status[0] = found.st_size;
+    status[1] = nanoseconds(found.st_mtim);
+    status[2] = (int64_t)found.st_ino;
+    status[3] = nanoseconds(found.st_ctim);
     return 0;
 }
 

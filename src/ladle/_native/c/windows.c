@@ -83,6 +83,12 @@ int ladle_os_version(const char *path, int fd, ladle_version *version) {
     return error;
 }
 
+/* What Python reports as the inode and the ctime depends on its version. */
+int ladle_os_read_head(const char *path, char *out, int64_t bytes, int64_t status[4]) {
+    (void)path, (void)out, (void)bytes, (void)status;
+    return ENOSYS;
+}
+
 int ladle_os_read(int fd, int64_t offset, int64_t bytes, char *out) {
     for (int64_t done = 0; done < bytes;) {
         OVERLAPPED at = {.Offset = (DWORD)(offset + done), .OffsetHigh = (DWORD)((offset + done) >> 32)};
