@@ -34,9 +34,10 @@ COPY_METHODS = (
     "streaming stores, prefetch to L2",
     "streaming stores, prefetch to L2, eight rows at a time",
     "streaming stores, non-temporal prefetch, eight rows at a time",
+    "plain stores, prefetch of input and output, four rows at a time",
 )
-# The third method interleaves four rows of this length or more. For shorter rows the later methods
-# are the same as the third, and with fused ops they are the same as the second.
+# The third method interleaves four rows of this length or more. For shorter rows only the first
+# three methods differ, and with fused ops only the first two.
 LONG_ROW = 1024
 
 # Fused ops convert from any of these to the last four, but never from a float to an integer.

@@ -101,7 +101,7 @@ static int resolve(job *work, int64_t at, int count, copies *rows) {
     return 0;
 }
 
-typedef enum { PLAIN, STREAMED, WITH_OPS } row_copy;
+typedef enum { PLAIN, PLAIN_INTERLEAVED, STREAMED, WITH_OPS } row_copy;
 
 /* The second-level cache can wait for more lines at once than the first. */
 INLINE void prefetch(const char *line, int to_l2) {
@@ -115,6 +115,27 @@ INLINE void prefetch_row(const char *row, int64_t bytes, int to_l2) {
     prefetch(row + bytes - 1, to_l2);
 }
 
+/* Copies `count` rows from `first` on, in turns of two lines, for processors with slow streaming
+ * stores. A plain store must read its line first, so the output is prefetched too. */
+INLINE void plain_copy_interleaved(char *out, const copies *rows, int64_t bytes, int first,
+                                   int count, int next) {
+    const int64_t body = bytes - bytes % (2 * LINE);
+    for (int64_t at = 0; at < body; at += 2 * LINE) {
+        const int in_next = at + 10 * LINE > bytes;
+        const int64_t ahead = in_next ? at + 10 * LINE - bytes : at + 8 * LINE;
+        for (int i = first; i < first + count; i++) {
+            const int later = in_next ? i + next : i;
+            for (int part = 0; part < 2 * LINE; part += LINE) {
+                prefetch(rows->from[later] + ahead + part, 1);
+                prefetch(out + rows->slot[later] * bytes + ahead + part, 1);
+            }
+            memcpy(out + rows->slot[i] * bytes + at, rows->from[i] + at, 2 * LINE);
+        }
+    }
+    for (int i = first; i < first + count; i++)
+        memcpy(out + rows->slot[i] * bytes + body, rows->from[i] + body, (size_t)(bytes - body));
+}
+
 /* Each row costs a walk of the page tables, so later rows are requested while this one is copied.
  * Returns a file that has been truncated, or NULL. */
 INLINE const ladle_file *copy_with_prefetch(const job *work, const copies *rows, int64_t bytes,
@@ -122,7 +143,8 @@ INLINE const ladle_file *copy_with_prefetch(const job *work, const copies *rows,
     const ladle_column *column = work->column;
     const int interleaves = bytes >= LONG_ROW && work->method >= COPY_PREFETCH_L2;
     const int non_temporal = work->method == COPY_PREFETCH_NON_TEMPORAL;
-    const int group = work->method == COPY_PREFETCH_L2 ? MAX_INTERLEAVED / 2 : MAX_INTERLEAVED;
+    const int in_eights = non_temporal || work->method == COPY_PREFETCH_L2_EIGHT_ROWS;
+    const int group = in_eights ? MAX_INTERLEAVED : MAX_INTERLEAVED / 2;
     const int interleaved = interleaves ? rows->count & -group : 0;
     const int to_l2 = bytes < LONG_ROW && how != WITH_OPS && work->method >= COPY_PREFETCH_L2;
     for (int i = -PREFETCH_ROWS; i < rows->count; i++) {
@@ -135,16 +157,19 @@ INLINE const ladle_file *copy_with_prefetch(const job *work, const copies *rows,
         char *to = column->out + rows->slot[i] * column->out_bytes;
         if (how == WITH_OPS && i + 1 < rows->count && bytes <= NEAR_BYTES)
             for (int64_t at = LINE; at < bytes; at += LINE) __builtin_prefetch(rows->from[i + 1] + at);
-        if (how == PLAIN) memcpy(to, from, (size_t)bytes);
+        const int next = i + group < interleaved ? group : 0;
+        if (how == PLAIN || (how == PLAIN_INTERLEAVED && i >= interleaved))
+            memcpy(to, from, (size_t)bytes);
         else if (how == WITH_OPS)
             ladle_apply_ops(column->ops, rows->slot[i], from, to, work->scratch,
                        work->method != COPY_PLAIN);
-        else if (bytes < LONG_ROW) streaming_copy_lines(to, from, bytes);
+        else if (how == PLAIN_INTERLEAVED) {
+            if (!(i & (group - 1))) plain_copy_interleaved(column->out, rows, bytes, i, group, next);
+        } else if (bytes < LONG_ROW) streaming_copy_lines(to, from, bytes);
         else if (i >= interleaved) streaming_copy(to, from, bytes);
         else if (!(i & (group - 1))) {
             char *places[MAX_INTERLEAVED];
             for (int j = 0; j < group; j++) places[j] = column->out + rows->slot[i + j] * bytes;
-            const int next = i + group < interleaved ? group : 0;
             streaming_copy_interleaved(places, rows->from + i, bytes, group, next, non_temporal);
         }
         if (ladle_row_was_truncated(rows->file[i], from, bytes)) return rows->file[i];
@@ -165,6 +190,8 @@ static const ladle_file *copy(const job *work, const copies *rows) {
     case 4: return copy_with_prefetch(work, rows, 4, PLAIN);
     case 8: return copy_with_prefetch(work, rows, 8, PLAIN);
     }
+    if (work->method == COPY_PLAIN_INTERLEAVED)
+        return copy_with_prefetch(work, rows, bytes, PLAIN_INTERLEAVED);
     const int whole_lines = ((uintptr_t)work->column->out | (uintptr_t)bytes) % LINE == 0;
     if (work->method != COPY_PLAIN && (whole_lines || bytes >= LONG_ROW))
         return copy_streaming(work, rows);
