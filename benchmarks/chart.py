@@ -1,4 +1,4 @@
-"""Draws the README's chart from saved results: a panel per workload, and one for the formats."""
+"""Draws one of the README's charts from saved results, with a panel per workload or format."""
 
 import argparse
 import json
@@ -44,13 +44,23 @@ def _panel(x: int, title: str, results: dict[str, dict], names: list[str]) -> It
             yield _text(x + width + 4, y, _short(rate), _emphasis(name))
 
 
-def _formats_panel(top: int, record: dict) -> tuple[list[str], int]:
-    """Three formats per line, each with its own scale. Also returns the last line's y."""
-    title = f"Other formats, in place: ladle and the best rival on {record['workload']}"
-    parts, y = [_text(4, top, f"{title}. {record['machine']}")], top
+def _svg(title: str, parts: list[str], height: int) -> str:
+    width = NAMES_WIDTH + len(WORKLOADS) * PANEL_WIDTH
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" role="img" font-size="13" fill="{INK}" '
+        f'font-family="Helvetica, Arial, sans-serif"><title>{title}</title>'
+    )
+    return "\n".join([opening, *parts, "</svg>\n"])
+
+
+def formats_chart(record: dict) -> str:
+    """Three formats per line, each with its own scale."""
+    title = f"Rows per second in place, on {record['workload']}: ladle and the fastest rival."
+    parts = [_text(4, 16, f"{title} * no global shuffle"), _text(4, 34, record["machine"])]
     for number, (name, results) in enumerate(record["formats"].items()):
         line, column = divmod(number, FORMATS_PER_LINE)
-        x, y = 4 + column * FORMAT_WIDTH, top + 27 + line * (3 * LINE + 4)
+        x, y = 4 + column * FORMAT_WIDTH, TOP - LINE + line * (3 * LINE + 4)
         mark = "" if results["shuffles_globally"] else "*"
         parts.append(_text(x, y, name + mark, ' font-weight="bold"'))
         rates = {who: results[who]["rows_a_second"] for who in ("ladle", "rival")}
@@ -59,10 +69,10 @@ def _formats_panel(top: int, record: dict) -> tuple[list[str], int]:
             label = f"{_short(rate)} {results[who]['setting'].partition(':')[0] or who}"
             parts.append(_bar(x, y, width, OURS if who == "ladle" else IN_PLACE))
             parts.append(_text(x + width + 4, y, label, _emphasis(who)))
-    return parts, y
+    return _svg(title, parts, y + 10)
 
 
-def chart(record: dict, formats: dict) -> str:
+def workloads_chart(record: dict) -> str:
     panels = {w.name: raced for w in WORKLOADS if (raced := record["workloads"].get(w.name))}
 
     def standing(name: str) -> tuple[bool, float]:
@@ -82,9 +92,7 @@ def chart(record: dict, formats: dict) -> str:
         parts.append(_text(NAMES_WIDTH - 8, TOP + line * LINE, name + "*" * (name in local), style))
     for column, (workload, results) in enumerate(panels.items()):
         parts += _panel(NAMES_WIDTH + column * PANEL_WIDTH, workload, results, names)
-    panel, bottom = _formats_panel(TOP + len(names) * LINE + 16, formats)
-    parts += panel
-    y, x = bottom + LINE + 10, NAMES_WIDTH
+    y, x = TOP + len(names) * LINE + 10, NAMES_WIDTH
     legend = {
         OURS: "ladle, in place",
         IN_PLACE: "others, in place",
@@ -94,25 +102,16 @@ def chart(record: dict, formats: dict) -> str:
         parts += [_bar(x, y, 13, colour), _text(x + 18, y, meaning)]
         x += PANEL_WIDTH
     parts.append(_text(x + 30, y, "* no global shuffle"))
-    width, height = NAMES_WIDTH + len(WORKLOADS) * PANEL_WIDTH, y + 10
-    opening = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        f'viewBox="0 0 {width} {height}" role="img" font-size="13" fill="{INK}" '
-        f'font-family="Helvetica, Arial, sans-serif"><title>{title}</title>'
-    )
-    return "\n".join([opening, *parts, "</svg>\n"])
+    return _svg(title, parts, y + 10)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument(
-        "json", type=Path, help="throughput.json, with format_rivals.json beside it"
-    )
+    parser.add_argument("json", type=Path, help="throughput.json or format_rivals.json")
     parser.add_argument("svg", type=Path, help="the file to write")
     arguments = parser.parse_args()
-    paths = arguments.json, arguments.json.with_name("format_rivals.json")
-    record, formats = (json.loads(path.read_text()) for path in paths)
-    arguments.svg.write_text(chart(record, formats))
+    record = json.loads(arguments.json.read_text())
+    arguments.svg.write_text((formats_chart if "formats" in record else workloads_chart)(record))
 
 
 if __name__ == "__main__":
