@@ -78,6 +78,8 @@ def seeds():
     columns = {"x": [[1, 2], [3, 4]] * 2, "text": ["a", None] * 2}
     arrow = making.write_arrow(Path(scratch, "a.arrows"), columns, 2, True, compression="lz4")
     yield from ((ARROW, arrow.read_bytes()), (SHARD, Path(scratch, "zarr/c.0").read_bytes()))
+    nested = columns | {"struct": [{"a": 1, "b": [2]}] * 4}
+    yield ARROW, making.write_arrow(Path(scratch, "b.arrows"), nested, 2, True).read_bytes()
     yield SAVED, SAVED_FILES["ladle.json"]
     yield from ((TORCH, torch_file(is_zip).getvalue()) for is_zip in (True, False))
     yield PICKLE, TORCH_MEMBERS["archive/data.pkl"]

@@ -197,6 +197,30 @@ def test_bad_offsets_codes_and_text_name_the_file(tmp_path):
             ladle.open(path, pad_value=0)[:]
 
 
+@pytest.mark.parametrize("length", [-5, 1, 76])
+@pytest.mark.parametrize("node", range(5))
+def test_a_wrong_length_at_any_level_names_the_file(tmp_path, node, length):
+    columns = {"x": [{"a": 1, "b": {"c": [2]}}] * 77}
+    path = write_arrow(tmp_path / "bad.arrows", columns, stream=True)
+    data, good = path.read_bytes(), np.int64([77, 0] * 5).tobytes()  # lengths and null counts
+    assert data.count(good) == 1
+    at = data.index(good) + 16 * node
+    path.write_bytes(data[:at] + np.int64(length).tobytes() + data[at + 8 :])
+    with pytest.raises(ladle.DataError, match=r"bad\.arrows is a damaged"):
+        ladle.open(path)
+
+
+def test_a_bad_offset_in_a_file_that_is_decompressed_whole_names_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("ladle._formats.arrow_chunks._MAX_DICTIONARY_BYTES", 0)
+    columns = {"x": [[1, 2], [3, 4]]}
+    path = write_arrow(tmp_path / "bad.arrows", columns, stream=True, compression="lz4")
+    data, good = path.read_bytes(), np.int32([0, 2, 4]).tobytes()  # too short for LZ4 to change
+    assert data.count(good) == 1
+    path.write_bytes(data.replace(good, np.int32([9999, 2, 4]).tobytes()))
+    with pytest.raises(ladle.DataError, match=r"bad\.arrows is a damaged"):
+        ladle.open(path)
+
+
 @pytest.fixture
 def saved(tmp_path):
     datasets.disable_progress_bars()

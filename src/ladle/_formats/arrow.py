@@ -61,6 +61,7 @@ def decompressed_arrow(stream: IO[bytes], path: str, out: IO[bytes]) -> None:
     with as_data_error(path), contextlib.ExitStack() as stack:
         writer = None
         for batch in _batches(python_file(stream), stream.seek(0, 2)):
+            batch.validate(full=True)  # the writer aborts the process on a wrong offset
             writer = writer or stack.enter_context(pa.ipc.new_stream(out, batch.schema))
             writer.write_batch(batch)
 

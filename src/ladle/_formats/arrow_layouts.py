@@ -81,6 +81,7 @@ class Memory:
 def members_of(path: str, batches: Iterable[Any], memory: Memory) -> Members:
     members, row = Members(), 0
     for number, batch in enumerate(batches):
+        batch.validate()  # sizes only. On a wrong one, pyarrow may abort the process.
         found = [
             one
             for name, column in zip(batch.schema.names, batch.columns, strict=True)
