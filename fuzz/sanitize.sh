@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests that reach the C kernel against a copy built with ASan and UBSan. Needs gcc.
+# In gcc 12, a fork can copy a held lock of ASan's allocator. So a test with worker processes may
+# time out now and then, with its worker waiting in __sanitizer::Mutex::Lock.
 set -euo pipefail
 python=$1
 copy=$(mktemp -d)
