@@ -52,7 +52,7 @@ def test_a_loader_tries_every_method_with_the_same_rows_and_ends_with_the_fastes
     monkeypatch.setattr(kernel, "gather", slow_but_for_plain_stores)
     rows = numbered(600, 1024)
     loader = ladle.Loader(ladle.open(rows), 600, shuffle=True, workers=0)
-    for _ in range(70):
+    for _ in range(9 * kernel.copy_methods() + 16):
         batches = list(loader)
         np.testing.assert_array_equal(column(batches, "data"), rows[column(batches)])
     assert set(used) == set(range(kernel.copy_methods()))

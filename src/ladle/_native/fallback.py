@@ -35,6 +35,7 @@ COPY_METHODS = (
     "streaming stores, prefetch to L2, eight rows at a time",
     "streaming stores, non-temporal prefetch, eight rows at a time",
     "plain stores, prefetch of input and output, four rows at a time",
+    "streaming stores, prefetch to L2 in order only, eight rows at a time",
 )
 # The third method interleaves four rows of this length or more. For shorter rows only the first
 # three methods differ, and with fused ops only the first two.

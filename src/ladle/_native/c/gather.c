@@ -143,12 +143,14 @@ INLINE const ladle_file *copy_with_prefetch(const job *work, const copies *rows,
     const ladle_column *column = work->column;
     const int interleaves = bytes >= LONG_ROW && work->method >= COPY_PREFETCH_L2;
     const int non_temporal = work->method == COPY_PREFETCH_NON_TEMPORAL;
-    const int in_eights = non_temporal || work->method == COPY_PREFETCH_L2_EIGHT_ROWS;
+    /* On some processors, requesting a long row's ends early makes its copy a fifth slower. */
+    const int in_order = work->method == COPY_PREFETCH_IN_ORDER;
+    const int in_eights = non_temporal || in_order || work->method == COPY_PREFETCH_L2_EIGHT_ROWS;
     const int group = in_eights ? MAX_INTERLEAVED : MAX_INTERLEAVED / 2;
     const int interleaved = interleaves ? rows->count & -group : 0;
     const int to_l2 = bytes < LONG_ROW && how != WITH_OPS && work->method >= COPY_PREFETCH_L2;
     for (int i = -PREFETCH_ROWS; i < rows->count; i++) {
-        if (i + PREFETCH_ROWS < rows->count) {
+        if (i + PREFETCH_ROWS < rows->count && !(in_order && i + PREFETCH_ROWS < interleaved)) {
             if (to_l2) prefetch_row(rows->from[i + PREFETCH_ROWS], bytes, 1);
             else prefetch_row(rows->from[i + PREFETCH_ROWS], bytes, 0);
         }
