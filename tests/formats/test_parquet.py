@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from making import assert_same, column, numbered, unpadded, write_arrow
+from making import assert_same, column, numbered, run_python, unpadded, write_arrow
 
 import ladle
-from ladle._formats import arrow_tables
+from ladle._formats import arrow_tables, parquet
 from ladle._storage import cache
 
 
@@ -79,6 +79,28 @@ def test_every_type_gives_the_same_values_as_in_place(tmp_path, write, either_si
         assert_same({name: batch[name] for name in ds.fields}, plain[batch["_index"]])
     assert bool(cache.entries()) == (shuffle is True)
     assert_same(ds[:0], plain[:0])
+
+
+def test_a_large_row_group_is_decoded_a_few_rows_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_BATCH_VALUES", 7)
+    plain = ladle.open(write_arrow(tmp_path / "plain", every_type()), pad_value=1)
+    ds = ladle.open(write_parquet(tmp_path / "a", every_type(), 25), pad_value=1)
+    assert_same(ds[:], plain[:])
+    path = write_parquet(tmp_path / "b", {"y": [*range(33), None]}, 20, write_statistics=False)
+    with pytest.raises(ladle.DataError, match="has a null in row 33"):
+        ladle.open(path)[30:]
+
+
+def test_pyarrow_needs_less_memory_than_a_large_row_group_has(tmp_path):
+    values = np.zeros(2**23, np.uint8)
+    path = write_parquet(tmp_path / "a", {"x": pa.FixedSizeListArray.from_arrays(values, 2**10)})
+    code = f"""
+import ladle, ladle._formats.parquet, pyarrow
+ladle._formats.parquet._BATCH_VALUES = 2**14
+print(ladle.open({str(path)!r})["x"].nbytes, pyarrow.default_memory_pool().max_memory())
+"""
+    nbytes, peak = map(int, run_python(code).stdout.split())
+    assert peak < nbytes == len(values)
 
 
 @pytest.mark.parametrize("codec", ["none", "snappy", "gzip", "brotli", "lz4", "zstd"])

@@ -153,8 +153,9 @@ class _Batches(NamedTuple):
 
     def decode(self, chunks: range, files: StoredFiles, target: Target) -> Decoded:
         tables = (self.table(files, target.place, chunk) for chunk in chunks)
-        parts = list(itertools.chain.from_iterable(one.column(0).chunks for one in tables))
-        return arrow_values.decoded(parts, self.path, int(self.starts[chunks.start]), target)
+        parts = itertools.chain.from_iterable(one.column(0).chunks for one in tables)
+        rows = range(self.starts[chunks.start], self.starts[chunks.stop])
+        return arrow_values.decoded(parts, self.path, rows, target)
 
     def table(self, files: StoredFiles, place: str, chunk: int | None) -> Any:
         """Reads a stream of this one batch, in which other columns' buffers stay zeros."""

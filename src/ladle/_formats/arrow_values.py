@@ -1,7 +1,7 @@
 """Converts a decoded Arrow column to NumPy, with the same values as when it is read in place."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,21 +15,28 @@ from ladle._formats.layouts import NO_FILL, Decoded, Target
 _RowOf = Callable[[int], int]  # from a position in an array to its row in the file
 
 
-def decoded(parts: list[Any], path: str, first_row: int, target: Target) -> Decoded:
-    """`parts` follow one another. `path` leads through their structs, as in "/child/leaf"."""
-    found = []
+def decoded(parts: Iterable[Any], path: str, rows: range, target: Target) -> Decoded:
+    """`parts` hold these rows of the file. `path` leads through structs, as in "/child/leaf".
+
+    The values are copied, so that pyarrow can reuse its own memory at once.
+    """
+    convert, done = _Converter(target), 0
+    if target.shape[:1] == (None,):
+        found = []
+        for part in parts:
+            found.append(convert.ragged(part, path, (rows.start + done).__add__))
+            done += len(part)
+        values, lengths = zip(*found, strict=True)
+        out = target.allocate((sum(map(len, values)), *target.shape[1:]), target.dtype)
+        return Decoded(np.concatenate(values, out=out), np.concatenate(lengths))
+    out = target.allocate((len(rows), *target.shape), target.dtype)
     for part in parts:
-        convert, row_of = _Converter(target), first_row.__add__
-        if target.shape[:1] == (None,):
-            found.append(convert.ragged(part, path, row_of))
-        else:
-            found.append(Decoded(convert.fixed(part, path, target.shape, row_of)))
-        first_row += len(part)
-    # A copy, so that pyarrow can reuse its own memory at once.
-    shape = sum(len(one.values) for one in found), *found[0].values.shape[1:]
-    values = np.concatenate([one.values for one in found], out=target.allocate(shape, target.dtype))
-    lengths = [one.lengths for one in found if one.lengths is not None]
-    return Decoded(values, np.concatenate(lengths) if lengths else None)
+        if done + len(part) > len(rows):
+            raise ValueError("it decodes to more rows than its metadata gives")
+        row_of = (rows.start + done).__add__
+        out[done : done + len(part)] = convert.fixed(part, path, target.shape, row_of)
+        done += len(part)
+    return Decoded(out[:done])
 
 
 def _unwrapped(array: Any, path: str) -> tuple[Any, str, int]:

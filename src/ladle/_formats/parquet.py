@@ -14,6 +14,7 @@ from ladle._formats.layouts import Decoded, Decoder, StoredFiles, Target
 
 SUFFIXES: tuple[str, ...] = (".parquet", ".parq", ".pq")
 _FIRST_ROWS, _BUFFER_BYTES = 256, 2**16
+_BATCH_VALUES = 2**20  # pyarrow needs ten bytes or more for each value that it is decoding
 
 
 def sniff(file: DataFile) -> bool:
@@ -38,8 +39,10 @@ def describe(file: DataFile) -> Members:
             leaves = [_statistics([groups[n].column(leaf) for n in numbers]) for leaf in own]
             paths = [metadata.schema.column(leaf).path for leaf in own]
             read = functools.partial(_sample, reader, numbers, field.name, paths)
-            decoder = functools.partial(_RowGroups, metadata, numbers, starts, field, paths)
             leaves = [arrow_tables.Leaf(*one) for one in leaves]
+            values = sum(int(one.values.sum()) for one in leaves)
+            rows = max(_BATCH_VALUES * metadata.num_rows // max(values, 1), 1)
+            decoder = functools.partial(_RowGroups, metadata, numbers, starts, rows, field, paths)
             columns.append(arrow_tables.Column(field, leaves, read, decoder))
         return arrow_tables.table_members(file.path, starts, columns)
 
@@ -82,6 +85,7 @@ class _RowGroups(Decoder):
         metadata: Any,
         numbers: list[int],
         starts: Index,
+        batch_rows: int,
         field: Any,
         leaves: list[str],
         path: str,
@@ -90,7 +94,7 @@ class _RowGroups(Decoder):
         self._metadata, self._numbers, self._starts = metadata, numbers, starts
         # Part of a struct can be read by itself, but not part of an extension type.
         self._leaves = leaves if leaf is None or "extension<" in str(field.type) else [leaves[leaf]]
-        self._name, self._path = field.name, path
+        self._name, self._path, self._batch_rows = field.name, path, batch_rows
         # pyarrow can read those from only one row group at a time.
         self._has_nested_dictionary = str(field.type).find("dictionary<") > 0
 
@@ -98,9 +102,12 @@ class _RowGroups(Decoder):
         from ladle._formats import arrow_values
 
         reader = _open(files.stream(), self._metadata)
-        numbers, parts = self._numbers[chunks.start : chunks.stop], []
-        for some in [[one] for one in numbers] if self._has_nested_dictionary else [numbers]:
-            parts += reader.read_row_groups(some, self._leaves, use_threads=False)[
-                self._name
-            ].chunks
-        return arrow_values.decoded(parts, self._path, int(self._starts[chunks.start]), target)
+        numbers = self._numbers[chunks.start : chunks.stop]
+        rows = range(self._starts[chunks.start], self._starts[chunks.stop])
+        size = min(self._batch_rows, len(rows))
+        parts = (
+            batch[self._name]
+            for some in ([[one] for one in numbers] if self._has_nested_dictionary else [numbers])
+            for batch in reader.iter_batches(size, some, self._leaves, use_threads=False)
+        )
+        return arrow_values.decoded(parts, self._path, rows, target)
