@@ -190,3 +190,11 @@ def assert_every_cut_is_refused(path, step=1, **options):
         path.write_bytes(whole[:size])
         with pytest.raises(ladle.DataError, match=re.escape(path.stem)):
             ladle.open(path, **options)
+
+
+def assert_chunks_decode_with_gaps(ds, expected):
+    """Every second chunk up to the last one, in one call, as a shuffle window asks for them."""
+    ((array,),) = (one.arrays for one in ds._columns.by_name.values())
+    chunks = list(range(len(array.starts) - 1))[::-2][::-1]
+    rows = np.concatenate([np.arange(*array.starts[one : one + 2]) for one in chunks])
+    assert np.array_equal(array.decode(chunks).values, expected[rows])

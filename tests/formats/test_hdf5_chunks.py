@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from making import assert_same, numbered, run_python
+from making import assert_chunks_decode_with_gaps, assert_same, numbered, run_python
 
 import ladle
 from ladle._cli import main
@@ -75,6 +75,7 @@ def test_any_chunk_shape_and_unwritten_chunks(tmp_path_factory, axes, dtype, wri
     found = ladle.open(path)["x"]
     assert found.dtype.isnative
     assert np.array_equal(found, expected)
+    assert_chunks_decode_with_gaps(ladle.open(path), expected)
 
 
 def test_a_dataset_that_was_made_smaller_and_chunked_text(tmp_path):
@@ -153,6 +154,7 @@ def test_chunks_at_the_edge_may_be_stored_without_filters(tmp_path, name, chunks
         h5py.h5d.create(file.id, b"x", h5py.h5t.IEEE_F32LE, space, properties)
         file["x"][:] = rows
     assert_same(ladle.open(path)[:], {"x": rows})
+    assert_chunks_decode_with_gaps(ladle.open(path), rows)
 
 
 def test_a_fill_value_that_is_never_written_is_not_served(tmp_path):

@@ -7,7 +7,7 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
-from making import assert_same, column, numbered
+from making import assert_chunks_decode_with_gaps, assert_same, column, numbered
 from zarr import codecs
 
 import ladle
@@ -48,6 +48,8 @@ def test_each_codec_gives_zarrs_values(tmp_path, monkeypatch, name):
         monkeypatch.delattr(zarr_chunks, "_ByLibrary")
     ds = pickle.loads(pickle.dumps(ladle.open(tmp_path / "a")))
     assert_same(ds[::-1], {"data": array[:][::-1]})
+    if name in OURS:
+        assert_chunks_decode_with_gaps(ds, array[:])
     assert [(one.path, one.rows) for one in ds.files] == [(tmp_path / "a", 70)]
 
 

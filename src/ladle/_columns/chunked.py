@@ -18,6 +18,7 @@ from ladle._errors import DataError
 from ladle._fork import ForkSafeLock
 from ladle._formats.chunks import decoding
 from ladle._formats.layouts import Decoded, Decoder, Target
+from ladle._formats.tiles import TileDecoder
 from ladle._native import locate
 from ladle._platform import default_workers
 from ladle._rowmaps import Runs
@@ -27,6 +28,7 @@ from ladle._storage.remote.store import CONNECTIONS
 from ladle._threads import parallel_map
 
 _TASK_BYTES = 2**21  # neighbouring chunks are decoded together up to this size
+_TILED_TASK_BYTES = 2**23  # and a window's tiles, neighbours or not, up to this
 _REMOTE_BYTES = 2**27  # of the chunks that are downloaded at once
 
 
@@ -43,13 +45,18 @@ class ChunkedArray(NamedTuple):
     with_nulls: Sequence[int]  # chunks to try at open
     identity: str  # see ChunkedLayout
 
-    def decode(self, chunks: range, allocate: Allocate = np.empty) -> Decoded:
-        files, first = ChunkFiles(self.file_set, self.files), int(self.starts[chunks.start])
+    def decode(self, chunks: Sequence[int], allocate: Allocate = np.empty) -> Decoded:
+        """The chunks ascend. Only a TileDecoder's may have gaps."""
+        files, starts = ChunkFiles(self.file_set, self.files), self.starts
+        target = self.target._replace(allocate=allocate)
         try:
-            with decoding(self.target.place, first):
-                found = self.decoder.decode(chunks, files, self.target._replace(allocate=allocate))
+            with decoding(target.place, int(starts[chunks[0]])):
+                if isinstance(self.decoder, TileDecoder):
+                    found = self.decoder.decode(chunks, files, target)
+                else:
+                    found = self.decoder.decode(range(chunks[0], chunks[-1] + 1), files, target)
                 rows = len(found.values if found.lengths is None else found.lengths)
-                if rows != self.starts[chunks.stop] - first:
+                if rows != sum(starts[one + 1] - starts[one] for one in chunks):
                     raise ValueError(f"it decodes to {rows:,} rows, and its metadata disagrees")
         except DataError as error:
             raise files.failure or error from None
@@ -57,7 +64,7 @@ class ChunkedArray(NamedTuple):
 
 
 class _Task(NamedTuple):
-    chunks: range
+    chunks: list[int]
     firsts: Index  # of the runs of rows that are wanted from them
     counts: Index
     is_whole: bool
@@ -153,7 +160,7 @@ class ChunkedColumn(Column):
     def decode_ahead(
         self, ranges: Ranges, allocate: Allocate, is_cancelled: Callable[[], bool]
     ) -> list[Piece]:
-        """Leaves out a damaged chunk, so that only the batch that needs it fails."""
+        """Leaves out a task with a damaged chunk, so that only the batch that needs it fails."""
 
         def piece(task: _Task) -> Piece | None:
             try:
@@ -161,40 +168,49 @@ class ChunkedColumn(Column):
             except DataError:
                 return None
 
-        return list(filter(None, parallel_map(piece, [*self._tasks(ranges)], self._threads())))
+        # A download is as slow as its task is long.
+        is_tiled = all(isinstance(one.decoder, TileDecoder) for one in self.arrays)
+        tasks = [*self._tasks(ranges, skips_gaps=is_tiled and not self._has_remote)]
+        return list(filter(None, parallel_map(piece, tasks, self._threads())))
+
+    @property
+    def _has_remote(self) -> bool:
+        return any(one.has_remote for one in self._file_sets)
 
     def _threads(self) -> int:
-        if not any(one.has_remote for one in self._file_sets):
+        if not self._has_remote:
             return default_workers()
         chunk_bytes = self.length * field_bytes(self.field) // (len(self._starts) - 1)
         return max(min(_REMOTE_BYTES // (chunk_bytes + 1), CONNECTIONS), default_workers())
 
-    def _tasks(self, ranges: Ranges) -> Iterator[_Task]:
+    def _tasks(self, ranges: Ranges, skips_gaps: bool = False) -> Iterator[_Task]:
         if not len(ranges := merged(ranges, 0)):
             return
         firsts, counts = Runs(ranges[:, 1], ranges[:, 2]).cut(self._starts)
         chunks, first_runs = np.unique(locate(self._starts, firsts), return_index=True)
         is_whole = counts[first_runs] == self._starts[chunks + 1] - self._starts[chunks]
-        regions = self._starts[chunks] // max(_TASK_BYTES // max(field_bytes(self.field), 1), 1)
-        follows = is_whole[1:] & is_whole[:-1] & (np.diff(chunks) == 1) & (np.diff(regions) == 0)
-        follows &= np.diff(locate(self._first_chunks, chunks)) == 0
+        row_bytes = max(field_bytes(self.field), 1)
+        if skips_gaps:  # several tasks per thread, so that all end at about the same time
+            rows = min(_TILED_TASK_BYTES // row_bytes, counts.sum() // (4 * default_workers()))
+            follows = np.diff(starts_of(counts)[first_runs] // max(rows, 1)) == 0
+        else:
+            regions = self._starts[chunks] // max(_TASK_BYTES // row_bytes, 1)
+            follows = (np.diff(chunks) == 1) & (np.diff(regions) == 0)
+        follows &= is_whole[1:] & is_whole[:-1] & (np.diff(locate(self._first_chunks, chunks)) == 0)
         edges = [0, *(np.flatnonzero(~follows) + 1).tolist(), len(chunks)]
         first_runs = np.append(first_runs, len(firsts))
         for at, end in itertools.pairwise(edges):
             runs = slice(first_runs[at], first_runs[end])
-            span = range(chunks[at], chunks[end - 1] + 1)
-            yield _Task(span, firsts[runs], counts[runs], bool(is_whole[at]))
+            yield _Task(chunks[at:end].tolist(), firsts[runs], counts[runs], bool(is_whole[at]))
 
     def _piece(self, task: _Task, allocate: Allocate = np.empty) -> Piece:
-        number = int(np.searchsorted(self._first_chunks, task.chunks.start, "right")) - 1
-        first = task.chunks.start - int(self._first_chunks[number])
-        decode = functools.partial(
-            self.arrays[number].decode, range(first, first + len(task.chunks))
-        )
+        number = int(self._first_chunks.searchsorted(task.chunks[0], "right")) - 1
+        first = int(self._first_chunks[number])
+        decode = functools.partial(self.arrays[number].decode, [n - first for n in task.chunks])
         if task.is_whole:
             return Piece(task.firsts, task.counts, decode(allocate))
-        chunk = self._cache.get(task.chunks.start, decode, self._size_of)
-        within = task.firsts - self._starts[task.chunks.start]
+        chunk = self._cache.get(task.chunks[0], decode, self._size_of)
+        within = task.firsts - self._starts[task.chunks[0]]
         return Piece(task.firsts, task.counts, rows_of(chunk, within, task.counts, allocate))
 
     def _size_of(self, chunk: Decoded) -> int:

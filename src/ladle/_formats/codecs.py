@@ -1,6 +1,7 @@
 """The codecs that ladle runs itself. imagecodecs releases the GIL, and writes a bounded output."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,14 @@ def are_known(codecs: Sequence[Codec]) -> bool:
     return len(others) < 2 and all(name in _COMPRESSORS for name in others)
 
 
+def prepared(codecs: Sequence[Codec], data: Array, out: Array) -> Callable[[], None]:
+    """`decode` as a call that has little left to do in Python."""
+    if len(codecs) != 1 or codecs[0][0] not in _COMPRESSORS:
+        return functools.partial(decode, codecs, data, out)
+    decompress, size = _decompressor(codecs[0], data, out), len(out)
+    return lambda: _check_size(len(decompress()), size)
+
+
 def decode(codecs: Sequence[Codec], data: Array, out: Array) -> None:
     """Fills the bytes `out`. The codecs are in the order in which they were applied."""
     for at in reversed(range(len(codecs))):
@@ -41,20 +50,28 @@ def decode(codecs: Sequence[Codec], data: Array, out: Array) -> None:
         size = len(out) + _CHECKSUM_BYTES * sum(one in _CHECKSUMS for one, _ in codecs[:at])
         step = _unshuffled if name == "shuffle" else _decompressed
         data = step(codecs[at], data, np.empty(size, BYTE) if at else out)
-    if len(data) != len(out):
-        raise ValueError(f"it decodes to {len(data):,} bytes instead of {len(out):,}")
+    _check_size(len(data), len(out))
     if not codecs or codecs[0][0] in _CHECKSUMS:
         out[:] = data
 
 
+def _check_size(found: int, expected: int) -> None:
+    if found != expected:
+        raise ValueError(f"it decodes to {found:,} bytes instead of {expected:,}")
+
+
 def _decompressed(codec: Codec, data: Array, out: Array) -> Array:
+    return out[: len(_decompressor(codec, data, out)())]
+
+
+def _decompressor(codec: Codec, data: Array, out: Array) -> Callable[[], memoryview]:
     import imagecodecs
 
     function, options = _COMPRESSORS[codec[0]]
     # Blosc trusts the size in its header, and would read past the end of a shorter input.
     if codec[0] == "blosc" and (len(data) < 16 or data[12:16].view("<u4")[0] > len(data)):
         raise ValueError("it is cut short")
-    return out[: len(getattr(imagecodecs, function)(data.data, out=out.data, **options))]
+    return functools.partial(getattr(imagecodecs, function), data.data, out=out.data, **options)
 
 
 def _unshuffled(codec: Codec, data: Array, out: Array) -> Array:

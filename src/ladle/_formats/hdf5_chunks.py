@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,11 +104,11 @@ class _ByLibrary(Decoder):
 
 
 class _Tiles(NamedTuple):
-    """Those that are stored."""
+    """Those that are stored, and one more with a number past all others, which ends a search."""
 
     numbers: Index  # ascending, in the grid's C order
     table: Index  # the offset and size of each, and a mask of the filters that it skipped
-    unclear: Index  # the chunks with a tile that may or may not be filtered
+    unclear: frozenset[int]  # the chunks with a tile that may or may not be filtered
 
 
 class _ByLadle(TileDecoder):
@@ -119,23 +120,24 @@ class _ByLadle(TileDecoder):
         self._lock = ForkSafeLock()
         self._listed: _Tiles | None = None
 
-    def decode(self, chunks: range, files: StoredFiles, target: Target) -> Decoded:
-        unclear = self._tiles(files).unclear
-        if ((unclear >= chunks.start) & (unclear < chunks.stop)).any():
-            return _ByLibrary(self.grid, self._library).decode(chunks, files, target)
-        return super().decode(chunks, files, target)
+    def decode(self, chunks: Sequence[int], files: StoredFiles, target: Target) -> Decoded:
+        if self._tiles(files).unclear.isdisjoint(chunks):
+            return super().decode(chunks, files, target)
+        library = _ByLibrary(self.grid, self._library)
+        parts = [library.decode(range(one, one + 1), files, target).values for one in chunks]
+        return Decoded(np.concatenate(parts))
 
-    def locate(self, chunks: range, files: StoredFiles) -> list[StoredTile]:
+    def locate(self, chunks: Sequence[int], files: StoredFiles) -> list[StoredTile]:
         numbers, table, _ = self._tiles(files)
-        per_chunk = math.prod(self.grid.counts[1:])
-        first, found = chunks.start * per_chunk, list[StoredTile]([None]) * len(chunks) * per_chunk
-        inside = slice(*np.searchsorted(numbers, [first, first + len(found)]))
-        for number, (offset, size, skipped) in zip(
-            numbers[inside].tolist(), table[inside].tolist(), strict=True
+        per_chunk, found = math.prod(self.grid.counts[1:]), list[StoredTile]()
+        wanted = (np.multiply(chunks, per_chunk)[:, None] + np.arange(per_chunk)).reshape(-1)
+        at = numbers.searchsorted(wanted)
+        for is_stored, (offset, size, skipped) in zip(
+            (numbers[at] == wanted).tolist(), table[at].tolist(), strict=True
         ):
             # A filter that failed on a tile, as lzf does on noise, was left out for it.
             steps = [one for bit, one in enumerate(self._steps) if not skipped >> bit & 1]
-            found[number - first] = ("", offset, size), steps
+            found.append((("", offset, size), steps) if is_stored else None)
         return found
 
     def _tiles(self, files: StoredFiles) -> _Tiles:
@@ -160,5 +162,6 @@ class _ByLadle(TileDecoder):
         # A writer may turn the filters off for tiles that cross the edge. h5py does not show that.
         is_unclear = (corners + grid.tile > grid.shape).any(axis=1) & (skipped == 0)
         is_unclear &= (sizes == math.prod(grid.tile) * grid.dtype.itemsize) & bool(self._steps)
-        unclear = np.unique(corners[is_unclear, 0] // grid.tile[0])
-        return _Tiles(numbers[order], table[order, :3], unclear)
+        unclear = frozenset((corners[is_unclear, 0] // grid.tile[0]).tolist())
+        numbers = np.append(numbers[order], math.prod(grid.counts))
+        return _Tiles(numbers, np.vstack([table[order, :3], [0, 0, 0]]), unclear)

@@ -3,9 +3,10 @@
 ladle's own chunk is all the tiles that hold the same rows.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ class Grid(NamedTuple):
     def rows_of(self, chunks: range) -> slice:
         return slice(chunks.start * self.tile[0], min(chunks.stop * self.tile[0], self.shape[0]))
 
-    def tiles_of(self, chunks: range) -> Iterator[Shape]:
+    def tiles_of(self, chunks: Sequence[int]) -> Iterator[Shape]:
         return itertools.product(chunks, *map(range, self.counts[1:]))
 
     def layout(self, place: str, decoder: Decoder, **more: Any) -> ChunkedLayout:
@@ -51,33 +52,40 @@ class Grid(NamedTuple):
 
 
 class TileDecoder(Decoder):
-    """`axes` is the order in which a tile's axes are stored, if that is not C order."""
+    """It takes any ascending chunks, with gaps too, since each call has a cost in Python.
+
+    `axes` is the order in which a tile's axes are stored, if that is not C order.
+    """
 
     def __init__(self, grid: Grid, fill: Any, axes: Shape | None = None) -> None:
         self.grid, self._fill = grid, fill
         self._axes = None if axes == tuple(range(len(grid.shape))) else axes
 
-    def locate(self, chunks: range, files: StoredFiles) -> list[StoredTile]:
+    def locate(self, chunks: Sequence[int], files: StoredFiles) -> list[StoredTile]:
         """In the order of `grid.tiles_of`."""
         raise NotImplementedError
 
-    def decode(self, chunks: range, files: StoredFiles, target: Target) -> Decoded:
-        (dtype, shape, tile), rows = self.grid, self.grid.rows_of(chunks)
-        out = target.allocate((rows.stop - rows.start, *shape[1:]), dtype)
-        located, scratch = self.locate(chunks, files), np.empty(0, BYTE)
-        stored = iter(files.read([one[0] for one in located if one]))
-        for (first, *others), one in zip(self.grid.tiles_of(chunks), located, strict=True):
-            corner = zip((first - chunks.start, *others), tile, strict=True)
+    def decode(self, chunks: Sequence[int], files: StoredFiles, target: Target) -> Decoded:
+        dtype, shape, tile = self.grid
+        rows = (len(chunks) - 1) * tile[0] + min(shape[0] - chunks[-1] * tile[0], tile[0])
+        out, located = target.allocate((rows, *shape[1:]), dtype), self.locate(chunks, files)
+        stored, scratch = iter(files.read([one[0] for one in located if one])), np.empty(0, BYTE)
+        # Prepared first, since Python runs several times slower once a codec has filled the cache.
+        calls: list[Callable[[], None]] = []
+        for position, one in zip(self.grid.tiles_of(range(len(chunks))), located, strict=True):
+            corner = zip(position, tile, strict=True)
             part = out[tuple(slice(at * step, (at + 1) * step) for at, step in corner)]
             if one is None:
                 part[...] = self._fill
             elif part.shape == tile and part.flags.c_contiguous and not self._axes:
-                codecs.decode(one[1], next(stored), part.reshape(-1).view(BYTE))
+                calls.append(codecs.prepared(one[1], next(stored), part.reshape(-1).view(BYTE)))
             else:
                 if not len(scratch):
                     scratch = np.empty(math.prod(tile) * dtype.itemsize, BYTE)
-                codecs.decode(one[1], next(stored), scratch)
-                self._scatter(scratch.view(dtype), part)
+                calls.append(codecs.prepared(one[1], next(stored), scratch))
+                calls.append(functools.partial(self._scatter, scratch.view(dtype), part))
+        for call in calls:
+            call()
         if not dtype.isnative and not dtype.names:
             out = out.byteswap(inplace=True).view(dtype.newbyteorder())
         return Decoded(out.astype(target.dtype, copy=False))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import imagecodecs  # noqa: F401  (so that its absence shows at open)
@@ -120,7 +120,7 @@ class _Unsharded(TileDecoder):
         self._steps, self._name_of = steps, name_of
         self._indexes: dict[Shape, Array] = {}
 
-    def locate(self, chunks: range, files: StoredFiles) -> list[StoredTile]:
+    def locate(self, chunks: Sequence[int], files: StoredFiles) -> list[StoredTile]:
         found = [
             (name, files.size(name)) for name in map(self._name_of, self.grid.tiles_of(chunks))
         ]
@@ -131,7 +131,7 @@ class _Sharded(_Unsharded):
     per_shard: Shape  # the number of tiles along each axis
     index: tuple[DType, list[codecs.Codec], bool]  # its dtype, its codecs, and if it comes first
 
-    def locate(self, chunks: range, files: StoredFiles) -> list[StoredTile]:
+    def locate(self, chunks: Sequence[int], files: StoredFiles) -> list[StoredTile]:
         found: list[StoredTile] = []
         for position in self.grid.tiles_of(chunks):
             shard, within = zip(*map(divmod, position, self.per_shard), strict=True)
