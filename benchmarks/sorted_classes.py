@@ -1,5 +1,6 @@
 """Whether a model trained with the block shuffle, on files sorted by class, ends as good."""
 
+import shutil
 import statistics
 from pathlib import Path
 
@@ -42,13 +43,14 @@ def _accuracy(dataset: ladle.Dataset, classes: int, shuffle: bool | str, seed: i
 
 def run(root: Path, targets: Targets) -> None:
     rows = []
-    for classes in (10, 100):
+    # ROWS are one default shuffle window of compressed chunks, and four times as many are eight.
+    for classes, length in ((10, ROWS), (100, ROWS), (100, 4 * ROWS)):
         (folder := root / f"{classes}-classes").mkdir()
         for label in range(classes):
-            np.save(folder / f"x_{label}.npy", _rows_of(label, ROWS // classes, 0))
-            np.save(folder / f"y_{label}.npy", np.full(ROWS // classes, label))
+            np.save(folder / f"x_{label}.npy", _rows_of(label, length // classes, 0))
+            np.save(folder / f"y_{label}.npy", np.full(length // classes, label))
         dataset = ladle.open({"x": folder / "x_*.npy", "y": folder / "y_*.npy"})
-        with h5py.File(path := root / f"{classes}.h5", "w") as file:
+        with h5py.File(path := folder / "chunks.h5", "w") as file:
             file.create_dataset("x", data=dataset["x"], chunks=(4096, WIDTH), compression="lzf")
             file.create_dataset("y", data=dataset["y"], chunks=(4096,), compression="lzf")
         orders = {
@@ -63,8 +65,11 @@ def run(root: Path, targets: Targets) -> None:
             )
             for name, (data, shuffle) in orders.items()
         }
-        rows.append([str(classes), *(f"{mean:.2f}%" for mean in means.values())])
+        shutil.rmtree(folder)
+        rows.append(
+            [f"{classes}, in {length:,} rows", *(f"{mean:.2f}%" for mean in means.values())]
+        )
         for name in list(orders)[1:3]:
-            what = f"accuracy lost with {classes} sorted classes: {name}"
+            what = f"accuracy lost with {classes} sorted classes in {length:,} rows: {name}"
             targets.under(what, means["global"] - means[name], 0.5, " points")
     table("Accuracy on files sorted by class", ["classes", *orders], rows)

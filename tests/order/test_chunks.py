@@ -219,6 +219,13 @@ def test_sliding_windows_and_mixtures_decode_little_twice(ds, decoded):
     assert_same(loader.batch(50, epoch=0), batches[50])
 
 
+@pytest.mark.parametrize(("mib", "window"), [(200, 256), (257, 257), (512, 512), (513, 256)])
+def test_data_that_two_default_windows_would_hold_is_one_window(mib, window):
+    source = ChunkSource(np.arange(mib + 1) * 1024, None, 1024)
+    assert ChunkSizes.chosen([source], None, None).window_size == window * 1024
+    assert ChunkSizes.chosen([source], None, 2**18).window_size == 2**18
+
+
 def test_chunks_that_are_too_large_to_mix_are_reported_at_once(tmp_path):
     ds = write(tmp_path / "a.h5", x=2560, y=2560)
     with pytest.warns(UserWarning, match=r"only about 2 of .* 10 chunks.*shuffle=True.*=25600"):

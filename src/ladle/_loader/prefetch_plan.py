@@ -30,11 +30,12 @@ class PrefetchPlan(NamedTuple):
     is_chunked: bool
     holds_bytes: bool  # whether files may be read into private memory, past any cache
     window_bytes: int  # of this rank's part of one window
+    held_windows: int  # at once
 
     @property
     def kept_bytes(self) -> int:
         """Of window buffers, for the next pass. New pages took a third of a three-window epoch."""
-        size = self.window_bytes * 9 // 4
+        size = self.window_bytes * self.held_windows * 9 // 8
         return size if self.is_chunked and self.holds_bytes and size <= _KEPT_BYTES else 0
 
     @classmethod
@@ -91,4 +92,5 @@ class PrefetchPlan(NamedTuple):
             bool(chunks),
             holds_bytes,
             window_bytes,
+            min(max(one.blocks.window_count for one in spans) * len(spans), 2),
         )

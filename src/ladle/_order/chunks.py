@@ -62,6 +62,8 @@ class ChunkSizes(NamedTuple):
             size = _USUAL_BLOCKS * row_bytes * length // (len(longest.block_starts(block)) - 1)
             size = min(max(size, _MIN_WINDOW_BYTES), _MAX_WINDOW_BYTES) // len(sources)
             window = max(size // row_bytes, block)
+            if window < length <= 2 * window:  # two windows would both be held, and mix less
+                window = length
         return cls(block, window)
 
     def fingerprint(self, sources: Sequence[ChunkSource]) -> dict[str, Any]:
@@ -89,6 +91,8 @@ class ChunkShuffle(Order):
         # With bit-reversed places, any run of positions is spread evenly over the window.
         places = np.arange(self.lanes) if source.is_small else _BIT_REVERSED[: self.lanes]
         self._lane_order = np.argsort(places)
+        # The latest window, its key, and each of its lanes' shift and first place.
+        self._latest: tuple[int, int, Index, Index] | None = None
 
     def rows_at(self, positions: Index) -> Index:
         first, last = (self.window_at(int(pick(positions))) for pick in (np.min, np.max))
@@ -143,16 +147,19 @@ class ChunkShuffle(Order):
 
     def _in_window(self, window: int, positions: Index) -> Index:
         first, end = self._starts[window : window + 2].tolist()
-        key = fallback.splitmix64(self._row_key, np.array([window])).item()
         rounds, lanes = (end - first) // self.lanes, positions & (self.lanes - 1)
-        shifts = fallback.splitmix64(key, np.arange(self.lanes)) % np.uint64(rounds)
+        if (latest := self._latest) is None or latest[0] != window:
+            key = fallback.splitmix64(self._row_key, np.array([window])).item()
+            drawn = fallback.splitmix64(key, np.arange(self.lanes)) % np.uint64(rounds)
+            latest = self._latest = window, key, drawn.astype(np.int64), self._lanes(window)[0]
+        _, key, shifts, firsts = latest
         turns = (positions - first) // self.lanes
         is_spare = turns == rounds
-        turns += shifts.astype(np.int64)[lanes]
+        turns += shifts[lanes]
         np.subtract(turns, rounds, out=turns, where=turns >= rounds)
         within = permute(turns, rounds, key)
         within[is_spare] = rounds
-        return np.asarray(within + self._lanes(window)[0][lanes])
+        return np.asarray(within + firsts[lanes])
 
 
 def _sorted_by_hash(slots: Index, key: int) -> Index:
