@@ -4,6 +4,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -76,6 +77,16 @@ def test_under_a_shuffle_the_classes_follow_no_cycle():
         assert chisquare(np.bincount(10 * drawn[lag:] + drawn[:-lag])).pvalue > 0.001
 
 
+@pytest.mark.parametrize("period", [2, 10, 64])
+def test_data_with_a_period_gives_a_fair_sample_in_each_epoch(period):
+    ds = counting(64_000)
+    labels = np.arange(64_000) >= 32_000
+    for sample in (ds.weighted(np.ones(64_000), 6400), ds.balanced(labels, 1000)):
+        for number in range(3):
+            counts = np.bincount(epoch(sample, number) % period, minlength=period)
+            assert chisquare(counts).pvalue > 0.001
+
+
 def samples():
     ds = ladle.open({"n": np.arange(3000) * 7919 % 101})
     return {"weighted": ds.weighted("n", 5003), "balanced": ds.select(slice(2000)).balanced("n")}
@@ -129,7 +140,9 @@ def test_bad_weights_are_refused_at_once(weights, message):
         counting(3).weighted(weights)
 
 
-@pytest.mark.parametrize("labels", [np.array([1, np.nan]), np.array(["a", None])])
+@pytest.mark.parametrize(
+    "labels", [np.array([1, np.nan]), np.array(["a", None]), pd.array(["a", None])]
+)
 def test_a_missing_label_is_refused(labels):
     with pytest.raises(ValueError, match="Row 1 has the label"):
         counting(2).balanced(labels)

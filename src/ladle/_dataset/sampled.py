@@ -96,9 +96,7 @@ def weighted_line(dataset: "Dataset", weights: Any) -> Line:
 
 def balanced_line(dataset: "Dataset", labels: Any) -> Line:
     values = _per_row(dataset, "labels", labels)
-    is_missing = (values != values) | (
-        np.equal(values, np.array(None)) if values.dtype.hasobject else False
-    )
+    is_missing = list(map(_is_missing, values)) if values.dtype.hasobject else values != values
     for row in np.flatnonzero(is_missing)[:1]:
         raise ValueError(
             f"Row {row:,} has the label {values[row]}. Leave such rows out with ds.filter."
@@ -109,6 +107,11 @@ def balanced_line(dataset: "Dataset", labels: Any) -> Line:
     in_order = values[by_class := np.argsort(values, kind="stable")]
     changes = np.flatnonzero(in_order[1:] != in_order[:-1]) + 1
     return BalancedLine(by_class, np.concatenate([[0], changes, [len(values)]]))
+
+
+def _is_missing(label: Any) -> bool:
+    """None, NaN, or pandas' NA, which is neither equal nor unequal to itself."""
+    return label is None or not isinstance(same := label == label, bool | np.bool_) or not same
 
 
 def _per_row(dataset: "Dataset", name: str, given: Any) -> Array:

@@ -1,7 +1,8 @@
 """Orders that repeat and skip rows by systematic sampling. A stored format: see docs/formats.md.
 
 The rows lie side by side on a line, each as wide as its weight. An epoch's draws are evenly spaced
-points on that line, so a row is drawn its expected number of times, rounded down or up.
+points on that line, so a row is drawn its expected number of times, rounded down or up. Rows are
+first shuffled among their neighbours, or data with a period would give epochs of one kind of row.
 """
 
 import hashlib
@@ -13,8 +14,10 @@ from ladle._arrays import Array, Index
 from ladle._native import fallback, locate
 from ladle._order.order import Order
 from ladle._permutation import Purpose, derive_key
+from ladle._rowmaps import aranges
 
 MAX_DRAWS = 2**40  # beyond this, float64 could not tell neighbouring points apart well enough
+_NEIGHBOURS = 1024  # few, so that consecutive draws are still close together in their file
 
 
 class Line(Protocol):
@@ -27,23 +30,29 @@ class Line(Protocol):
 
 class WeightedLine(Line):
     def __init__(self, weights: Array) -> None:
-        last = int(np.flatnonzero(weights)[-1])  # rounding must not reach the rows after it
-        self._starts = np.append(0, np.cumsum(weights[: last + 1] / weights.max()))
-        self.width, self.digest = float(self._starts[-1]), _digest(self._starts.astype("<f8"))
+        rows = _locally_shuffled(len(weights))
+        self._rows = rows = rows[weights[rows] > 0]  # so that rounding cannot reach the others
+        self._starts = np.append(0, np.cumsum(weights[rows] / weights.max()))
+        self.width = float(self._starts[-1])
+        self.digest = _digest(self._starts.astype("<f8"), rows.astype("<i8"))
 
     def rows_at(self, points: Array) -> Index:
         # Floats of 0 or more have the same order as their bits.
-        return locate(self._starts.view(np.int64), points.view(np.int64))
+        places = locate(self._starts.view(np.int64), points.view(np.int64))
+        return self._rows.take(places).astype(np.int64)
 
 
 class BalancedLine(Line):
     """Class c lies from c to c + 1, and has the rows by_class[starts[c] : starts[c + 1]]."""
 
     def __init__(self, by_class: Index, starts: Index) -> None:
-        self._by_class = by_class.astype(np.min_scalar_type(len(by_class)))
+        places, count = _locally_shuffled(len(by_class)), len(starts) - 1
+        classes = np.arange(count, dtype=np.min_scalar_type(count)).repeat(np.diff(starts))
+        places = places[np.argsort(classes[places], kind="stable")]
+        self._by_class = by_class[places].astype(places.dtype)
         self._starts, self._sizes = starts[:-1], np.diff(starts).astype(np.float64)
         self.width = float(len(self._sizes))
-        self.digest = _digest(np.concatenate([starts, by_class]).astype("<i8"))
+        self.digest = _digest(starts.astype("<i8"), by_class.astype("<i8"))
 
     def rows_at(self, points: Array) -> Index:
         classes = np.minimum(points, np.nextafter(self.width, 0), out=points).astype(np.int64)
@@ -53,8 +62,18 @@ class BalancedLine(Line):
         return self._by_class.take(places).astype(np.int64)
 
 
-def _digest(values: Array) -> str:
-    return hashlib.sha256(values.data).hexdigest()[:16]
+def _locally_shuffled(count: int) -> Array:
+    places = np.empty(count, np.min_scalar_type(count))
+    for some in aranges(-(-count // _NEIGHBOURS), 256):
+        groups = some[:, None] * _NEIGHBOURS + np.arange(_NEIGHBOURS)
+        order = np.argsort(fallback.splitmix64(0, groups), axis=1) + groups[:, :1]
+        places[groups[0, 0] : groups[-1, -1] + 1] = order[order < count]
+    return places
+
+
+def _digest(first: Array, second: Array) -> str:
+    (digest := hashlib.sha256(first.data)).update(second.data)
+    return digest.hexdigest()[:16]
 
 
 class WeightedOrder(Order):
