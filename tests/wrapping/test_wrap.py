@@ -3,6 +3,7 @@ import random
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from making import assert_same, column, numbered, run_python
@@ -277,3 +278,22 @@ def test_an_array_like_is_read_by_range_if_its_slices_are_its_rows(scales):
     expected, lazy.calls = np.array([lazy[row] for row in index]), 0
     assert (ds[index]["data"] == expected).all()
     assert lazy.calls == (len(index) if scales else 3)
+
+
+@pytest.mark.parametrize(
+    ("rows", "said"),
+    [
+        ([(1, 2), (3, 4, 5)], "more than the 2 elements of row 0"),
+        ([[[1], [2]], [[3], [4], [5]]], "more than the 2 elements of row 0"),
+        ([{"a": [[1], [2]]}, {"a": [[1], [1, 2]]}], r"object \(2,\) in field 'a'"),
+        ([1, 2**63 + 5], "uint64"),
+    ],
+)
+def test_a_later_item_that_would_lose_values_is_named(rows, said):
+    with pytest.raises(ladle.DataError, match=f"Row 1 .*{said}"):
+        ladle.wrap(rows)[:]
+
+
+def test_a_series_is_read_by_its_labels_as_a_dataloader_does():
+    series = pd.Series([10, 20, 30, 40, 50], index=[0, 1, 2, 4, 3])
+    assert ladle.wrap(series)["data"].tolist() == [10, 20, 30, 50, 40]

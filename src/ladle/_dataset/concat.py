@@ -11,6 +11,11 @@ from ladle._errors import DataError
 from ladle._permutation import MAX_ROWS
 from ladle._rowmaps import join
 
+_FOR_COLLATE = (
+    " For a collate_fn, which takes any items, wrap one torch.utils.data.ConcatDataset of them, "
+    "and mix its select(slice(...)) views."
+)
+
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
     """A view that concatenates the datasets' rows. They must have the same fields.
@@ -60,9 +65,12 @@ def _check_fields(parts: list[Dataset]) -> None:
             )
         for name, field in theirs.items():
             if (common := common_field(fields[name], field)) is None:
+                are_wrapped = all(one._columns.items for one in parts)
                 raise DataError(
                     f"Field {name!r} is {field} in {_name(parts, number)}, but {fields[name]} in "
                     f"{_name(parts, 0)}. Rows must agree in dtype and shape: convert one of them."
+                    + _FOR_COLLATE
+                    * are_wrapped
                 )
             fields[name] = common
 

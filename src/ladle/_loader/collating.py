@@ -1,7 +1,9 @@
 """The arguments collate_fn and output, which let a batch be something other than a dict."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import copy
+import functools
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +18,9 @@ from ladle._wrapping import generators
 Collate = Callable[[list[Any]], Any]
 Output = Sequence[str] | Callable[[Any], Any]
 
-ITEMS = "_items"  # the field that has a wrapped dataset's own items
+ITEMS = "_items"  # the field that has whole rows, or a wrapped dataset's own items
 _COLLATED = "_collated"  # until its delivery, a result that is not a dict has this key
+_NEW_MAPPING = "_new_mapping"  # for a class like dict: a function that gives an empty one
 
 
 class Collator:
@@ -38,7 +41,13 @@ class Collator:
                 stack.enter_context(generators.restored())
                 generators.seed(generators.seeds_for(np.invert(keys[SEED][:1]))[0])
             result = self._collate_fn(rows)
-        return {**result, **keys} if isinstance(result, Mapping) else {_COLLATED: result, **keys}
+        if not isinstance(result, Mapping):
+            return {_COLLATED: result, **keys}
+        batch = {**result, **keys}
+        if isinstance(result, MutableMapping) and type(result) is not dict:
+            (empty := copy.copy(result)).clear()
+            batch[_NEW_MAPPING] = functools.partial(copy.copy, empty)
+        return batch
 
 
 class Finisher:
@@ -56,6 +65,9 @@ class Finisher:
             self._refuse_unknown([*known, *ROW_KEYS])
 
     def __call__(self, batch: Batch) -> Any:
+        if _NEW_MAPPING in batch:
+            values, batch = batch, batch.pop(_NEW_MAPPING)()
+            batch.update(values)
         result, output = batch.get(_COLLATED, batch), self._output
         if output is None or callable(output):
             return result if output is None else output(result)

@@ -72,12 +72,16 @@ def stack(name: str, field: Field, values: list[Any], rows: Index, out: Array) -
     if _stack_at_once(field, values, out):
         return
     for slot, value in enumerate(values):
-        array = _as_array(value)
+        try:
+            array = _as_array(value)
+        except ValueError:  # a ragged list
+            array = np.empty(len(value), _OBJECT)
         if array.shape != field.shape or (array.dtype != field.dtype and not _fits(array, field)):
             raise DataError(
                 f"Row {rows[slot]:,} of the wrapped dataset has {array.dtype} {array.shape} in "
                 f"field {name!r}, but row 0 has {field}. Give wrap a pad_value= if only their "
-                "lengths differ. Otherwise make them agree, or give the loader a collate_fn=."
+                "lengths differ. Otherwise make them agree, or give the loader a collate_fn= "
+                "and leave this field out of weight_by= and bucket_by=."
             )
         out[slot] = array
 
@@ -115,8 +119,9 @@ def _stack_at_once(field: Field, values: list[Any], out: Array) -> bool:
     """The fast path. On False the caller loops over the rows, and so can report a bad one."""
     kinds, torch = set(map(type, values)), sys.modules.get("torch")
     if kinds == {_PYTHON_TYPES.get(field)} or (kinds == {field.dtype.type} and _is_number(field)):
-        out[:] = values
-        return True
+        with contextlib.suppress(OverflowError):
+            out[:] = values
+            return True
     is_tensor = torch is not None and kinds == {torch.Tensor}
     if not (is_tensor or kinds == {np.ndarray}) or len(set(map(_DTYPE, values))) > 1:
         return False

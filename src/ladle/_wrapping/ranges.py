@@ -15,6 +15,9 @@ def takes_slices(dataset: Any, field: Field) -> bool:
     """Whether it is an array whose slices have the same values as its rows."""
     if field.dtype.hasobject or not (hasattr(dataset, "shape") or hasattr(dataset, "__array__")):
         return False
+    # pandas finds a row by its label, but a slice by position. A slice of a masked array unmasks.
+    if hasattr(dataset, "iloc") or np.ma.isMaskedArray(dataset):
+        return False
     try:
         rows = np.array([np.asarray(dataset[row]) for row in range(min(len(dataset), 3))])
         parts = [(np.asarray(dataset[at : len(rows)]), rows[at:]) for at in (0, len(rows) - 1)]

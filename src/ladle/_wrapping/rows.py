@@ -30,6 +30,10 @@ class WrappedRows:
         with generators.lock, generators.restored():
             (first, drew), (second, _) = (self._probe(seed) for seed in (0, 1))
             self._keys = items.find_keys(first, wanted, renames)
+            is_whole = isinstance(first, tuple | list) and {*self._keys.values()} == {
+                *range(len(first))
+            }
+            self._item_length = len(first) if is_whole else None
             self.fields = {name: items.field_of(self._value(first, name)) for name in self._keys}
             # A dataset may restore a generator's state after drawing, so compare its results too.
             hides_draws = self._depends_on_others(drew) if drew else self._differ(first, second)
@@ -143,7 +147,7 @@ class WrappedRows:
             found = get_many(self._dataset, rows)
             if isinstance(found, list) and len(found) == len(rows):  # and not collated already
                 return found
-        return list(map(self._dataset.__getitem__, rows))
+        return [self._dataset[row] for row in rows]  # map would end at a user's StopIteration
 
     def _seeded(self, rows: list[int], seeds: Index, used: frozenset[int]) -> list[Any]:
         found = []
@@ -161,6 +165,13 @@ class WrappedRows:
                 f"Row {rows[len(values)]:,} of the wrapped dataset lacks the field {name!r}, "
                 "which row 0 has. Add it to every item, or leave it out of fields=."
             ) from None
+        if key == 0 and self._item_length and max(map(len, found), default=0) > self._item_length:
+            row = rows[np.argmax(list(map(len, found)))]
+            raise DataError(
+                f"Row {row:,} of the wrapped dataset has more than the {self._item_length} "
+                "elements of row 0, each of which is a field. If a whole list is one value, pass "
+                'fields=["x"] and a pad_value=. Otherwise give the loader a collate_fn=.'
+            )
         return values
 
     def _store(self, found: list[Any], index: Index, part: slice, batch: Batch) -> None:
