@@ -130,3 +130,9 @@ def test_only_the_crops_bytes_are_read(tmp_path, monkeypatch, is_ragged):
     monkeypatch.setattr(LocalReader, "prefetch", None)
     patches = column(ladle.Loader(ds, 2, transform=RandomCrop((4, 4, 4))), "data")
     assert sum(asked) == patches.nbytes == 4 * 4**3 * 4
+
+
+def test_a_crop_of_a_delivered_batch_fills_with_that_batchs_padding():
+    ds = ladle.open(np.arange(5, 10), offsets=np.array([0, 3, 5]), pad_value=-100)
+    cropped = RandomCrop((4,))(ladle.Loader(ds, 2)[0])
+    assert cropped["data"].tolist() == [[5, 6, 7, -100], [8, 9, -100, -100]]

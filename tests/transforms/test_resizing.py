@@ -252,3 +252,35 @@ def test_a_mask_of_another_size_than_its_image_is_named(pairs, tmp_path):
 def test_mistakes_are_refused_at_once(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_flip_before_resizing_a_mask_picks_the_same_pixels_when_fused(tmp_path):
+    Image.fromarray(np.random.default_rng(0).integers(0, 9, (40, 52), "u1")).save(
+        tmp_path / "a.png"
+    )
+    masks, steps = ladle.open_images(tmp_path, mode="mask"), [RandomFlip(1), Resize((30, 22))]
+    fused, unfused = (
+        ladle.Loader(masks, 1, transform=one)[0] for one in (steps, one_by_one(steps))
+    )
+    assert_same(fused, unfused)
+
+
+@pytest.mark.parametrize("step", [CenterCrop(4), Resize(4), RandomResizedCrop(4)])
+def test_an_axis_of_variable_length_is_not_resized_with_its_padding(step):
+    frames = ladle.open(np.ones((9, 6)), offsets=np.array([0, 7, 9]), pad_value=0)
+    with pytest.raises(ValueError, match="would take the padding of 'data' for data"):
+        ladle.Loader(frames, 2, transform=step)
+    clips = ladle.open(np.ones((9, 6, 6)), offsets=np.array([0, 7, 9]), pad_value=0)
+    assert ladle.Loader(clips, 2, transform=step)[0]["data"].shape == (2, 7, 4, 4)
+
+
+def test_a_centre_crop_refuses_an_image_and_a_mask_of_different_sizes(tmp_path):
+    crop = CenterCrop(4, field=BOTH)
+    with pytest.raises(ValueError, match="needs fields of one height and width"):
+        crop({"image": np.ones((1, 3, 12, 12)), "mask": np.ones((1, 6, 6))})
+    fields = {}
+    for name, side in zip(BOTH, (12, 6), strict=True):
+        Image.new("L", (side, side)).save(tmp_path / f"{name}.png")
+        fields[name] = ladle.open_images([tmp_path / f"{name}.png"])
+    with pytest.raises(ladle.DataError, match="cannot treat them alike"):
+        ladle.Loader(ladle.open(fields), 1, transform=crop)[0]

@@ -13,7 +13,7 @@ Size = tuple[int, int]  # height, width
 
 SIZE_ADVICE = (
     "Pass size=, or begin the loader's transforms with some that end in one size, such as "
-    "RandomResizedCrop, or Resize and CenterCrop."
+    "RandomResizedCrop, or Resize and CenterCrop. To keep each size, give it only a collate_fn=."
 )
 
 
@@ -33,6 +33,7 @@ class Scale(NamedTuple):
     height: int
     width: int
     is_nearest: bool = False
+    is_mirrored: bool = False  # already, which decides between two equally near pixels
 
 
 class Mirror:
@@ -46,14 +47,14 @@ class Step:
     """One transform on one batch. Fields that share it get the same moves."""
 
     def __init__(
-        self, name: object, moves: Callable[[int, Size], Sequence[Move]], is_random: bool = False
+        self, name: object, moves: Callable[[int, Size], Sequence[Move]], crops: bool = False
     ) -> None:
-        self._name, self._moves, self._is_random = name, moves, is_random
+        self._name, self._moves, self._crops = name, moves, crops
         self._sizes: dict[int, Size] = {}
 
     def moves(self, row: int, size: Size) -> Sequence[Move]:
         """Raises ValueError, with the cause, for an image that it cannot be applied to."""
-        if self._is_random and (other := self._sizes.setdefault(row, size)) != size:
+        if self._crops and (other := self._sizes.setdefault(row, size)) != size:
             raise ValueError(
                 f"has height and width {size}, but another field of its row has {other}, so "
                 f"{self._name} cannot treat them alike. Make the two the same size."
@@ -100,9 +101,11 @@ class Plan(NamedTuple):
         for move in moves:
             if isinstance(move, Crop):
                 values = _cropped(values, move)
+            elif move.is_nearest:
+                across = slice(None, None, -1 if move.is_mirrored else 1)
+                values = _resizing().nearest(values[:, across], move[:2])[:, across]
             else:
-                resize = _resizing().nearest if move.is_nearest else _resizing().bilinear
-                values = resize(values, (move.height, move.width))
+                values = _resizing().bilinear(values, (move.height, move.width))
         return _mirrored(values) if self.is_mirrored else values
 
 
@@ -147,9 +150,9 @@ class Resampling(NamedTuple):
                     continue
                 if isinstance(move, Crop) and is_mirrored:
                     move = move._replace(left=size[1] - move.left - move.width)
-                moves.append(
-                    move._replace(is_nearest=is_nearest) if isinstance(move, Scale) else move
-                )
+                if isinstance(move, Scale):
+                    move = move._replace(is_nearest=is_nearest, is_mirrored=is_mirrored)
+                moves.append(move)
                 size = move.height, move.width
         return Plan(moves, is_mirrored, size)
 

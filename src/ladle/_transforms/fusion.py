@@ -140,6 +140,9 @@ def _field_in(batch: Batch, name: str) -> Field:
             padding = pad_of(known)
         elif known is None:
             padding = np.zeros((), dtype)
+            is_padded = values.ndim > 1 and values.size and lengths < values.shape[1]
+            for row in np.flatnonzero(is_padded)[:1]:
+                padding = np.asarray(values[row, -1:].flat[0], dtype)
     return Field(
         dtype,
         values.shape[1:],

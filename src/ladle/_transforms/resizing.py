@@ -10,6 +10,7 @@ import numpy as np
 from ladle._arguments import checked_int, field_names, height_and_width
 from ladle._arrays import Index
 from ladle._columns.fields import Field
+from ladle._columns.fused_ops import FusedOps, height_axis
 from ladle._columns.resampling import Crop, Move, Scale, Size, Step
 from ladle._transforms.fusion import Extended, FieldNames, FieldOps, Place
 from ladle._transforms.geometry import Geometric
@@ -38,6 +39,16 @@ class _Resizing(Geometric):
             has_images = any(len(one.shape) > 1 for one in others.values())
             return [*(super()._targets(others) if has_images else ()), *self._nearest]
         return super()._targets(fields)
+
+    def _follows_length(self, name: str, ops: FusedOps) -> bool:
+        is_padded, field = ops.source._is_ragged or ops.source._has_lengths, ops.result
+        if is_padded and not height_axis(field, self._is_channels_last(name, field)):
+            raise ValueError(
+                f"{self} would take the padding of {name!r} for data, since its rows differ in "
+                "the length of an axis that it changes. Use RandomCrop, which follows each row's "
+                "length."
+            )
+        return False
 
     def _resampled(
         self, field_ops: FieldOps, step: Step, size: Size | Callable[[Size], Size]
@@ -182,13 +193,18 @@ class CenterCrop(_Resizing):
         return Crop(top, left, *self._size)
 
     def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
-        step, extended = Step(self, lambda row, size: [self._crop(size)]), {}
+        step, extended = Step(self, lambda row, size: [self._crop(size)], True), {}
+        lasts = {name: self._is_channels_last(name, ops.result) for name, ops in field_ops.items()}
+        is_unsized = any(ops.result._is_unsized for ops in field_ops.values())
+        each = {name: ops.sides(lasts[name]) for name, ops in field_ops.items()}
+        if not is_unsized and len(set(each.values())) > 1:
+            raise ValueError(f"{self} needs fields of one height and width, not {each}.")
         for name, ops in field_ops.items():
-            last = self._is_channels_last(name, ops.result)
-            if ops.result._is_unsized or seeds is None:
+            last = lasts[name]
+            if is_unsized or seeds is None:
                 extended[name] = ops.resampled(step, self._size, last, False)
                 continue
-            crop = self._crop(sides := ops.sides(last))
+            crop = self._crop(sides := each[name])
             top, left = np.full(len(seeds), crop.top), np.full(len(seeds), crop.left)
             extended[name] = ops.cropped(top, left, self._size, not crop.is_inside(sides), last)
         return extended

@@ -1,6 +1,7 @@
 """Built-in transforms along a row's first axis. Consecutive ones in a list share one copy."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from ladle._arguments import constant_for, field_names
 from ladle._arrays import Allocate, Array, Batch, DType
 from ladle._columns.fields import length_name
+from ladle._columns.packed import POSITIONS, SEGMENTS
 from ladle._dtypes import kind_of
 from ladle._native import kernel
 from ladle._order.epoch import ROW_KEYS
@@ -107,6 +109,12 @@ class Prepend(SequenceEdit):
     __module__ = "ladle.transforms"
 
     def _edit(self, drafts: dict[str, _Sequences], batch: Batch) -> None:
+        if {POSITIONS, SEGMENTS} <= batch.keys() - drafts.keys():
+            warnings.warn(
+                f"{self} puts one value before each whole pack, so the tokens no longer line up "
+                f"with {POSITIONS} and {SEGMENTS}. Store start tokens in the documents instead.",
+                stacklevel=2,
+            )
         for name in map(length_name, drafts):
             if name in batch:
                 lengths = np.asarray(batch[name])
