@@ -320,3 +320,12 @@ def test_fields_picks_among_images_and_the_arrays_beside_them(cli, tmp_path):
         assert re.findall(r"^'(\w+)' ", cli("check", *given), re.M) == wanted
         cli("bench", *given, "--seconds", 0.01)
     assert "Leave it out" in cli("inspect", "images", "--fields", "label", code=2)
+
+
+def test_check_notes_masks_of_another_size_than_their_image(cli, tmp_path):
+    write_images(tmp_path, "images/1.jpg", "images/2.jpg", "masks/1.png", "masks/2.png")
+    for number in (1, 2):
+        with Image.open(f"images/{number}.jpg") as image:
+            Image.new("L", image.size if number == 1 else (5, 7)).save(f"masks/{number}.png")
+    said = cli("check", "image=images", "mask=masks")
+    assert re.search(r"NOTE 1 mask of another size .*2\.jpg is .* but .*2\.png is \(7, 5\)", said)

@@ -83,6 +83,15 @@ def test_twelve_bits_in_sixteen_get_a_warning_and_are_served_unchanged(tmp_path,
     )
 
 
+def test_twelve_bits_of_colour_get_a_warning_in_jpeg_2000_and_ppm(tmp_path):
+    values = RANDOM.integers(0, 4096, (20, 30, 3), np.uint16)
+    (tmp_path / "a.jp2").write_bytes(imagecodecs.jpeg2k_encode(values, reversible=True))
+    (tmp_path / "a.ppm").write_bytes(b"P6 30 20 65535\n" + values.astype(">u2").tobytes())
+    for path in tmp_path.iterdir():
+        with pytest.warns(UserWarning, match="has 16-bit"):
+            read(path)
+
+
 @pytest.mark.parametrize("extra", ["unassalpha", "unspecified"])
 def test_a_near_infrared_band_gets_a_warning(tmp_path, extra):
     values = RANDOM.integers(0, 256, (20, 30, 4), np.uint8)

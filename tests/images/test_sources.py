@@ -209,3 +209,52 @@ def test_bytes_that_are_no_image_are_named_by_file_and_row(tmp_path):
         ds.decode_images("n")
     with pytest.raises(ValueError, match="mode must be one of"):
         ds.decode_images("png", mode="BGR")
+
+
+def test_concatenations_and_views_of_images_pair_by_name_too(tmp_path):
+    names = ["train/1", "val/2", "extra/3"]
+    put(tmp_path / "images", *(f"{name}.jpg" for name in names))
+    put(tmp_path / "masks", *(f"{name}.png" for name in names))
+    masks = ladle.open_images(tmp_path / "masks", mode="mask")
+    parts = [ladle.open_images(tmp_path / "images" / name.split("/")[0]) for name in names]
+    joined = ladle.open({"image": ladle.concat(parts).select([1, 2, 0]), "y": np.arange(3)})
+    for images, order in ((ladle.concat(parts), [1, 2, 3]), (joined, [2, 3, 1])):
+        ds = ladle.open({"image": images, "mask": masks})
+        assert shades(ds) == shades(ds, "mask") == order
+
+
+def test_lists_pair_by_position_only_if_their_names_are_unrelated(tmp_path):
+    images = put(tmp_path / "images", "1.png", "2.png", "3.png")
+    shifted = put(tmp_path / "masks", "2.png", "3.png", "4.png")
+    with pytest.raises(ladle.DataError, match=r"1\.png .* no partner"):
+        pairs(images, shifted)
+    views = {n: ladle.open_images(tmp_path / n).select([0, 1]) for n in ("images", "masks")}
+    with pytest.raises(ladle.DataError, match=r"1\.png .* no partner"):
+        ladle.open(views)
+    assert shades(pairs(images, put(tmp_path, "a7.png", "b5.png", "c9.png")), "mask") == [7, 5, 9]
+    assert shades(pairs(images, images[::-1]), "mask") == [3, 2, 1]
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_iterating_and_collating_keep_each_images_size(tmp_path, executor):
+    put(tmp_path, "a/1.png", "a/2.png", "b/3.png")
+    ds = ladle.open_images(tmp_path)
+    (collated,) = ladle.Loader(ds, 3, collate_fn=list, executor=executor)
+    for rows in (list(ds), collated):
+        assert [(row["image"].shape[2], row["label"]) for row in rows] == [(9, 0), (10, 0), (11, 1)]
+
+
+def test_bytes_of_a_fixed_width_keep_the_zeros_that_they_end_in():
+    stored = np.array([encoded(7, kind="BMP"), encoded(0, kind="BMP")])
+    assert shades(ladle.open({"image": stored}).decode_images("image")) == [7, 0]
+
+
+@pytest.mark.posix
+def test_broken_links_are_all_named_if_they_are_images(tmp_path):
+    put(tmp_path, "a/1.png")
+    (tmp_path / "a/notes.txt").symlink_to("gone")
+    assert len(ladle.open_images(tmp_path)) == 1
+    for name in ("a/2.png", "a/3.JPG"):
+        (tmp_path / name).symlink_to("gone")
+    with pytest.raises(FileNotFoundError, match=r"broken, as are .*3\.JPG: .*2\.png"):
+        ladle.open_images(tmp_path)

@@ -127,3 +127,36 @@ def test_mistakes_are_refused():
         ladle.Loader(counting(3), 3, output="data")
     with pytest.raises(ValueError, match="inside collate_fn"):
         ladle.Loader(ladle.wrap([1]), 3, transform=Cast("f4"), collate_fn=list)
+
+
+class Encoding(collections.UserDict):
+    def to(self, device):
+        return self["x"].to(device)
+
+
+def encoding(rows):
+    return Encoding(x=torch.tensor([int(row["data"]) for row in rows]))
+
+
+def test_a_class_like_dict_keeps_its_type_and_gets_the_keys(options):
+    ds = ladle.open(np.arange(4))
+    for step, batch in enumerate(
+        ladle.torch.Loader(ds, 2, collate_fn=encoding, device="cpu", **options)
+    ):
+        assert type(batch) is Encoding
+        assert list(batch) == ["x", "_index", "_weight", "_seed"]
+        assert batch["x"].tolist() == batch["_index"].tolist() == [2 * step, 2 * step + 1]
+
+
+def test_a_stop_iteration_in_a_users_code_does_not_end_the_epoch_in_silence():
+    class Exhausted(list):
+        def __getitem__(self, row):
+            return next(iter([] if row == 3 else [row]))
+
+    for loader in (
+        ladle.Loader(counting(4), 2, output=lambda batch: next(iter([]))),
+        ladle.Loader(ladle.wrap(Exhausted(range(4))), 4, workers=0, collate_fn=list),
+        ladle.Loader(ladle.wrap(Exhausted(range(4))), 4, workers=0),
+    ):
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            list(loader)

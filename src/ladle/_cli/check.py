@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle import _formats
-from ladle._arrays import Array
+from ladle._arrays import Array, Index
 from ladle._cli.data_arguments import DataArguments, add_data_arguments, data_arguments
 from ladle._cli.diagnosis import diagnose
 from ladle._cli.images import Images, encoded_fields, find_images, joined, survey_all
@@ -45,19 +45,42 @@ def run(arguments: argparse.Namespace) -> int:
     target = data_arguments(arguments)
     if not (files := find_images(target)):
         return _check_data(target)
-    failed = _check_images(files)
+    sizes: dict[str, Index] = {}
+    failed = _check_images(files, sizes)
     if isinstance(target.source, dict):
-        joined(target, {name: one.thumbnails for name, one in files.items()})
+        dataset = joined(target, {name: one.thumbnails for name, one in files.items()})
+        _note_unequal_pairs(dataset, files, sizes)
         others = {name: path for name, path in target.source.items() if name not in files}
         if wanted := {name: name for name in target.wanted or others if name in others}:
             failed |= _check_data(target._replace(source=others, wanted=target.wanted and wanted))
     return failed
 
 
-def _check_images(fields: dict[str, Images]) -> int:
+def _note_unequal_pairs(
+    dataset: Dataset, files: dict[str, Images], sizes: dict[str, Index]
+) -> None:
+    """Crops refuse an image and a mask of different sizes."""
+    masks = [name for name, one in files.items() if one.mode == "mask"]
+    if len(masks) != 1 or len(files) != 2:
+        return
+    paths, paired = {}, {}
+    for name, images in files.items():
+        stored = images.column.paths_of(np.arange(len(images.thumbnails)))
+        row_of = {path: row for row, path in enumerate(stored)}
+        paths[name] = dataset._columns.by_name[name].paths_of(np.arange(len(dataset)))
+        paired[name] = sizes[name][[row_of[path] for path in paths[name]]]
+    one, other = paired.values()
+    if len(rows := np.flatnonzero((one != other).any(1) & one.all(1) & other.all(1))):
+        at, count = rows[0], count_text(len(rows), "mask")
+        first = (f"{paths[name][at]} is {tuple(paired[name][at].tolist())}" for name in files)
+        echo(f"NOTE {count} of another size than the image: {' but '.join(first)}")
+
+
+def _check_images(fields: dict[str, Images], sizes: dict[str, Index]) -> int:
+    """Fills `sizes` with each image's height and width."""
     failed = 0
     for name, images in fields.items():
-        kinds, faults = survey_all(images)
+        kinds, faults, sizes[name] = survey_all(images)
         for fault in faults:
             echo(f"BAD  {fault}")
         if kinds:
@@ -105,7 +128,7 @@ def _check_data(target: DataArguments) -> int:
         echo(f"{name!r} runs from {low:,}{next(where)} to {high:,}{next(where)}")
     verdict = f"{len(faults):,} bad" if faults else "they cannot be opened" if problems else "OK"
     echo(f"Read {count_text(len(sizes), 'file')}, {size_text(total)}: {verdict}")
-    return 1 if problems else _check_images(encoded_fields(Dataset(columns), target.mode))
+    return 1 if problems else _check_images(encoded_fields(Dataset(columns), target.mode), {})
 
 
 def _data_files(

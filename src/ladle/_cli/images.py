@@ -118,11 +118,12 @@ def joined(target: DataArguments, opened: Mapping[str, Dataset]) -> Dataset:
 class Survey(NamedTuple):
     kinds: collections.Counter[tuple[str, tuple[int, ...]]]  # by dtype and shape
     faults: list[str]
+    sizes: Index  # the height and width of each row, or zeros for a fault
 
 
 def survey(images: Images, rows: Index, advance: Any = None) -> Survey:
     """Decodes these rows. A JPEG is decoded at its smallest scale, which still reads all of it."""
-    column, found = images.column, Survey(collections.Counter(), [])
+    column, found = images.column, Survey(collections.Counter(), [], np.zeros((len(rows), 2), int))
 
     def examine(row: int) -> Any:
         try:
@@ -136,11 +137,13 @@ def survey(images: Images, rows: Index, advance: Any = None) -> Survey:
         return values.dtype.name, (*bands, *size)
 
     for part in aranges(len(rows), _DECODED_AT_ONCE):
-        for one in parallel_map(examine, rows[part].tolist(), default_workers()):
+        each = parallel_map(examine, rows[part].tolist(), default_workers())
+        for at, one in zip(part.tolist(), each, strict=True):
             if isinstance(one, str):
                 found.faults.append(one)
             else:
                 found.kinds[one] += 1
+                found.sizes[at] = one[1][-2:]
         if advance:
             advance(len(part))
     return found

@@ -127,6 +127,11 @@ class Column(Protocol):
         """Which file holds each row. For columns derived from others, their ColumnSet says."""
         return []
 
+    def paths_of(self, index: Index) -> list[str]:
+        """Each row's image file, if it has a `pairing`."""
+        paths = self.boundaries()[0].paths
+        return [paths[row] for row in index.tolist()]
+
     def merge(self, columns: Sequence[Any], concatenator: "Concatenator") -> "Column":
         """One column with the rows of all of `columns`, which have this one's merge_key."""
         raise TypeError("A column with a merge_key must define merge.")

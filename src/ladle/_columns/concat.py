@@ -40,6 +40,7 @@ class ConcatColumn(Column):
         self.length, self.traits = int(self._starts[-1]), Traits.union(parts)
         if lengths := [part.lengths for part in parts if part.lengths]:
             self.lengths = ConcatColumn(lengths)
+        self.pairing = "in order" if all(part.pairing for part in parts) else None
 
     def _split(self, context: ReadContext) -> Iterator[tuple[Column, Index, ReadContext]]:
         for part, slots in groups(locate(self._starts, context.index)):
@@ -90,6 +91,12 @@ class ConcatColumn(Column):
         for part, slots in groups(locate(self._starts, firsts)):
             inner = Runs(firsts[slots] - self._starts[part], lengths[slots])
             yield from self._parts[part].byte_ranges(inner)
+
+    def paths_of(self, index: Index) -> list[str]:
+        paths = np.empty(len(index), object)
+        for part, slots, inner in self._split(ReadContext(index)):
+            paths[slots] = part.paths_of(inner.index)
+        return list(paths)
 
     def chunking(self) -> Chunking | None:
         each = [part.chunking() for part in self._parts]

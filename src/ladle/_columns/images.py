@@ -83,6 +83,8 @@ class ImageColumn(Column):
     def _pixels(self, context: ReadContext, resampling: Resampling | None) -> Iterator[Array]:
         """Each image, as (height, width, bands)."""
         values = read_now(self.encoded, context.index, context.readers, context.seeds)
+        if values.dtype.kind == "S":  # whose items would lose the zero bytes that they end in
+            values = values.view(f"V{values.itemsize}")
         for slot, (value, row) in enumerate(zip(values, context.index.tolist(), strict=True)):
             plan_for = functools.cache(functools.partial(self._plan, resampling, slot, row))
             pixels = self.decode(value, row, self._mode, plan_for)

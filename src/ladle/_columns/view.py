@@ -14,6 +14,7 @@ class ViewColumn(Column):
         self._inner, self._rows = inner, rows
         self.field, self.length, self.traits = inner.field, len(rows), inner.traits
         self.lengths = inner.lengths and ViewColumn(inner.lengths, rows)
+        self.pairing = "in order" if inner.pairing else None
 
     def _context(self, context: ReadContext) -> ReadContext:
         """Shared, so that a wrapped dataset is still asked once for all of a row's fields."""
@@ -33,6 +34,9 @@ class ViewColumn(Column):
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         return self._inner.byte_ranges(runs_of(self._rows, rows))
+
+    def paths_of(self, index: Index) -> list[str]:
+        return self._inner.paths_of(self._rows(index))
 
     def chunking(self) -> Chunking | None:
         if (inner := self._inner.chunking()) is None or inner.starts is None:

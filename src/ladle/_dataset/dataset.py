@@ -125,6 +125,9 @@ class Dataset:
         return as_rows(self._read(self._index(list(keys))))
 
     def __iter__(self) -> Iterator[Batch]:
+        if any(field._is_unsized for field in self._columns.fields.values()):
+            yield from (self._row(row, self._names) for row in range(len(self)))
+            return
         ragged = [name for name, field in self._columns.fields.items() if field._is_ragged]
         for _, batch in self._scan(self._names):
             yield from as_rows(batch, ragged)

@@ -26,6 +26,7 @@ _ORIENTATION, _EXTRA_SAMPLES, _BITS = 0x0112, 338, 258  # EXIF and TIFF tags
 _STEPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
 _BASELINE, _SCAN, _METADATA = 0xC0, 0xDA, 0xE1  # JPEG markers; the last is for EXIF and XMP
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_CODESTREAM = b"\xff\x4f\xff\x51"  # how that of JPEG 2000 begins
 _PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}  # by colour type
 # Grey or colour, as text or bytes. The width, the height and the largest value follow.
 _NETPBM = re.compile(rb"P([2356])" + rb"(?:\s|#[^\r\n]*[\r\n])+(\d+)" * 3 + rb"\s")
@@ -212,9 +213,10 @@ def _netpbm(data: bytes, header: re.Match[bytes]) -> Array:
 def _converted(image: Image.Image, data: bytes, request: Request) -> Array:
     """To 8-bit RGB or grey."""
     image.load()
-    is_deep_png = image.format == "PNG" and data[24] == 16
     tags = getattr(image, "tag_v2", {})
-    is_deep = is_deep_png or image.mode[0] == "I" or tags.get(_BITS, (8,))[0] == 16
+    is_deep = (
+        image.mode[0] == "I" or tags.get(_BITS, (8,))[0] == 16 or _declares_16_bits(image, data)
+    )
     image = _without_transparency(_as_bytes(image), tags, request)
     if is_deep and np.asarray(image.convert("L")).max() < 64:
         request.warn(
@@ -224,6 +226,15 @@ def _converted(image: Image.Image, data: bytes, request: Request) -> Array:
     image = image if image.mode == request.mode else image.convert(request.mode)
     layout, bands = ("RGBX", 4) if request.mode == "RGB" else ("L", 1)  # Pillow's own
     return np.frombuffer(image.tobytes("raw", layout), np.uint8).reshape(-1, image.width, bands)
+
+
+def _declares_16_bits(image: Image.Image, data: bytes) -> bool:
+    """For formats whose colours Pillow opens as 8 bits, whatever the file has."""
+    if header := _NETPBM.match(data):
+        return int(header[4]) >= 2**15
+    if image.format == "JPEG2000" and (at := data.find(_CODESTREAM)) >= 0:
+        return data[at + 42] & 0x7F == 15  # the first band's bits, less one
+    return image.format == "PNG" and data[24] == 16
 
 
 def _has_alpha(image: Image.Image, values: Array) -> bool:

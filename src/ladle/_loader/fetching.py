@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ladle._arrays import Allocate, Batch, Index
 from ladle._columns.column import ReadContext, Readers
 from ladle._columns.column_set import ColumnSet
+from ladle._columns.rows import RowColumn
 from ladle._fork import delaying_forks
 from ladle._loader.block_prefetch import BlockPrefetcher
 from ladle._loader.buffers import BufferPool
@@ -48,7 +49,7 @@ class PassConfig(NamedTuple):
     prefetch: PrefetchPlan | None = None
     name: str = ""  # unique, so that a worker, and Dask, can tell that a new pass has begun
     weight_by: str | None = None
-    reads_items: bool = False  # a wrapped dataset's own, instead of its fields
+    reads_items: bool = False  # whole rows or a wrapped dataset's own items, instead of fields
     max_bytes: int = _GROUP_BYTES  # a group ends with the batch that takes it over this
 
 
@@ -65,8 +66,8 @@ class Fetcher:
     ) -> None:
         self.data, self.pipeline, self.allocate, self.config = data, pipeline, allocate, config
         self.columns = data._dataset._columns
-        if config.reads_items and self.columns.items:
-            self.columns = ColumnSet({ITEMS: self.columns.items})
+        if config.reads_items:
+            self.columns = ColumnSet({ITEMS: self.columns.items or RowColumn(self.columns)})
         self._plain = Readers(unpacks=config.unpacks)
         self._thread = thread = threading.local()  # has the Readers of its current read
         size = config.schedule.size

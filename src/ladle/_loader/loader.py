@@ -127,6 +127,8 @@ class Loader:
                 "transform= works on stacked arrays, but collate_fn= gets a wrapped dataset's own "
                 "items. Call the transform inside collate_fn, or use output=."
             )
+        is_unsized = any(one._is_unsized for one in dataset.fields.values())
+        self._reads_items |= collate_fn is not None and is_unsized and not transform
         collator = None if collate_fn is None else Collator(collate_fn, columns)
         self._pipeline = Pipeline(transform, dataset.fields, collator)
         self._finisher = Finisher(output, [*columns.fields] if self._pipeline.keeps_names else None)
@@ -349,7 +351,8 @@ class Loader:
         batches = converter.deliver(group.batches)
         batches = map(_with_draws, batches, group.draws) if group.draws else batches
         is_dict = self._output is None and self._collate_fn is None
-        return batches if is_dict else map(self._finisher, batches)
+        # Not map, which would take a StopIteration in a user's function for the end of the group.
+        return batches if is_dict else (self._finisher(batch) for batch in batches)
 
 
 def _with_draws(batch: Batch, taken: draws.Counts) -> Batch:

@@ -16,7 +16,7 @@ from ladle._rowmaps import Runs
 class _Files(NamedTuple):
     field: str
     paths: list[str]
-    is_ordered: bool  # by the user: as a list, or through a view
+    is_ordered: bool  # by the user: as a list, a concatenation or a view
 
 
 def paired(specs: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -35,9 +35,8 @@ def _image_column(dataset: Dataset) -> Any:
 
 def _files(field: str, dataset: Dataset) -> _Files:
     column, rows = _image_column(dataset), dataset._rows
-    paths = column.boundaries()[0].paths
     is_whole = isinstance(rows, Runs) and len(rows.firsts) == 1 and len(rows) == column.length
-    names = [paths[row] for row in rows(np.arange(len(rows))).tolist()]
+    names = column.paths_of(rows(np.arange(len(rows))))
     return _Files(field, names, column.pairing == "in order" or not is_whole)
 
 
@@ -50,12 +49,15 @@ def _order(first: _Files, other: _Files) -> list[int] | None:
     """For each of `first`, its partner's row. None if they pair up as they are."""
     if not first.paths or not other.paths:
         return None
+    if other.is_ordered and not {*first.paths}.isdisjoint(other.paths):  # such as pairs of faces
+        return None
     # Names may differ by a prefix or a suffix that all share, as 1.jpg and 1_mask.png do.
     candidates: list[tuple[Sequence[Any], Sequence[Any]]] = [
         (keys_of(first.paths), keys_of(other.paths)) for keys_of in (_stems, name_keys)
     ]
     ours, theirs = min(candidates, key=lambda keys: len({*keys[0]} ^ {*keys[1]}))
-    if ours == theirs or (other.is_ordered and {*ours} != {*theirs} and len(ours) == len(theirs)):
+    are_unrelated = 2 * len({*ours} & {*theirs}) < len({*ours})
+    if ours == theirs or (other.is_ordered and are_unrelated and len(ours) == len(theirs)):
         return None
     for files, keys, partners, partner in (
         (first, ours, {*theirs}, other),
@@ -66,8 +68,8 @@ def _order(first: _Files, other: _Files) -> list[int] | None:
         ):
             raise DataError(
                 f"{path} (field {files.field!r}) has no partner of that name in field "
-                f"{partner.field!r}. Add the missing file, or remove this one. To pair files by "
-                "position instead, give open_images two lists."
+                f"{partner.field!r}. Add the missing file, or remove this one. Two lists pair by "
+                "position instead, but only if most of their names differ."
             )
     row_of = {key: row for row, key in enumerate(theirs)}
     if other.is_ordered or len(row_of) < len(theirs):

@@ -1,5 +1,6 @@
 """The folder walker: from a path, a folder or a glob to data files in natural order."""
 
+import errno
 import functools
 import itertools
 import os
@@ -122,14 +123,33 @@ def _data_files(
             yield path
 
 
+def _unbroken(links: list[str], needed: tuple[str, ...]) -> list[str]:
+    unbroken, broken = [], []
+    for link in links:
+        try:
+            os.stat(link)
+            unbroken.append(link)
+        except FileNotFoundError:
+            broken += [link] * link.lower().endswith(needed)
+    if broken:
+        others = f", as are {list_text(broken[1:], 100)}" if broken[1:] else ""
+        cause = f"Restore the target of this symbolic link, or remove it. It is broken{others}"
+        raise FileNotFoundError(errno.ENOENT, cause, broken[0])
+    return unbroken
+
+
 def walk(
     system: FileSystem,
     top: str,
     suffixes: tuple[str, ...],
     arrays: bool = True,
     seen: dict[Hashable, str] | None = None,
+    needed: tuple[str, ...] = ("",),
 ) -> Iterator[str]:
-    """Files with these suffixes and, with `arrays`, saved datasets and files with a sidecar."""
+    """Files with these suffixes and, with `arrays`, saved datasets and files with a sidecar.
+
+    A broken link is an error if it has one of the `needed` suffixes, and is skipped otherwise.
+    """
     seen = {} if seen is None else seen
     # Real folders go before links to folders, so that one that is reached twice has its real name.
     folders, linked_folders, links = [top], list[str](), list[str]()
@@ -168,8 +188,7 @@ def walk(
         yield from map(prefix.__add__, listed[folder])
         yield from map(prefix.__add__, described.difference(names, entries.folders))
     listed = {folder: set(names) for folder, names in listed.items()} if links else {}
-    for link in sorted(links):  # which only a local file system has
-        os.stat(link)  # raises for a broken one
+    for link in _unbroken(sorted(links), needed):  # which only a local file system has
         folder, name = os.path.split(os.path.realpath(link))
         if name not in listed.get(folder := seen.get(system.identity(folder), ""), ()):
             yield link

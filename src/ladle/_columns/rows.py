@@ -1,0 +1,25 @@
+"""Whole rows as dicts, for images that differ in size and so cannot be stacked."""
+
+import numpy as np
+
+from ladle._arrays import Array
+from ladle._columns.column import Column, ReadContext
+from ladle._columns.column_set import ColumnSet
+from ladle._columns.fields import Field
+
+
+class RowColumn(Column):
+    field = Field(np.dtype(object), ())
+
+    def __init__(self, columns: ColumnSet) -> None:
+        self._columns, self.length, self.traits = columns, len(columns), columns.traits
+
+    def read(self, context: ReadContext) -> Array:
+        rows = np.empty(len(context.index), object)
+        for at in range(len(rows)):
+            seeds = None if context.seeds is None else context.seeds[at : at + 1]
+            one = ReadContext(context.index[at : at + 1], seeds, readers=context.readers)
+            one.is_single_row = True
+            batch = self._columns.read(one, self._columns.fields, {})
+            rows[at] = {name: values[0] for name, values in batch.items()}
+        return rows
