@@ -98,8 +98,9 @@ def test_a_damaged_chunk_fails_its_own_rows_and_names_the_file_and_field(tmp_pat
     with pytest.raises(ladle.DataError, match=r"a\.h5, field 'x', has a damaged chunk .* row 200"):
         seen.extend(ladle.Loader(ds, 10))
     assert len(seen) == 20
-    with pytest.raises(ladle.DataError, match="damaged chunk"):
-        list(ladle.Loader(ds, 10, shuffle="block"))
+    for shuffle in ("block", True):
+        with pytest.raises(ladle.DataError, match=r"damaged chunk .* row 200"):
+            list(ladle.Loader(ds, 10, shuffle=shuffle))
     assert_same(ds[300:], {"x": rows[300:]})
     assert main(["check", str(path)]) == 1
     assert "damaged chunk" in capsys.readouterr().out

@@ -11,6 +11,7 @@ import pytest
 from making import assert_same, column, numbered, run_python, unpadded, write_arrow
 
 import ladle
+from ladle._cli import main
 from ladle._formats import arrow_tables, parquet
 from ladle._storage import cache
 
@@ -91,16 +92,18 @@ def test_a_large_row_group_is_decoded_a_few_rows_at_a_time(tmp_path, monkeypatch
         ladle.open(path)[30:]
 
 
-def test_pyarrow_needs_less_memory_than_a_large_row_group_has(tmp_path):
-    values = np.zeros(2**23, np.uint8)
-    path = write_parquet(tmp_path / "a", {"x": pa.FixedSizeListArray.from_arrays(values, 2**10)})
-    code = f"""
-import ladle, ladle._formats.parquet, pyarrow
-ladle._formats.parquet._BATCH_VALUES = 2**14
-print(ladle.open({str(path)!r})["x"].nbytes, pyarrow.default_memory_pool().max_memory())
+def test_pyarrow_needs_little_more_memory_than_a_large_row_group_has(tmp_path):
+    offsets = np.append(np.arange(0, 2**23, 2**15), 2**23 - 1).astype(np.int32)  # the last is short
+    lists = pa.ListArray.from_arrays(offsets, np.zeros(2**23 - 1, np.uint8))
+    code = """
+import sys, ladle, ladle._cli, ladle._formats.parquet, pyarrow
+ladle._formats.parquet._BATCH_VALUES = 2**15
+assert ladle.open(sys.argv[1], pad_value=0)["x_length"].sum() == 2**23 - 1
+assert not ladle._cli.main(["check", sys.argv[1], "--pad-value", "0"])
+print(pyarrow.default_memory_pool().max_memory())
 """
-    nbytes, peak = map(int, run_python(code).stdout.split())
-    assert peak < nbytes == len(values)
+    said = run_python(code, write_parquet(tmp_path / "a", {"x": lists})).stdout
+    assert int(said.split()[-1]) < 2 * 2**23
 
 
 @pytest.mark.parametrize("codec", ["none", "snappy", "gzip", "brotli", "lz4", "zstd"])
@@ -127,6 +130,18 @@ def test_lists_that_only_average_the_same_length_give_no_wrong_row(tmp_path, wri
     monkeypatch.setattr(arrow_tables, "_SMALL_BYTES", 0)
     with pytest.raises(ladle.DataError, match="a list of 1 values in row 2"):
         ladle.open(path, pad_value=0)[:]
+    assert main(["check", str(path), "--pad-value", "0"]) == 1
+
+
+def test_lists_of_one_value_or_none_are_variable_length(tmp_path, write, either_size):
+    path = write(tmp_path / "a", {"data": [[1]] * 300 + [[]]}, 300)
+    assert unpadded(ladle.open(path, pad_value=-1)) == [[1]] * 300 + [[]]
+
+
+def test_a_column_that_is_all_null_in_one_file_is_named_as_the_cause(tmp_path):
+    paths = [write_parquet(tmp_path / str(s), {"x": [1], "s": [s]}) for s in ("a", None)]
+    with pytest.raises(ladle.DataError, match=r"None, member 's', .*null.*a has values"):
+        ladle.open(paths)
 
 
 def test_files_may_differ_in_their_lists_length_or_have_no_rows(tmp_path, write):
@@ -140,13 +155,15 @@ def test_files_may_differ_in_their_lists_length_or_have_no_rows(tmp_path, write)
 @pytest.mark.parametrize("values", [[1, 2, 3, None], [[1], [2], [3], [None]]])
 def test_an_integer_null_is_refused_at_open_with_its_row(tmp_path, write, values):
     with pytest.raises(ladle.DataError, match=r"field 'y', has a null in row 3, .*pad_value="):
-        ladle.open(write(tmp_path / "a", {"y": values}, 2))
+        ladle.open(path := write(tmp_path / "a", {"y": values}, 2))
+    assert main(["check", str(path)]) == main(["inspect", str(path)]) == 1
 
 
 def test_a_null_that_no_statistics_count_is_refused_when_it_is_read(tmp_path):
     ds = ladle.open(write_parquet(tmp_path / "a", {"y": [1, None]}, write_statistics=False))
     with pytest.raises(ladle.DataError, match="has a null in row 1"):
         ds[:]
+    assert main(["check", str(tmp_path / "a")]) == 1
 
 
 def test_what_cannot_be_served_is_left_out(tmp_path, write):

@@ -90,3 +90,24 @@ def test_a_damaged_matrix_is_refused(tmp_path, change, words):
     with pytest.raises(ladle.DataError, match=rf"gzip\.h5ad.*{words}"):
         ladle.open(path)[:]
     assert main(["check", str(path)]) == 1
+
+
+def test_sparse_objects_are_refused_with_a_way_that_works(tmp_path):
+    matrix = scipy.sparse.csr_array(np.eye(3))
+    with pytest.raises(TypeError, match="save_npz"):
+        ladle.open(matrix)
+    with h5py.File(path := tmp_path / "a.h5ad", "w") as file:
+        file.create_group("X").attrs.update({"encoding-type": "csr_matrix", "shape": (3, 3)})
+        file.update({f"X/{n}": getattr(matrix, n) for n in ("data", "indices", "indptr")}, y=[4, 5])
+    with h5py.File(path) as file:
+        for source in (file, file["X"]):
+            with pytest.raises(TypeError, match="open its file by path"):
+                ladle.open(source)
+        assert ladle.open(file, fields="y")["y"].tolist() == [4, 5]
+    assert np.array_equal(ladle.open(path, fields="X")["X"], np.eye(3))
+
+
+def test_a_sparse_vector_is_not_called_damaged(tmp_path):
+    scipy.sparse.save_npz(tmp_path / "a.npz", scipy.sparse.csr_array(np.array([1, 0, 2])))
+    with pytest.raises(ladle.DataError, match="only one axis"):
+        ladle.open(tmp_path / "a.npz")

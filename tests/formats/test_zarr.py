@@ -137,3 +137,10 @@ def test_the_cache_notices_a_resize_that_changes_no_chunk(tmp_path):
         array.resize((rows,))
         batch = ladle.Loader(ladle.open(tmp_path / "g"), rows, shuffle=True)[0]
         assert np.array_equal(batch["x"], array[:][batch["_index"]])
+
+
+def test_a_zipped_store_is_refused_by_that_name(tmp_path):
+    with zarr.storage.ZipStore(tmp_path / "a.zarr.zip", mode="w") as store:
+        zarr.create_array(store, data=numbered(3))
+    with pytest.raises(ladle.DataError, match="zipped Zarr store"):
+        ladle.open(tmp_path / "a.zarr.zip")

@@ -15,6 +15,7 @@ from ladle._cli.data_arguments import DataArguments, add_data_arguments, data_ar
 from ladle._cli.diagnosis import diagnose
 from ladle._cli.images import Images, encoded_fields, find_images, joined, survey_all
 from ladle._cli.terminal import echo
+from ladle._columns.chunked import chunked_columns
 from ladle._columns.fields import length_name
 from ladle._dataset.dataset import Dataset
 from ladle._dtypes import as_dtype, kind_of
@@ -117,6 +118,11 @@ def _check_data(target: DataArguments) -> int:
                 faults[file.path] = (
                     str(error) if file.path in str(error) else f"{file.path}: {error}"
                 )
+    try:
+        for column in () if problem or faults else chunked_columns(columns.traits):
+            column.check_rows()
+    except (DataError, OSError) as error:
+        problem = str(error)
     problems = list(dict.fromkeys(faults.values()))
     if problem is not None and not any(path in problem for path in faults):
         problems.append(problem)

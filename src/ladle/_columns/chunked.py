@@ -44,6 +44,7 @@ class ChunkedArray(NamedTuple):
     files: Mapping[str, tuple[int, int]]  # by name: its number in `file_set`, and its size
     with_nulls: Sequence[int]  # chunks to try at open
     identity: str  # see ChunkedLayout
+    is_table: bool  # Parquet or Arrow
 
     def decode(self, chunks: Sequence[int], allocate: Allocate = np.empty) -> Decoded:
         """The chunks ascend. Only a TileDecoder's may have gaps."""
@@ -59,6 +60,8 @@ class ChunkedArray(NamedTuple):
                 if rows != sum(starts[one + 1] - starts[one] for one in chunks):
                     raise ValueError(f"it decodes to {rows:,} rows, and its metadata disagrees")
         except DataError as error:
+            for one in chunks if len(chunks) > 1 and not files.failure else ():
+                self.decode([one])  # raises with the damaged chunk's own row
             raise files.failure or error from None
         return found
 
@@ -130,6 +133,12 @@ class ChunkedColumn(Column):
         for one in self.arrays:
             for chunk in one.with_nulls:
                 one.decode(range(chunk, chunk + 1))
+
+    def check_rows(self) -> None:
+        """Decodes a table's chunks, whose nulls and lengths its metadata only hints at."""
+        for one in (array for array in self.arrays if array.is_table):
+            for chunk in range(len(one.starts) - 1):
+                one.decode([chunk])
 
     def unpacked(self) -> Column:
         with self._lock:

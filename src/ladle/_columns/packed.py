@@ -161,7 +161,8 @@ def _refuse_other_fields(columns: ColumnSet, ragged: list[str]) -> None:
     if not ragged:
         raise ValueError(
             f"pack needs variable-length rows, but {list_text(map(repr, columns.fields))} have a "
-            "fixed shape. Open or wrap the data with pad_value=. For one long stream, use windows."
+            "fixed shape. If they differ in length, open or wrap the data with pad_value=. If they "
+            "do not, they need no packing. For one long stream, use windows."
         )
     kept = [name for name in ragged if name not in (POSITIONS, SEGMENTS)]
     if others := [n for n in columns.fields if n not in (*kept, *map(length_name, ragged))]:

@@ -138,6 +138,8 @@ def _list_lengths(
         if lengths == [None] or (None in lengths and ANY_LENGTH not in lengths and not is_small):
             break
         expected = int(rows[chunk]) * math.prod(one or 0 for one in lengths)
-        if is_small or ANY_LENGTH in lengths or leaf.values[chunk] != expected:
+        # Parquet counts an empty list as one value, which is null.
+        is_unclear = ANY_LENGTH in lengths or (expected == rows[chunk] and leaf.nulls[chunk])
+        if is_small or is_unclear or leaf.values[chunk] != expected:
             look_at(chunk)
     return lengths

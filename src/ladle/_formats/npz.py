@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 
 from ladle._errors import DataError, size_text
-from ladle._formats import npy, sparse, zips
+from ladle._formats import npy, sparse, zarr, zips
 from ladle._formats.format import DataFile, Members, Values, read_values
 from ladle._formats.layouts import ArrayLayout, Deflated
 
@@ -32,6 +32,8 @@ def describe(file: DataFile) -> Members:
             base_name = info.filename.rpartition("/")[2]
             if not base_name or base_name.startswith("._"):  # a folder, or macOS's metadata file
                 continue
+            if base_name in zarr.METADATA and not any(map(_is_npy, archive.infolist())):
+                raise DataError(f"{name} is a zipped Zarr store. Unzip it, and open the folder.")
             key = _key(info)
             label = f"{name}, member {key!r},"
             try:

@@ -13,7 +13,7 @@ from ladle._formats.format import DataFile, Members, Values
 from ladle._formats.layouts import Decoded, Decoder, StoredFiles, Target
 
 SUFFIXES: tuple[str, ...] = (".parquet", ".parq", ".pq")
-_FIRST_ROWS, _BUFFER_BYTES = 256, 2**16
+_FIRST_ROWS, _VERIFIED_ROWS, _BUFFER_BYTES = 256, 4096, 2**16
 _BATCH_VALUES = 2**20  # pyarrow needs ten bytes or more for each value that it is decoding
 
 
@@ -38,10 +38,9 @@ def describe(file: DataFile) -> Members:
             own = list(itertools.islice(leaf_numbers, arrow_tables.leaf_count(field.type)))
             leaves = [_statistics([groups[n].column(leaf) for n in numbers]) for leaf in own]
             paths = [metadata.schema.column(leaf).path for leaf in own]
-            read = functools.partial(_sample, reader, numbers, field.name, paths)
             leaves = [arrow_tables.Leaf(*one) for one in leaves]
-            values = sum(int(one.values.sum()) for one in leaves)
-            rows = max(_BATCH_VALUES * metadata.num_rows // max(values, 1), 1)
+            rows = _batch_rows(metadata.num_rows, sum(int(one.values.sum()) for one in leaves))
+            read = functools.partial(_sample, reader, numbers, rows, field.name, paths)
             decoder = functools.partial(_RowGroups, metadata, numbers, starts, rows, field, paths)
             columns.append(arrow_tables.Column(field, leaves, read, decoder))
         return arrow_tables.table_members(file.path, starts, columns)
@@ -51,8 +50,18 @@ def verify(file: DataFile, members: Members) -> Values:
     from ladle._formats import arrow_layouts
 
     with as_data_error(file.path, "Parquet"):
-        for batch in _open(file.stream, None).iter_batches(4096, use_threads=False):
-            yield from arrow_layouts.verified(batch, members)
+        reader = _open(file.stream, None)
+        for number, group in enumerate(
+            map(reader.metadata.row_group, range(reader.num_row_groups))
+        ):
+            values = sum(group.column(leaf).num_values for leaf in range(group.num_columns))
+            rows = min(_batch_rows(group.num_rows, values), _VERIFIED_ROWS)
+            for batch in reader.iter_batches(rows, [number], use_threads=False):
+                yield from arrow_layouts.verified(batch, members)
+
+
+def _batch_rows(rows: int, values: int) -> int:
+    return max(min(_BATCH_VALUES * rows // max(values, 1), rows), 1)
 
 
 def _open(stream: IO[bytes], metadata: Any, **options: Any) -> Any:
@@ -70,13 +79,14 @@ def _statistics(chunks: list[Any]) -> Any:
     return np.array(found, np.int64).reshape(-1, 3).T
 
 
-def _sample(reader: Any, numbers: list[int], name: str, paths: list[str], chunk: int | None) -> Any:
+def _sample(
+    reader: Any, numbers: list[int], rows: int, name: str, paths: list[str], chunk: int | None
+) -> Any:
     import pyarrow as pa
 
-    if chunk is not None:
-        return reader.read_row_group(numbers[chunk], paths, use_threads=False).select([name])
-    batches = reader.iter_batches(_FIRST_ROWS, numbers[:1], paths, use_threads=False)
-    return pa.Table.from_batches([next(batches)]).select([name])
+    rows = min(rows, _FIRST_ROWS) if chunk is None else rows
+    batches = reader.iter_batches(rows, [numbers[chunk or 0]], paths, use_threads=False)
+    return pa.Table.from_batches([next(batches)] if chunk is None else batches).select([name])
 
 
 class _RowGroups(Decoder):

@@ -32,6 +32,8 @@ def join_parts(path: str, members: Members, name: str, prefix: str, kind: str, s
                 f"{path}, member {name!r}, is a sparse matrix in {kind.upper():.9} format, which "
                 "cannot be read by row. Convert it with .tocsr(), and save it again."
             )
+        if np.shape(shape) == (1,):
+            raise Unsupported.member(path, name, "a sparse array with only one axis")
         members[name] = [_layout([parts[prefix + one] for one in PARTS], shape)]
     except DataError as error:
         members[name] = error

@@ -104,10 +104,10 @@ def describe(
         columns = ragged.from_files(builder, source, wanted)
     else:
         columns = ragged.from_offsets(builder, source, wanted, offsets)
-    padding.refuse_unused(list(columns), open_options.row_per_file or offsets is not None)
     for error in builder.left_out.values():
         message = f"{error} It is left out, which {argument('fields')} does without this warning."
         warnings.warn(message, stacklevel=3)
+    padding.refuse_unused(list(columns), open_options.row_per_file or offsets is not None)
     return Described(joined_set(with_lengths(columns), builder.classes, builder.datasets), builder)
 
 

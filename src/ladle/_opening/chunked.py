@@ -40,6 +40,7 @@ def chunked_column(builder: "NestedBuilder", parts: Sequence["Part"], unpack: An
                 files,
                 with_nulls,
                 layout.identity,
+                layout.is_nullable,
             )
         )
     return ChunkedColumn(field, arrays, unpack)

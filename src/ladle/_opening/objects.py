@@ -13,7 +13,7 @@ from ladle._arrays import Array
 from ladle._columns.strided import RowFormat
 from ladle._dtypes import tensor_as_array
 from ladle._errors import DataError, needs_extra
-from ladle._formats import HEADER_SUFFIXES, NUMPY_SUFFIXES, hdf5, raw
+from ladle._formats import HEADER_SUFFIXES, NUMPY_SUFFIXES, hdf5, raw, sparse
 from ladle._formats.format import DEFAULT_FIELD, Members, OpenOptions, Unsupported
 from ladle._formats.layouts import ArrayLayout, Layout, LibraryLayout
 from ladle._opening.segments import IN_MEMORY, Segment
@@ -65,15 +65,21 @@ def zarr_path(value: Any) -> str | None:
     )
 
 
+def _is_group(value: Any) -> bool:
+    return bool(_packages(value) & {"h5py", "zarr"}) and hasattr(value, "create_group")
+
+
 def flattened(source: Any) -> Any:
     """An h5py or Zarr group as a dict of its arrays, by path. Anything else is unchanged."""
-    if not (_packages(source) & {"h5py", "zarr"} and hasattr(source, "create_group")):
+    if not _is_group(source):
         return source
+    if sparse.group_format(source.attrs):
+        return [source]  # which is refused if its field is wanted
     found: dict[str, Any] = {}
     for key in sorted(source):
         if isinstance(inner := flattened(source[key]), dict):
             found |= {f"{key}/{name}": array for name, array in inner.items()}
-        elif getattr(inner, "shape", None):
+        elif getattr(inner, "shape", None) or isinstance(inner, list):
             found[key] = inner
     return found
 
@@ -103,6 +109,12 @@ def object_shard(value: Any) -> Shard:
         advice = "Use np.asarray, or ladle.wrap"
         if "datasets" in packages:
             advice = "Open the folder that its save_to_disk writes"
+        elif "scipy" in packages:
+            advice = "Open the file that scipy.sparse.save_npz writes, or use .toarray()"
+        elif _is_group(value) and sparse.group_format(value.attrs):
+            advice = "It is a sparse matrix, so open its file by path, and name it in fields="
+        elif _is_group(value):
+            advice = "In a list or a dict, pass one of its arrays"
         raise TypeError(f"ladle.open cannot take rows from this {type(value).__name__}. {advice}.")
     return shard_of(IN_MEMORY, None, members, OpenOptions())
 

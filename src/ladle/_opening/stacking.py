@@ -69,6 +69,9 @@ class Stack:
         if not self._runs:
             self._begin(shard_name, fields)
         if fields.keys() != self._runs.keys():
+            for name in self._runs.keys() - fields.keys():
+                if isinstance(cause := shard.fields.get(name), DataError):
+                    raise DataError(f"{cause} {self._first_name} has values in it.")
             raise DataError(
                 f"{shard_name} has the fields {list(fields)[:30]}, but {self._first_name} has "
                 f"{list(self._runs)[:30]}. Pass {argument('fields')} to pick those that they "
