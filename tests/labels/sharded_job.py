@@ -85,8 +85,14 @@ def save_and_resume(folder):
         torch.save(head.state_dict(), stream := io.BytesIO())
     stream.seek(0)
     (from_file := new_head()).load_state_dict(state := torch.load(stream, weights_only=True))
-    copies = [head, loaded(folder / "sharded"), from_file]
+    checkpoint.async_save({"head": head}, checkpoint_id=folder / "async").result()
+    writer, best = checkpoint.FileSystemWriter(folder / "staged"), new_head()
+    best.load_state_dict({k: one.detach().cpu().clone() for k, one in head.state_dict().items()})
+    plain = {name: one * 1 for name, one in head.state_dict().items()}
+    copies = [head, loaded(folder / "sharded"), from_file, loaded(folder / "async"), best]
     return {
+        "plain": error_of(lambda: new_head().load_state_dict(plain)),
+        "staged": error_of(lambda: checkpoint.async_save({"head": head}, storage_writer=writer)),
         "warning": str(caught[0].message),
         "state": state,
         "resumed": [train(one, range(6, 9)) for one in copies],

@@ -301,6 +301,19 @@ def test_a_scaler_may_come_and_go_between_steps():
     torch.testing.assert_close(head.state_dict(), train(filled_head(), range(9)).state_dict())
 
 
+@pytest.mark.parametrize("scale", [1, 2**16])
+def test_a_small_weight_on_one_loss_makes_its_step_small(scale):
+    def moved(weight):
+        head = filled_head()
+        for step, factor in enumerate([scale] * 20 + [scale * weight]):
+            before = head.state_dict()["weight"]
+            (head(*batch(step % 2)) * factor).backward()
+            head.step()
+        return (head.state_dict()["weight"] - before).norm()
+
+    assert moved(2**-8) < moved(1) / 50
+
+
 def test_an_older_checkpoint_from_under_a_scaler_is_warned_of():
     state = train_scaled(filled_head(), range(20)).state_dict() | {"format": torch.tensor(1)}
     (head := SampledSoftmax(4)).load_state_dict(state)
@@ -328,6 +341,7 @@ def test_an_averaged_model_has_its_sources_classes_but_a_plain_copy_keeps_its_ow
     for steps in (range(2, 5), range(5, 8)):
         train(model.head.train(), steps)
         averaged.update_parameters(model)
+        assert_identical(copy.deepcopy(averaged).module.head, model.head)
         torch.testing.assert_close(
             averaged.module.head.eval()(*batch(0)), model.head.eval()(*batch(0))
         )

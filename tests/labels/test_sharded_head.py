@@ -29,6 +29,8 @@ def test_shards_equal_one_process_and_load_on_any_world_size(tmp_path):
         assert rank["state"]["ids"]["values"].tolist() == ids[number::3]
         for other in rank["resumed"][1:]:
             torch.testing.assert_close(other, rank["resumed"][0], rtol=0, atol=0)
+        assert "holds only one rank's" in rank["plain"]
+        assert "only one rank's classes" in rank["staged"]
         assert "only this rank's classes" in rank["warning"]
         assert f"only the classes of rank {number} of 3" in rank["refused"]
 

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ladle._order.schedule import share
+from ladle.torch._sampled_softmax.optimizer import SCALED_EXPONENT
 from ladle.torch._sampled_softmax.rows import ClassRows, Shard
 from ladle.torch._sampled_softmax.shard_tensor import ShardTensor
 
 KEYS = ("format", "seed", "draws", "ids", "weight", "squares")
-_VERSIONS, _EXPONENT = (1, 2), 256  # `format` is the version, plus this times any exponent
-_LEAST_EXPONENT = 4  # below this the loss was not scaled, and version 1 is written
+_VERSIONS = 1, 2
+# `format` is the version, plus these times any exponent and a sharded head's number of classes.
+_EXPONENT, _CLASSES = 2**8, 2**20
 
 
 class State(NamedTuple):
@@ -23,7 +25,9 @@ class State(NamedTuple):
 
 def encode(state: State) -> dict[str, torch.Tensor]:
     rows, seed, draws, exponent = state
-    version = 2 + _EXPONENT * exponent if exponent and exponent >= _LEAST_EXPONENT else 1
+    extras = _EXPONENT * exponent if exponent and exponent >= SCALED_EXPONENT else 0
+    extras += _CLASSES * rows.total if rows.shard.ranks > 1 else 0
+    version = 2 + extras if extras else 1
     counters = [torch.tensor(one) for one in (version, (seed + 2**63) % 2**64 - 2**63, draws)]
     # Cloned, since torch.save of a view would also write the spare capacity.
     ids = torch.tensor(rows.ids, device=rows.weight.device)
@@ -35,7 +39,8 @@ def encode(state: State) -> dict[str, torch.Tensor]:
 
 def decode(saved: Mapping[str, Any], like: torch.Tensor, shard: Shard) -> State:
     """Raises KeyError for a missing entry, and ValueError with the cause for a wrong one."""
-    exponent, version = divmod(int(saved["format"]), _EXPONENT)
+    classes, rest = divmod(int(saved["format"]), _CLASSES)
+    exponent, version = divmod(rest, _EXPONENT)
     if version not in _VERSIONS:
         raise ValueError(
             f"it has format {version}, and this ladle reads up to format {_VERSIONS[-1]}. "
@@ -43,6 +48,11 @@ def decode(saved: Mapping[str, Any], like: torch.Tensor, shard: Shard) -> State:
         )
     parts, totals = zip(*(_own_part(saved[name], shard) for name in KEYS[3:]), strict=True)
     ids, weight, squares = parts
+    if classes and set(totals) != {classes}:
+        raise ValueError(
+            f"it has {min(totals):,} of a sharded head's {classes:,} classes, so it holds only one "
+            "rank's. Save with torch.distributed.checkpoint, or with torch.save on every rank."
+        )
     if weight.shape[1:] != like.shape[1:]:
         raise ValueError(
             f"its weights have shape {tuple(weight.shape)}, but this head has "
@@ -65,7 +75,7 @@ def decode(saved: Mapping[str, Any], like: torch.Tensor, shard: Shard) -> State:
 def _own_part(saved: Any, shard: Shard) -> tuple[torch.Tensor, int]:
     """This shard's rows of an entry, and the number in all shards."""
     if isinstance(saved, ShardTensor):
-        saved = {"values": saved, "shard": saved.shard, "total": saved.total}
+        saved = {"values": saved.plain, "shard": saved.shard, "total": saved.total}
     if not isinstance(saved, Mapping) or saved["shard"][1] == 1:
         whole = saved["values"] if isinstance(saved, Mapping) else saved
         return whole.detach()[shard.rank :: shard.ranks], len(whole)

@@ -328,6 +328,8 @@ class SampledSoftmax(torch.nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SampledSoftmax":
+        if self._source:
+            self._current_rows()
         memo[id(self)] = other = object.__new__(type(self))
         unshared = {"_optimizer": RowAdagrad(self._optimizer.exponent), "_source": None}
         vars(other).update(copy.deepcopy(vars(self) | unshared, memo))

@@ -9,6 +9,7 @@ from ladle.torch._sampled_softmax.ranks import Ranks
 from ladle.torch._sampled_softmax.rows import ClassRows
 
 _MAX_CALLS_PER_STEP = 256
+SCALED_EXPONENT = 4  # below this, the loss was not scaled up
 _SCALE_JUMP = 7  # a batch size would have to change 16,000-fold to move the exponent so far
 _STALLED = 1e-8  # a squared step, in units of lr
 
@@ -16,7 +17,7 @@ _STALLED = 1e-8  # a squared step, in units of lr
 class RowAdagrad:
     def __init__(self, exponent: int | None = None) -> None:
         # Of the norm of the losses' gradient at the last step, which shows any loss scale.
-        self.exponent = exponent
+        self.exponent, self._has_stepped = exponent, False
         # Per call since the last step: the rows' places, and the weights that receive the gradient.
         self.used: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._squared_norms: list[torch.Tensor] = []
@@ -82,6 +83,10 @@ class RowAdagrad:
 
     def _follow_loss_scale(self, rows: ClassRows, exponent: int) -> None:
         """Adagrad ignores a constant loss scale, but one that comes or goes must be undone."""
-        if self.exponent is not None and abs(exponent - self.exponent) >= _SCALE_JUMP:
-            rows.squares.mul_(4.0 ** (exponent - self.exponent))
-        self.exponent = exponent
+        if self.exponent is not None:
+            low, high = sorted([exponent, self.exponent])
+            # Any other jump is a weight on the loss, which is meant to change the step.
+            is_scale = high >= SCALED_EXPONENT and (low < SCALED_EXPONENT or not self._has_stepped)
+            if is_scale and high - low >= _SCALE_JUMP:
+                rows.squares.mul_(4.0 ** (exponent - self.exponent))
+        self.exponent, self._has_stepped = exponent, True

@@ -16,6 +16,13 @@ from ladle._order.schedule import share
 from ladle.torch._sampled_softmax.rows import Shard
 
 
+def _as_shard(name: str) -> Any:
+    def method(self: "ShardTensor", *arguments: Any, **keywords: Any) -> "ShardTensor":
+        return self.of(getattr(self.plain, name)(*arguments, **keywords), self.shard, self.total)
+
+    return method
+
+
 class ShardTensor(torch.Tensor):
     """One rank's part of a tensor of `total` rows, which has the shards one after another."""
 
@@ -41,19 +48,36 @@ class ShardTensor(torch.Tensor):
         _, rows = share(self.total, self.shard.ranks, self.shard.rank)
         self.data = torch.empty((rows, *saved[1:]), dtype=self.dtype, device=self.device)
 
-    def __deepcopy__(self, memo: Any) -> "ShardTensor":
-        return self.of(self.detach().clone(), self.shard, self.total)
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.clone()
+
+    # A copy must stay a shard, or one rank's rows would be saved as all. async_save uses new_empty.
+    clone, cpu, detach, new_empty, to = map(
+        _as_shard, ("clone", "cpu", "detach", "new_empty", "to")
+    )
+
+    def numel(self) -> int:
+        if self.shard.ranks > 1 and sys._getframe(1).f_code.co_name == "tensor_func":
+            raise RuntimeError(
+                "This way of staging a checkpoint would keep only one rank's classes of a sharded "
+                "SampledSoftmax. Give async_save a checkpoint_id and no storage_writer."
+            )
+        return self.shape.numel()
+
+    @property
+    def plain(self) -> torch.Tensor:
+        return self.as_subclass(torch.Tensor)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As plain data, which torch.load accepts with weights_only."""
         if self.shard.ranks == 1:
-            return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+            return self.plain.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
         warnings.warn(
             "The state of a sharded SampledSoftmax has only this rank's classes, so every rank "
             "must save a file. torch.distributed.checkpoint does so, and loads on any world size.",
             stacklevel=1,
         )
-        items = {"values": self.detach(), "shard": list(self.shard), "total": self.total}
+        items = {"values": self.plain, "shard": list(self.shard), "total": self.total}
         return collections.OrderedDict(items).__reduce_ex__(protocol)
 
     def _chunk(self) -> Any:
@@ -82,7 +106,7 @@ class ShardTensor(torch.Tensor):
         return [self._chunk()]
 
     def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
-        return self.detach()
+        return self.plain
 
 
 class _SavedSize:
