@@ -27,6 +27,7 @@ class ExactResume(Callback):
 
     def __init__(self) -> None:
         self._states: list[dict[str, Any]] = []
+        self._held: list[Loader] = []
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -47,6 +48,16 @@ class ExactResume(Callback):
                 loader.load_state_dict(state)
         trainer.fit_loop.setup_data()  # any reload that is due would come after the last hook
         self.on_train_epoch_start(trainer, pl_module)  # which a resume within an epoch skips
+        # The module's own hook comes after this one, and may peek at a batch.
+        self._held = [one for one in loaders if isinstance(one, Loader)]
+        for loader in self._held:
+            loader._cursor.hold(True)
+
+    def on_train_batch_start(self, *arguments: Any, **keywords: Any) -> None:
+        while self._held:
+            self._held.pop()._cursor.hold(False)
+
+    teardown = on_train_batch_start  # in case no batch was trained on
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for loader in (one for one in _loaders(trainer) if isinstance(one, Loader) and len(one)):

@@ -185,8 +185,25 @@ def test_padding_is_neither_attended_to_nor_a_label(tmp_path, dtype, has_mask):
     rows = torch.tensor(tokens)[None].split(np.diff(offsets).tolist(), 1)
     expected = sum(model(row, labels=row).loss.item() * row.numel() for row in rows) / 12
     loader = ladle.torch.Loader(ladle.open(fields, offsets=offsets, pad_value=3), 3)
-    found = ladle.huggingface.Trainer(model, new_arguments(tmp_path)).evaluate(loader)
-    assert found["eval_loss"] == pytest.approx(expected, abs=1e-5)
+    bare = ladle.open(fields["input_ids"], offsets=offsets, pad_value=3)
+    renaming = ladle.torch.Loader(
+        bare,
+        3,
+        transform=lambda batch: batch | dict.fromkeys(["input_ids", "labels"], batch["data"]),
+    )
+    trainer = ladle.huggingface.Trainer(model, new_arguments(tmp_path))
+    for one in (loader, renaming):
+        assert trainer.evaluate(one)["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_rows_that_a_transform_gives_no_weight_are_left_out(tmp_path):
+    def without_every_fourth(batch):
+        return batch | {"_weight": batch["_weight"] * (batch["_index"] % 4 > 0)}
+
+    ds = ladle.open({"x": np.ones((9, 4), "f4"), "label": np.arange(9) % 3})
+    loader = ladle.torch.Loader(ds, 4, transform=without_every_fourth)
+    found = ladle.huggingface.Trainer(Classifier(), new_arguments(tmp_path)).predict(loader)
+    assert found.label_ids.tolist() == [row % 3 for row in range(9) if row % 4]
 
 
 def test_compute_metrics_gets_the_rows_in_dataset_order(tmp_path):

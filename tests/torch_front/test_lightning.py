@@ -52,3 +52,14 @@ def test_every_checkpoint_resumes_exactly_and_no_pass_is_replayed(
     for name, step in {"epoch=0": 6, **{f"step={n}": n for n in (2, 5, 6, 9, 10)}}.items():
         resumed = fit(Recorder(lengths, estimates), resume=tmp_path / f"{name}.ckpt", **options)
         assert resumed == whole[step:], name
+
+
+def test_a_peek_before_training_does_not_use_up_the_resumed_position(tmp_path):
+    class Peeking(Recorder):
+        def on_train_start(self):
+            next(iter(self.trainer.train_dataloader[0]))
+
+    each_step = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole = fit(Peeking([6], False), each_step)
+    for step in (2, 5, 6, 9):
+        assert fit(Peeking([6], False), resume=tmp_path / f"step={step}.ckpt") == whole[step:]

@@ -69,6 +69,7 @@ class Cursor:
         self._next_epoch: int | None = None
         self._loaded: tuple[int, Position] | None = None
         self._epoch_was_set = False
+        self._held: tuple[int, Position] | None = None
         self._peeks, self._has_warned_of_peeks = 0, False
         self._indexed, self._last_indexed = 0, -1
 
@@ -89,7 +90,14 @@ class Cursor:
         self.set_epoch(epoch)
         self._loaded, self._epoch_was_set = (epoch, position), False
 
+    def hold(self, holds: bool) -> None:
+        """While it holds, every pass starts at a loaded position, and not only the first."""
+        is_within = 0 < self.position.rows < self._length
+        self._held = self._loaded if holds and is_within else None
+
     def begin(self, schedule_from: Callable[[Position], Schedule]) -> Pass:
+        if self._held is not None:
+            self.load(*self._held)
         if self._next_epoch is not None:
             self.epoch, self._latest = self._next_epoch, None
         latest, start, warning = self._latest, self.position, ""

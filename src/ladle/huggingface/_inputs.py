@@ -38,6 +38,11 @@ class InputConverter:
     ) -> None:
         self._fields, self._keeps_unused, self._shifts_labels = fields, keeps_unused, shifts_labels
         self._named = {*inspect.signature(model.forward).parameters, *label_names, "labels"}
+        self._padded = {
+            name: field
+            for name, field in fields.items()
+            if isinstance(field, RaggedField) and field.dtype.kind in "iub"
+        }
 
     def __call__(self, batch: Batch) -> Inputs:
         if not isinstance(batch, Mapping):
@@ -52,7 +57,8 @@ class InputConverter:
             self._mask_padding(batch)
         if "label" in batch and "label" not in self._named and "labels" not in batch:
             batch["labels"] = batch.pop("label")
-        rows, real = len(batch[WEIGHT]), int((batch[WEIGHT] > 0).sum())
+        (kept,) = torch.nonzero(batch[WEIGHT] > 0, as_tuple=True)
+        rows, real = len(batch[WEIGHT]), len(kept)
         added = {*ROW_KEYS, SEGMENTS, *map(length_name, [*batch, *self._fields])}
         inputs = Inputs()
         for name, values in batch.items():
@@ -62,8 +68,10 @@ class InputConverter:
                         f"{name!r} does not have one entry per row, so the filler rows cannot be "
                         'taken out of it. Use last_batch="keep".'
                     )
-                inputs[name] = values[:real] if 0 < real < rows and rows_of(values) else values
-        inputs.index, inputs.count = batch[INDEX][:real], self._count(inputs, real)
+                inputs[name] = (
+                    _rows(values, kept) if 0 < real < rows and rows_of(values) else values
+                )
+        inputs.index, inputs.count = batch[INDEX][kept], self._count(inputs, real)
         inputs.is_packed = is_packed
         return inputs
 
@@ -89,11 +97,16 @@ class InputConverter:
 
     def _padding(self, batch: Batch, name: str) -> torch.Tensor | None:
         """Where the loader has padded a field of token ids."""
-        field, values = self._fields.get(name), batch.get(name)
-        lengths = batch.get(length_name(name))
-        if not (isinstance(field, RaggedField) and field.dtype.kind in "iub"):
+        values, tokens = batch.get(name), batch.get("input_ids")
+        if not torch.is_tensor(values) or values.ndim != 2:
             return None
-        if not (torch.is_tensor(values) and torch.is_tensor(lengths) and values.ndim == 2):
+        # A transform may have made it from another field, as labels are from input_ids.
+        is_derived = name not in self._fields and getattr(tokens, "shape", None) == values.shape
+        sources = [name, "input_ids", *self._padded] if is_derived else [name]
+        field = next((self._padded[one] for one in sources if one in self._padded), None)
+        each = (batch.get(length_name(one)) for one in sources)
+        lengths = next((one for one in each if torch.is_tensor(one)), None)
+        if field is None or lengths is None or (is_derived and lengths.max() != values.shape[1]):
             return None
         is_beyond = torch.arange(values.shape[1], device=values.device) >= lengths[:, None]
         # A transform may have put tokens there.
@@ -106,6 +119,11 @@ class InputConverter:
         if self._shifts_labels and "shift_labels" not in inputs:
             labels = labels[..., 1:]
         return int((labels != _IGNORED).sum())
+
+
+def _rows(values: Any, kept: torch.Tensor) -> Any:
+    rows = kept.tolist()
+    return values[rows] if hasattr(values, "shape") else [values[row] for row in rows]
 
 
 def _widened(name: str, values: Any) -> Any:
