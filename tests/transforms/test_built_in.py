@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -254,3 +255,9 @@ def test_a_mapped_array_that_has_shrunk_is_a_data_error(tmp_path):
     path.write_bytes(b"")
     with pytest.raises(ladle.DataError, match="has since shrunk"):
         ladle.transforms.Cast("f4")({"data": rows})
+
+
+def test_a_normalize_that_the_first_release_pickled_still_works():
+    stored = Path(__file__).parent / "golden/v1-normalize.pickle"  # ((0.5, 0.25), 0.125, "x")
+    found = pickle.loads(stored.read_bytes())({"x": np.ones((1, 2)), "y": np.ones((1, 2))})
+    assert (found["x"].tolist(), found["y"].tolist()) == ([[4, 6]], [[1, 1]])

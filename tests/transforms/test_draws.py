@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -94,3 +95,21 @@ def test_a_flip_after_delivery_does_not_undo_the_loaders(transform, kind, execut
     expected = make([RandomFlip(), RandomFlip()])[0]["data"]
     np.testing.assert_array_equal(column(map(flipped_again, loader), "data"), expected)
     assert 0.35 < np.mean(corners(expected) == 0) < 0.65
+
+
+def test_a_call_on_another_thread_counts_as_a_use_on_the_batch():
+    crop = ladle.transforms.RandomCrop(2)
+
+    def here_and_there(batch):
+        with ThreadPoolExecutor(1) as pool:
+            return {"a": pool.submit(crop, batch).result()["data"], "b": crop(batch)["data"]}
+
+    def twice_here(batch):
+        return {"a": crop(batch)["data"], "b": crop(batch)["data"]}
+
+    ds = ladle.open(np.arange(8 * 81).reshape(8, 9, 9))
+    found, expected = (
+        ladle.Loader(ds, 8, transform=one)[0] for one in (here_and_there, twice_here)
+    )
+    assert (found["a"] == expected["a"]).all()
+    assert (found["b"] == expected["b"]).all()

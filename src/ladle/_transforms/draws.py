@@ -40,24 +40,33 @@ _outside: dict[int, tuple[weakref.ref[Any], Draws]] = {}  # by id of the seeds' 
 
 
 @contextmanager
-def transforming(draws: Draws) -> Iterator[None]:
-    """Counts all direct calls in this context as uses on one batch, even if they get copies."""
-    token = _in_loader.set(draws)
+def transforming(draws: Draws, seeds: Index) -> Iterator[None]:
+    """Counts all direct calls in this context as uses on one batch, even if they get copies.
+
+    Other threads do not inherit the context, so they find the counter by the seeds' memory.
+    """
+    token, owner = _in_loader.set(draws), _owner(seeds)
+    _outside[id(owner)] = weakref.ref(owner), draws
     try:
         yield
     finally:
         _in_loader.reset(token)
+        del _outside[id(owner)]
 
 
 def take_places(kind: str, seeds: Any) -> Index:
     return (_in_loader.get() or remember(seeds, {})).take(kind, np.asarray(seeds))
 
 
-def remember(seeds: Any, taken: Counts) -> Draws:
-    """The counter of a batch outside a loader. It lives as long as the memory of its seeds."""
+def _owner(seeds: Any) -> Any:
     while isinstance(seeds, np.ndarray) and hasattr(seeds.base, "dtype"):  # array or tensor
         seeds = seeds.base
-    if hasattr(seeds, "untyped_storage"):
+    return seeds
+
+
+def remember(seeds: Any, taken: Counts) -> Draws:
+    """The counter of a batch outside a loader. It lives as long as the memory of its seeds."""
+    if hasattr(seeds := _owner(seeds), "untyped_storage"):
         seeds = seeds.untyped_storage()
     elif not isinstance(seeds, np.ndarray):
         return Draws(taken)

@@ -89,7 +89,7 @@ class Pipeline:
         """The batch to deliver, and the number of uses of each kind of random transform."""
         counts = self._taken
         if not self.is_all_fused:
-            with transforming(draws := Draws(counts)), self._naming_fields():
+            with transforming(draws := Draws(counts), batch[SEED]), self._naming_fields():
                 for stage in self._stages:
                     batch = _run(stage, batch, allocate)
                 batch = batch if self._last is None else self._last(batch)

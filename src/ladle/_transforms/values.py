@@ -1,5 +1,7 @@
 """Built-in transforms that change values."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -39,6 +41,11 @@ class Normalize(BuiltIn):
             raise ValueError(f"mean must be finite and std above 0, not {mean!r} and {std!r}.")
         self._means, self._stds = np.array(np.broadcast_arrays(means, stds))
         super().__init__(field, channels_last, mean=mean, std=std)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_means" not in state:  # the first release pickled other attributes
+            Normalize.__init__(self, state["_shown"]["mean"], state["_shown"]["std"])
+        vars(self).update(state)
 
     def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
         extended = {}
