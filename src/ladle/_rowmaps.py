@@ -81,6 +81,21 @@ class Listed:
         return self._rows[index]
 
 
+class Stepped:
+    """A slice with a step."""
+
+    depth, steps = 0, 1
+
+    def __init__(self, span: range) -> None:
+        self._span = span
+
+    def __len__(self) -> int:
+        return len(self._span)
+
+    def __call__(self, index: Index) -> Index:
+        return index * self._span.step + self._span.start
+
+
 class Shuffled:
     """A seeded permutation of range(length)."""
 

@@ -203,6 +203,14 @@ def test_repr_says_what_a_dataset_holds(ds):
     assert "2 rows of 110" in repr(ds.select([0, 1]))
 
 
+def test_a_slice_with_a_step_takes_no_memory_per_row():
+    ds = ten_billion_rows()
+    view = ds.select(slice(None, None, -3)).select(slice(1, None, 2))
+    assert len(view) == len(range(10**10)[::-3][1::2])
+    assert_same(view[:4], ds[list(range(10**10)[::-3][1::2][:4])])
+    assert len(pickle.dumps(view._rows)) < 10**5
+
+
 def test_splits_of_ten_billion_rows_nest_in_constant_memory():
     view = ten_billion_rows()
     for seed in range(400):

@@ -99,6 +99,8 @@ def test_windows_of_a_huge_split_are_refused_without_a_look_at_every_row(length)
     train, _ = ten_billion_rows().split([0.9, 0.1])
     with pytest.raises(ValueError, match=r"are scattered.*before splitting"):
         train.windows(length)
+    with pytest.raises(ValueError, match=r"are scattered.*before splitting"):
+        ladle.concat([ten_billion_rows(), train]).windows(length)
 
 
 def test_a_large_view_that_is_only_mostly_scattered_has_its_windows():

@@ -13,7 +13,7 @@ from ladle._errors import count_text
 from ladle._native import locate
 from ladle._rowmaps import RowMap, Runs, is_scattered, runs_of, share_in_runs, starts_in_view
 
-_SCANNED_ROWS = 2**18
+_SCANNED_ROWS, _MAX_RUNS = 2**18, 2**28
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +95,8 @@ def window_columns(columns: ColumnSet, rows: RowMap, length: int, stride: int) -
     is_large = len(rows) > _SCANNED_ROWS and not isinstance(rows, Runs)
     if is_large and is_scattered(rows) and share_in_runs(rows, length) < 0.005:
         raise _scattered("hardly any", len(rows))
+    if is_large and (1 - share_in_runs(rows, 2)) * len(rows) > _MAX_RUNS:
+        raise _scattered("only some", len(rows))
     ends = np.unique(np.concatenate([one.starts for one in columns.boundaries()]))
     firsts, sizes = runs_of(rows, Runs([0], [len(rows)])).cut(ends)
     longest, covered = int(sizes.max(initial=0)), int(sizes[sizes >= length].sum())

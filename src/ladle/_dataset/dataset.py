@@ -30,7 +30,7 @@ from ladle._order.chunks import ChunkSource
 from ladle._order.epoch import Shuffle, shuffled_order
 from ladle._order.order import Order
 from ladle._platform import default_workers
-from ladle._rowmaps import Listed, RowMap, Runs, aranges, compose
+from ladle._rowmaps import Listed, RowMap, Runs, Stepped, aranges, compose
 from ladle._storage.remote.urls import path_of
 from ladle._threads import parallel_map
 
@@ -141,6 +141,8 @@ class Dataset:
         span = range(len(self))[indices] if isinstance(indices, slice) else None
         if span is not None and span.step == 1:
             return self._view(Runs([span.start], [len(span)]))
+        if span is not None and len(span) > 1:
+            return self._view(Stepped(span))
         return self._view(Listed(self._index(indices)))
 
     def filter(
