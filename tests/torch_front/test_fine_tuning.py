@@ -2,6 +2,7 @@ import json
 import signal
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 import transformers
@@ -194,6 +195,52 @@ def test_padding_is_neither_attended_to_nor_a_label(tmp_path, dtype, has_mask):
     trainer = ladle.huggingface.Trainer(model, new_arguments(tmp_path))
     for one in (loader, renaming):
         assert trainer.evaluate(one)["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def left_padded(rows):
+    tokens = torch.tensor([[1] * (3 - len(row["input_ids"])) + [*row["input_ids"]] for row in rows])
+    lengths = torch.tensor([row["input_ids_length"] for row in rows])
+    return {"input_ids": tokens, "labels": tokens * 0, "input_ids_length": lengths}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (
+            {"transform": lambda b: b | {"labels": b["y"], "labels_length": b["y_length"]}},
+            [4, -100],
+        ),
+        (
+            {
+                "transform": lambda b: (
+                    b | dict.fromkeys(["input_ids", "labels"], b["input_ids"][:, :2])
+                )
+            },
+            [8, -100],
+        ),
+        (
+            {
+                "transform": lambda b: (
+                    b | {"input_ids": b["input_ids"][:, ::-1], "labels": b["input_ids"] * 0}
+                )
+            },
+            [0, 0, 0],
+        ),
+        ({"collate_fn": left_padded}, [0, 0, 0]),
+    ],
+)
+def test_only_the_loaders_own_padding_is_taken_out_of_labels_that_it_did_not_read(
+    tmp_path, options, expected
+):
+    class Echo(Classifier):
+        def forward(self, input_ids, labels):
+            seen.append(labels[1].tolist())
+            return {"loss": torch.zeros(())}
+
+    table, seen = pa.table({"input_ids": [[5, 6, 7], [8]], "y": [[2, 3], [4]]}), []
+    loader = ladle.torch.Loader(ladle.open(table, pad_value={"input_ids": 1, "y": 0}), 2, **options)
+    ladle.huggingface.Trainer(Echo(), new_arguments(tmp_path)).evaluate(loader)
+    assert seen == [expected]
 
 
 def test_the_rows_that_a_transform_gives_no_weight_are_left_out(tmp_path):

@@ -294,6 +294,10 @@ def test_a_later_item_that_would_lose_values_is_named(rows, said):
         ladle.wrap(rows)[:]
 
 
+def test_elements_past_those_that_fields_names_are_left_out():
+    assert ladle.wrap([(1, 2), (3, 4, "note")], fields=["a", "b"])[1] == {"a": 3, "b": 4}
+
+
 def test_a_series_is_read_by_its_labels_as_a_dataloader_does():
     series = pd.Series([10, 20, 30, 40, 50], index=[0, 1, 2, 4, 3])
     assert ladle.wrap(series)["data"].tolist() == [10, 20, 30, 50, 40]

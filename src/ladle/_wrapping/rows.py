@@ -30,10 +30,8 @@ class WrappedRows:
         with generators.lock, generators.restored():
             (first, drew), (second, _) = (self._probe(seed) for seed in (0, 1))
             self._keys = items.find_keys(first, wanted, renames)
-            is_whole = isinstance(first, tuple | list) and {*self._keys.values()} == {
-                *range(len(first))
-            }
-            self._item_length = len(first) if is_whole else None
+            is_split = isinstance(first, tuple | list) and None not in self._keys.values()
+            self._item_length = len(first) if is_split and not wanted else None
             self.fields = {name: items.field_of(self._value(first, name)) for name in self._keys}
             # A dataset may restore a generator's state after drawing, so compare its results too.
             hides_draws = self._depends_on_others(drew) if drew else self._differ(first, second)
@@ -170,7 +168,7 @@ class WrappedRows:
             raise DataError(
                 f"Row {row:,} of the wrapped dataset has more than the {self._item_length} "
                 "elements of row 0, each of which is a field. If a whole list is one value, pass "
-                'fields=["x"] and a pad_value=. Otherwise give the loader a collate_fn=.'
+                'fields=["x"] and a pad_value=. To leave the rest out, name them in fields=.'
             )
         return values
 

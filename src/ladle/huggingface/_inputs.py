@@ -26,7 +26,10 @@ class Inputs(dict[str, Any]):
 
 
 class InputConverter:
-    """`keeps_unused` also passes on the fields that the model's `forward` does not name."""
+    """`keeps_unused` also passes on the fields that the model's `forward` does not name.
+
+    If `is_collated`, a collate_fn has done any padding, perhaps on the left.
+    """
 
     def __init__(
         self,
@@ -35,13 +38,14 @@ class InputConverter:
         label_names: Collection[str],
         keeps_unused: bool,
         shifts_labels: bool,
+        is_collated: bool,
     ) -> None:
         self._fields, self._keeps_unused, self._shifts_labels = fields, keeps_unused, shifts_labels
         self._named = {*inspect.signature(model.forward).parameters, *label_names, "labels"}
-        self._padded = {
-            name: field
+        self._pads = {
+            name: int(pad_of(field))
             for name, field in fields.items()
-            if isinstance(field, RaggedField) and field.dtype.kind in "iub"
+            if isinstance(field, RaggedField) and field.dtype.kind in "iub" and not is_collated
         }
 
     def __call__(self, batch: Batch) -> Inputs:
@@ -97,20 +101,34 @@ class InputConverter:
 
     def _padding(self, batch: Batch, name: str) -> torch.Tensor | None:
         """Where the loader has padded a field of token ids."""
-        values, tokens = batch.get(name), batch.get("input_ids")
-        if not torch.is_tensor(values) or values.ndim != 2:
+        values = batch.get(name)
+        if not self._pads or not torch.is_tensor(values) or values.ndim != 2:
             return None
-        # A transform may have made it from another field, as labels are from input_ids.
-        is_derived = name not in self._fields and getattr(tokens, "shape", None) == values.shape
-        sources = [name, "input_ids", *self._padded] if is_derived else [name]
-        field = next((self._padded[one] for one in sources if one in self._padded), None)
-        each = (batch.get(length_name(one)) for one in sources)
-        lengths = next((one for one in each if torch.is_tensor(one)), None)
-        if field is None or lengths is None or (is_derived and lengths.max() != values.shape[1]):
+        is_stored, lengths = name in self._fields, batch.get(length_name(name))
+        if name not in self._pads and (is_stored or name == "attention_mask"):
             return None
-        is_beyond = torch.arange(values.shape[1], device=values.device) >= lengths[:, None]
+        if lengths is None and not is_stored:  # a transform made it from another field
+            lengths = self._token_lengths(batch, values.shape)
+        if not torch.is_tensor(lengths):
+            return None
+        pads = [self._pads[name]] if is_stored else list(self._pads.values())
         # A transform may have put tokens there.
-        return torch.logical_and(is_beyond, values == pad_of(field).item())
+        return _is_beyond(values, lengths) & torch.isin(
+            values, torch.tensor(pads).to(values.device)
+        )
+
+    def _token_lengths(self, batch: Batch, shape: torch.Size) -> torch.Tensor | None:
+        """Those of input_ids, if it has this shape and is still padded on the right."""
+        tokens = batch.get("input_ids")
+        if not torch.is_tensor(tokens) or tokens.shape != shape:
+            return None
+        for name in ["input_ids"] if length_name("input_ids") in batch else self._pads:
+            lengths = batch.get(length_name(name))
+            if torch.is_tensor(lengths) and lengths.max() >= shape[1]:
+                beyond = tokens[_is_beyond(tokens, lengths)].unique().tolist()
+                if len(beyond) < 2 and {*beyond} <= {*self._pads.values()}:
+                    return lengths
+        return None
 
     def _count(self, inputs: Inputs, rows: int) -> int:
         labels = inputs.get("shift_labels", inputs.get("labels"))
@@ -119,6 +137,10 @@ class InputConverter:
         if self._shifts_labels and "shift_labels" not in inputs:
             labels = labels[..., 1:]
         return int((labels != _IGNORED).sum())
+
+
+def _is_beyond(values: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    return torch.arange(values.shape[1], device=values.device) >= lengths[:, None]
 
 
 def _rows(values: Any, kept: torch.Tensor) -> Any:

@@ -98,9 +98,10 @@ class Trainer(transformers.Trainer):
             self._loss_shifts_labels
             or type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         )
-        keeps = given._collate_fn is not None or not self.args.remove_unused_columns
-        fields = given.dataset.fields
-        return _Batches(given, InputConverter(fields, model, self.label_names, keeps, shifts))
+        fields, is_collated = given.dataset.fields, given._collate_fn is not None
+        keeps = is_collated or not self.args.remove_unused_columns
+        converter = InputConverter(fields, model, self.label_names, keeps, shifts, is_collated)
+        return _Batches(given, converter)
 
     def _base_model(self) -> Any:
         model = self.accelerator.unwrap_model(self.model)
