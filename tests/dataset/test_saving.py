@@ -3,10 +3,12 @@ import os
 import signal
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from making import assert_same, npy_bytes, numbered, run_python
 
 import ladle
+from ladle._cli import main
 
 FIELDS = {
     "x": numbered(20, 2, 3),
@@ -132,3 +134,33 @@ def test_a_save_killed_while_moving_its_files_in_is_refused(tmp_path, renames):
     run_python(SAVE, tmp_path, f"rename {renames}", check=False)
     with pytest.raises(ladle.DataError, match="missing from its saved dataset"):
         ladle.open(tmp_path)
+
+
+def test_a_url_is_refused_and_not_taken_for_a_local_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="not to a URL"):
+        ladle.open(np.arange(3)).save("s3://bucket/out")
+    assert not os.listdir(tmp_path)
+
+
+def test_folders_that_were_saved_with_different_pad_values_need_one(tmp_path):
+    for pad in (0, -100):
+        ds = ladle.open(np.arange(1, 4), offsets=np.array([0, 1, 3]), pad_value=pad)
+        ds.save(tmp_path / "rows" / str(pad))
+        ds.pack(4).save(tmp_path / "packs" / str(pad))
+    for kind in ("rows", "packs"):
+        with pytest.raises(ladle.DataError, match="pad_value"):
+            ladle.open(tmp_path / kind)
+    assert ladle.open(tmp_path / "rows", pad_value=9)["data"].tolist() == [[1, 9], [2, 3]] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("t.strings.npy", 99), ("t.npy", 255), ("t.offsets.npy", 99)]
+)
+def test_check_finds_bad_offsets_and_text_in_a_saved_dataset(tmp_path, name, value):
+    words = pa.table({"t": [["ab"], ["cd", "ef"], ["gh"]]})
+    ladle.open(words, pad_value="").save(tmp_path / "a")
+    assert main(["check", str(tmp_path / "a")]) == 0
+    (values := np.load(tmp_path / "a" / name))[2] = value
+    np.save(tmp_path / "a" / name, values)
+    assert main(["check", str(tmp_path / "a")]) == 1

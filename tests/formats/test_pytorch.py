@@ -99,7 +99,7 @@ def test_no_pickle_is_run_and_pytorch_is_not_imported(save, tmp_path):
     ("value", "cause"),
     [
         (torch.eye(3).to_sparse(), "not a dense tensor"),
-        (np.arange(3), "pickled numpy"),
+        (np.arange(3), "pickled NumPy"),
         ([1, 2, 3], "Python list of 3 items"),
         ([torch.ones(3)] * 100, "torch.stack"),
         (torch.ones(3, dtype=torch.complex64).conj(), "conjugated"),
@@ -156,3 +156,10 @@ def test_containers_that_multiply_or_hold_themselves_are_refused_quickly(tmp_pat
         rewritten(path, lambda name, old, data=data: data if name.endswith(".pkl") else old)
         with pytest.raises(ladle.DataError, match="nested too deeply, or hold too much"):
             ladle.open(path)
+
+
+@pytest.mark.parametrize("sample", [(torch.ones(3, 2), 7), {"x": torch.ones(3, 2), "y": 0.5}])
+def test_a_short_list_of_labelled_samples_is_not_read_along_their_channels(tmp_path, sample):
+    torch.save([sample] * 5, tmp_path / "a.pt")
+    with pytest.raises(ladle.DataError, match=r"list of 5 items.*torch\.stack"):
+        ladle.open(tmp_path / "a.pt")

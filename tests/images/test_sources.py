@@ -258,3 +258,12 @@ def test_broken_links_are_all_named_if_they_are_images(tmp_path):
         (tmp_path / name).symlink_to("gone")
     with pytest.raises(FileNotFoundError, match=r"broken, as are .*3\.JPG: .*2\.png"):
         ladle.open_images(tmp_path)
+
+
+def test_saved_labels_keep_their_classes_in_a_dict(tmp_path):
+    put(tmp_path, "one/cat/1.png", "one/dog/1.png", "two/dog/1.png", "two/fox/1.png")
+    for name in ("one", "two"):
+        ladle.open_images(tmp_path / name).save(tmp_path / "saved" / name)
+    assert ladle.open({"label": tmp_path / "saved/one"}).classes == ["cat", "dog"]
+    with pytest.raises(ladle.DataError, match="numbers the classes otherwise"):
+        ladle.open({"label": tmp_path / "saved"})

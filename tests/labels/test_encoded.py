@@ -84,3 +84,9 @@ def test_class_names_go_once_their_labels_have_other_ids(tmp_path):
     pets = ladle.wrap(Pets([(0, "rex")]), fields=["target", "name"])
     assert pets.encode("target", vocab).classes is None
     assert pets.encode("name", vocab).classes == ["cat", "dog"]
+
+
+def test_a_null_is_an_unknown_key(tmp_path):
+    (vocab := ladle.Vocab(tmp_path / "vocab")).add(["a", "b"])
+    ds = ladle.open({"y": np.array(["b", None, "c"], object)}).encode("y", vocab, unknown=-1)
+    assert (ds["y"].tolist(), ds[1]["y"]) == ([1, -1, -1], -1)

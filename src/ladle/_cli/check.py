@@ -16,6 +16,7 @@ from ladle._cli.diagnosis import diagnose
 from ladle._cli.images import Images, encoded_fields, find_images, joined, survey_all
 from ladle._cli.terminal import echo
 from ladle._columns.chunked import chunked_columns
+from ladle._columns.column_set import ColumnSet
 from ladle._columns.fields import length_name
 from ladle._dataset.dataset import Dataset
 from ladle._dtypes import as_dtype, kind_of
@@ -119,8 +120,8 @@ def _check_data(target: DataArguments) -> int:
                     str(error) if file.path in str(error) else f"{file.path}: {error}"
                 )
     try:
-        for column in () if problem or faults else chunked_columns(columns.traits):
-            column.check_rows()
+        if not (problem or faults):
+            _check_rows(columns, any(is_manifest(entry[1]) for entry in listed))
     except (DataError, OSError) as error:
         problem = str(error)
     problems = list(dict.fromkeys(faults.values()))
@@ -135,6 +136,15 @@ def _check_data(target: DataArguments) -> int:
     verdict = f"{len(faults):,} bad" if faults else "they cannot be opened" if problems else "OK"
     echo(f"Read {count_text(len(sizes), 'file')}, {size_text(total)}: {verdict}")
     return 1 if problems else _check_images(encoded_fields(Dataset(columns), target.mode), {})
+
+
+def _check_rows(columns: ColumnSet, is_saved: bool) -> None:
+    """Reads what shows its faults only as rows, and not as each file's values."""
+    for column in chunked_columns(columns.traits):
+        column.check_rows()
+    for name, field in columns.fields.items() if is_saved else ():
+        if field._is_ragged or field.dtype.hasobject:  # their offsets are in files of their own
+            collections.deque(Dataset(columns)._scan([name]), 0)
 
 
 def _data_files(

@@ -40,9 +40,17 @@ class EncodedColumn(Column):
 
         def encode() -> None:
             real = ... if lengths is None else np.arange(keys.shape[1]) < lengths[:, None]
-            ids[real] = self._vocab.encode(keys[real], self._unknown)
+            ids[real] = self._encoded(keys[real])
 
         context.after_fill(encode)
+        return ids
+
+    def _encoded(self, keys: Array) -> Any:
+        """A null counts as an unknown key."""
+        if not keys.dtype.hasobject or self._unknown is None:
+            return self._vocab.encode(keys, self._unknown)
+        ids, is_key = np.full(keys.shape, self._unknown), np.not_equal(keys, np.array(None))
+        ids[is_key] = self._vocab.encode(keys[is_key], self._unknown)
         return ids
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:

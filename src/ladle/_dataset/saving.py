@@ -15,6 +15,7 @@ from ladle._dataset.field_writers import FieldWriter
 from ladle._formats import manifest
 from ladle._platform import locked
 from ladle._progress import Advance, progress
+from ladle._storage.remote.urls import is_url
 
 Scan = Callable[[list[str]], Iterator[tuple[Index, Batch]]]
 
@@ -25,6 +26,8 @@ _FIELDS_PER_PASS = 12  # each keeps up to four files open
 
 
 def save(folder: str, columns: ColumnSet, rows: int, scan: Scan) -> None:
+    if is_url(folder):
+        raise ValueError("save writes only to a local folder, not to a URL. Upload that folder.")
     folder, fields = os.path.realpath(os.path.expanduser(folder)), columns.fields
     if not rows:
         raise ValueError("This dataset has no rows, so there is nothing to save.")

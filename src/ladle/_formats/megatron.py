@@ -1,7 +1,9 @@
 """Megatron's indexed datasets: NAME.idx lists the sequences, whose tokens are in NAME.bin."""
 
 import contextlib
+import os
 import struct
+import warnings
 
 import numpy as np
 
@@ -72,6 +74,23 @@ def refuse_tokens(file: DataFile) -> None:
             f"{file.path} holds a Megatron dataset's tokens. For a row per sequence, open {path}. "
             f"For one stream of tokens, pass {argument('dtype')}."
         )
+
+
+def warn_of_other_dtype(file: DataFile) -> None:
+    """For tokens that are opened as raw values. At a URL, looking would cost a request per file."""
+    dtype, path = file.options.dtype, file.path.removesuffix(TOKENS) + INDEX
+    if dtype is None or not file.path.endswith(TOKENS) or not os.path.isfile(path):
+        return
+    with contextlib.suppress(DataError, OSError, ValueError, struct.error):
+        with file.opener.sibling(path) as index:
+            listed = _DTYPES.get(_header(index)[0]) if sniff(index) else None
+        if listed and np.dtype(listed).itemsize != dtype.itemsize:
+            warnings.warn(
+                f"{file.path} is read as {dtype}, but {path} says that its tokens are "
+                f"{np.dtype(listed)}. Correct {argument('dtype')}, or pass {argument('offset', 0)} "
+                "if that is meant.",
+                stacklevel=2,
+            )
 
 
 def _tokens_path(file: DataFile) -> str:

@@ -161,14 +161,23 @@ def _leaves(
         if value.arguments and value.kind == "collections.OrderedDict":  # from Python 2
             children += [tuple(pair.items) for pair in value.arguments[0].items]
     elif value.kind in ("tuple", "list") and len(value.items) <= _MAX_LISTED_TENSORS:
-        has_more_than_values = any(isinstance(one, Node) for one in value.items)
-        children = [(f"item{n}", one) for n, one in enumerate(value.items) if has_more_than_values]
+        are_samples = len(value.items) > 1 and all(map(_is_labelled, value.items))
+        if any(isinstance(one, Node) for one in value.items) and not are_samples:
+            children = [(f"item{n}", one) for n, one in enumerate(value.items)]
     is_empty = value.kind in (*_MAPPINGS, "tuple", "list") and not value.items
     if not (children or is_empty) or any(isinstance(key, Node) for key, _ in children):
         yield name, value
         return
     for key, child in children:
         yield from _leaves(child, str(key) if name is None else f"{name}/{key}", depth + 1, visits)
+
+
+def _is_labelled(value: Any) -> bool:
+    """Whether it holds a plain number, as a sample does in (image, label)."""
+    if not isinstance(value, Node) or value.kind not in (*_MAPPINGS, "tuple", "list"):
+        return False
+    values = value.items[1::2] if value.kind in _MAPPINGS else value.items
+    return any(isinstance(one, int | float) for one in values)
 
 
 def _member(
@@ -184,6 +193,11 @@ def _member(
         return Unsupported(
             f"{file.path}{'' if name is None else f', member {name!r},'} is a Python {kind} of "
             f"{len(node.items):,} items. Save it as one tensor, with torch.stack or torch.tensor."
+        )
+    if kind.startswith("numpy."):
+        return Unsupported(
+            f"{file.path}{'' if name is None else f', member {name!r},'} is a pickled NumPy value. "
+            "Save it as a tensor, with torch.from_numpy."
         )
     if not kind.startswith("torch._utils._rebuild_tensor") or not _is_storage(arguments[0]):
         return Unsupported.member(file.path, name, f"a pickled {kind:.80}, not a dense tensor")

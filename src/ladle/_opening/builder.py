@@ -159,6 +159,8 @@ class ColumnBuilder:
             choose = functools.partial(wanted_for_key, key=name, new_name=new_name)
             stack = self._concat(specs[name], choose, False, are_offsets)
             columns.update(stack.columns(self.files, spec_text(specs[name])))
+            if name == "label" and (theirs := common_classes(stack.classes)) is not None:
+                classes.append(theirs)
             field_files.append(FieldFiles(name, stack.shard_rows, not is_item(specs[name])))
         for one, other in itertools.combinations(distinct(field_files), 2):
             refuse_misaligned(one, other)

@@ -143,6 +143,7 @@ class NestedBuilder(NamedTuple):
         if length is not None:
             field = Field(value.dtype, (length, *value.shape), _object_bytes=value._object_bytes)
         elif self.padding.covers(self.name) or each[0].pad is not None:
+            self._refuse_different_pads(parts)
             field = self.padding.field(self.name, value, _mean_total(parts), each[0].pad)
         else:
             odd = next(p for p in parts if p.layout.length not in ({each[0].length} - {None}))
@@ -154,6 +155,16 @@ class NestedBuilder(NamedTuple):
         unit = max(field_bytes(value), 1) if each[0].item else 1
         extents = self._extents(parts, inner, unit)
         return RaggedColumn(field, values, extents, extents.starts, counts_bytes=bool(each[0].item))
+
+    def _refuse_different_pads(self, parts: Sequence[Part]) -> None:
+        """Saved datasets bring their own pad_value."""
+        first = parts[0].layout.pad
+        for part in () if self.padding.covers(self.name) else parts:
+            if part.layout.pad is not None and repr(part.layout.pad) != repr(first):
+                raise DataError(
+                    f"{part.shard} pads {self.name!r} with {part.layout.pad}, but {parts[0].shard} "
+                    f"with {first}. Pass {argument('pad_value')} to choose one."
+                )
 
     def _nullable(self, parts: Sequence[Part]) -> Column:
         self.padding.could_pad.add(self.name)

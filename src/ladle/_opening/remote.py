@@ -98,7 +98,10 @@ class RemoteFileSystem(FileSystem):
 
     def entries(self, folder: str) -> Entries:
         if folder not in self._folders:  # the URL named one object
-            raise DataError(f"{folder} must be listed. Give its URL instead, which HTTP cannot do.")
+            raise DataError(
+                f"{folder} must be listed. Give the folder's URL or, since HTTP has no folders, "
+                "download it."
+            )
         return self._folders[folder]
 
     def identity(self, folder: str) -> Hashable:

@@ -55,7 +55,12 @@ class Stack:
         if shard.classes is not None:
             self.classes.append((shard_name, shard.classes))
         for stored, pad in shard.pads.items():
-            self._pads |= {name: pad for name in fields if fields[name] is shard.fields[stored]}
+            for name in (name for name in fields if fields[name] is shard.fields[stored]):
+                if self._pads.setdefault(name, pad).tobytes() != pad.tobytes():
+                    raise DataError(
+                        f"{shard_name} has {name!r} filled up with {pad}, but the packs before it "
+                        f"with {self._pads[name]}. Pack and save them with one pad_value."
+                    )
         for stored in shard.masks:
             self._masks |= {name for name in fields if fields[name] is shard.fields[stored]}
         self._count(shard_name, rows := rows_in(parts))

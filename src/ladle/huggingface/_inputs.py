@@ -125,8 +125,8 @@ class InputConverter:
         for name in ["input_ids"] if length_name("input_ids") in batch else self._pads:
             lengths = batch.get(length_name(name))
             if torch.is_tensor(lengths) and lengths.max() >= shape[1]:
-                beyond = tokens[_is_beyond(tokens, lengths)].unique().tolist()
-                if len(beyond) < 2 and {*beyond} <= {*self._pads.values()}:
+                beyond = set(tokens[_is_beyond(tokens, lengths)].tolist())
+                if len(beyond) < 2 and beyond <= {*self._pads.values()}:
                     return lengths
         return None
 

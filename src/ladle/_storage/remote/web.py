@@ -15,7 +15,10 @@ class WebStore(Store):
         return url.text
 
     def list(self, prefix: str, deep: bool, name: str) -> dict[str, Version]:
-        raise DataError(f"{name} cannot be listed: HTTP has no folders. Pass a list of file URLs.")
+        raise DataError(
+            f"{name} cannot be listed: HTTP has no folders. Pass a list of file URLs or, for a "
+            "saved dataset, the URL of its ladle.json. Download a Zarr store."
+        )
 
     def _settings(self) -> dict[str, Any]:
         import aiohttp
