@@ -61,6 +61,11 @@ def test_classes_come_in_equal_parts(labels, length, shuffle, dtype):
     )
 
 
+def test_without_a_shuffle_rows_come_in_stored_order():
+    assert epoch(counting(4).weighted([1, 0, 3, 1], 5), 0).tolist() == [0, 2, 2, 2, 3]
+    assert epoch(counting(4).balanced([1, 0, 1, 0]), 0).tolist() == [1, 3, 0, 2]
+
+
 def test_the_average_over_epochs_is_exact():
     labels = np.repeat([-5, 2**40, 0], [3, 40, 11])
     weights = 1 / np.repeat([3, 40, 11], [3, 40, 11])
@@ -83,7 +88,7 @@ def test_data_with_a_period_gives_a_fair_sample_in_each_epoch(period):
     labels = np.arange(64_000) >= 32_000
     for sample in (ds.weighted(np.ones(64_000), 6400), ds.balanced(labels, 1000)):
         for number in range(3):
-            counts = np.bincount(epoch(sample, number) % period, minlength=period)
+            counts = np.bincount(epoch(sample, number, shuffle=True) % period, minlength=period)
             assert chisquare(counts).pvalue > 0.001
 
 

@@ -1,5 +1,6 @@
 """What a Loader reads besides a Dataset: rows that are drawn anew for each epoch."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -61,8 +62,8 @@ class Sampled:
 class Weighted(Sampled):
     """What `weighted` and `balanced` return."""
 
-    def __init__(self, dataset: "Dataset", line: Line, length: Any) -> None:
-        self._dataset, self._line = dataset, line
+    def __init__(self, dataset: "Dataset", line_for: "partial[Any]", length: Any) -> None:
+        self._dataset, self._line_for, self._lines = dataset, line_for, dict[bool, Line]()
         self._longest_source = len(dataset) if length is None else checked_int("length", length, 1)
         if self._longest_source > MAX_DRAWS:
             raise ValueError(f"length must be at most 2**40, not {self._longest_source}.")
@@ -71,16 +72,18 @@ class Weighted(Sampled):
         return self._longest_source
 
     def __repr__(self) -> str:
-        kind = "weighted" if isinstance(self._line, WeightedLine) else "balanced"
+        kind = "weighted" if self._line_for.func is WeightedLine else "balanced"
         rows = count_text(len(self), "row")
         return f"<ladle {kind} sample: {rows} per epoch, of {len(self._dataset):,}>"
 
     def _order(self, shuffle: Shuffle, seed: int, epoch: int) -> Order:
         draws = shuffled_order(len(self), shuffle, seed, epoch, list)
-        return WeightedOrder(self._line, len(self), draws, seed, epoch)
+        if (is_shuffled := shuffle is not False) not in self._lines:
+            self._lines[is_shuffled] = self._line_for(is_shuffled)
+        return WeightedOrder(self._lines[is_shuffled], len(self), draws, seed, epoch)
 
 
-def weighted_line(dataset: "Dataset", weights: Any) -> Line:
+def weighted_line(dataset: "Dataset", weights: Any) -> "partial[Any]":
     values = _per_row(dataset, "weights", weights)
     if kind_of(values.dtype) not in "buif":
         raise TypeError(f"weights must be numbers, not {values.dtype}.")
@@ -91,10 +94,10 @@ def weighted_line(dataset: "Dataset", weights: Any) -> Line:
         )
     if not values.any():
         raise ValueError("weights are all 0, so there is no row to draw.")
-    return WeightedLine(values + 0.0)  # which turns -0.0 into 0.0
+    return partial(WeightedLine, values)
 
 
-def balanced_line(dataset: "Dataset", labels: Any) -> Line:
+def balanced_line(dataset: "Dataset", labels: Any) -> "partial[Any]":
     values = _per_row(dataset, "labels", labels)
     is_missing = list(map(_is_missing, values)) if values.dtype.hasobject else values != values
     for row in np.flatnonzero(is_missing)[:1]:
@@ -106,7 +109,8 @@ def balanced_line(dataset: "Dataset", labels: Any) -> Line:
         values = from_zero.astype(np.uint16)  # which NumPy sorts by radix
     in_order = values[by_class := np.argsort(values, kind="stable")]
     changes = np.flatnonzero(in_order[1:] != in_order[:-1]) + 1
-    return BalancedLine(by_class, np.concatenate([[0], changes, [len(values)]]))
+    by_class = by_class.astype(np.min_scalar_type(len(values)))
+    return partial(BalancedLine, by_class, np.concatenate([[0], changes, [len(values)]]))
 
 
 def _is_missing(label: Any) -> bool:

@@ -1,8 +1,9 @@
 """Orders that repeat and skip rows by systematic sampling. A stored format: see docs/formats.md.
 
 The rows lie side by side on a line, each as wide as its weight. An epoch's draws are evenly spaced
-points on that line, so a row is drawn its expected number of times, rounded down or up. Rows are
-first shuffled among their neighbours, or data with a period would give epochs of one kind of row.
+points on that line, so a row is drawn its expected number of times, rounded down or up. Under a
+shuffle, rows are first mixed with their neighbours, or data with a period would give epochs of one
+kind of row.
 """
 
 import hashlib
@@ -29,8 +30,13 @@ class Line(Protocol):
 
 
 class WeightedLine(Line):
-    def __init__(self, weights: Array) -> None:
-        rows = _locally_shuffled(len(weights))
+    def __init__(self, weights: Array, is_shuffled: bool) -> None:
+        count = len(weights)
+        rows = (
+            _locally_shuffled(count)
+            if is_shuffled
+            else np.arange(count, dtype=np.min_scalar_type(count))
+        )
         self._rows = rows = rows[weights[rows] > 0]  # so that rounding cannot reach the others
         self._starts = np.append(0, np.cumsum(weights[rows] / weights.max()))
         self.width = float(self._starts[-1])
@@ -45,11 +51,12 @@ class WeightedLine(Line):
 class BalancedLine(Line):
     """Class c lies from c to c + 1, and has the rows by_class[starts[c] : starts[c + 1]]."""
 
-    def __init__(self, by_class: Index, starts: Index) -> None:
-        places, count = _locally_shuffled(len(by_class)), len(starts) - 1
-        classes = np.arange(count, dtype=np.min_scalar_type(count)).repeat(np.diff(starts))
-        places = places[np.argsort(classes[places], kind="stable")]
-        self._by_class = by_class[places].astype(places.dtype)
+    def __init__(self, by_class: Array, starts: Index, is_shuffled: bool) -> None:
+        self._by_class = by_class
+        if is_shuffled:
+            places, count = _locally_shuffled(len(by_class)), len(starts) - 1
+            classes = np.arange(count, dtype=np.min_scalar_type(count)).repeat(np.diff(starts))
+            self._by_class = by_class[places[np.argsort(classes[places], kind="stable")]]
         self._starts, self._sizes = starts[:-1], np.diff(starts).astype(np.float64)
         self.width = float(len(self._sizes))
         self.digest = _digest(starts.astype("<i8"), by_class.astype("<i8"))
