@@ -36,12 +36,10 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def test_mypy_accepts_the_manuals_code(tmp_path):
+    """With the project's settings, relaxed per file, so that `make lint`'s cache serves it too."""
+    relaxed = "no-untyped-def,no-untyped-call,import-untyped,import-not-found,type-arg"
+    relaxed += ",comparison-overlap"
     for page in filter(code_in, PAGES):
-        (tmp_path / f"page_{page.stem}.py").write_text(code_in(page))
-    flags = [
-        "--ignore-missing-imports",
-        "--check-untyped-defs",
-        "--cache-dir",
-        ROOT / ".mypy_cache/docs",
-    ]
-    run([sys.executable, "-m", "mypy", *flags, "."], cwd=tmp_path, MYPYPATH=ROOT / "src")
+        code = f'# mypy: disable-error-code="{relaxed}"\n{code_in(page)}'
+        (tmp_path / f"page_{page.stem}.py").write_text(code)
+    run([sys.executable, "-m", "mypy", "src", *tmp_path.glob("page_*.py")], cwd=ROOT)
