@@ -51,6 +51,12 @@ def permute(positions: Index, length: int, key: int) -> Index:
     return positions
 
 
+def sorted_by_hash(slots: Index, key: int) -> Index:
+    """Shuffles each row of a 2-D array of distinct numbers."""
+    order = np.argsort(fallback.splitmix64(key, slots), axis=1)
+    return np.take_along_axis(slots, order, axis=1)
+
+
 @functools.lru_cache(maxsize=16)
 def _table(length: int, key: int) -> Index:
     return np.argsort(fallback.splitmix64(key, np.arange(length)))

@@ -51,8 +51,7 @@ def _fields(fields: dict[str, Field]) -> dict[str, Any]:
 
 def _report(described: Described) -> dict[str, Any]:
     columns, builder = described
-    for chunked in chunked_columns(columns.traits):
-        chunked.refuse_nulls()
+    columns.refuse_nulls()
     fields = _fields(columns.fields)
     lengths = {length_name(name) for name, column in columns.by_name.items() if column.lengths}
     for name, column in columns.by_name.items():

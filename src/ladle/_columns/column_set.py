@@ -49,6 +49,11 @@ class ColumnSet:
         context.finish()
         return apply_all_ops(batch, unfused, context.allocate)
 
+    def read_row(self, context: ReadContext, names: Iterable[str]) -> Batch:
+        """The context's only row, in which an image has its own size."""
+        context.is_single_row = True
+        return {name: values[0] for name, values in self.read(context, names, {}).items()}
+
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         by_source = collections.defaultdict(list)
         for column in self.by_name.values():
@@ -61,9 +66,12 @@ class ColumnSet:
         for source in self.traits.sources:
             if isinstance(source, FileSet):
                 source.reader()
+        self.refuse_nulls()
+        return self
+
+    def refuse_nulls(self) -> None:
         for column in chunked_columns(self.traits):
             column.refuse_nulls()
-        return self
 
     def check_unchanged(self, also: PathFilter | None = None) -> None:
         for source in self.traits.sources:

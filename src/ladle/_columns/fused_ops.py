@@ -46,6 +46,11 @@ class FusedOps(NamedTuple):
         return self.first.source if self.first else self.stored
 
     @property
+    def is_padded(self) -> bool:
+        """Whether its rows have lengths of their own."""
+        return self.source._is_ragged or self.source._has_lengths
+
+    @property
     def _is_kernel_idle(self) -> bool:
         return self.geometry is None and not self._converts
 

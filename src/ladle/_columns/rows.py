@@ -19,7 +19,5 @@ class RowColumn(Column):
         for at in range(len(rows)):
             seeds = None if context.seeds is None else context.seeds[at : at + 1]
             one = ReadContext(context.index[at : at + 1], seeds, readers=context.readers)
-            one.is_single_row = True
-            batch = self._columns.read(one, self._columns.fields, {})
-            rows[at] = {name: values[0] for name, values in batch.items()}
+            rows[at] = self._columns.read_row(one, self._columns.fields)
         return rows

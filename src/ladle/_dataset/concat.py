@@ -65,12 +65,11 @@ def _check_fields(parts: list[Dataset]) -> None:
             )
         for name, field in theirs.items():
             if (common := common_field(fields[name], field)) is None:
-                are_wrapped = all(one._columns.items for one in parts)
+                advice = _FOR_COLLATE if all(one._columns.items for one in parts) else ""
                 raise DataError(
                     f"Field {name!r} is {field} in {_name(parts, number)}, but {fields[name]} in "
                     f"{_name(parts, 0)}. Rows must agree in dtype and shape: convert one of them."
-                    + _FOR_COLLATE
-                    * are_wrapped
+                    + advice
                 )
             fields[name] = common
 

@@ -295,9 +295,7 @@ class Dataset:
         save(os.fspath(folder), self._columns, len(self), self._scan)
 
     def _row(self, row: int, names: Iterable[str]) -> Batch:
-        context = ReadContext(self._rows(self._index([row])))
-        context.is_single_row = True
-        return as_rows(self._columns.read(context, names, {}))[0]
+        return self._columns.read_row(ReadContext(self._rows(self._index([row]))), names)
 
     def _whole_field(self, name: str) -> Array:
         if name not in self._names:

@@ -189,15 +189,15 @@ def _member(
             kind, arguments = arguments[0].kind, arguments[0].arguments
         elif kind.startswith("torch._tensor._rebuild_from_type"):
             kind, arguments = arguments[0].name, tuple_items(arguments[2])
+    place = file.path if name is None else f"{file.path}, member {name!r},"
     if kind in ("tuple", "list"):
         return Unsupported(
-            f"{file.path}{'' if name is None else f', member {name!r},'} is a Python {kind} of "
+            f"{place} is a Python {kind} of "
             f"{len(node.items):,} items. Save it as one tensor, with torch.stack or torch.tensor."
         )
     if kind.startswith("numpy."):
         return Unsupported(
-            f"{file.path}{'' if name is None else f', member {name!r},'} is a pickled NumPy value. "
-            "Save it as a tensor, with torch.from_numpy."
+            f"{place} is a pickled NumPy value. Save it as a tensor, with torch.from_numpy."
         )
     if not kind.startswith("torch._utils._rebuild_tensor") or not _is_storage(arguments[0]):
         return Unsupported.member(file.path, name, f"a pickled {kind:.80}, not a dense tensor")

@@ -130,7 +130,8 @@ def _unbroken(links: list[str], needed: tuple[str, ...]) -> list[str]:
             os.stat(link)
             unbroken.append(link)
         except FileNotFoundError:
-            broken += [link] * link.lower().endswith(needed)
+            if link.lower().endswith(needed):
+                broken.append(link)
     if broken:
         others = f", as are {list_text(broken[1:], 100)}" if broken[1:] else ""
         cause = f"Restore the target of this symbolic link, or remove it. It is broken{others}"

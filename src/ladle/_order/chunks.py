@@ -17,7 +17,7 @@ from ladle._arrays import Index, groups, starts_of
 from ladle._native import fallback, locate
 from ladle._order.blocks import WindowSpan, power_of_two_below
 from ladle._order.order import Order
-from ladle._permutation import permute
+from ladle._permutation import permute, sorted_by_hash
 from ladle._rowmaps import Runs, runs_of
 
 _LANE_BITS = 10
@@ -83,7 +83,7 @@ class ChunkShuffle(Order):
         self.lanes = min(power_of_two_below(count // windows), _MAX_LANES)
         deal_key, order_key, turn, self._row_key = fallback.splitmix64(key, np.arange(4)).tolist()
         slots = np.arange(-(-count // windows) * windows).reshape(-1, windows)
-        slots = _sorted_by_hash(_sorted_by_hash(slots, deal_key).T, order_key)
+        slots = sorted_by_hash(sorted_by_hash(slots, deal_key).T, order_key)
         blocks = (slots[slots < count] + turn % count) % count
         lengths = np.diff(starts)[blocks]
         self._rows = Runs(starts[blocks], lengths)  # the blocks, window after window
@@ -160,11 +160,6 @@ class ChunkShuffle(Order):
         within = permute(turns, rounds, key)
         within[is_spare] = rounds
         return np.asarray(within + firsts[lanes])
-
-
-def _sorted_by_hash(slots: Index, key: int) -> Index:
-    order = np.argsort(fallback.splitmix64(key, slots), axis=1)
-    return np.take_along_axis(slots, order, axis=1)
 
 
 @functools.lru_cache(maxsize=16)

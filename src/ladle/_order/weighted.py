@@ -14,7 +14,7 @@ import numpy as np
 from ladle._arrays import Array, Index
 from ladle._native import fallback, locate
 from ladle._order.order import Order
-from ladle._permutation import Purpose, derive_key
+from ladle._permutation import Purpose, derive_key, sorted_by_hash
 from ladle._rowmaps import aranges
 
 MAX_DRAWS = 2**40  # beyond this, float64 could not tell neighbouring points apart well enough
@@ -73,7 +73,7 @@ def _locally_shuffled(count: int) -> Array:
     places = np.empty(count, np.min_scalar_type(count))
     for some in aranges(-(-count // _NEIGHBOURS), 256):
         groups = some[:, None] * _NEIGHBOURS + np.arange(_NEIGHBOURS)
-        order = np.argsort(fallback.splitmix64(0, groups), axis=1) + groups[:, :1]
+        order = sorted_by_hash(groups, 0)
         places[groups[0, 0] : groups[-1, -1] + 1] = order[order < count]
     return places
 

@@ -87,8 +87,7 @@ class RandomCrop(Geometric):
         return max(len(field.shape) - axes - last, 0)
 
     def _follows_length(self, name: str, ops: FusedOps) -> bool:
-        is_padded = ops.source._is_ragged or ops.source._has_lengths
-        return is_padded and not self._first_axis(name, ops.result)
+        return ops.is_padded and not self._first_axis(name, ops.result)
 
     def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
         targets = {name: ops for name, ops in field_ops.items() if ops.result.shape}

@@ -41,8 +41,7 @@ class _Resizing(Geometric):
         return super()._targets(fields)
 
     def _follows_length(self, name: str, ops: FusedOps) -> bool:
-        is_padded, field = ops.source._is_ragged or ops.source._has_lengths, ops.result
-        if is_padded and not height_axis(field, self._is_channels_last(name, field)):
+        if ops.is_padded and not height_axis(ops.result, self._is_channels_last(name, ops.result)):
             raise ValueError(
                 f"{self} would take the padding of {name!r} for data, since its rows differ in "
                 "the length of an axis that it changes. Use RandomCrop, which follows each row's "
