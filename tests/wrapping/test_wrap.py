@@ -11,7 +11,7 @@ from PIL import Image
 
 import ladle
 import ladle.torch
-from ladle._wrapping import generators
+from ladle import _generators as generators
 
 # ruff: noqa: NPY002
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ladle import _generators as generators
 from ladle._arguments import function
 from ladle._arrays import Batch
 from ladle._batches import as_rows
 from ladle._columns.column_set import ColumnSet
 from ladle._order.epoch import ROW_KEYS, SEED
-from ladle._wrapping import generators
 
 Collate = Callable[[list[Any]], Any]
 Output = Sequence[str] | Callable[[Any], Any]

@@ -131,7 +131,8 @@ class Loader:
         self._reads_items |= collate_fn is not None and is_unsized and not transform
         collator = None if collate_fn is None else Collator(collate_fn, columns)
         self._pipeline = Pipeline(transform, dataset.fields, collator)
-        self._finisher = Finisher(output, [*columns.fields] if self._pipeline.keeps_names else None)
+        known_names = None if self._pipeline.runs_user_code else [*columns.fields]
+        self._finisher = Finisher(output, known_names)
         self._worker_config = WorkerConfig(workers, executor, traits.is_wrapped)
         self._buffers = BufferPool(self._spare_bytes())
         self._window_buffers: BufferPool | None = None

@@ -39,8 +39,8 @@ class Pipeline:
         """`last` follows the transforms, and its result is not checked."""
         (self._stages, self._taken), self._fields = _stages(transform), fields
         self._last, self.is_empty = last, not self._stages and last is None
-        self.keeps_names = last is None and all(
-            isinstance(s, _Steps | _Edits) for s in self._stages
+        self.runs_user_code = last is not None or not all(
+            isinstance(stage, _Steps | _Edits) for stage in self._stages
         )
         # One batch per read, if its size is unknown until then or far greater before its ops.
         self.reads_by_batch = last is not None or any(one._is_ragged for one in fields.values())

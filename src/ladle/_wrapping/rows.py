@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ladle import _generators as generators
 from ladle._arrays import Array, Batch, Index, PathFilter
 from ladle._columns.column import ReadContext, Traits
 from ladle._columns.fields import Field
 from ladle._errors import DataError
 from ladle._opening.padding import Padding
-from ladle._wrapping import generators, items, ranges
+from ladle._wrapping import items, ranges
 
 _LIVE_ITEMS = 256  # more would overflow the CPU cache, and trigger garbage collection
 _MAX_EMPTY_ROWS = 1000

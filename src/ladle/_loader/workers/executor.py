@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
+from ladle import _generators as generators
 from ladle._fork import ForkSafeLock
 from ladle._loader.fetching import BatchGroup, Fetcher
 from ladle._loader.output import OutputConverter
 from ladle._loader.workers.messages import picklable_error
 from ladle._loader.workers.threads import ThreadWorkers
 from ladle._threads import Future
-from ladle._wrapping import generators
 
 _KEPT_PASSES = 4  # a worker may serve training and validation, for more than one program
 
