@@ -54,7 +54,8 @@ class Loader:
         batch_size: Number of rows per rank.
         global_batch_size: Number of rows over all ranks, instead. It need not divide evenly.
         shuffle: True gives each epoch a new, uniformly random order. "block" shuffles so that
-            reads are long and sequential, for data that is compressed or larger than RAM.
+            reads are long and sequential, for data that is compressed or larger than RAM. By
+            default a weighted or balanced dataset is shuffled, and any other is not.
         block_size: With "block", the number of rows read together. Defaults to at most 1 MiB.
         window_size: With "block", the number of rows mixed together. Defaults to 256+ blocks.
         bucket_by: A field of lengths, or a variable-length field. Batches rows of similar length.
@@ -86,7 +87,7 @@ class Loader:
         batch_size: int | None = None,
         *,
         global_batch_size: int | None = None,
-        shuffle: bool | Literal["block"] = False,
+        shuffle: bool | Literal["block"] | None = None,
         block_size: int | None = None,
         window_size: int | None = None,
         bucket_by: str | None = None,

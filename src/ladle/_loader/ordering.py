@@ -69,6 +69,8 @@ class Ordering:
         named = zip(BlockSizes._fields, sizes, strict=True)
         self._given = {name: checked_int(name, size, 1) for name, size in named if size is not None}
         self.is_sequential = False  # whether the order's blocks are contiguous in the files
+        if shuffle is None:
+            shuffle = isinstance(data, Weighted)
         if isinstance(shuffle, str) and shuffle == "block":
             shuffle = self._block_sizes(data)
         elif not isinstance(shuffle, bool | np.bool_):

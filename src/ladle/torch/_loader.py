@@ -41,7 +41,7 @@ class Loader(ladle.Loader):
         *,
         device: Device | None = None,
         global_batch_size: int | None = None,
-        shuffle: bool | Literal["block"] = False,
+        shuffle: bool | Literal["block"] | None = None,
         block_size: int | None = None,
         window_size: int | None = None,
         bucket_by: str | None = None,
