@@ -1,5 +1,6 @@
 """Views as maps from a view's row numbers to its source's."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -17,6 +18,7 @@ _MAX_DEPTH = 100
 _ARANGE_ROWS = 2**18
 _SCATTER_SAMPLES, _NEAR_ROWS = 255, 16
 _RUN_SAMPLES = 2**14
+_HASHED_ROWS = 2**20
 
 
 class RowMap(Protocol):
@@ -27,6 +29,19 @@ class RowMap(Protocol):
 
     def __call__(self, index: Index) -> Index:
         """Map the rows. It never modifies `index`, but may return it."""
+
+    def definition(self) -> Iterator[Index]:
+        """The numbers that define it, the first of which tells its kind. States store a digest."""
+
+
+def digest_of(rows: RowMap) -> bytes:
+    """Of all its rows or, if there are too many, of its definition."""
+    digest = hashlib.sha256()
+    for numbers in (
+        map(rows, aranges(len(rows))) if len(rows) <= _HASHED_ROWS else rows.definition()
+    ):
+        digest.update(np.ascontiguousarray(numbers, "<i8").data)
+    return digest.digest()
 
 
 def aranges(length: int, size: int = _ARANGE_ROWS) -> Iterator[Index]:
@@ -58,6 +73,9 @@ class Runs:
             return rows
         return index + self._shifts[0] if len(self._shifts) and self._shifts[0] else index
 
+    def definition(self) -> Iterator[Index]:
+        yield from (np.array([-1, len(self.firsts)]), self.firsts, self.starts)
+
     def cut(self, at: Index) -> tuple[Index, Index]:
         """Split the runs before each of the ascending rows `at`. Returns (firsts, lengths)."""
         ends = self.firsts + np.diff(self.starts)
@@ -80,6 +98,9 @@ class Listed:
     def __call__(self, index: Index) -> Index:
         return self._rows[index]
 
+    def definition(self) -> Iterator[Index]:
+        yield from (np.array([-2, len(self)]), self._rows)
+
 
 class Stepped:
     """A slice with a step."""
@@ -95,6 +116,9 @@ class Stepped:
     def __call__(self, index: Index) -> Index:
         return index * self._span.step + self._span.start
 
+    def definition(self) -> Iterator[Index]:
+        yield np.array([-3, len(self), self._span.start, self._span.step])
+
 
 class Shuffled:
     """A seeded permutation of range(length)."""
@@ -109,6 +133,9 @@ class Shuffled:
 
     def __call__(self, index: Index) -> Index:
         return permute(index.copy(), self._length, self._key)
+
+    def definition(self) -> Iterator[Index]:
+        yield np.array([-4, self._length, *divmod(self._key, 2**32)])
 
 
 class _Composed:
@@ -129,6 +156,11 @@ class _Composed:
             index = one(index)
         return index
 
+    def definition(self) -> Iterator[Index]:
+        yield np.array([-5, len(self._maps)])
+        for one in self._maps:
+            yield from one.definition()
+
 
 class _Joined:
     def __init__(self, maps: Sequence[RowMap], shifts: Sequence[int]) -> None:
@@ -145,6 +177,11 @@ class _Joined:
         for part, slots in groups(locate(self._starts, index)):
             rows[slots] = self._maps[part](index[slots] - self._starts[part]) + self._shifts[part]
         return rows
+
+    def definition(self) -> Iterator[Index]:
+        yield np.array([-6, len(self._maps), *self._shifts])
+        for one in self._maps:
+            yield from one.definition()
 
 
 def compose(view: RowMap, of: RowMap) -> RowMap:

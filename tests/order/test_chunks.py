@@ -269,4 +269,6 @@ def test_the_order_and_the_state_are_those_of_version_1(tmp_path, either_size):
     loader = blocks(write(tmp_path / "a.h5", 9001, 30, 45), 96, seed=5, rank=1, world_size=2)
     rows = column(loader.batch(step, epoch=2) for step in range(len(loader)))
     digest = hashlib.sha256(rows.astype("<i8").tobytes()).hexdigest()[:16]
-    assert (digest, loader.state_dict()) == GOLDEN[either_size]
+    state = loader.state_dict()
+    del state["data"]  # test_state_data.py pins it
+    assert (digest, state) == GOLDEN[either_size]

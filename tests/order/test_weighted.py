@@ -62,8 +62,9 @@ def test_classes_come_in_equal_parts(labels, length, shuffle, dtype):
 
 
 def test_without_a_shuffle_rows_come_in_stored_order():
-    assert epoch(counting(4).weighted([1, 0, 3, 1], 5), 0).tolist() == [0, 2, 2, 2, 3]
-    assert epoch(counting(4).balanced([1, 0, 1, 0]), 0).tolist() == [1, 3, 0, 2]
+    weighted, balanced = counting(4).weighted([1, 0, 3, 1], 5), counting(4).balanced([1, 0, 1, 0])
+    assert epoch(weighted, 0, shuffle=False).tolist() == [0, 2, 2, 2, 3]
+    assert epoch(balanced, 0, shuffle=False).tolist() == [1, 3, 0, 2]
 
 
 def test_the_average_over_epochs_is_exact():
@@ -105,6 +106,24 @@ def test_a_stored_state_resumes_with_the_same_rows(either_kernel, golden):
     assert hashlib.sha256(column(loader).astype("<i8").tobytes()).hexdigest()[:16] == golden["rest"]
 
 
+@pytest.mark.parametrize(
+    "golden", [one for one in json.loads(GOLDEN.read_text()) if one["shuffle"] != "block"]
+)
+def test_a_stored_state_keeps_its_order_where_shuffle_is_left_out(golden):
+    loader, later = (ladle.Loader(samples()[golden["name"]], 11, seed=7) for _ in range(2))
+    loader.load_state_dict(golden["state"])
+    assert hashlib.sha256(column(loader).astype("<i8").tobytes()).hexdigest()[:16] == golden["rest"]
+    later.load_state_dict(loader.state_dict())
+    assert np.array_equal(column(later), column(loader))
+
+
+def test_sorted_classes_are_mixed_unless_shuffle_is_false():
+    ds = ladle.open({"y": np.repeat([0, 1, 2], [900, 90, 10])})
+    for sample in (ds.balanced("y"), ds.weighted(1 / np.bincount(ds["y"])[ds["y"]])):
+        assert all(len(set(batch["y"])) == 3 for batch in ladle.Loader(sample, 50))
+        assert (np.diff(column(ladle.Loader(sample, 50, shuffle=False))) >= 0).all()
+
+
 @pytest.mark.parametrize("name", ["weighted", "balanced"])
 def test_ranks_share_an_epoch_and_other_weights_refuse_its_state(name):
     sample, options = samples()[name], {"global_batch_size": 12, "shuffle": True}
@@ -117,7 +136,7 @@ def test_ranks_share_an_epoch_and_other_weights_refuse_its_state(name):
         with pytest.raises(ValueError, match="repeat some rows"):
             ladle.Loader(other, **options).load_state_dict(state)
     with pytest.raises(ValueError, match="Use the same shuffle"):
-        ladle.Loader(sample, 12).load_state_dict(state)
+        ladle.Loader(sample, 12, shuffle=False).load_state_dict(state)
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "block"])

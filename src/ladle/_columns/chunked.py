@@ -1,6 +1,7 @@
 """The column for compressed chunks, each of which is decoded whole."""
 
 import functools
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext, Tra
 from ladle._columns.decoded import DecodedRows, Piece, rows_of
 from ladle._columns.fields import Field, field_bytes, widest_field
 from ladle._columns.fused_ops import FusedOps
+from ladle._columns.stored_bytes import bytes_of_files, joined, number_bytes
 from ladle._errors import DataError
 from ladle._fork import ForkSafeLock
 from ladle._formats.chunks import decoding
@@ -30,6 +32,8 @@ from ladle._threads import parallel_map
 _TASK_BYTES = 2**21  # neighbouring chunks are decoded together up to this size
 _TILED_TASK_BYTES = 2**23  # and a window's tiles, neighbours or not, up to this
 _REMOTE_BYTES = 2**27  # of the chunks that are downloaded at once
+_DECODED_SAMPLE_BYTES = 2**24  # a larger column is identified by its compressed bytes
+_SAMPLED_FILES, _SAMPLED_FILE_BYTES = 2, 3 * 2**10  # of each of its arrays
 
 
 class ChunkedArray(NamedTuple):
@@ -64,6 +68,16 @@ class ChunkedArray(NamedTuple):
                 self.decode([one])  # raises with the damaged chunk's own row
             raise files.failure or error from None
         return found
+
+    def digest(self) -> bytes:
+        """Of its files' sizes and some of their bytes, so that no chunk is decoded."""
+        # A Zarr array has a file per chunk, and the one without a name has only its metadata.
+        names = sorted(self.files.keys() - {""}) or [""]
+        numbers, sizes = np.array([self.files[name] for name in names], np.int64).T
+        some = np.unique(np.arange(_SAMPLED_FILES) * len(names) // _SAMPLED_FILES)
+        reader = self.file_set.reader()
+        found = bytes_of_files(reader, numbers[some], sizes[some], _SAMPLED_FILE_BYTES)
+        return hashlib.sha256(joined([sizes.astype("<i8").tobytes(), *found])).digest()
 
 
 class _Task(NamedTuple):
@@ -114,6 +128,17 @@ class ChunkedColumn(Column):
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         zeros = np.zeros_like(rows.firsts)
         return [(self, np.column_stack([zeros, rows.firsts, np.diff(rows.starts), zeros]))]
+
+    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
+        if sum(one.total for one in self.arrays) <= _DECODED_SAMPLE_BYTES:
+            return super().stored_bytes(index, limit)
+        starts = self._starts[self._first_chunks]
+        numbers = locate(starts, index)
+        distinct = np.unique(numbers).tolist()
+        digests = parallel_map(lambda n: self.arrays[n].digest(), distinct, self._threads())
+        digest_of = dict(zip(distinct, digests, strict=True))
+        each = zip(numbers.tolist(), (index - starts[numbers]).tolist(), strict=True)
+        return [digest_of[number] + number_bytes(row) for number, row in each]
 
     def chunking(self) -> Chunking:
         return Chunking(self._starts, field_bytes(self.field))

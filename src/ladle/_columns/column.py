@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from ladle._arrays import Allocate, Array, Index, PathFilter, join_starts
-from ladle._columns.fields import Field, RaggedField, pad_of
+from ladle._columns.fields import Field, RaggedField, field_bytes, pad_of
 from ladle._columns.fused_ops import FusedOps
-from ladle._rowmaps import Runs
+from ladle._columns.stored_bytes import bytes_of_files, bytes_of_paths, number_bytes, value_bytes_of
+from ladle._rowmaps import Runs, aranges
 from ladle._storage.files import FileSet
 from ladle._storage.reader import Ranges, Reader
 
@@ -24,6 +25,7 @@ T = TypeVar("T")
 ByteRanges = Iterable[tuple["FileSet | ChunkedColumn", Ranges]]
 
 _read_numbers = itertools.count()
+_SAMPLE_READ_BYTES, _SAMPLE_READ_ROWS = 2**22, 256
 
 
 class Boundaries(NamedTuple):
@@ -102,6 +104,7 @@ class Column(Protocol):
     file_rows: Boundaries | None = None  # set when it is opened, if `boundaries` cannot tell
     # How its image files pair with another field's: by their names, or in the order given.
     pairing: Literal["by name", "in order"] | None = None
+    encoded: "Column | None" = None  # the files or bytes that its values are decoded from
 
     def read(self, context: "ReadContext") -> Array:
         """An array for the context's rows. It need not be filled until `context.finish()`."""
@@ -131,6 +134,21 @@ class Column(Protocol):
         """Each row's image file, if it has a `pairing`."""
         paths = self.boundaries()[0].paths
         return [paths[row] for row in index.tolist()]
+
+    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
+        """What identifies each row in a loader's state. Reads about `limit` bytes per row.
+
+        It never runs the user's code, and is empty for values that are only computed.
+        """
+        if self.traits.is_wrapped and not self.encoded:
+            return [number_bytes(row) for row in index.tolist()]
+        if self.encoded:
+            if self.pairing:
+                return _bytes_of_image_files(self.encoded, index, limit)
+            return self.encoded.stored_bytes(index, limit)
+        if not self.traits.sources:
+            return [b""] * len(index)
+        return bytes_of_values(self, index, limit)
 
     def merge(self, columns: Sequence[Any], concatenator: "Concatenator") -> "Column":
         """One column with the rows of all of `columns`, which have this one's merge_key."""
@@ -207,3 +225,29 @@ def read_now(
     values = column.read(context := ReadContext(index, seeds, readers=readers))
     context.finish()
     return values
+
+
+def bytes_of_values(column: Column, index: Index, limit: int) -> list[bytes]:
+    """Reads whole rows, until they have `limit` bytes for each of `index`. The rest are empty."""
+    found, left = list[bytes](), limit * len(index)
+    step = min(_SAMPLE_READ_BYTES // (field_bytes(column.field) + 1) + 1, _SAMPLE_READ_ROWS)
+    for slots in aranges(len(index), step):
+        rows: Iterable[Any] = read_now(column, index[slots])
+        if column.lengths:
+            lengths = read_now(column.lengths, index[slots]).tolist()
+            rows = (row[:length] for row, length in zip(rows, lengths, strict=True))
+        for row in rows:
+            found.append(value_bytes_of(row))
+            left -= len(found[-1])
+            if left < 0:
+                return found + [b""] * (len(index) - len(found))
+    return found
+
+
+def _bytes_of_image_files(paths: Column, index: Index, limit: int) -> list[bytes]:
+    """Each row is a whole file. Only remote ones are in a FileSet."""
+    for files in paths.traits.sources:
+        if isinstance(files, FileSet):
+            sizes = np.array([files.file(row).size for row in index.tolist()], np.int64)
+            return bytes_of_files(files.reader(), index, sizes, limit)
+    return bytes_of_paths(paths.paths_of(index), limit)

@@ -98,6 +98,12 @@ class ConcatColumn(Column):
             paths[slots] = part.paths_of(inner.index)
         return list(paths)
 
+    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
+        found = np.empty(len(index), object)
+        for part, slots, inner in self._split(ReadContext(index)):
+            found[slots] = np.fromiter(part.stored_bytes(inner.index, limit), object)
+        return list(found)
+
     def chunking(self) -> Chunking | None:
         each = [part.chunking() for part in self._parts]
         if not (known := [one for one in each if one]):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import unknown_id
-from ladle._arrays import Array
+from ladle._arrays import Array, Index
 from ladle._columns.class_names import ClassNameColumn
 from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
@@ -55,6 +55,9 @@ class EncodedColumn(Column):
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         return self._keys.byte_ranges(rows)
+
+    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
+        return self._keys.stored_bytes(index, limit)
 
     def chunking(self) -> Chunking | None:
         return self._keys.chunking()

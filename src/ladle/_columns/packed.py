@@ -114,6 +114,12 @@ class PackedColumn(Column):
         context.readers(values.files).copy(ranges, out)
         return out
 
+    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
+        """Those of each pack's first document."""
+        pieces = self._packs.table.pieces(index)
+        firsts = pieces.counts.cumsum() - pieces.counts
+        return self._inner.stored_bytes(pieces.documents[firsts], limit)
+
     def chunking(self) -> Chunking | None:
         return (inner := self._inner.chunking()) and inner._replace(starts=None)
 
@@ -130,6 +136,9 @@ class NumberingColumn(Column):
         pieces, out = self._packs.layout(context).pieces, context.empty(self.field)
         kernel.number_tokens(pieces.sizes, pieces.counts, self._counts_up, out)
         return out
+
+    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
+        return [b""] * len(index)
 
 
 def pack_tables(traits: Traits) -> list[PackTable]:

@@ -11,6 +11,7 @@ from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, T
 from ladle._columns.cropping import Cropping
 from ladle._columns.fields import Field, widest_field
 from ladle._columns.fused_ops import FusedOps, run_kernel_ops
+from ladle._columns.stored_bytes import bytes_in_ranges
 from ladle._native import locate
 from ladle._native.fallback import GatherRequest
 from ladle._rowmaps import Runs
@@ -176,6 +177,12 @@ class StridedColumn(Column):
         last_rows = np.array([one.nbytes for one in self._formats])[self._format_of[found]]
         ranges[:, 2] = (lengths - 1) * self.segments[found, 2] + last_rows
         return [(self.files, ranges)]
+
+    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
+        if not self.is_plain:
+            return super().stored_bytes(index, limit)
+        ranges = row_ranges(index, self.starts, self.segments, self._row_bytes)
+        return bytes_in_ranges(self.files.reader(), ranges, limit)
 
     def boundaries(self) -> list[Boundaries]:
         is_many = 4 * len(self.segments) > len(self.files.paths)  # then decoding all is faster

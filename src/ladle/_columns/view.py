@@ -6,7 +6,7 @@ from ladle._columns.column_set import ColumnSet
 from ladle._columns.fused_ops import FusedOps
 from ladle._columns.strided import StridedColumn
 from ladle._native import locate
-from ladle._rowmaps import RowMap, Runs, is_scattered, runs_of, starts_in_view
+from ladle._rowmaps import RowMap, Runs, digest_of, is_scattered, runs_of, starts_in_view
 
 
 class ViewColumn(Column):
@@ -37,6 +37,10 @@ class ViewColumn(Column):
 
     def paths_of(self, index: Index) -> list[str]:
         return self._inner.paths_of(self._rows(index))
+
+    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
+        found, view = self._inner.stored_bytes(self._rows(index), limit), digest_of(self._rows)
+        return [one and view + one for one in found]
 
     def chunking(self) -> Chunking | None:
         if (inner := self._inner.chunking()) is None or inner.starts is None:

@@ -8,6 +8,7 @@ import numpy as np
 from ladle._arrays import Array, Index, starts_of
 from ladle._columns.column import Boundaries, ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
+from ladle._columns.stored_bytes import number_bytes
 from ladle._columns.strided import StridedColumn
 from ladle._errors import count_text
 from ladle._native import locate
@@ -75,6 +76,11 @@ class WindowColumn(Column):
         firsts, counts = rows.cut(windows.starts)
         lengths = (counts - 1) * windows.stride + windows.length
         return self._inner.byte_ranges(Runs(windows.first_rows(firsts), lengths))
+
+    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
+        """Those of each window's first row."""
+        found = self._inner.stored_bytes(self._windows.first_rows(index), limit)
+        return [one and number_bytes(self._windows.length) + one for one in found]
 
     def chunking(self) -> Chunking | None:
         if (inner := self._inner.chunking()) is None or inner.starts is None:

@@ -23,6 +23,7 @@ from ladle._columns.windows import window_columns
 from ladle._dataset import by_file, splitting
 from ladle._dataset.chunk_sources import chunk_sources
 from ladle._dataset.decoding_images import ImageMode, decoded_images
+from ladle._dataset.identity import Identity, identify
 from ladle._dataset.sampled import Sampled, Weighted, balanced_line, weighted_line
 from ladle._dataset.saving import save
 from ladle._errors import count_text, list_text, size_text
@@ -57,6 +58,7 @@ class Dataset:
         self._names = tuple(columns.fields)
         self._files: list[by_file.File] | None = None
         self._chunks: list[ChunkSource] | None = None
+        self._identity: Identity | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._columns, self._rows)
@@ -240,7 +242,8 @@ class Dataset:
 
         A row comes its expected number of times, rounded down or up, and exactly that on average.
 
-        >>> ladle.Loader(ladle.open(np.arange(3)).weighted([1, 0, 3], length=4), 4)[0]["data"]
+        >>> sample = ladle.open(np.arange(3)).weighted([1, 0, 3], length=4)
+        >>> np.sort(ladle.Loader(sample, 4)[0]["data"])
         array([0, 2, 2, 2])
 
         Args:
@@ -252,7 +255,8 @@ class Dataset:
     def balanced(self, field: str | ArrayLike, length: int | None = None) -> Sampled:
         """Like `weighted`, with every class in equal parts. Takes a field's name, or the labels.
 
-        >>> ladle.Loader(ladle.open(np.array([5, 5, 5, 9])).balanced("data"), 4)[0]["data"]
+        >>> sample = ladle.open(np.array([5, 5, 5, 9])).balanced("data")
+        >>> np.sort(ladle.Loader(sample, 4)[0]["data"])
         array([5, 5, 9, 9])
         """
         return Weighted(self, balanced_line(self, field), length)
@@ -324,7 +328,7 @@ class Dataset:
             ReadContext(self._rows(index), seeds, readers=readers), names or self._names, {}
         )
 
-    # A Loader reads a Dataset and a Sampled alike, through these four.
+    # A Loader reads a Dataset and a Sampled alike, through these five.
 
     @property
     def _dataset(self) -> "Dataset":
@@ -341,6 +345,11 @@ class Dataset:
         if self._chunks is None:
             self._chunks = chunk_sources(self._columns, self._rows, [len(self)])
         return self._chunks
+
+    def _identify(self) -> Identity:
+        if self._identity is None or self._identity.failure:
+            self._identity = identify(self._columns, self._rows)
+        return self._identity
 
     def _check_unchanged(self, read_elsewhere: bool = False) -> None:
         """Checks the files that this process has read or, if workers read them, all of them."""

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import checked_int
+from ladle._arrays import starts_of
 from ladle._dataset.chunk_sources import chunk_sources
 from ladle._dataset.concat import concat, listed_datasets
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.identity import Identity, identify
 from ladle._dataset.sampled import Sampled
 from ladle._errors import count_text, list_text
 from ladle._order.chunks import ChunkSizes, ChunkSource
@@ -28,6 +30,7 @@ class Mixture(Sampled):
         self._dataset, self._lengths, self._counts = dataset, lengths, counts
         self._longest_source = max(lengths)
         self._chunks: list[ChunkSource] | None = None
+        self._identity: Identity | None = None
 
     def _order(self, shuffle: Shuffle, seed: int, epoch: int) -> MixtureOrder:
         chunks = self._chunk_sources() if isinstance(shuffle, ChunkSizes) else ()
@@ -37,6 +40,12 @@ class Mixture(Sampled):
         if self._chunks is None:
             self._chunks = chunk_sources(self._dataset._columns, self._dataset._rows, self._lengths)
         return self._chunks
+
+    def _identify(self) -> Identity:
+        if self._identity is None or self._identity.failure:
+            starts = np.unique(starts_of(self._lengths))[:-1].tolist()
+            self._identity = identify(self._dataset._columns, self._dataset._rows, starts)
+        return self._identity
 
     def __len__(self) -> int:
         return sum(self._counts)

@@ -8,6 +8,7 @@ import numpy as np
 from ladle._arguments import checked_int
 from ladle._arrays import Array
 from ladle._columns.fields import Classes, Field
+from ladle._dataset.identity import Identity
 from ladle._dtypes import kind_of
 from ladle._errors import count_text
 from ladle._order.chunks import ChunkSource
@@ -33,6 +34,9 @@ class Sampled:
 
     def _chunk_sources(self) -> list[ChunkSource]:
         return []
+
+    def _identify(self) -> Identity:
+        return self._dataset._identify()
 
     @property
     def fields(self) -> dict[str, Field]:

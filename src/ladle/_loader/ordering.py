@@ -69,6 +69,7 @@ class Ordering:
         named = zip(BlockSizes._fields, sizes, strict=True)
         self._given = {name: checked_int(name, size, 1) for name, size in named if size is not None}
         self.is_sequential = False  # whether the order's blocks are contiguous in the files
+        self._is_default_shuffle = shuffle is None
         if shuffle is None:
             shuffle = isinstance(data, Weighted)
         if isinstance(shuffle, str) and shuffle == "block":
@@ -84,6 +85,8 @@ class Ordering:
         self.unpacks = needs_unpacking(data._dataset, shuffle, isinstance(data, Weighted))
         self._fingerprint = self.config.fingerprint(data)
         self._bucket_rows: int | None = None  # the global batch size used up to the position
+        self._data_text: str | None = None
+        self._loaded_without_data: tuple[int, Position] | None = None
 
     def _block_sizes(self, data: Loadable) -> BlockSizes | ChunkSizes:
         dataset, chunks = data._dataset, data._chunk_sources()
@@ -120,7 +123,21 @@ class Ordering:
         if self.config.bucket_by is not None:
             size = self._bucket_rows if self._is_inside(position) else None
             state[state_format.BUCKET_ROWS] = size
+        # Nothing is known of the data that led to a loaded position, unless its state said.
+        if (epoch, position) != self._loaded_without_data:
+            state[state_format.DATA] = self._data_text = self._data_text or self._identify()
         return state
+
+    def _identify(self) -> str:
+        """Does not raise, since that would cost the user a checkpoint."""
+        identity = self._data._identify()
+        if identity.failure:
+            warnings.warn(
+                "This loader's states cannot identify all of its fields, so loading one checks "
+                f"less. A sample of the rows could not be read: {identity.failure}",
+                stacklevel=4,
+            )
+        return str(identity)
 
     def load(self, state: Any, global_batch_size: Callable[[], int]) -> tuple[int, Position]:
         """Calls `global_batch_size` only if needed, since the ranks may not be known yet."""
@@ -133,11 +150,17 @@ class Ordering:
             # Default sizes depend on the row size, which may have changed, so use the saved ones.
             sizes = state_format.block_sizes(state)._replace(**self._given)
             config = config._replace(shuffle=type(config.shuffle)(*sizes))
+        if self._is_default_shuffle and type(state.get("draws")) is bool:
+            # Earlier releases did not shuffle a weighted dataset by default.
+            config = config._replace(shuffle=state["draws"])
         epoch, position = state_format.decode(state, fingerprint := config.fingerprint(self._data))
+        if has_data := state_format.DATA in state:
+            state_format.check_data(state, self._data._identify(), list(self._data.fields))
         bucket_rows = state.get(state_format.BUCKET_ROWS)
         if config.bucket_by is not None:
             self._refuse_other_buckets(position, bucket_rows, global_batch_size())
         self.config, self._fingerprint, self._bucket_rows = config, fingerprint, bucket_rows
+        self._loaded_without_data = None if has_data else (epoch, position)
         return epoch, position
 
     def begin(self, position: Position, global_batch_size: int) -> None:
@@ -154,7 +177,7 @@ class Ordering:
                 f"This state was saved with a global batch size of {before!r}, and it is now "
                 f"{now}. With bucket_by the order depends on it, so resuming would repeat some "
                 f"rows and skip others. Pass global_batch_size={before!r}, which suits any world "
-                "size, or start a new epoch with set_epoch."
+                "size."
             )
 
 

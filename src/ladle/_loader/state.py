@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ladle._dataset.identity import Identity
 from ladle._order.blocks import BlockSizes
 from ladle._order.schedule import Position
 
@@ -28,6 +29,7 @@ _SAME = {
     "packs": "documents, length and seed to pack",
 }
 BUCKET_ROWS = "global_batch_size"
+DATA = "data"
 
 
 def encode(fingerprint: Mapping[str, Any], epoch: int, position: Position) -> dict[str, Any]:
@@ -60,7 +62,7 @@ def decode(state: Mapping[str, Any], fingerprint: Mapping[str, Any]) -> tuple[in
             raise ValueError(
                 f"This state was saved with {name} {theirs!r}, but this loader has {name} "
                 f"{ours!r}, so resuming would repeat some rows and skip others. Use the same "
-                f"{_SAME.get(name, name)}, or start a new epoch with set_epoch."
+                f"{_SAME.get(name, name)}. {next_epoch_advice(state)}"
             )
     epoch, rows, window_rows = numbers = state["epoch"], state["rows"], state["window_rows"]
     are_counts = all(type(number) is int and number >= 0 for number in numbers)
@@ -70,3 +72,27 @@ def decode(state: Mapping[str, Any], fingerprint: Mapping[str, Any]) -> tuple[in
             f"{window_rows!r} are not a valid position in {state['length']:,} rows."
         )
     return epoch, Position(rows, window_rows)
+
+
+def check_data(state: Mapping[str, Any], ours: Identity, fields: list[str]) -> None:
+    saved = Identity.parse(state[DATA])
+    if difference := ours.difference(saved, fields):
+        raise ValueError(
+            f"This state was saved with other data than this loader has: {difference}. Resuming "
+            "would repeat some rows and skip others, and could train on rows that were held out. "
+            f"Use the same files, in the same order, and the same views. {next_epoch_advice(state)}"
+            " If every row is still in its place, and only values were corrected, "
+            f'del state["{DATA}"] before loading it.'
+        )
+    if ours.failure and saved.fields.keys() - ours.fields.keys():
+        raise ours.failure
+
+
+def next_epoch_advice(state: Mapping[str, Any]) -> str:
+    epoch = state["epoch"]
+    if type(epoch) is int and state["rows"]:
+        epoch += 1
+    return (
+        f"If the change is meant, call loader.set_epoch({epoch}) in place of loading the state, to "
+        "go on with the first epoch that has not begun."
+    )

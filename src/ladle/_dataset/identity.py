@@ -1,0 +1,139 @@
+"""What a loader's state knows of its data. A stored format: see docs/formats.md.
+
+It has no path, name or time of a file, so it is the same after a move or a copy.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle._arrays import Index
+from ladle._columns.column import Column
+from ladle._columns.column_set import ColumnSet
+from ladle._columns.fields import length_name
+from ladle._columns.stored_bytes import joined
+from ladle._errors import DataError
+from ladle._native import locate
+from ladle._permutation import permute
+from ladle._rowmaps import RowMap, digest_of
+
+_VERSION = "1"
+_MAX_FIELDS = 32
+_ALL_ROWS, _SPREAD_ROWS = 1024, 256
+_MAX_FILES, _ROWS_PER_FILE, _CANDIDATES = 1024, 8, 2**20
+_SAMPLE_BYTES, _ROW_BYTES = 2**24, 2**16
+
+
+class FieldDigests(NamedTuple):
+    spread: str  # of rows from all over the view
+    by_file: str  # of rows from each file
+
+
+class Identity(NamedTuple):
+    stored_rows: int  # of which the view takes some
+    view: str
+    files: int
+    fields: dict[str, FieldDigests]  # by a digest of their names
+    failure: Exception | None = None  # why a field is missing
+
+    def __str__(self) -> str:
+        fields = [":".join([name, *digests]) for name, digests in self.fields.items()]
+        return " ".join([_VERSION, str(self.stored_rows), self.view, str(self.files), *fields])
+
+    @classmethod
+    def parse(cls, text: Any) -> "Identity":
+        version, *words = str(text).split(" ")
+        if version != _VERSION and version.isdecimal():
+            raise ValueError(
+                f'This state\'s "data" has format version {version}, and this ladle reads version '
+                f"{_VERSION}. Upgrade ladle."
+            )
+        try:
+            stored_rows, view, files, *fields = words
+            each = [field.split(":") for field in fields]
+            digests = {name: FieldDigests(spread, by_file) for name, spread, by_file in each}
+            return cls(int(stored_rows), view, int(files), digests)
+        except ValueError:
+            raise ValueError(f"This state is damaged: data {text!r}.") from None
+
+    def difference(self, saved: "Identity", names: Sequence[str]) -> str:
+        """How this data differs from the saved one's, or "". It has the fields `names`."""
+        # The same rows may have been written again into other files, as by `save`.
+        is_same_source = self.stored_rows == saved.stored_rows
+        if is_same_source and self.view != saved.view:
+            return "it selects other rows, as after a split with another seed"
+        compared = 2 if is_same_source and self.files == saved.files else 1
+        ours, theirs = ({k: v[:compared] for k, v in one.fields.items()} for one in (self, saved))
+        cause = "as after files were reordered or replaced, or split with another seed"
+        for name in names:
+            key = _name_digest(name)
+            if key in ours and key in theirs and ours[key] != theirs[key]:
+                return f"the field {name!r} has other values, {cause}"
+        if ours and theirs and set(ours.values()).isdisjoint(theirs.values()):
+            return f"none of its fields has the same values, {cause}"
+        return ""
+
+
+def identify(columns: ColumnSet, rows: RowMap, source_starts: Sequence[int] = ()) -> Identity:
+    """Reads a sample of bounded size. `source_starts` are rows that must be considered for it."""
+    starts = np.unique(np.concatenate([[0], *(one.starts for one in columns.boundaries())]))
+    count = len(rows) if len(rows) <= _ALL_ROWS else _SPREAD_ROWS
+    spread = rows(_in_any_order(_evenly(count, len(rows))))
+    by_file = _rows_by_file(rows, starts, source_starts)
+    lengths = {length_name(name) for name, field in columns.fields.items() if field._is_ragged}
+    fields, failure = {}, None
+    for name in sorted(columns.fields.keys() - lengths)[:_MAX_FIELDS]:
+        column = columns.by_name[name]
+        try:
+            digests = FieldDigests(_digest(column, spread), _digest(column, by_file))
+        except DataError as error:
+            failure = error
+            continue
+        except OSError as error:  # the other fields would wait for the same store
+            failure = error
+            break
+        if all(digests):
+            fields[_name_digest(name)] = digests
+    return Identity(len(columns), digest_of(rows).hex()[:16], len(starts) - 1, fields, failure)
+
+
+def _evenly(count: int, length: int) -> Index:
+    """The middles of `count` equal parts of range(length)."""
+    return np.array([(2 * n + 1) * length // (2 * count) for n in range(count)], np.int64)
+
+
+def _in_any_order(index: Index) -> Index:
+    """A column of large rows reads only the first of them, so those must be spread too."""
+    return index[permute(np.arange(len(index), dtype=np.int64), len(index), 0)]
+
+
+def _rows_by_file(rows: RowMap, starts: Index, source_starts: Sequence[int]) -> Index:
+    """Neighbouring rows from the middle of each file: first one of each, then a second."""
+    steps = np.arange(_ROWS_PER_FILE)
+    sources = np.array(source_starts[:_MAX_FILES], np.int64)
+    if len(rows) <= _CANDIDATES:
+        positions = np.arange(len(rows), dtype=np.int64)
+    else:
+        firsts = np.append(_evenly(_CANDIDATES // _ROWS_PER_FILE, len(rows)), sources)
+        positions = np.minimum(firsts[:, None] + steps, len(rows) - 1).ravel()
+    candidates = np.sort(rows(positions))
+    edges = np.unique(np.searchsorted(candidates, starts))  # of the files that have any
+    files = _evenly(min(len(edges) - 1, _MAX_FILES), len(edges) - 1)
+    own = locate(edges, np.searchsorted(candidates, rows(sources)))
+    files = _in_any_order(np.union1d(files, own))
+    firsts, ends = edges[files], edges[files + 1]
+    picked = np.maximum((firsts + ends - _ROWS_PER_FILE) // 2, firsts) + steps[:, None]
+    chosen: Index = candidates[picked[picked < ends]]
+    return chosen
+
+
+def _digest(column: Column, index: Index) -> str:
+    """Empty if the column stores nothing."""
+    found = column.stored_bytes(index, min(_SAMPLE_BYTES // len(index), _ROW_BYTES))
+    return hashlib.sha256(joined(found)).hexdigest()[:12] if any(found) else ""
+
+
+def _name_digest(name: str) -> str:
+    return hashlib.sha256(name.encode("utf-8", "surrogatepass")).hexdigest()[:8]
