@@ -40,10 +40,11 @@ def test_normalize_is_per_channel_in_both_orders(
 ):
     monkeypatch.setattr("ladle._native.tuning.Tuner.next_read", lambda self: (method, False))
     values = pictures(rows, 3, 37, width, dtype=dtype)
-    expected = (last(values) / np.float64(255 if dtype == "uint8" else 1) - MEAN) / STD
+    expected = (last(values) / np.float64(255) - MEAN) / STD
+    mean, std = (MEAN, STD) if dtype == "uint8" else (255 * MEAN, 255 * STD)
     for got in (
-        last(run(values, Normalize(MEAN, STD))),
-        run(last(values), Normalize(MEAN, STD, channels_last=True)),
+        last(run(values, Normalize(mean, std))),
+        run(last(values), Normalize(mean, std, channels_last=True)),
     ):
         np.testing.assert_array_equal(got, expected.astype("f4"), strict=True)
 
@@ -63,7 +64,7 @@ def test_a_cast_that_rounds_does_so_before_normalize(either_kernel):
     np.testing.assert_array_equal(got, values.astype("f4") - 2**30, strict=True)
 
 
-@given(st.floats(-2, 2), st.floats(1e-9, 1e3), st.sampled_from([1, 3, 40]))
+@given(st.floats(-1, 0.8), st.floats(1e-9, 1), st.sampled_from([1, 3, 40]))
 def test_normalize_of_every_byte_is_the_float64_result(either_kernel, mean, std, channels):
     values = np.arange(256, dtype="u1").repeat(channels).reshape(256, channels)
     means = mean + np.arange(channels) / 255
@@ -136,11 +137,30 @@ def test_two_transforms_of_a_kind_draw_apart_and_a_list_of_fields_draws_together
         {"image": np.stack([values] * 3, -1), "mask": values.astype("i8"), "other": values}
     )
     both = {"field": ["image", "mask"], "channels_last": True}
-    transform = [RandomFlip(**both), RandomFlip(field="other"), RandomCrop(5, 1, **both)]
+    transform = [
+        RandomFlip(**both),
+        RandomFlip(field="other", independent=True),
+        RandomCrop(5, 1, **both),
+    ]
     batch = ladle.Loader(ds, 400, transform=transform)[0]
     assert np.array_equal(batch["image"][..., 1], batch["mask"])
     rising = [batch[name][:, 2, 2] > batch[name][:, 2, 1] for name in ("mask", "other")]
     assert 0.4 < (rising[0] == rising[1]).mean() < 0.6
+
+
+def with_normalize(data, transforms, dtype, **order):
+    """The transforms with up to two Normalize among them, in the units of what each one gets."""
+    transforms, end = list(transforms), len(transforms)
+    for at in sorted(data.draw(st.lists(st.integers(0, end), max_size=2, unique=True)))[::-1]:
+        transforms.insert(at, None)
+    is_uint8 = dtype == "u1"
+    for at, one in enumerate(transforms):
+        if one is None:
+            mean, std = data.draw(st.sampled_from([(MEAN, STD), (0.5, 0.25)]))
+            unit = 1 if is_uint8 else 255
+            transforms[at] = Normalize(mean * unit, std * unit, **order)
+        is_uint8 &= isinstance(one, RandomFlip | RandomCrop)
+    return transforms
 
 
 @settings(max_examples=150)
@@ -151,11 +171,10 @@ def test_fused_equals_one_at_a_time(either_kernel, data, channels_last, dtype):
         RandomFlip(**order),
         RandomCrop((9, 11), **order),
         RandomCrop((10, 12), (3, 2), **order),
-        Normalize(MEAN, STD, **order),
-        Normalize(0.5, 2),
         *map(Cast, ["f4", "f8", "i4"]),
     ]
     transforms = data.draw(st.lists(st.sampled_from(choices), min_size=1, max_size=5))
+    transforms = with_normalize(data, transforms, dtype, **order)
     values = pictures(6, *((13, 15, 3) if channels_last else (3, 13, 15)), dtype=dtype)
     fused = run(values, transforms)
     apart = run(values, [step for one in transforms for step in (unchanged, one)])

@@ -107,7 +107,7 @@ STEPS = st.sampled_from(
         RandomCrop(16, 2),
         RandomCrop((2, 16, 16), 1),
         RandomFlip(),
-        Normalize(0.4, 0.3),
+        (Cast("f4"), Normalize(102, 76.5)),
         Cast("f4"),
     ]
 )
@@ -117,6 +117,7 @@ STEPS = st.sampled_from(
 @settings(max_examples=150)
 def test_fusing_changes_no_value(either_kernel, steps, dtype, is_last):
     values = np.random.default_rng(0).uniform(0, 255, (3, 3, 20, 24)).astype(dtype)
+    steps = [one for step in steps for one in (step if isinstance(step, tuple) else [step])]
     if is_last:
         expected = through(values, one_by_one(steps))
         got = through(values.transpose(0, 2, 3, 1).copy(), [ChannelsFirst(), *steps])
@@ -129,7 +130,7 @@ def test_fusing_changes_no_value(either_kernel, steps, dtype, is_last):
 def test_channels_first_follows_ops_on_channels_last(either_kernel, dtype):
     clips = np.random.default_rng(0).integers(0, 3, (3, 2, 40, 50, 3)).astype(dtype)
     steps = [RandomCrop(30, 2, channels_last=True), RandomFlip(channels_last=True)]
-    steps += [Normalize((1, 2, 3), (3, 2, 1), channels_last=True)] * (dtype != "c16")
+    steps += [Normalize((0.1, 0.2, 0.3), (0.3, 0.2, 0.1), channels_last=True)] * (dtype != "c16")
     for count in range(len(steps) + 1):
         expected = np.moveaxis(through(clips, steps[:count]), -1, -3)
         np.testing.assert_array_equal(through(clips, [*steps[:count], ChannelsFirst()]), expected)

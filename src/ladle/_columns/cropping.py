@@ -75,7 +75,8 @@ class Cropping(NamedTuple):
         if (differs := (others := self.shared.setdefault("sides", sides)) != sides).any():
             raise ValueError(
                 f"RandomCrop cannot crop two fields alike: a row has length {others[differs][0]:,} "
-                f"in one and {sides[differs][0]:,} in the other. Give each its own RandomCrop."
+                f"in one and {sides[differs][0]:,} in the other. Give each its own RandomCrop, "
+                "with independent=True."
             )
 
     def _fill(self, out: Array, lengths: Index) -> None:

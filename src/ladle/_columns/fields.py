@@ -24,6 +24,8 @@ class Field:
     # The mean size of each Python object, for sizing reads.
     _object_bytes: int = field(default=0, repr=False, compare=False, kw_only=True)
     _is_mask: bool = field(default=False, repr=False, compare=False, kw_only=True)
+    # Decoded from image files, so channels first.
+    _is_decoded: bool = field(default=False, repr=False, compare=False, kw_only=True)
     # Images that may differ in height and width. The shape is then that of the first.
     _is_unsized: bool = field(default=False, repr=False, compare=False, kw_only=True)
     # Of rows that are padded already: packs, and variable-length rows that have been read.
@@ -109,6 +111,7 @@ def common_field(one: Field, other: Field) -> Field | None:
         one.shape,
         _object_bytes=max(one._object_bytes, other._object_bytes),
         _is_mask=one._is_mask or other._is_mask,
+        _is_decoded=one._is_decoded or other._is_decoded,
         _is_unsized=is_unsized,
         _pad_value=pads[0] if pads else None,
     )

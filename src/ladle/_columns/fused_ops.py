@@ -35,6 +35,7 @@ class FusedOps(NamedTuple):
     is_cropped: bool = False
     is_transposed: bool = False  # the stored channels are last, and the result's are first
     first: Resampling | Cropping | CroppedLengths | None = None
+    keeps_sizes: bool = False  # and does nothing else: each image is read at its own size
 
     @classmethod
     def empty(cls, field: Field) -> "FusedOps":
@@ -69,7 +70,7 @@ class FusedOps(NamedTuple):
         """`size` is that of the result, or gives it for each size of image."""
         if not self._is_kernel_idle or (self.is_transposed and channels_last):
             return None
-        last, is_mask = channels_last or self.is_transposed, is_mask or self.source._is_mask
+        last = channels_last or self.is_transposed
         first = self.first or Resampling(self.stored, last)
         if not isinstance(first, Resampling) or first.channels_last != last:
             return None

@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Index
+from ladle._transforms.pairs import Pairs
 
 Counts = Mapping[str, int]  # the number of uses so far, by kind of transform
 
 
 class Draws:
-    def __init__(self, taken: Counts) -> None:
-        self._taken = taken
+    def __init__(self, taken: Counts, pairs: Pairs | None = None) -> None:
+        self._taken, self.pairs = taken, pairs or Pairs()
         # By the row's seed, so that a batch may be transformed in parts.
         self._calls: dict[str, collections.Counter[int]] = {}
 
@@ -54,8 +55,9 @@ def transforming(draws: Draws, seeds: Index) -> Iterator[None]:
         del _outside[id(owner)]
 
 
-def take_places(kind: str, seeds: Any) -> Index:
-    return (_in_loader.get() or remember(seeds, {})).take(kind, np.asarray(seeds))
+def draws_of(seeds: Any) -> Draws:
+    """The counter for a direct call on the batch that has these seeds."""
+    return _in_loader.get() or remember(seeds, {})
 
 
 def _owner(seeds: Any) -> Any:

@@ -1,26 +1,24 @@
 """The base class of the transforms that can be fused into a single copy, and their fusion."""
 
-import contextvars
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from ladle._arguments import field_names
-from ladle._arrays import Allocate, Array, Batch, Index
-from ladle._columns.fields import Field, RaggedField, length_name, mean_shape, pad_of
+from ladle._arrays import Allocate, Batch, Index
+from ladle._columns.fields import Field, length_name
 from ladle._columns.fused_ops import FusedOps, apply_all_ops
 from ladle._dtypes import kind_of
 from ladle._order.epoch import ROW_KEYS, SEED
-from ladle._transforms.draws import take_places
+from ladle._transforms.draws import draws_of
+from ladle._transforms.known import Known, known_for_call
+from ladle._transforms.meanings import Meaning, Meanings
 
 FieldNames = str | Iterable[str] | None
 Place = int | Index  # the use index of draws.py: one for all rows, or one per row
 FieldOps = dict[str, FusedOps]
 Extended = dict[str, FusedOps | None]  # None where the transform cannot be fused
-
-# While a loader transforms a batch: its dataset's fields, which say more than the arrays do.
-dataset_fields = contextvars.ContextVar[Mapping[str, Field]]("dataset_fields")
 
 
 class BuiltIn:
@@ -35,22 +33,46 @@ class BuiltIn:
         self._shown = shown | {"field": self._names, "channels_last": channels_last}
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in self._shown.items() if value is not None)
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return self._with()
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
         """Return a new batch, without modifying the given arrays."""
-        is_random = self._random_kind and SEED in batch
-        place = take_places(self._random_kind, batch[SEED]) if is_random else 0
-        return run_steps([Step(self, place)], dict(batch), np.empty)
+        draws, place = draws_of(batch.get(SEED)), cast(Place, 0)
+        if self._random_kind and SEED in batch:
+            place = draws.take(self._random_kind, np.asarray(batch[SEED]))
+        batch = dict(batch)
+        return run_steps([Step(self, place)], batch, np.empty, known_for_call(batch, draws))[0]
 
-    def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
+    def _settled(
+        self, names: Sequence[str], fields: Mapping[str, Field], known: Known, values: Batch
+    ) -> Meanings:
+        """How it takes each of its fields. It raises where that is not certain.
+
+        `values` has the fields that are in memory and not yet changed.
+        """
+        return known.meanings({name: fields[name] for name in names})
+
+    def _meaning_after(self, meaning: Meaning, field: Field) -> Meaning:
+        """That of the result, given the field before this transform."""
+        return meaning
+
+    def _extend(
+        self, field_ops: FieldOps, seeds: Index | None, place: Place, meanings: Meanings
+    ) -> Extended:
         """Returns the ops of each field with this transform added."""
         raise NotImplementedError
 
-    def _follows_length(self, name: str, ops: FusedOps) -> bool:
+    def _follows_length(self, name: str, ops: FusedOps, meaning: Meaning) -> bool:
         """Whether it works within each row's own length. If so, it also extends that field."""
         return False
+
+    def _with(self, **changes: Any) -> str:
+        """How to write this transform with other arguments, for messages."""
+        shown = self._shown | changes
+        if isinstance(names := shown["field"], tuple):
+            shown["field"] = names[0] if len(names) == 1 else list(names)
+        given = (f"{name}={_plain(value)!r}" for name, value in shown.items() if value is not None)
+        return f"{type(self).__name__}({', '.join(given)})"
 
     def _targets(self, fields: Mapping[str, Field]) -> Sequence[str]:
         axes = {
@@ -73,80 +95,86 @@ class BuiltIn:
             raise ValueError(f"{self} cannot tell which field to work on. Pass field=; {has}")
         return candidates
 
-    def _is_channels_last(self, name: str, field: Field) -> bool:
-        shape = mean_shape(field)
-        looks_so = len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 16
-        if self._channels_last is None and looks_so:
-            raise ValueError(
-                f"{self} expects channels first, but the rows of {name!r} are {shape}. "
-                "Pass channels_last=True, or False if the channels really are first."
-            )
-        return bool(self._channels_last)
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 class Step(NamedTuple):
     transform: BuiltIn
     place: Place
+    targets: Meanings | None = None  # once they are settled
 
 
 def fuse(
-    steps: Sequence[Step], fields: Mapping[str, Field], seeds: Index | None
-) -> tuple[FieldOps, list[Step]]:
-    """The ops that one copy of each field can apply, and the steps that must run after it."""
+    steps: Sequence[Step],
+    fields: Mapping[str, Field],
+    seeds: Index | None,
+    known: Known,
+    batch: Batch,
+) -> tuple[FieldOps, list[Step], list[Step]]:
+    """The ops that one copy of each field can apply, their steps, and those that must follow."""
     field_ops: FieldOps = {}
-    later, blocked = [], set[str]()
+    fused, later, blocked = [], [], set[str]()
+    for step in steps:
+        transform, after = step.transform, None
+        current = {**fields, **{name: ops.result for name, ops in field_ops.items()}}
+        targets = step.targets
+        names = list(targets) if targets else transform._targets(current)
+        if blocked.isdisjoint([*names, *map(length_name, names)]):
+            if targets is None:
+                values = {name: one for name, one in batch.items() if name not in field_ops}
+                targets = transform._settled(names, current, known, values)
+            after = _extended(step._replace(targets=targets), field_ops, fields, seeds)
+        if after is None:
+            later.append(step)
+            blocked.update(names, (length_name(name) for name in names))
+            continue
+        field_ops |= after
+        fused.append(step._replace(targets=targets))
+        if targets and step.targets is None:
+            for name, meaning in targets.items():
+                known.note(
+                    name, transform._meaning_after(meaning, current[name]), after[name].result
+                )
+    return field_ops, fused, later
+
+
+def fuse_again(steps: Sequence[Step], fields: Mapping[str, Field], seeds: Index) -> FieldOps:
+    """The ops for another batch, of steps that `fuse` has checked and fused."""
+    field_ops: FieldOps = {}
+    for step in steps:
+        field_ops |= _extended(step, field_ops, fields, seeds) or {}
+    return field_ops
+
+
+def _extended(
+    step: Step, field_ops: FieldOps, fields: Mapping[str, Field], seeds: Index | None
+) -> FieldOps | None:
+    """The ops of the step's fields with the step added, or None if it needs a copy of its own."""
 
     def ops_of(name: str) -> FusedOps:
         return field_ops.get(name) or FusedOps.empty(fields[name])
 
-    for step in steps:
-        transform, place = step
-        names = transform._targets({**fields, **{n: one.result for n, one in field_ops.items()}})
-        before, after, needs_padding = {name: ops_of(name) for name in names}, {}, False
-        for name in names:
-            if transform._follows_length(name, before[name]):
-                before[length_name(name)] = ops_of(length_name(name))
-            else:
-                needs_padding |= before[name].result._is_ragged
-        if blocked.isdisjoint(before) and not needs_padding:
-            after = {n: one for n, one in transform._extend(before, seeds, place).items() if one}
-        if len(after) == len(before):
-            field_ops |= after
-        else:
-            later.append(step)
-            blocked.update(before)
-    return field_ops, later
+    transform, targets = step.transform, step.targets or {}
+    before = {name: ops_of(name) for name in targets}
+    for name, meaning in targets.items():
+        if transform._follows_length(name, before[name], meaning):
+            before[length_name(name)] = ops_of(length_name(name))
+        elif before[name].result._is_ragged:
+            return None
+    extended = transform._extend(before, seeds, step.place, targets)
+    after = {name: ops for name, ops in extended.items() if ops}
+    return after if len(after) == len(before) else None
 
 
-def run_steps(steps: Sequence[Step], batch: Batch, allocate: Allocate) -> Batch:
-    seeds = np.asarray(batch[SEED]) if SEED in batch else None
+def run_steps(
+    steps: Sequence[Step], batch: Batch, allocate: Allocate, known: Known
+) -> tuple[Batch, list[Step]]:
+    """Also returns the steps as they were settled, which need no checks on another such batch."""
+    seeds, settled = np.asarray(batch[SEED]) if SEED in batch else None, []
     while steps:
-        fields = {
-            name: _field_in(batch, name)
-            for name, values in batch.items()
-            if isinstance(values, np.ndarray)
-        }
-        field_ops, steps = fuse(steps, fields, seeds)
+        field_ops, fused, steps = fuse(steps, known.fields_of(batch), seeds, known, batch)
         batch = apply_all_ops(batch, field_ops, allocate)
-    return batch
-
-
-def _field_in(batch: Batch, name: str) -> Field:
-    values, lengths = batch[name], batch.get(length_name(name))
-    dtype, known = values.dtype.newbyteorder("="), dataset_fields.get({}).get(name)
-    padding: Array | None = None
-    if isinstance(lengths, np.ndarray) and lengths.ndim == 1 and lengths.dtype.kind in "iu":
-        if isinstance(known, RaggedField):
-            padding = pad_of(known)
-        elif known is None:
-            padding = np.zeros((), dtype)
-            is_padded = values.ndim > 1 and values.size and lengths < values.shape[1]
-            for row in np.flatnonzero(is_padded)[:1]:
-                padding = np.asarray(values[row, -1:].flat[0], dtype)
-    return Field(
-        dtype,
-        values.shape[1:],
-        _is_mask=bool(known and known._is_mask),
-        _pad_value=padding,
-        _has_lengths=padding is not None,
-    )
+        settled += fused
+    return batch, settled

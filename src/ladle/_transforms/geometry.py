@@ -1,12 +1,13 @@
 """Built-in transforms that move pixels. Their randomness comes from each row's `_seed`."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from ladle._arguments import checked_sides
-from ladle._arrays import Array, Index
+from ladle._arrays import Array, Batch, Index
 from ladle._columns.cropping import CroppedLengths, Cropping
 from ladle._columns.fields import Field, RaggedField, length_name, pad_of
 from ladle._columns.fused_ops import FusedOps
@@ -14,13 +15,127 @@ from ladle._columns.resampling import Crop, Mirror, Size, Step
 from ladle._native.fallback import splitmix64
 from ladle._order.epoch import SEED
 from ladle._transforms.fusion import BuiltIn, Extended, FieldNames, FieldOps, Place
+from ladle._transforms.known import Known
+from ladle._transforms.meanings import (
+    USUAL_CHANNELS,
+    Meaning,
+    Meanings,
+    Sides,
+    has_word,
+    is_named_mask,
+    last_sides,
+    may_be_channels_last,
+    steady_shape,
+)
+from ladle._transforms.pairs import MayBeCopiesError, have_one_ratio
 
 _TOP, _LEFT, _FLIP, _DRAWS = range(4)
 _CROP_KEY = 0x4352_4F50  # for crops of one or three axes
+_MOST_COORDINATES = 6  # per box or point: its corners, a class and a score
+_LEAST_SIDE = 16  # of a picture that has another shape than the image that it is listed with
+_COORDINATE_WORDS = {"box", "bbox", "keypoint", "landmark", "point", "polygon", "coord", "joint"}
 
 
 class Geometric(BuiltIn):
-    _min_axes = 2
+    _min_axes = 2  # also the number of axes that it works along
+    _is_independent = False
+
+    def __init__(
+        self,
+        field: FieldNames,
+        channels_last: bool | None = None,
+        independent: bool = False,
+        **shown: Any,
+    ) -> None:
+        super().__init__(field, channels_last, **shown)
+        self._is_independent = bool(independent)
+        self._shown["independent"] = self._is_independent or None
+
+    def _settled(
+        self, names: Sequence[str], fields: Mapping[str, Field], known: Known, values: Batch
+    ) -> Meanings:
+        meanings = known.meanings(fields)
+        image = max(names, key=lambda name: _likeness_to_image(name, fields[name], meanings[name]))
+        self._refuse_coordinates(image, fields[image], meanings[image])
+        targets = {name: meanings[name] for name in names}
+        targets[image] = self._own_meaning(image, fields[image], meanings[image])
+        for name in names:
+            if name != image:
+                targets[name] = self._meaning_beside(name, image, fields, targets)
+        known.pairs.note_sizes(targets, self._min_axes, fields, meanings, values)
+        is_paired = self._random_kind and not self._is_independent
+        if is_paired and (others := known.pairs.left_behind(self._random_kind, names, fields)):
+            together = list(dict.fromkeys([*names, *others]))
+            error = MayBeCopiesError if known.pairs.may_be_copies(together) else ValueError
+            raise error(self._misaligns(together))
+        return targets
+
+    def _misaligns(self, names: list[str]) -> str:
+        return (
+            f"The fields {names} line up, but with {self} they would not get the same random "
+            f"moves. Move them only together, in one call: {self._with(field=names)}. If they are "
+            f"unrelated, write {self._with(independent=True)}."
+        )
+
+    def _own_meaning(self, name: str, field: Field, meaning: Meaning) -> Meaning:
+        """The meaning, with the layout that this transform takes the field to have."""
+        axes, shape = self._min_axes, steady_shape(field)
+        if len(shape) <= axes:
+            return meaning._replace(layout="HW") if axes == 2 else meaning
+        if self._channels_last and meaning.is_decoded and meaning.layout in ("HW", "CHW"):
+            raise ValueError(
+                f"{self} expects channels last, but {name!r} is decoded with its channels first. "
+                f"Write {self._with(channels_last=None)}."
+            )
+        if self._channels_last:
+            return meaning._replace(layout="HWC")
+        if meaning.layout is None and self._channels_last is None:
+            if may_be_channels_last(shape, axes):
+                raise ValueError(
+                    f"{self} cannot tell whether the last axis of {name!r}, whose rows are "
+                    f"{shape}, is its channels. If so, write {self._with(channels_last=True)}, "
+                    f"and otherwise {self._with(channels_last=False)}."
+                )
+        elif self._channels_last is None or meaning.layout not in (None, "HWC"):
+            return meaning
+        return meaning._replace(layout="HW")
+
+    def _meaning_beside(
+        self, name: str, image: str, fields: Mapping[str, Field], targets: Meanings
+    ) -> Meaning:
+        """The same for a field that is listed with an image, whose size shows its layout."""
+        field, meaning, axes = fields[name], targets[name], self._min_axes
+        last = targets[image].channels_last
+        if meaning.is_decoded and meaning.layout:
+            return meaning
+        if last and steady_shape(field) == steady_shape(fields[image])[:-1]:
+            return meaning._replace(layout="HW")
+        sides = last_sides(fields[image], axes, last)
+        for its_last in (last, not last):
+            if last_sides(field, axes, its_last) == sides:
+                its_last &= len(field.shape) > axes
+                return meaning._replace(layout="HWC" if its_last else "HW")
+        self._refuse_coordinates(name, field, meaning, sides)
+        if axes == 2 and not last and have_one_ratio(last_sides(field, 2, False), sides):
+            return meaning._replace(layout=meaning.layout or "HW")
+        return self._own_meaning(name, field, meaning)
+
+    def _refuse_coordinates(
+        self, name: str, field: Field, meaning: Meaning, image_sides: Sides | None = None
+    ) -> None:
+        if self._min_axes != 2 or meaning.is_decoded:
+            return
+        if image_sides is None:
+            is_named = has_word(name, _COORDINATE_WORDS)
+            is_picture = not is_named or (field.shape[-1] > _MOST_COORDINATES) or _is_large(field)
+        else:
+            is_picture = any(_is_picture(name, field, last, image_sides) for last in (False, True))
+        if not is_picture:
+            raise ValueError(
+                f"{self} moves pixels, but {name!r}, whose rows are {steady_shape(field)}, is no "
+                "image or mask. Boxes and keypoints would be scrambled. Move them and their image "
+                "in a function of your own, with random numbers from ladle.rng(batch)."
+            )
 
     def _draw(self, seeds: Index | None, place: Place, which: int) -> Array:
         """A uniform number in [0, 1) for each row."""
@@ -35,6 +150,36 @@ class Geometric(BuiltIn):
         if seeds is None:
             raise ValueError(f"{self} needs a batch from a Loader, with its {SEED!r} key.")
         return seeds.astype(np.uint64)
+
+
+def _likeness_to_image(name: str, field: Field, meaning: Meaning) -> tuple[int, ...]:
+    """Of fields that are listed together, the image has the greatest."""
+    sides = sorted(side or 0 for side in steady_shape(field)[-3:])
+    shorter_side = sides[-2] if len(sides) > 1 else 0
+    is_named = has_word(name, _COORDINATE_WORDS)
+    return meaning.is_decoded, not is_named, not meaning.is_mask, shorter_side, len(field.shape)
+
+
+def _is_large(field: Field) -> bool:
+    """Whether two long axes come before the last, as in (H, W, C) but not in lists of points."""
+    return len(field.shape) > 2 and all(
+        (side or 0) >= 2 * _LEAST_SIDE for side in field.shape[-3:-1]
+    )
+
+
+def _is_picture(name: str, field: Field, channels_last: bool, image_sides: Sides) -> bool:
+    """Whether a field of another size than the image could be a picture all the same."""
+    sides = last_sides(field, 2, channels_last)
+    shorter, is_named = min(side or 0 for side in sides), has_word(name, _COORDINATE_WORDS)
+    if not have_one_ratio(sides, image_sides):
+        return shorter >= _LEAST_SIDE and not is_named
+    if is_named:  # such as "keypoint_heatmaps"
+        return shorter >= 2 * _LEAST_SIDE
+    return (
+        shorter > _MOST_COORDINATES
+        or is_named_mask(name)
+        or (len(field.shape) > 2 and not channels_last)
+    )
 
 
 def _uniform(keys: Array, positions: Index) -> Array:
@@ -60,6 +205,7 @@ class RandomCrop(Geometric):
         padding: Number of pixels on each side, or one such number per cropped axis.
         field: Needed unless there is just one image field. Fields in a list get the same crop.
         channels_last: Rows are (height, width, channels).
+        independent: Other fields need not line up with these, even if they have their size.
     """
 
     __module__ = "ladle.transforms"
@@ -72,6 +218,7 @@ class RandomCrop(Geometric):
         field: FieldNames = None,
         *,
         channels_last: bool | None = None,
+        independent: bool = False,
     ) -> None:
         axes = len(size) if isinstance(size, Sequence | np.ndarray) and np.ndim(size) else 2
         if axes not in (1, 2, 3):
@@ -79,29 +226,31 @@ class RandomCrop(Geometric):
         self._size = checked_sides("size", size, 1, axes)
         self._padding = checked_sides("padding", padding, 0, axes)
         self._min_axes = axes
-        super().__init__(field, channels_last, size=size, padding=padding)
+        super().__init__(field, channels_last, independent, size=size, padding=padding)
 
-    def _first_axis(self, name: str, field: Field) -> int:
-        axes = len(self._size)
-        last = self._is_channels_last(name, field) if axes == 2 else bool(self._channels_last)
-        return max(len(field.shape) - axes - last, 0)
+    def _first_axis(self, field: Field, meaning: Meaning) -> int:
+        return max(len(field.shape) - len(self._size) - meaning.channels_last, 0)
 
-    def _follows_length(self, name: str, ops: FusedOps) -> bool:
-        return ops.is_padded and not self._first_axis(name, ops.result)
+    def _follows_length(self, name: str, ops: FusedOps, meaning: Meaning) -> bool:
+        return ops.is_padded and not self._first_axis(ops.result, meaning)
 
-    def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
-        targets = {name: ops for name, ops in field_ops.items() if ops.result.shape}
-        following = [name for name, ops in targets.items() if self._follows_length(name, ops)]
-        self._check_sides(targets, bool(following))
+    def _extend(
+        self, field_ops: FieldOps, seeds: Index | None, place: Place, meanings: Meanings
+    ) -> Extended:
+        targets = {name: field_ops[name] for name in meanings}
+        following = [
+            name for name, ops in targets.items() if self._follows_length(name, ops, meanings[name])
+        ]
+        self._check_sides(targets, meanings, bool(following))
         if len(self._size) == 2:
             draws = np.column_stack([self._draw(seeds, place, which) for which in (_TOP, _LEFT)])
             if not following:
-                return self._cropped_images(targets, draws)
+                return self._cropped_images(targets, meanings, draws)
         else:
             draws = self._draws(seeds, place, _CROP_KEY, len(self._size))
         extended, shared = Extended(), dict[str, Index]()
         for name, ops in targets.items():
-            field, first = ops.result, self._first_axis(name, ops.result)
+            field, first = ops.result, self._first_axis(ops.result, meanings[name])
             pad = pad_of(field) if isinstance(field, RaggedField) else field._pad_value
             pad = pad if name in following else None
             crop = Cropping(field, first, self._size, self._padding, draws, pad, shared)
@@ -113,9 +262,11 @@ class RandomCrop(Geometric):
                 extended[length_name(name)] = lengths.begun_with(cropped, lengths.result)
         return extended
 
-    def _check_sides(self, targets: FieldOps, follows_lengths: bool) -> None:
+    def _check_sides(self, targets: FieldOps, meanings: Meanings, follows_lengths: bool) -> None:
         sides = {
-            name: ops.result.shape[self._first_axis(name, ops.result) :][: len(self._size)]
+            name: ops.result.shape[self._first_axis(ops.result, meanings[name]) :][
+                : len(self._size)
+            ]
             for name, ops in targets.items()
         }
         fixed = {one[follows_lengths:] for one in sides.values()}
@@ -128,9 +279,9 @@ class RandomCrop(Geometric):
             if side + 2 * padding < size:
                 raise ValueError(f"{self} is larger than its padded images, which are {sides}.")
 
-    def _cropped_images(self, targets: FieldOps, draws: Array) -> Extended:
+    def _cropped_images(self, targets: FieldOps, meanings: Meanings, draws: Array) -> Extended:
         size, padding = (self._size[0], self._size[1]), np.array(self._padding)
-        last = {name: self._is_channels_last(name, ops.result) for name, ops in targets.items()}
+        last = {name: meaning.channels_last for name, meaning in meanings.items()}
 
         def corners(draws: Array, sides: Size) -> Index:
             if ((choices := sides + 2 * padding - size + 1) < 1).any():
@@ -167,33 +318,39 @@ class RandomFlip(Geometric):
     Args:
         field: Needed unless there is just one image field. Fields in a list are flipped together.
         channels_last: Rows are (height, width, channels).
+        independent: Other fields need not line up with these, even if they have their size.
     """
 
     __module__ = "ladle.transforms"
     _random_kind = "flip"
 
     def __init__(
-        self, p: float = 0.5, field: FieldNames = None, *, channels_last: bool | None = None
+        self,
+        p: float = 0.5,
+        field: FieldNames = None,
+        *,
+        channels_last: bool | None = None,
+        independent: bool = False,
     ) -> None:
         if not isinstance(p, numbers.Real):
             raise TypeError(f"p must be a number, not {p!r}.")
         self._p: float = float(p)
         if not 0 <= self._p <= 1:
             raise ValueError(f"p must be from 0 to 1, not {p!r}.")
-        super().__init__(field, channels_last, p=p)
+        super().__init__(field, channels_last, independent, p=p)
 
-    def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
+    def _extend(
+        self, field_ops: FieldOps, seeds: Index | None, place: Place, meanings: Meanings
+    ) -> Extended:
         which = self._draw(seeds, place, _FLIP) < self._p
         if _has_unsized(field_ops):
             step = Step(self, lambda row, size: [Mirror()] * int(which[row]))
             return {
-                name: one.resampled(
-                    step, lambda size: size, self._is_channels_last(name, one.result), False
-                )
+                name: one.resampled(step, lambda size: size, meanings[name].channels_last, False)
                 for name, one in field_ops.items()
             }
         return {
-            name: one.flipped(which, self._is_channels_last(name, one.result))
+            name: one.flipped(which, meanings[name].channels_last)
             for name, one in field_ops.items()
         }
 
@@ -214,11 +371,38 @@ class ChannelsFirst(BuiltIn):
     def __init__(self, field: FieldNames = None) -> None:
         super().__init__(field)
 
-    def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
-        for name, ops in field_ops.items():
-            if ops.result.shape[-3] in (1, 3, 4) and min(ops.result.shape[-2:]) >= 16:
+    def _settled(
+        self, names: Sequence[str], fields: Mapping[str, Field], known: Known, values: Batch
+    ) -> Meanings:
+        meanings = super()._settled(names, fields, known, values)
+        for name, meaning in meanings.items():
+            shape = steady_shape(fields[name])
+            if any(steady_shape(fields[other])[:-1] == shape for other in names):
                 raise ValueError(
-                    f"The rows of {name!r} are {ops.result.shape}, so their channels are first "
-                    "already. Leave out ChannelsFirst."
+                    f"The rows of {name!r} are {shape}, so they have no channels. Leave it out of "
+                    "the field= of ChannelsFirst."
                 )
+            is_first = meaning.layout == "CHW" or _has_channels_first(shape)
+            if is_first and not meaning.channels_last:
+                raise ValueError(
+                    f"The rows of {name!r} are {shape}, so their channels are first already. "
+                    "Leave out ChannelsFirst."
+                )
+        return meanings
+
+    def _meaning_after(self, meaning: Meaning, field: Field) -> Meaning:
+        return meaning._replace(layout="CHW")
+
+    def _extend(
+        self, field_ops: FieldOps, seeds: Index | None, place: Place, meanings: Meanings
+    ) -> Extended:
         return {name: ops.transposed() for name, ops in field_ops.items()}
+
+
+def _has_channels_first(shape: Sides) -> bool:
+    channels, height, width = shape[-3:]
+    if channels is None or height is None or width is None or width in USUAL_CHANNELS:
+        return False
+    if channels in USUAL_CHANNELS and min(height, width) >= _LEAST_SIDE:
+        return True
+    return channels < min(height, width) and (channels in (1, 3) or height == width)

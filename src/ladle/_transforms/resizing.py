@@ -8,26 +8,37 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import checked_int, field_names, height_and_width
-from ladle._arrays import Index
+from ladle._arrays import Batch, Index
 from ladle._columns.fields import Field
 from ladle._columns.fused_ops import FusedOps, height_axis
 from ladle._columns.resampling import Crop, Move, Scale, Size, Step
 from ladle._transforms.fusion import Extended, FieldNames, FieldOps, Place
 from ladle._transforms.geometry import Geometric
+from ladle._transforms.known import Known
+from ladle._transforms.meanings import Meaning, Meanings, has_word
+from ladle._transforms.pairs import looks_like_mask_of
 
 _ATTEMPTS = 10
 _RESIZED_CROP_KEY = 0x5253_4352_4F50  # so that its numbers differ from other transforms'
+_IMAGE_WORDS = {"image", "img", "photo", "picture", "frame", "scan", "pixel"}
 
 Nearest = bool | str | Iterable[str] | None
 
 
 class _Resizing(Geometric):
+    _blends = True
+
     def __init__(
-        self, field: FieldNames, channels_last: bool | None, nearest: Nearest, **shown: Any
+        self,
+        field: FieldNames,
+        channels_last: bool | None,
+        nearest: Nearest,
+        independent: bool = False,
+        **shown: Any,
     ) -> None:
         self._is_all_nearest = nearest is True
         self._nearest = () if isinstance(nearest, bool | None) else field_names(nearest)
-        super().__init__(field, channels_last, **shown, nearest=nearest)
+        super().__init__(field, channels_last, independent, **shown, nearest=nearest)
         if self._names is not None and (others := set(self._nearest) - set(self._names)):
             raise ValueError(f"nearest= names {others.pop()!r}, which field= does not list.")
 
@@ -40,8 +51,33 @@ class _Resizing(Geometric):
             return [*(super()._targets(others) if has_images else ()), *self._nearest]
         return super()._targets(fields)
 
-    def _follows_length(self, name: str, ops: FusedOps) -> bool:
-        if ops.is_padded and not height_axis(ops.result, self._is_channels_last(name, ops.result)):
+    def _settled(
+        self, names: Sequence[str], fields: Mapping[str, Field], known: Known, values: Batch
+    ) -> Meanings:
+        targets = super()._settled(names, fields, known, values)
+        if not self._blends:
+            return targets
+        # With nearest=, the user has said which are masks.
+        is_told, meanings = self._shown["nearest"] is not None, known.meanings(fields) | targets
+        for name, meaning in targets.items():
+            images = () if is_told else known.pairs.aligned_with(name, fields)
+            if name in self._nearest or (
+                not has_word(name, _IMAGE_WORDS)
+                and any(looks_like_mask_of(name, image, fields, meanings) for image in images)
+            ):
+                targets[name] = meaning._replace(is_mask=True)
+        others = [name for name, meaning in targets.items() if not meaning.is_mask]
+        unclear = [name for name in others if _may_be_mask(name, fields[name], targets[name])]
+        if unclear and len(others) > 1 and not is_told:
+            raise ValueError(
+                f"{self} cannot tell whether the integers of {unclear[-1]!r} are classes, which "
+                f"must not be blended. If so, write {self._with(nearest=unclear[-1])}, and if no "
+                f"field is a mask, {self._with(nearest=False)}."
+            )
+        return targets
+
+    def _follows_length(self, name: str, ops: FusedOps, meaning: Meaning) -> bool:
+        if ops.is_padded and not height_axis(ops.result, meaning.channels_last):
             raise ValueError(
                 f"{self} would take the padding of {name!r} for data, since its rows differ in "
                 "the length of an axis that it changes. Use RandomCrop, which follows each row's "
@@ -50,16 +86,25 @@ class _Resizing(Geometric):
         return False
 
     def _resampled(
-        self, field_ops: FieldOps, step: Step, size: Size | Callable[[Size], Size]
+        self,
+        field_ops: FieldOps,
+        meanings: Meanings,
+        step: Step,
+        size: Size | Callable[[Size], Size],
     ) -> Extended:
         extended = {}
         for name, ops in field_ops.items():
             if ops.result.dtype.kind == "c":
                 raise ValueError(f"{self} needs real numbers, but {name!r} is {ops.result.dtype}.")
-            is_mask = self._is_all_nearest or name in self._nearest
-            last = self._is_channels_last(name, ops.result)
-            extended[name] = ops.resampled(step, size, last, is_mask)
+            is_mask = self._is_all_nearest or meanings[name].is_mask
+            extended[name] = ops.resampled(step, size, meanings[name].channels_last, is_mask)
         return extended
+
+
+def _may_be_mask(name: str, field: Field, meaning: Meaning) -> bool:
+    if field.dtype.kind not in "iu" or meaning.is_decoded or has_word(name, _IMAGE_WORDS):
+        return False
+    return len(field.shape) < 3 or field.shape[-1 if meaning.channels_last else -3] != 3
 
 
 class RandomResizedCrop(_Resizing):
@@ -76,6 +121,7 @@ class RandomResizedCrop(_Resizing):
         field: Needed unless there is just one image field. Fields in a list get the same crop.
         channels_last: Rows are (height, width, channels).
         nearest: The fields that are masks, whose values are never blended.
+        independent: Other fields need not line up with these, even if they have their size.
     """
 
     __module__ = "ladle.transforms"
@@ -90,14 +136,19 @@ class RandomResizedCrop(_Resizing):
         *,
         channels_last: bool | None = None,
         nearest: Nearest = None,
+        independent: bool = False,
     ) -> None:
         self._size = height_and_width("size", size, 1)
         self._scale, self._ratio = _checked_range("scale", scale), _checked_range("ratio", ratio)
         if not self._ratio[0]:
             raise ValueError(f"ratio must be above 0, not {ratio!r}.")
-        super().__init__(field, channels_last, nearest, size=size, scale=scale, ratio=ratio)
+        super().__init__(
+            field, channels_last, nearest, independent, size=size, scale=scale, ratio=ratio
+        )
 
-    def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
+    def _extend(
+        self, field_ops: FieldOps, seeds: Index | None, place: Place, meanings: Meanings
+    ) -> Extended:
         draws = self._draws(seeds, place, _RESIZED_CROP_KEY, 2 * _ATTEMPTS + 2)
         areas = np.interp(draws[:, :_ATTEMPTS], (0, 1), self._scale).tolist()
         ratios = np.exp(np.interp(draws[:, _ATTEMPTS:-2], (0, 1), np.log(self._ratio))).tolist()
@@ -106,7 +157,7 @@ class RandomResizedCrop(_Resizing):
         def moves(row: int, size: Size) -> Sequence[Move]:
             return self._crop(size, areas[row], ratios[row], corners[row]), Scale(*self._size)
 
-        return self._resampled(field_ops, Step(self, moves, True), self._size)
+        return self._resampled(field_ops, meanings, Step(self, moves, True), self._size)
 
     def _crop(
         self, size: Size, areas: list[float], ratios: list[float], corner: list[float]
@@ -157,9 +208,13 @@ class Resize(_Resizing):
         longer = int(self._shorter * max(size) / min(size))
         return (longer, self._shorter) if size[1] <= size[0] else (self._shorter, longer)
 
-    def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
+    def _extend(
+        self, field_ops: FieldOps, seeds: Index | None, place: Place, meanings: Meanings
+    ) -> Extended:
         step = Step(self, lambda row, size: [Scale(*self._size_of(size))])
-        return self._resampled(field_ops, step, self._size_of if self._shorter else self._size)
+        return self._resampled(
+            field_ops, meanings, step, self._size_of if self._shorter else self._size
+        )
 
 
 class CenterCrop(_Resizing):
@@ -175,6 +230,7 @@ class CenterCrop(_Resizing):
     """
 
     __module__ = "ladle.transforms"
+    _blends = False
 
     def __init__(
         self,
@@ -191,9 +247,11 @@ class CenterCrop(_Resizing):
         top, left = (round(one / 2) if one >= 0 else -(-one // 2) for one in spare)
         return Crop(top, left, *self._size)
 
-    def _extend(self, field_ops: FieldOps, seeds: Index | None, place: Place) -> Extended:
+    def _extend(
+        self, field_ops: FieldOps, seeds: Index | None, place: Place, meanings: Meanings
+    ) -> Extended:
         step, extended = Step(self, lambda row, size: [self._crop(size)], True), {}
-        lasts = {name: self._is_channels_last(name, ops.result) for name, ops in field_ops.items()}
+        lasts = {name: meaning.channels_last for name, meaning in meanings.items()}
         is_unsized = any(ops.result._is_unsized for ops in field_ops.values())
         each = {name: ops.sides(lasts[name]) for name, ops in field_ops.items()}
         if not is_unsized and len(set(each.values())) > 1:
