@@ -9,7 +9,8 @@ import cloudpickle
 import numpy as np
 import pytest
 from distributed import Client
-from making import ROOT, assert_same, counting, run, write_shards
+from making import ROOT, assert_same, column, counting, run, write_shards
+from redis_server import DURABLE, redis_process
 
 import ladle
 
@@ -71,6 +72,15 @@ def test_a_wrapped_dataset_reaches_each_worker_once_and_draws_as_here(client, tm
             assert_same(got, wanted)
     workers = (tmp_path / "log").read_text().split()
     assert len(workers) == len(set(workers))
+
+
+def test_its_workers_get_the_secrets_that_other_pickles_lack(client):
+    with redis_process(*DURABLE, "--requirepass", "hunter2") as server:
+        (vocab := ladle.Vocab(server.url.replace("//", "//:hunter2@"))).add(["a", "b"])
+        dataset = ladle.open(np.array(["b", "a"])).encode("data", vocab)
+        loader = ladle.Loader(dataset, 1, executor=client.get_executor())
+        assert column(loader, "data").tolist() == [1, 0]
+        assert b"hunter2" not in cloudpickle.dumps(dataset)
 
 
 def test_a_transforms_error_is_raised_at_its_batch(client):

@@ -7,6 +7,7 @@ from typing import Any
 
 from ladle._arrays import Index
 from ladle._errors import DataError
+from ladle._labels import passwords
 from ladle._labels.keys import Key, checked_key, ids_in_batches, key_text
 from ladle._labels.redis_server import Server
 
@@ -37,7 +38,7 @@ class RedisHash:
 
     def pickle_data(self) -> tuple[str, tuple[Any, ...]]:
         seen = self._count, self._samples, self._limit
-        return "redis-hash", (self._server.url, self._name, seen)
+        return "redis-hash", (passwords.for_pickle(self._server.url), self._name, seen)
 
     def serialize(self, keys: list[Any]) -> list[bytes]:
         texts = [k if isinstance(k, str | bytes) else str(k) for k in map(checked_key, keys)]

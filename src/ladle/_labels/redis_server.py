@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ladle._errors import DataError, needs_extra
+from ladle._labels import passwords
 
 with needs_extra("redis", "A vocabulary in Redis"):
     import redis
@@ -49,14 +50,26 @@ class Server:
 
     def call(self, request: Callable[[Any], Any], subject: str) -> Any:
         """Return request(client). It must be safe to repeat, since a reply can be lost."""
-        if (client := self._clients.get(os.getpid())) is None:
-            client = redis.Redis(connection_pool=_pool(self.url))
+        client = self._clients.get(os.getpid())
+        is_new = client is None
+        if client is None:
+            client = redis.Redis(connection_pool=_pool(passwords.completed(self.url)))
             client = self._clients.setdefault(os.getpid(), client)
         deadline, pause = time.monotonic() + _RETRY_SECONDS, 0.01
         while True:
             try:
-                return request(client)
+                reply = request(client)
+                if is_new:
+                    passwords.remember(self.url)
+                return reply
             except redis.AuthenticationError:
+                if passwords.is_left_out(self.url):
+                    self._clients.pop(os.getpid(), None)  # so the next call looks for it again
+                    raise ConnectionError(
+                        f"Redis at {self.where} refused the login: this Vocab was unpickled, and "
+                        "pickles hold no password. Open any Vocab with that server's full URL in "
+                        f"this process first, or set {passwords.VARIABLE} to the password."
+                    ) from None
                 raise ConnectionError(
                     f"Redis at {self.where} refused the login. Check the user and the password in "
                     "the URL."

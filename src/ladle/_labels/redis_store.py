@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Array, Index
-from ladle._labels import key_log
+from ladle._labels import key_log, passwords
 from ladle._labels.key_log import SEGMENT_KEYS, LogState, damaged_error
 from ladle._labels.keys import Key, ids_in_batches, keys_in_batches, serialize
 from ladle._labels.redis_server import Server
@@ -44,7 +44,7 @@ class RedisStore:
 
     def pickle_data(self) -> tuple[str, tuple[Any, ...]]:
         name = self._key.removeprefix(_KEY_PREFIX).decode("utf-8", "surrogatepass")
-        return "redis", (self._server.url, name, tuple(self._seen))
+        return "redis", (passwords.for_pickle(self._server.url), name, tuple(self._seen))
 
     def find(self, keys: list[bytes]) -> Index:
         return ids_in_batches(lambda batch: self._ids("find", batch), keys, _CALL_KEYS)

@@ -37,7 +37,7 @@ class RemoteFileSystem(FileSystem):
         wildcard = None if url.protocol in WEB else WILDCARD.search(url.place)
         if not wildcard and not url.name.endswith("/"):
             if version := self._own_version(path):
-                self._files[path] = RemoteFile(self._store, self._key, path, version)
+                self._files[path] = self._store.file(url, self._key, path, version)
                 # A header needs no sidecar, and a signature is valid for one object only.
                 if url.query or path.lower().endswith(HEADER_SUFFIXES):
                     self._files[path + raw.SIDECAR] = None
@@ -76,7 +76,7 @@ class RemoteFileSystem(FileSystem):
                 entries = self._folder(folder, root)
                 if leaf:  # consoles create an empty object to represent a folder
                     listing = (prefix, deep) if is_cheap else None
-                    self._files[path] = RemoteFile(self._store, key, path, version, listing)
+                    self._files[path] = self._store.file(self._url, key, path, version, listing)
                     entries.files.append(leaf)
 
     def _folder(self, path: str, root: str) -> Entries:
@@ -115,7 +115,7 @@ class RemoteFileSystem(FileSystem):
             is_optional = path.endswith((raw.SIDECAR, megatron.INDEX))  # see _own_version
             with contextlib.suppress(*[PermissionError] * is_optional):
                 version = self._store.version(key, path)
-            self._files[path] = version and RemoteFile(self._store, key, path, version)
+            self._files[path] = version and self._store.file(self._url, key, path, version)
         return self._files.get(path)
 
     def size(self, path: str) -> int | None:

@@ -22,6 +22,7 @@ from ladle._loader.fetching import BatchGroup, Fetcher
 from ladle._loader.output import OutputConverter
 from ladle._loader.workers.messages import picklable_error
 from ladle._loader.workers.threads import ThreadWorkers
+from ladle._secrets import for_workers
 from ladle._threads import Future
 
 _KEPT_PASSES = 4  # a worker may serve training and validation, for more than one program
@@ -79,7 +80,8 @@ def _owned(values: Any) -> Any:
 
 def _serialize(fetcher: Fetcher, dumps: Callable[[Any], bytes]) -> tuple[bytes, bytes]:
     """The dataset is pickled separately, so that a worker can reuse it in the next pass."""
-    return dumps(fetcher.data), dumps((fetcher.pipeline, fetcher.allocate, fetcher.config))
+    with for_workers():
+        return dumps(fetcher.data), dumps((fetcher.pipeline, fetcher.allocate, fetcher.config))
 
 
 class FetchTask:

@@ -5,7 +5,6 @@ import time
 import warnings
 from collections.abc import Iterable
 
-from ladle._storage.reader import changed_error
 from ladle._storage.remote.store import RemoteFile
 from ladle._threads import parallel_map
 
@@ -33,11 +32,11 @@ class ChangeDetector:
 
 
 def _check(files: list[RemoteFile]) -> None:
-    store, key, path, _, listing = files[0]
+    store, key, path, listing = files[0].store, files[0].key, files[0].path, files[0].listing
     try:
         now = store.list(*listing, path) if listing else {key: store.version(key, path)}
     except FileNotFoundError:  # the bucket was deleted
         now = {}
     for file in files:
         if now.get(file.key) != file.version:
-            raise changed_error(file.path) if now.get(file.key) else changed_error(file.path, None)
+            raise store.change_error(file, is_gone=not now.get(file.key))

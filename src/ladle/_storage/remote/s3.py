@@ -6,17 +6,20 @@ epoch a third longer.
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
+from ladle._storage.remote.options import public_address
 from ladle._storage.remote.retrying import Changed, Refused, check_range
 from ladle._storage.remote.signed_requests import Signed, SignedRequests
 from ladle._storage.remote.store import CONNECTIONS, Parts, RemoteFile, Store, Version
 from ladle._storage.remote.urls import Url
 
 _CA_BUNDLE = "REQUESTS_CA_BUNDLE"
+_AMAZON = re.compile(r"s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 
 
 class _NotSent(BaseException):
@@ -117,6 +120,12 @@ def _stop_if_signing(thread: threading.local) -> Any:
     return handler
 
 
+def _is_same_service(one: str, other: str) -> bool:
+    """Amazon redirects between its regions, which naming an endpoint would prevent."""
+    hosts = [urlsplit(address).hostname or "" for address in (one, other)]
+    return one == other or all(_AMAZON.fullmatch(host) for host in hosts)
+
+
 class S3Store(Store):
     def key(self, url: Url) -> str:
         if url.query:
@@ -155,7 +164,17 @@ class S3Store(Store):
         if self._url.login:
             key, _, secret = self._url.login.removesuffix("@").partition(":")
             settings |= {"key": unquote(key), "secret": unquote(secret)}
-        return _Client(settings)
+        client = _Client(settings)
+        # This process's environment may name another endpoint than the one that was opened.
+        if self._secret.value is None and not _is_same_service(client.address, self.address):
+            client = _Client(settings | {"endpoint_url": self.address})
+        return client
+
+    def _public_address(self, url: Url, options: Mapping[str, Any]) -> str:
+        return public_address(self.address)
+
+    def _has_fixed_host(self) -> bool:
+        return True
 
     def _is_thread_safe(self, fs: Any) -> bool:
         return True

@@ -20,6 +20,9 @@ class WebStore(Store):
             "saved dataset, the URL of its ladle.json. Download a Zarr store."
         )
 
+    def _has_fixed_host(self) -> bool:
+        return True
+
     def _settings(self) -> dict[str, Any]:
         import aiohttp
 
