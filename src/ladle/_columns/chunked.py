@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +35,9 @@ _TILED_TASK_BYTES = 2**23  # and a window's tiles, neighbours or not, up to this
 _REMOTE_BYTES = 2**27  # of the chunks that are downloaded at once
 _DECODED_SAMPLE_BYTES = 2**24  # a larger column is identified by its compressed bytes
 _SAMPLED_FILES, _SAMPLED_FILE_BYTES = 2, 3 * 2**10  # of each of its arrays
+
+# By the number of an array's first file, since all the fields of a table share theirs.
+_digests: "weakref.WeakKeyDictionary[FileSet, dict[int, bytes]]" = weakref.WeakKeyDictionary()
 
 
 class ChunkedArray(NamedTuple):
@@ -74,10 +78,12 @@ class ChunkedArray(NamedTuple):
         # A Zarr array has a file per chunk, and the one without a name has only its metadata.
         names = sorted(self.files.keys() - {""}) or [""]
         numbers, sizes = np.array([self.files[name] for name in names], np.int64).T
-        some = np.unique(np.arange(_SAMPLED_FILES) * len(names) // _SAMPLED_FILES)
-        reader = self.file_set.reader()
-        found = bytes_of_files(reader, numbers[some], sizes[some], _SAMPLED_FILE_BYTES)
-        return hashlib.sha256(joined([sizes.astype("<i8").tobytes(), *found])).digest()
+        known, key = _digests.setdefault(self.file_set, {}), int(numbers[0])
+        if key not in known:
+            some = np.unique(np.arange(_SAMPLED_FILES) * len(names) // _SAMPLED_FILES)
+            found = bytes_of_files(self.file_set, numbers[some], sizes[some], _SAMPLED_FILE_BYTES)
+            known[key] = hashlib.sha256(joined([sizes.astype("<i8").tobytes(), *found])).digest()
+        return known[key]
 
 
 class _Task(NamedTuple):

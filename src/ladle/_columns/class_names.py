@@ -5,6 +5,7 @@ import numpy as np
 from ladle._arrays import Array, Index
 from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.fields import Classes, Field, by_label
+from ladle._columns.spans import Spans
 from ladle._rowmaps import Runs
 
 
@@ -27,6 +28,9 @@ class ClassNameColumn(Column):
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         return self._labels.byte_ranges(rows)
+
+    def spans(self, index: Index) -> Spans:
+        return self._labels.spans(index)
 
     def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
         return self._labels.stored_bytes(index, limit)

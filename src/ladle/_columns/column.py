@@ -10,6 +10,7 @@ import numpy as np
 from ladle._arrays import Allocate, Array, Index, PathFilter, join_starts
 from ladle._columns.fields import Field, RaggedField, field_bytes, pad_of
 from ladle._columns.fused_ops import FusedOps
+from ladle._columns.spans import Spans
 from ladle._columns.stored_bytes import bytes_of_files, bytes_of_paths, number_bytes, value_bytes_of
 from ladle._rowmaps import Runs, aranges
 from ladle._storage.files import FileSet
@@ -104,7 +105,7 @@ class Column(Protocol):
     file_rows: Boundaries | None = None  # set when it is opened, if `boundaries` cannot tell
     # How its image files pair with another field's: by their names, or in the order given.
     pairing: Literal["by name", "in order"] | None = None
-    encoded: "Column | None" = None  # the files or bytes that its values are decoded from
+    encoded: Any = None  # the Column of files or bytes that its values are decoded from
 
     def read(self, context: "ReadContext") -> Array:
         """An array for the context's rows. It need not be filled until `context.finish()`."""
@@ -135,6 +136,10 @@ class Column(Protocol):
         paths = self.boundaries()[0].paths
         return [paths[row] for row in index.tolist()]
 
+    def spans(self, index: Index) -> Spans:
+        """What each row is made of. By default, rows have nothing in common."""
+        return Spans.within(self, index, 1)
+
     def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
         """What identifies each row in a loader's state. Reads about `limit` bytes per row.
 
@@ -145,7 +150,7 @@ class Column(Protocol):
         if self.encoded:
             if self.pairing:
                 return _bytes_of_image_files(self.encoded, index, limit)
-            return self.encoded.stored_bytes(index, limit)
+            return list(self.encoded.stored_bytes(index, limit))
         if not self.traits.sources:
             return [b""] * len(index)
         return bytes_of_values(self, index, limit)
@@ -249,5 +254,5 @@ def _bytes_of_image_files(paths: Column, index: Index, limit: int) -> list[bytes
     for files in paths.traits.sources:
         if isinstance(files, FileSet):
             sizes = np.array([files.file(row).size for row in index.tolist()], np.int64)
-            return bytes_of_files(files.reader(), index, sizes, limit)
+            return bytes_of_files(files, index, sizes, limit)
     return bytes_of_paths(paths.paths_of(index), limit)

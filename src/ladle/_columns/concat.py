@@ -22,6 +22,7 @@ from ladle._columns.column_set import ColumnSet
 from ladle._columns.fields import Classes, Field, RaggedField, field_bytes, widest_field
 from ladle._columns.fused_ops import FusedOps
 from ladle._columns.resampling import SIZE_ADVICE, Resampling
+from ladle._columns.spans import Spans
 from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError
 from ladle._native import locate
@@ -97,6 +98,10 @@ class ConcatColumn(Column):
         for part, slots, inner in self._split(ReadContext(index)):
             paths[slots] = part.paths_of(inner.index)
         return list(paths)
+
+    def spans(self, index: Index) -> Spans:
+        each = self._split(ReadContext(index))
+        return Spans.concat([part.spans(inner.index).at(slots) for part, slots, inner in each])
 
     def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
         found = np.empty(len(index), object)

@@ -13,6 +13,7 @@ from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.concat import Concatenator
 from ladle._columns.fields import Classes, Field, RaggedField, by_label, pad_of
+from ladle._columns.spans import Spans
 from ladle._dtypes import kind_of
 from ladle._rowmaps import Runs
 
@@ -55,6 +56,9 @@ class EncodedColumn(Column):
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         return self._keys.byte_ranges(rows)
+
+    def spans(self, index: Index) -> Spans:
+        return self._keys.spans(index)
 
     def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
         return self._keys.stored_bytes(index, limit)

@@ -10,6 +10,7 @@ from ladle._arrays import Array, Index
 from ladle._columns.column import Boundaries, Chunking, Column, ReadContext, Traits
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.fields import Field, RaggedField, length_name, pad_of, value_bytes
+from ladle._columns.spans import Spans
 from ladle._columns.view import view_column
 from ladle._errors import DataError, list_text
 from ladle._native import kernel
@@ -113,6 +114,15 @@ class PackedColumn(Column):
         ranges[:, 2], ranges[:, 3] = layout.pieces.sizes * size, layout.places * size
         context.readers(values.files).copy(ranges, out)
         return out
+
+    def spans(self, index: Index) -> Spans:
+        """The pieces of a document that is cut have no token in common, so they are left out."""
+        pieces = self._packs.table.pieces(index)
+        is_whole = ~pieces.is_cut
+        slots = np.arange(len(index)).repeat(pieces.counts)[is_whole]
+        if not len(slots):
+            return super().spans(index)
+        return self._inner.spans(pieces.documents[is_whole]).at(slots)
 
     def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
         """Those of each pack's first document."""

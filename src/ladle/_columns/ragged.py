@@ -160,7 +160,7 @@ class RaggedColumn(Column):
         values, firsts, lengths = stored
         ranges = row_ranges(np.where(lengths, firsts, 0), values.starts, values.segments, 0)
         ranges[:, 2] = lengths * value_bytes(self.field)
-        return bytes_in_ranges(values.files.reader(), ranges, limit)
+        return bytes_in_ranges(values.files, ranges, limit)
 
     def boundaries(self) -> list[Boundaries]:
         return [one._replace(starts=self._starts) for one in self.values.boundaries()]

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Array, Index, starts_of
-from ladle._storage.reader import Ranges, Reader
+from ladle._storage.files import FileSet
+from ladle._storage.reader import Ranges
 from ladle._threads import parallel_map
 
 _SPANS = 3
+_MAX_LONG_RANGES = 2048  # since each span may be a request
 _OPEN_FILES = 16
 
 
@@ -62,10 +64,11 @@ def _spans(size: int, limit: int) -> Iterator[tuple[int, int]]:
         yield (size - each) * number // (_SPANS - 1), each
 
 
-def bytes_in_ranges(reader: Reader, ranges: Ranges, limit: int) -> list[bytes]:
-    """Up to `limit` bytes of each range."""
-    found, counts = [], []
-    for file, offset, size in ranges[:, :3].tolist():
+def bytes_in_ranges(files: FileSet, ranges: Ranges, limit: int) -> list[bytes]:
+    """Up to `limit` bytes of each range. Of those that are longer, only the first ones give any."""
+    found, counts, ranges = [], [], ranges[:, :3].copy()
+    ranges[np.flatnonzero(ranges[:, 2] > limit)[_MAX_LONG_RANGES:], 2] = 0
+    for file, offset, size in ranges.tolist():
         own = [(file, offset + at, length, 0) for at, length in _spans(size, limit)]
         found += own
         counts.append(len(own))
@@ -74,19 +77,19 @@ def bytes_in_ranges(reader: Reader, ranges: Ranges, limit: int) -> list[bytes]:
     spans[:, 3] = places[:-1]
     data = np.empty(places[-1], np.uint8)
     if len(data):
-        reader.copy(spans[spans[:, 2] > 0], data)
+        files.copy_sample(spans[spans[:, 2] > 0], data)
     return [one.tobytes() for one in np.split(data, places[starts_of(counts)[1:]])[:-1]]
 
 
-def bytes_of_files(reader: Reader, numbers: Index, sizes: Index, limit: int) -> list[bytes]:
+def bytes_of_files(files: FileSet, numbers: Index, sizes: Index, limit: int) -> list[bytes]:
     """Each file's size, and up to `limit` of its bytes."""
     ranges = np.column_stack([numbers, np.zeros_like(numbers), sizes])
-    found = bytes_in_ranges(reader, ranges, limit)
+    found = bytes_in_ranges(files, ranges, limit)
     return [number_bytes(size) + data for size, data in zip(sizes.tolist(), found, strict=True)]
 
 
 def bytes_of_paths(paths: Sequence[str], limit: int) -> list[bytes]:
-    """The same as `bytes_of_files`, for local files that no Reader has."""
+    """The same as `bytes_of_files`, for local files that no FileSet has."""
 
     def read(path: str) -> bytes:
         with open(path, "rb") as stream:

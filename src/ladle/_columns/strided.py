@@ -11,6 +11,7 @@ from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, T
 from ladle._columns.cropping import Cropping
 from ladle._columns.fields import Field, widest_field
 from ladle._columns.fused_ops import FusedOps, run_kernel_ops
+from ladle._columns.spans import Spans
 from ladle._columns.stored_bytes import bytes_in_ranges
 from ladle._native import locate
 from ladle._native.fallback import GatherRequest
@@ -178,11 +179,22 @@ class StridedColumn(Column):
         ranges[:, 2] = (lengths - 1) * self.segments[found, 2] + last_rows
         return [(self.files, ranges)]
 
+    def spans(self, index: Index) -> Spans:
+        """In bytes. Rows with gaps may interleave, so only their first bytes count."""
+        files, offsets = row_ranges(index, self.starts, self.segments, 0).T[:2]
+        numbers, which = np.unique(files, return_inverse=True)
+        origins = map(self.files.origin, numbers.tolist())
+        sources, shifts = np.array([(hash(one), at) for one, at in origins], np.int64)[which].T
+        sizes = np.array([1 if one.strides else one.nbytes for one in self._formats])
+        firsts = offsets + shifts
+        ends = firsts + sizes[self._format_of[locate(self.starts, index)]]
+        return Spans(np.arange(len(index)), sources, firsts, ends)
+
     def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
         if not self.is_plain:
             return super().stored_bytes(index, limit)
         ranges = row_ranges(index, self.starts, self.segments, self._row_bytes)
-        return bytes_in_ranges(self.files.reader(), ranges, limit)
+        return bytes_in_ranges(self.files, ranges, limit)
 
     def boundaries(self) -> list[Boundaries]:
         is_many = 4 * len(self.segments) > len(self.files.paths)  # then decoding all is faster

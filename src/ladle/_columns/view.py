@@ -4,6 +4,7 @@ from ladle._arrays import Array, Index, starts_of
 from ladle._columns.column import Boundaries, ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.fused_ops import FusedOps
+from ladle._columns.spans import Spans
 from ladle._columns.strided import StridedColumn
 from ladle._native import locate
 from ladle._rowmaps import RowMap, Runs, digest_of, is_scattered, runs_of, starts_in_view
@@ -37,6 +38,9 @@ class ViewColumn(Column):
 
     def paths_of(self, index: Index) -> list[str]:
         return self._inner.paths_of(self._rows(index))
+
+    def spans(self, index: Index) -> Spans:
+        return self._inner.spans(self._rows(index))
 
     def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
         found, view = self._inner.stored_bytes(self._rows(index), limit), digest_of(self._rows)

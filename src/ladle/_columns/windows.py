@@ -8,6 +8,7 @@ import numpy as np
 from ladle._arrays import Array, Index, starts_of
 from ladle._columns.column import Boundaries, ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
+from ladle._columns.spans import Spans
 from ladle._columns.stored_bytes import number_bytes
 from ladle._columns.strided import StridedColumn
 from ladle._errors import count_text
@@ -77,6 +78,12 @@ class WindowColumn(Column):
         lengths = (counts - 1) * windows.stride + windows.length
         return self._inner.byte_ranges(Runs(windows.first_rows(firsts), lengths))
 
+    def spans(self, index: Index) -> Spans:
+        """The inner rows may overlap too, which shows at a window's two ends."""
+        firsts, length = self._windows.first_rows(index), self._windows.length
+        ends = [self._inner.spans(rows) for rows in (firsts, firsts + length - 1)]
+        return Spans.concat([Spans.within(self._inner, firsts, length), *ends])
+
     def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
         """Those of each window's first row."""
         found = self._inner.stored_bytes(self._windows.first_rows(index), limit)
@@ -113,7 +120,7 @@ def window_columns(columns: ColumnSet, rows: RowMap, length: int, stride: int) -
         raise ValueError(
             f"No window of {count_text(length, 'row')} fits: windows cross no file's end and no "
             f"gap in a view, and the longest run of rows has {longest:,}. Take shorter windows, "
-            "or take them before splitting or sampling."
+            "or take them before splitting or sampling, or select slices."
         )
     stride = min(stride, longest)
     firsts, sizes = firsts[sizes >= length], sizes[sizes >= length]
@@ -126,6 +133,6 @@ def window_columns(columns: ColumnSet, rows: RowMap, length: int, stride: int) -
 def _scattered(covered: str, rows: int) -> ValueError:
     return ValueError(
         f"The rows of this view are scattered, as after a split by row, so {covered} of {rows:,} "
-        'would be in a window. Take windows before splitting, split with by="file", or select '
-        "slices."
+        'would be in a window. Split with by="file", select slices, or take windows that do not '
+        "overlap before splitting."
     )

@@ -24,6 +24,7 @@ from ladle._dataset import by_file, splitting
 from ladle._dataset.chunk_sources import chunk_sources
 from ladle._dataset.decoding_images import ImageMode, decoded_images
 from ladle._dataset.identity import Identity, identify
+from ladle._dataset.overlaps import refuse_overlaps
 from ladle._dataset.sampled import Sampled, Weighted, balanced_line, weighted_line
 from ladle._dataset.saving import save
 from ladle._errors import count_text, list_text, size_text
@@ -198,7 +199,8 @@ class Dataset:
     def split(self, fractions: Iterable[float], seed: int = 0, by: str = "row") -> list["Dataset"]:
         """Disjoint random views with these fractions of the rows, which add up to 1.
 
-        With `by="file"` no file is divided, so the fractions are approximate.
+        With `by="file"` no file is divided, so the fractions are approximate. Parts that would
+        share the values of overlapping windows are refused.
 
         >>> [len(part) for part in ladle.open(np.arange(6)).split([2 / 3, 1 / 3])]
         [4, 2]
@@ -209,6 +211,7 @@ class Dataset:
         else:
             file_runs = by_file.leading_file_runs(self._rows, self._columns, 'by="file"')
             parts = splitting.by_file(file_runs, shares, seed)
+        refuse_overlaps(self._columns, self._rows, parts, shares, by)
         return [self._view(part) for part in parts]
 
     def windows(self, length: int, stride: int | None = None) -> "Dataset":

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,16 +12,20 @@ from ladle._arrays import Array, Index, PathFilter
 from ladle._native import fallback
 from ladle._paths import Paths
 from ladle._storage import cache
+from ladle._storage.extents import ExtentReader, HeldBytes
 from ladle._storage.leases import Lease
 from ladle._storage.local import FileVersion, LocalFile, LocalReader, read_error
-from ladle._storage.reader import Reader
+from ladle._storage.reader import Ranges, Reader, merged
+from ladle._storage.remote.in_memory import download
 from ladle._storage.remote.reader import RemoteReader
-from ladle._storage.remote.store import RemoteFile
+from ladle._storage.remote.store import CONNECTIONS, RemoteFile
 from ladle._storage.unpack import CachedArray
+from ladle._threads import ThreadPool
 
 NonLocal = CachedArray | RemoteFile | Array  # an Array holds the bytes of an array in memory
 Storage = LocalFile | NonLocal
 _NO_VERSION = FileVersion(0, 0, 0)
+_REQUEST_GAP = 2**16
 
 
 class _Opened(NamedTuple):
@@ -100,6 +104,28 @@ class FileSet:
         ):
             opened = self._opened = self._open()
         return opened.reader
+
+    def copy_sample(self, ranges: Ranges, out: Array) -> None:
+        """As Reader.copy, but downloads only about these bytes, and none into the cache."""
+        reader = self.reader().without_read_ahead()
+        each = ((number, self.others.get(number)) for number in np.unique(ranges[:, 0]).tolist())
+        if remote := {number: one for number, one in each if isinstance(one, RemoteFile)}:
+            wanted = merged(ranges[np.isin(ranges[:, 0], list(remote))], _REQUEST_GAP)
+            pool = ThreadPool(CONNECTIONS, "ladle-download")
+            try:
+                reader = ExtentReader(reader, HeldBytes([download(remote, wanted, np.empty, pool)]))
+            finally:
+                pool.cancel()
+        reader.copy(ranges, out)
+
+    def origin(self, number: int) -> tuple[Hashable, int]:
+        """What a file's bytes are a part of, and where they begin, however often it is opened."""
+        one = self.others.get(number)
+        if isinstance(one, np.ndarray):
+            return "memory", one.ctypes.data
+        if isinstance(one, CachedArray):
+            return one.key(), 0
+        return self.paths[number] if one is None else one.identity(), 0
 
     def check_unchanged(self, also: PathFilter | None) -> None:
         """Checks the files that this process has read, and those that `also` accepts."""

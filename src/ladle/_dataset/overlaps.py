@@ -1,0 +1,104 @@
+"""Refuses a split whose parts would share data, as overlapping windows do."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import accumulate
+
+import numpy as np
+
+from ladle._arrays import Array, Index
+from ladle._columns.column_set import ColumnSet
+from ladle._columns.spans import Spans
+from ladle._native.fallback import splitmix64
+from ladle._rowmaps import RowMap, Runs, runs_of
+
+_ALL_ROWS = 2**16  # a larger view is sampled, so that a split takes no time per row
+_PLACES, _NEIGHBOURS = 2**10, 32
+_MAX_FIELDS = 16
+
+
+def refuse_overlaps(
+    columns: ColumnSet, rows: RowMap, parts: Sequence[RowMap], fractions: list[Fraction], by: str
+) -> None:
+    """`parts` map to the view's rows, and `rows` maps those to the columns'."""
+    parts = [part for part in parts if len(part)]
+    names = [name for name, one in columns.fields.items() if one.shape and not one._is_ragged]
+    if len(parts) < 2 or not names:
+        return
+    if len(rows) > _ALL_ROWS and by == "row":
+        # Any two rows may be parted, and neighbours in a part would hardly ever overlap.
+        positions = _neighbours(len(rows))
+        labels = np.arange(len(positions))
+    else:
+        is_small = len(rows) <= _ALL_ROWS
+        each = [part(np.arange(len(part))) if is_small else _ends_of_runs(part) for part in parts]
+        positions = np.concatenate(each)
+        labels = np.arange(len(parts)).repeat([len(one) for one in each])
+    index = rows(positions)
+    for name in names[:_MAX_FIELDS]:
+        spans = columns.by_name[name].spans(index)
+        if _is_shared(spans, labels):
+            field = columns.fields[name]
+            if field._pad_value is not None:
+                raise ValueError(
+                    f"These packs share documents in {name!r}, so the parts of a split would too. "
+                    "Split the documents first, and then pack each part."
+                )
+            raise ValueError(_advice(name, field.shape[0], spans, fractions))
+
+
+def _neighbours(length: int) -> Index:
+    """Short runs, from the first row to the last."""
+    firsts = np.array([(length - _NEIGHBOURS) * n // (_PLACES - 1) for n in range(_PLACES)])
+    return np.unique(firsts[:, None] + np.arange(_NEIGHBOURS))
+
+
+def _ends_of_runs(part: RowMap) -> Index:
+    """Where a part of a split by file meets the others."""
+    runs = runs_of(part, Runs([0], [len(part)]))
+    return runs(np.union1d(runs.starts[:-1], runs.starts[1:] - 1)[:_ALL_ROWS])
+
+
+def _is_shared(spans: Spans, labels: Index) -> bool:
+    """Whether different rows with different labels overlap. A row does not overlap its repeats."""
+    spans = Spans(*(one[spans.ends > spans.firsts] for one in spans))
+    count = len(spans.slots)
+    # Ends come first and the sort is stable, so spans that only touch do not overlap.
+    order = np.lexsort((np.append(spans.ends, spans.firsts), np.tile(spans.sources, 2)))
+    is_start = order >= count
+    depths = np.cumsum(np.where(is_start, 1, -1))[is_start]
+    clusters = np.flatnonzero(depths == 1)  # where each set of overlapping spans begins
+    if len(clusters) == count:
+        return False
+    slots = spans.slots[order[is_start] - count]
+    identities = _identities(spans, len(labels))
+    return bool((_varies(labels[slots], clusters) & _varies(identities[slots], clusters)).any())
+
+
+def _identities(spans: Spans, rows: int) -> Array:
+    """Equal for rows that have the same spans."""
+    hashes = np.zeros(len(spans.slots), np.uint64)
+    for numbers in (spans.sources, spans.firsts, spans.ends):
+        hashes = splitmix64(0, hashes + numbers.astype(np.uint64))
+    np.add.at(sums := np.zeros(rows, np.uint64), spans.slots, hashes)
+    return sums
+
+
+def _varies(values: Array, starts: Index) -> Array:
+    return np.asarray(np.minimum.reduceat(values, starts) != np.maximum.reduceat(values, starts))
+
+
+def _advice(name: str, length: int, spans: Spans, fractions: list[Fraction]) -> str:
+    size = int(spans.ends[0] - spans.firsts[0])
+    own = (spans.sources == spans.sources[0]) & (spans.ends - spans.firsts == size)
+    step = int(np.diff(np.unique(spans.firsts[own])).min(initial=size))
+    stride = max(step * length // max(size, 1), 1)
+    shares = ", ".join(f"{float(share):.12g}" for share in accumulate(fractions, initial=0))
+    return (
+        f"The windows of {name!r} overlap, so the parts of this split would share their values. "
+        "Cut the dataset that they were taken from into stretches, and take each one's windows:\n"
+        f"    cuts = [round(share * len(ds)) for share in ({shares})]\n"
+        f"    parts = [ds.select(slice(a, b)).windows({length}, {stride}) "
+        "for a, b in zip(cuts, cuts[1:]) if a < b]\n"
+        'With many files, ds.split(..., by="file") before windows works too.'
+    )
