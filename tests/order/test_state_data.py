@@ -205,6 +205,15 @@ def test_fields_may_be_added_dropped_and_renamed_but_not_replaced():
     assert_refused(ladle.open({"z": z}), state, "none of its fields")
 
 
+def test_the_gaps_in_a_structured_dtype_do_not_count():
+    dtype, states = np.dtype([("a", "i1"), ("b", "f8")], align=True), []
+    for filler in (0, 7):
+        rows = np.full(9 * dtype.itemsize, filler, np.uint8).view(dtype)
+        rows["a"], rows["b"] = 1, np.arange(9)
+        states.append(state_of(ladle.open({"x": rows})))
+    assert states[0] == states[1]
+
+
 def test_a_saved_copy_of_a_view_takes_its_state(tmp_path):
     view = write(tmp_path / "a", "npy").split([0.9, 0.1])[0]
     view.save(tmp_path / "saved")

@@ -20,7 +20,7 @@ from ladle._columns.concat import Concatenator
 from ladle._columns.cropping import Cropping
 from ladle._columns.fields import Field, RaggedField, value_bytes
 from ladle._columns.fused_ops import FusedOps
-from ladle._columns.stored_bytes import bytes_in_ranges
+from ladle._columns.stored_bytes import bytes_in_ranges, has_unused_bytes
 from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError
 from ladle._native import locate
@@ -155,7 +155,8 @@ class RaggedColumn(Column):
         return self.values.byte_ranges(self._extents.value_runs(rows))
 
     def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
-        if (stored := self.stored_rows(ReadContext(index))) is None:
+        stored = self.stored_rows(ReadContext(index))
+        if stored is None or has_unused_bytes(self.field.dtype):
             return super().stored_bytes(index, limit)
         values, firsts, lengths = stored
         ranges = row_ranges(np.where(lengths, firsts, 0), values.starts, values.segments, 0)

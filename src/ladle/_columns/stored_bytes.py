@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ladle._arrays import Array, Index, starts_of
+from ladle._arrays import Array, DType, Index, starts_of
 from ladle._storage.files import FileSet
 from ladle._storage.reader import Ranges
 from ladle._threads import parallel_map
@@ -37,6 +37,11 @@ def value_bytes_of(value: Any) -> bytes:
     if type(value) is dict:
         return value_bytes_of(list(value.values()))
     return repr(value).encode() if type(value) in (int, float, bool) else b""
+
+
+def has_unused_bytes(dtype: DType) -> bool:
+    """Whether equal values may differ in their bytes."""
+    return bool(dtype.names) or dtype.char in "gG"
 
 
 def _array_bytes(values: Array) -> bytes:

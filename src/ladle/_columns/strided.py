@@ -12,7 +12,7 @@ from ladle._columns.cropping import Cropping
 from ladle._columns.fields import Field, widest_field
 from ladle._columns.fused_ops import FusedOps, run_kernel_ops
 from ladle._columns.spans import Spans
-from ladle._columns.stored_bytes import bytes_in_ranges
+from ladle._columns.stored_bytes import bytes_in_ranges, has_unused_bytes
 from ladle._native import locate
 from ladle._native.fallback import GatherRequest
 from ladle._rowmaps import Runs
@@ -191,7 +191,7 @@ class StridedColumn(Column):
         return Spans(np.arange(len(index)), sources, firsts, ends)
 
     def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
-        if not self.is_plain:
+        if not self.is_plain or has_unused_bytes(self.field.dtype):
             return super().stored_bytes(index, limit)
         ranges = row_ranges(index, self.starts, self.segments, self._row_bytes)
         return bytes_in_ranges(self.files, ranges, limit)
