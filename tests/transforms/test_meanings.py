@@ -225,6 +225,21 @@ def test_pictures_of_different_sizes_are_flipped_together(shape):
     np.testing.assert_array_equal(batch["y"], fields["y"][..., ::-1])
 
 
+@pytest.mark.parametrize(("name", "shape"), [("bbox", (4,)), ("keypoints", (2, 17, 3))])
+def test_an_image_is_not_moved_away_from_its_boxes_unasked(name, shape):
+    fields = {"image": pixels(3, 32, 32), name: numbered(8, *shape)}
+    (alone,) = advice(fields, RandomFlip(1, "image"))
+    np.testing.assert_array_equal(batch_of(fields, alone)["image"], fields["image"][..., ::-1])
+
+
+@pytest.mark.parametrize(("name", "shape"), [("small", (3, 8, 8)), ("mask", (8, 8))])
+def test_a_smaller_version_of_an_image_is_not_flipped_apart_from_it(name, shape):
+    fields = {"image": pixels(3, 32, 32), name: pixels(*shape)}
+    together, _ = advice(fields, [RandomFlip(1, "image"), RandomFlip(1, name)])
+    for field, values in fields.items():
+        np.testing.assert_array_equal(batch_of(fields, together)[field], values[..., ::-1])
+
+
 def partners():
     """Fields that line up with the first channel of pixels(3, 16, 16)."""
     grey = pixels(3, 16, 16)[:, 0]

@@ -80,7 +80,7 @@ class BuiltIn:
         }
         usable = [name for name, count in axes.items() if count >= self._min_axes]
         listed = (f"{name!r} ({one})" for name, one in fields.items() if name not in ROW_KEYS)
-        has = f"the batch has {', '.join(listed)}."
+        has = f"the batch has {', '.join(listed) or 'no NumPy arrays'}."
         if self._names is not None:
             for name in self._names:
                 if name not in usable:

@@ -33,7 +33,8 @@ _TOP, _LEFT, _FLIP, _DRAWS = range(4)
 _CROP_KEY = 0x4352_4F50  # for crops of one or three axes
 _MOST_COORDINATES = 6  # per box or point: its corners, a class and a score
 _LEAST_SIDE = 16  # of a picture that has another shape than the image that it is listed with
-_COORDINATE_WORDS = {"box", "bbox", "keypoint", "landmark", "point", "polygon", "coord", "joint"}
+_BOX_WORDS = {"box", "bbox", "keypoint", "landmark", "polygon"}
+_COORDINATE_WORDS = _BOX_WORDS | {"point", "coord", "joint"}
 
 
 class Geometric(BuiltIn):
@@ -68,13 +69,25 @@ class Geometric(BuiltIn):
             together = list(dict.fromkeys([*names, *others]))
             error = MayBeCopiesError if known.pairs.may_be_copies(together) else ValueError
             raise error(self._misaligns(together))
+        if is_paired and self._min_axes == 2:
+            for name, field in fields.items():
+                if name not in names and _has_boxes(name, field):
+                    raise ValueError(
+                        f"{self} would move {image!r} at random and leave {name!r} as it is. Move "
+                        "both in a function of your own, with random numbers from "
+                        f"ladle.rng(batch). If you do not use {name!r}, write {self._alone()}."
+                    )
         return targets
+
+    def _alone(self) -> str:
+        """How to write this transform so that it takes no other field into account."""
+        return self._with(independent=True)
 
     def _misaligns(self, names: list[str]) -> str:
         return (
             f"The fields {names} line up, but with {self} they would not get the same random "
             f"moves. Move them only together, in one call: {self._with(field=names)}. If they are "
-            f"unrelated, write {self._with(independent=True)}."
+            f"unrelated, write {self._alone()}."
         )
 
     def _own_meaning(self, name: str, field: Field, meaning: Meaning) -> Meaning:
@@ -158,6 +171,12 @@ def _likeness_to_image(name: str, field: Field, meaning: Meaning) -> tuple[int, 
     shorter_side = sides[-2] if len(sides) > 1 else 0
     is_named = has_word(name, _COORDINATE_WORDS)
     return meaning.is_decoded, not is_named, not meaning.is_mask, shorter_side, len(field.shape)
+
+
+def _has_boxes(name: str, field: Field) -> bool:
+    columns = field.shape[-1] if field.shape else None
+    is_numbers = field.dtype.kind in "iuf" and 2 <= (columns or 0) <= _MOST_COORDINATES
+    return is_numbers and has_word(name, _BOX_WORDS) and not _is_large(field)
 
 
 def _is_large(field: Field) -> bool:

@@ -52,7 +52,10 @@ class Pairs:
         for name, other in itertools.product(targets, others):
             if _are_copies(values.get(name), values.get(other)):
                 self._copies.add(_Pair((name, other)))
-            elif _line_up(name, other, axes, fields, meanings):
+            elif _line_up(name, other, axes, fields, meanings) or (
+                # A user's function may well make views of several sizes, but a dataset has pairs.
+                is_unread and axes == 2 and _is_rescaled(fields[name], fields[other])
+            ):
                 self._aligned.add(_Pair((name, other)))
                 pair = meanings[name], meanings[other]
                 is_plain = not any(one.is_mask or one.is_unsized for one in pair)
@@ -132,10 +135,22 @@ def _line_up(
     sides = last_sides(fields[name], axes, ours.channels_last)
     lasts = (False, True) if theirs.layout is None else (theirs.channels_last,)
     possible = [last_sides(fields[other], axes, last) for last in lasts]
-    if any(one.is_mask and one.is_decoded for one in (ours, theirs)):
-        is_unsized = ours.is_unsized or theirs.is_unsized
-        return is_unsized or any(one == sides or have_one_ratio(one, sides) for one in possible)
+    if any(one.is_mask and one.is_decoded for one in (ours, theirs)) and (
+        ours.is_unsized or theirs.is_unsized
+    ):
+        return True
+    if axes == 2 and (ours.is_mask or theirs.is_mask):  # which may be stored at another scale
+        return any(one == sides or have_one_ratio(one, sides) for one in possible)
     return sides in possible
+
+
+def _is_rescaled(one: Field, other: Field) -> bool:
+    """Whether they are like the two images of a pair for super-resolution."""
+    if len(one.shape) < 3 or len(other.shape) != len(one.shape):
+        return False
+    if one.shape[:-2] == other.shape[:-2] and have_one_ratio(one.shape[-2:], other.shape[-2:]):
+        return True
+    return one.shape[-1] == other.shape[-1] and have_one_ratio(one.shape[:-1], other.shape[:-1])
 
 
 def _are_copies(one: Any, other: Any) -> bool:

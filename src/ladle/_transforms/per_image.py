@@ -78,8 +78,12 @@ class PerImage(Geometric):
             f"The fields {names} line up, but with {self} they would not get the same random "
             f"moves. Write PerImage(moves, field={names}) for the flips, crops and rotations, and "
             "then a PerImage for the image alone with the rest. If they are unrelated, write "
-            "PerImage(lambda image: transform(image), field=...)."
+            f"{self._alone()}."
         )
+
+    def _alone(self) -> str:
+        field = "" if self._names is None else f", field={list(self._names)}"
+        return f"PerImage(lambda image: transform(image){field})"
 
     def _own_meaning(self, name: str, field: Field, meaning: Meaning) -> Meaning:
         if meaning.layout is not None or not may_be_channels_last(field.shape):
