@@ -91,7 +91,7 @@ def test_a_mistake_is_refused_when_the_loader_is_built(edit, said):
         ladle.Loader(ds, 2, transform=edit)
 
 
-def test_prepending_to_whole_packs_gets_a_warning():
+def test_prepending_to_whole_packs_is_refused():
     packs = ladle.open(np.arange(5), offsets=np.array([0, 3, 5]), pad_value=0).pack(6)
-    with pytest.warns(UserWarning, match="no longer line up with position_ids"):
+    with pytest.raises(ValueError, match="would not line up with position_ids"):
         ladle.Loader(packs, 1, transform=Prepend(1, "data"))

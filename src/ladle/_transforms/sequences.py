@@ -1,7 +1,6 @@
 """Built-in transforms along a row's first axis. Consecutive ones in a list share one copy."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -110,10 +109,9 @@ class Prepend(SequenceEdit):
 
     def _edit(self, drafts: dict[str, _Sequences], batch: Batch) -> None:
         if {POSITIONS, SEGMENTS} <= batch.keys() - drafts.keys():
-            warnings.warn(
-                f"{self} puts one value before each whole pack, so the tokens no longer line up "
-                f"with {POSITIONS} and {SEGMENTS}. Store start tokens in the documents instead.",
-                stacklevel=2,
+            raise ValueError(
+                f"{self} puts one value before each whole pack, so the tokens would not line up "
+                f"with {POSITIONS} and {SEGMENTS}. Store start tokens in the documents instead."
             )
         for name in map(length_name, drafts):
             if name in batch:
