@@ -106,6 +106,7 @@ def test_a_resume_takes_its_sizes_from_the_state_on_any_ranks():
         pass
     state = json.loads(json.dumps(loader.state_dict()))
     assert state == {
+        "data": "1 3000 e8c9ceaf5aacc63c 1 3a6eb079:1a5b0cba7eaf:a04ba71090b0",
         **{"version": 1, "epoch": 0, "rows": 1000, "window_rows": 0, "length": 3000, "seed": 0},
         **{"shuffle": "block", "block_size": 16, "window_size": 128},
     }

@@ -105,7 +105,6 @@ class Column(Protocol):
     file_rows: Boundaries | None = None  # set when it is opened, if `boundaries` cannot tell
     # How its image files pair with another field's: by their names, or in the order given.
     pairing: Literal["by name", "in order"] | None = None
-    encoded: Any = None  # the Column of files or bytes that its values are decoded from
 
     def read(self, context: "ReadContext") -> Array:
         """An array for the context's rows. It need not be filled until `context.finish()`."""
@@ -145,12 +144,13 @@ class Column(Protocol):
 
         It never runs the user's code, and is empty for values that are only computed.
         """
-        if self.traits.is_wrapped and not self.encoded:
+        encoded: Column | None = getattr(self, "encoded", None)  # what images are decoded from
+        if encoded and self.pairing:
+            return _bytes_of_image_files(encoded, index, limit)
+        if encoded:
+            return encoded.stored_bytes(index, limit)
+        if self.traits.is_wrapped:
             return [number_bytes(row) for row in index.tolist()]
-        if self.encoded:
-            if self.pairing:
-                return _bytes_of_image_files(self.encoded, index, limit)
-            return list(self.encoded.stored_bytes(index, limit))
         if not self.traits.sources:
             return [b""] * len(index)
         return bytes_of_values(self, index, limit)
