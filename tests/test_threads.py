@@ -2,6 +2,7 @@ import threading
 from concurrent.futures import CancelledError
 
 import pytest
+from making import run_python
 
 from ladle._threads import ThreadPool
 
@@ -38,3 +39,36 @@ def test_shutdown_wakes_those_who_wait_and_leaves_a_stuck_task_behind(monkeypatc
         queued.result()
     go.set()
     assert stuck.result()
+
+
+def test_exit_waits_for_slow_reads_before_libraries_are_torn_down_but_not_for_stuck_ones():
+    code = """
+        import atexit, sys, threading, time, types
+        from ladle._threads import ThreadPool
+
+        inside, started = set(), threading.Barrier(4)
+
+        def read(name, work):
+            inside.add(name)
+            started.wait()
+            try:
+                work()
+            finally:
+                inside.remove(name)
+
+        def compute():
+            end = time.monotonic() + 1.5
+            while time.monotonic() < end:
+                pass
+
+        downloads, closed, live = ThreadPool(1), ThreadPool(1), ThreadPool(1, keep_alive=True)
+        stuck = downloads.submit(read, "stuck", threading.Event().wait)
+        closed.submit(read, "slow", compute)
+        sys.modules["library"] = types.ModuleType("library")  # as h5py does when it is imported
+        atexit.register(lambda: print(*inside))
+        live.submit(read, "waiting", stuck.result)
+        started.wait()
+        assert not closed.shutdown(time.monotonic())
+    """
+    done = run_python(code)
+    assert (done.stdout, done.stderr) == ("stuck\n", "")

@@ -8,6 +8,7 @@ import atexit
 import collections
 import contextlib
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -18,6 +19,9 @@ from typing import Any, Generic, TypeVar
 from ladle._platform import WAIT_SECONDS
 
 GRACE_SECONDS = 0.5  # for running tasks, when their pool is shut down or Python exits
+_COMPUTING_SECONDS = 10  # how long an exit waits for tasks that are not stuck, but slow
+_IDLE_SHARE = 0.02  # of a core, below which the process is taken to compute nothing
+_POLL_SECONDS = 0.1
 
 T = TypeVar("T")
 
@@ -55,8 +59,13 @@ class Future(Generic[T]):
 
     def wait(self) -> None:
         while not self._is_finished:
-            if self._unfinished.acquire(timeout=WAIT_SECONDS):
+            # A task may wait for a stuck download from inside h5py, which it must leave at exit.
+            thread = threading.current_thread()
+            if thread in _exit.stopped:
+                raise CancelledError
+            if self._unfinished.acquire(timeout=_POLL_SECONDS if thread.daemon else WAIT_SECONDS):
                 self._unfinished.release()
+        _exit.run_first()  # the task may have imported a library
 
     def result(self) -> T:
         self.wait()
@@ -79,6 +88,7 @@ class ThreadPool:
 
     def submit(self, function: Callable[..., T], *arguments: Any, first: bool = False) -> Future[T]:
         """With `first`, the task goes to the front of the queue."""
+        _exit.run_first()
         future = Future(function, arguments)
         (self._queue.appendleft if first else self._queue.append)(future)
         if self._keep_alive:
@@ -88,7 +98,7 @@ class ThreadPool:
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 thread.start()
                 self._active += 1
-                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+                self._threads = [*self.live_threads(), thread]
         return future
 
     def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
@@ -126,14 +136,16 @@ class ThreadPool:
     def shutdown(self, deadline: float | None = None) -> bool:
         """Cancel, and wait briefly for running tasks. Returns whether all threads have ended."""
         self.cancel()
-        _pools.discard(weakref.ref(self))
         # The garbage collector may close a pass on one of these threads, which cannot join itself.
         if threading.current_thread() in self._threads:
             return True
         deadline = deadline or time.monotonic() + GRACE_SECONDS
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
-        return not any(thread.is_alive() for thread in self._threads)
+        return not self.live_threads()
+
+    def live_threads(self) -> list[threading.Thread]:
+        return [thread for thread in self._threads if thread.is_alive()]
 
 
 def parallel_map(function: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
@@ -150,15 +162,44 @@ def parallel_map(function: Callable[[Any], T], items: Sequence[Any], threads: in
     return results
 
 
-_pools: set[weakref.ref[ThreadPool]] = set()
+class _Exit:
+    """Stops all threads before Python exits. One that is still inside a library when that library
+    or Python is torn down can crash the process."""
+
+    def __init__(self) -> None:
+        self.stopped: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._modules = 0
+
+    def run_first(self) -> None:
+        """Exit handlers run last in, first out. h5py and numcodecs register theirs on import, and
+        free what their reads use, so this one is registered again after any import."""
+        if self._modules != len(sys.modules):
+            self._modules = len(sys.modules)
+            atexit.register(self._stop_threads)
+
+    def _stop_threads(self) -> None:
+        """Waits for as long as the process computes. A stuck read does not, and is left behind."""
+        left_behind = set(self.stopped)
+        is_interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt
+        deadline = time.monotonic() + (GRACE_SECONDS if is_interrupted else _COMPUTING_SECONDS)
+        # Again and again, since a running task may start threads of its own.
+        while threads := self._cancel_tasks() - left_behind:
+            self.stopped.update(threads)
+            used, end = time.process_time(), time.monotonic() + GRACE_SECONDS
+            for thread in threads:
+                thread.join(max(end - time.monotonic(), 0))
+            is_idle = time.process_time() - used < _IDLE_SHARE * GRACE_SECONDS
+            if time.monotonic() > deadline or (is_idle and time.monotonic() >= end):
+                return
+
+    @staticmethod
+    def _cancel_tasks() -> set[threading.Thread]:
+        """Returns the threads that have yet to end."""
+        pools = [pool for ref in _pools.copy() if (pool := ref())]
+        for pool in pools:
+            pool.cancel()
+        return {thread for pool in pools for thread in pool.live_threads()}
 
 
-@atexit.register
-def _shut_down_all() -> None:
-    """A thread that is inside a library while Python exits can abort the process."""
-    pools = [pool for ref in _pools.copy() if (pool := ref())]
-    for pool in pools:
-        pool.cancel()
-    deadline = time.monotonic() + GRACE_SECONDS
-    for pool in pools:
-        pool.shutdown(deadline)
+_pools: set[weakref.ref[ThreadPool]] = set()  # a pool's threads keep it alive
+_exit = _Exit()

@@ -182,3 +182,16 @@ def test_an_hdf5_file_among_another_formats_values_is_not_taken_for_the_whole(tm
     rows = [bytes(1024 - start - 8), inner]  # a second row adds 8 bytes of offsets
     assert write_arrow(path, {"data": rows}).read_bytes().find(inner) == 1024
     assert ladle.open(path)["data"].tolist() == rows
+
+
+def test_python_exits_cleanly_in_the_middle_of_a_pass_over_strings(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["text"] = np.array([f"row {row}" for row in range(50_000)], object)
+    code = """
+        import atexit, ladle, sys, threading
+        ds = ladle.open(sys.argv[1])
+        atexit.register(lambda: print(threading.active_count()))  # it runs just before h5py's
+        next(batches := iter(ladle.Loader(ds, 256, shuffle=True, workers=4)))
+    """
+    done = run_python(code, tmp_path / "a.h5")
+    assert (done.stdout, done.stderr) == ("1\n", "")
