@@ -329,3 +329,17 @@ def test_check_notes_masks_of_another_size_than_their_image(cli, tmp_path):
             Image.new("L", image.size if number == 1 else (5, 7)).save(f"masks/{number}.png")
     said = cli("check", "image=images", "mask=masks")
     assert re.search(r"NOTE 1 mask of another size .*2\.jpg is .* but .*2\.png is \(7, 5\)", said)
+
+
+def test_check_lists_photos_that_may_be_turned_away_from_their_masks(cli, tmp_path):
+    for name in ("images", "masks"):
+        (tmp_path / name).mkdir()
+    for orientation in (3, 6):
+        (exif := Image.Exif())[0x0112] = orientation
+        Image.new("RGB", (30, 20)).save(f"images/{orientation}.jpg", exif=exif)
+        Image.new("L", (30, 20)).save(f"masks/{orientation}.png")
+    said = cli("check", "image=images", "mask=masks", code=1)
+    assert re.search(r"BAD .*3\.jpg has the EXIF orientation 3.*--upright False", said)
+    assert "6.jpg" not in said
+    assert "NOTE" not in cli("check", "image=images", "mask=masks", "--upright", "False")
+    assert "NOTE 1 mask" in cli("check", "image=images", "mask=masks", "--upright")

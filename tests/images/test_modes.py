@@ -92,15 +92,6 @@ def test_twelve_bits_of_colour_get_a_warning_in_jpeg_2000_and_ppm(tmp_path):
             read(path)
 
 
-@pytest.mark.parametrize("extra", ["unassalpha", "unspecified"])
-def test_a_near_infrared_band_gets_a_warning(tmp_path, extra):
-    values = RANDOM.integers(0, 256, (20, 30, 4), np.uint8)
-    tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb", extrasamples=[extra])
-    with pytest.warns(UserWarning, match=r'a\.tif has .*band.*mode="unchanged"'):
-        read(tmp_path / "a.tif")
-    assert (read(tmp_path / "a.tif", mode="unchanged") == values.transpose(2, 0, 1)).all()
-
-
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i2", ">u2"])
 @pytest.mark.parametrize("layout", ["contig", "separate"])
 def test_many_bands_and_floats_are_served_unchanged(tmp_path, dtype, layout):

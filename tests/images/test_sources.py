@@ -267,3 +267,50 @@ def test_saved_labels_keep_their_classes_in_a_dict(tmp_path):
     assert ladle.open({"label": tmp_path / "saved/one"}).classes == ["cat", "dog"]
     with pytest.raises(ladle.DataError, match="numbers the classes otherwise"):
         ladle.open({"label": tmp_path / "saved"})
+
+
+def numbered_pairs(root):
+    put(root / "images", *(f"{number}.jpg" for number in range(12)))
+    put(root / "masks", *(f"{number}.png" for number in range(12)))
+    return (sorted(map(str, (root / name).iterdir())) for name in ("images", "masks"))
+
+
+def test_images_are_never_reordered_away_from_their_labels(tmp_path):
+    images, masks = numbered_pairs(tmp_path)
+    fields = {
+        "image": ladle.open_images(tmp_path / "images"),
+        "mask": ladle.open_images(masks, mode="mask"),
+    }
+    assert shades(ladle.open(fields)) == shades(ladle.open(fields), "mask")
+    for labels in (np.arange(12), ladle.open(np.arange(12))):
+        with pytest.raises(ladle.DataError, match=r"10\.png .*2\.jpg .*'label' pairs by position"):
+            ladle.open(fields | {"label": labels})
+    labels = [int(os.path.basename(path)[:-4]) for path in images]
+    for source in (masks, tmp_path / "masks"):
+        fields = {"mask": ladle.open_images(source, mode="mask"), "label": np.array(labels)}
+        ds = ladle.open(fields | {"image": ladle.open_images(images)})
+        assert shades(ds) == shades(ds, "mask") == ds["label"].tolist() == labels
+
+
+def test_labels_beside_a_folder_that_sorted_would_order_otherwise_get_a_warning(tmp_path):
+    numbered_pairs(tmp_path)
+    for source in (tmp_path / "images", tmp_path / "images/*", (tmp_path / "images").iterdir()):
+        with pytest.warns(UserWarning, match=r"'y' pairs by position.*9\.jpg comes before .*10\."):
+            ladle.open({"x": ladle.open_images(source), "y": np.arange(12)})
+    images = ladle.open_images(tmp_path / f"images/{number}.jpg" for number in (2, 1))
+    with pytest.warns(UserWarning, match="not in that of the iterator"):
+        ladle.open({"x": images, "y": np.array([2, 1])})
+    listed = [file.path for file in ladle.open_images(tmp_path / "images").files]
+    assert shades(ladle.open({"image": ladle.open_images(listed), "y": np.arange(12)})) == [
+        *range(12)
+    ]
+
+
+def test_images_and_one_array_per_file_must_have_the_same_names(tmp_path):
+    images, _ = numbered_pairs(tmp_path)
+    for number in range(12):
+        np.save(tmp_path / f"{number}.npy", number)
+    fields = {"image": ladle.open_images(tmp_path / "images"), "y": tmp_path / "*.npy"}
+    assert shades(ds := ladle.open(fields, row_per_file=True)) == ds["y"].tolist()
+    with pytest.raises(ladle.DataError, match=r"10\.jpg .*2\.npy .*names do not match"):
+        ladle.open(fields | {"image": ladle.open_images(images)}, row_per_file=True)

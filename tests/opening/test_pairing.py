@@ -40,8 +40,49 @@ def test_files_arrays_and_archive_members_go_side_by_side(tmp_path, either_kerne
     ],
 )
 def test_fields_that_do_not_line_up_are_refused(tmp_path, rows, message):
-    with pytest.raises(ladle.DataError, match=message):
-        ladle.open(write(tmp_path, **rows))
+    paths = write(tmp_path, **rows)
+    datasets = {name: ladle.open(one) for name, one in paths.items()}
+    for source in (paths, datasets, paths | {"y": datasets["y"]}):
+        with pytest.raises(ladle.DataError, match=message):
+            ladle.open(source)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda ds: ds.split([0.5, 0.5])[0],
+        lambda ds: ds.select_files(lambda path: "0" not in path.name),
+        lambda ds: ladle.concat([ladle.open(file.path) for file in ds.files]),
+    ],
+)
+def test_the_files_behind_views_must_line_up_too(tmp_path, view):
+    paths = write(tmp_path, X_0=2, X_1=2, X_2=2, y_0=2, y_1=2, y_3=2)
+    with pytest.raises(ladle.DataError, match=r"X_2\.npy.*y_3\.npy"):
+        ladle.open({name: view(ladle.open(one)) for name, one in paths.items()})
+    (tmp_path / "y_3.npy").rename(tmp_path / "y_2.npy")
+    ds = ladle.open({name: view(ladle.open(one)) for name, one in paths.items()})
+    np.testing.assert_array_equal(ds["x"], ds["y"])
+
+
+@pytest.mark.parametrize("shift", [1, 2])
+def test_rows_may_be_joined_with_later_rows(tmp_path, shift):
+    x = write_shards(tmp_path, [2, 2, 2])
+    ds = ladle.open(tmp_path)
+    joined = ladle.open({"x": ds.select(slice(-shift)), "y": ds.select(slice(shift, None))})
+    assert_same(joined[:], {"x": x[:-shift], "y": x[shift:]})
+
+
+def test_an_array_beside_shards_that_sorted_would_order_otherwise_gets_a_warning(tmp_path):
+    paths = write(tmp_path, X_9=2, X_10=2, y_9=2, y_10=2)
+    np.save(tmp_path / "labels.npy", np.arange(4))
+    for y in (np.arange(4), tmp_path / "labels.npy"):
+        for x in (paths["x"], [paths["x"]], tmp_path.glob("X*"), ladle.open(paths["x"])):
+            with pytest.warns(UserWarning, match=r"'y' pairs by .*X_9\.npy comes before") as caught:
+                ladle.open({"x": x, "y": y})
+            assert [one.filename for one in caught] == [__file__]
+    listed = [tmp_path / "X_9.npy", tmp_path / "X_10.npy"]
+    for x in (listed, listed[::-1], ladle.open(listed)):
+        assert len(ladle.open({"x": x, "y": np.arange(4)})) == len(ladle.open(paths))
 
 
 def test_lists_may_pair_any_names_but_not_the_same_ones_crosswise(tmp_path):

@@ -18,6 +18,7 @@ from ladle._cli.terminal import echo
 from ladle._columns.chunked import chunked_columns
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.fields import length_name
+from ladle._columns.orientation import served_size
 from ladle._dataset.dataset import Dataset
 from ladle._dtypes import as_dtype, kind_of
 from ladle._errors import DataError, count_text, list_text, size_text
@@ -51,31 +52,44 @@ def run(arguments: argparse.Namespace) -> int:
     failed = _check_images(files, sizes)
     if isinstance(target.source, dict):
         dataset = joined(target, {name: one.thumbnails for name, one in files.items()})
-        _note_unequal_pairs(dataset, files, sizes)
+        failed |= _check_pairs(dataset, files, sizes)
         others = {name: path for name, path in target.source.items() if name not in files}
         if wanted := {name: name for name in target.wanted or others if name in others}:
             failed |= _check_data(target._replace(source=others, wanted=target.wanted and wanted))
     return failed
 
 
-def _note_unequal_pairs(
-    dataset: Dataset, files: dict[str, Images], sizes: dict[str, Index]
-) -> None:
+def _check_pairs(dataset: Dataset, files: dict[str, Images], sizes: dict[str, Index]) -> int:
     """Crops refuse an image and a mask of different sizes."""
-    masks = [name for name, one in files.items() if one.mode == "mask"]
-    if len(masks) != 1 or len(files) != 2:
-        return
+    photos = [name for name, one in files.items() if one.mode != "mask"]
+    if len(photos) != 1 or len(files) != 2:
+        return 0
     paths, paired = {}, {}
     for name, images in files.items():
         stored = images.column.paths_of(np.arange(len(images.thumbnails)))
         row_of = {path: row for row, path in enumerate(stored)}
         paths[name] = dataset._columns.by_name[name].paths_of(np.arange(len(dataset)))
         paired[name] = sizes[name][[row_of[path] for path in paths[name]]]
+    failed = _match_orientations(dataset, photos[0], paired)
     one, other = paired.values()
     if len(rows := np.flatnonzero((one != other).any(1) & one.all(1) & other.all(1))):
         at, count = rows[0], count_text(len(rows), "mask")
         first = (f"{paths[name][at]} is {tuple(paired[name][at].tolist())}" for name in files)
         echo(f"NOTE {count} of another size than the image: {' but '.join(first)}")
+    return failed
+
+
+def _match_orientations(dataset: Dataset, photo: str, sizes: dict[str, Index]) -> int:
+    """Lists the photos that may be turned away from their masks, and corrects the sizes of those
+    that are served as stored."""
+    failed, column = 0, dataset._columns.by_name[photo]
+    for row in np.flatnonzero(np.all([one.all(1) for one in sizes.values()], 0)).tolist():
+        try:
+            sizes[photo][row] = served_size(column, row)
+        except DataError as error:
+            echo(f"BAD  {error}")
+            failed, sizes[photo][row] = 1, 0
+    return failed
 
 
 def _check_images(fields: dict[str, Images], sizes: dict[str, Index]) -> int:

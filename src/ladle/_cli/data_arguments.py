@@ -21,6 +21,7 @@ class DataArguments(NamedTuple):
     pad_value: float | dict[str, float] | None
     offsets: str | dict[str, str] | None
     mode: str | None  # of images
+    upright: bool | None
 
     def describe(self) -> Described:
         return describe(self.source, self.wanted, self.open_options, self.pad_value, self.offsets)
@@ -53,6 +54,14 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         help="pads variable-length rows and replaces nulls; or NAME=V,NAME=V for some fields",
     )
     parser.add_argument("--mode", choices=get_args(ImageMode), help="how to decode images (RGB)")
+    parser.add_argument(
+        "--upright",
+        nargs="?",
+        const=True,
+        type=boolean,
+        metavar="False",
+        help="whether masks were drawn on image files as EXIF turns them (by default, sizes tell)",
+    )
 
 
 def data_arguments(arguments: argparse.Namespace) -> DataArguments:
@@ -69,7 +78,9 @@ def data_arguments(arguments: argparse.Namespace) -> DataArguments:
     options, offsets = options._replace(padded=arguments.pad_value is not None), arguments.offsets
     if offsets is not None and _is_named(offsets):
         offsets = dict(one.partition("=")[::2] for one in offsets.split(","))
-    return DataArguments(source, wanted, options, arguments.pad_value, offsets, arguments.mode)
+    return DataArguments(
+        source, wanted, options, arguments.pad_value, offsets, arguments.mode, arguments.upright
+    )
 
 
 def _is_named(text: str) -> bool:
@@ -80,6 +91,12 @@ def _is_named(text: str) -> bool:
 
 
 # argparse names these functions in its messages.
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError
+    return text.lower() == "true"
 
 
 def dtype(text: str) -> DType:

@@ -36,6 +36,7 @@ class Images(NamedTuple):
     field: str
     mode: Any
     paths: str | list[str] | None = None  # as given, if they are files
+    upright: bool | None = None
 
     @property
     def column(self) -> Any:
@@ -54,7 +55,9 @@ def find_images(target: DataArguments) -> dict[str, Images]:
         if all(_has_images(path, target.mode is not None) for path in paths):
             mode = "mask" if name in ("mask", "masks") else target.mode or "RGB"
             given = paths if paths[1:] or mode == "mask" else paths[0]  # a list has no classes
-            found[name] = Images(open_images(given, 8), "image", mode, given)
+            upright = None if mode == "mask" else target.upright
+            thumbnails = open_images(given, 8, upright=upright)
+            found[name] = Images(thumbnails, "image", mode, given, upright)
     if found and target.wanted and not isinstance(source, dict):
         raise ValueError("--fields does not apply to image files alone. Leave it out.")
     return found
@@ -97,7 +100,9 @@ def open_decoded(target: DataArguments) -> tuple[Dataset, list[str]]:
     """Any data, with its images decoded. Also returns the names of those fields."""
     files = find_images(target)
     opened = {
-        name: open_images(one.paths, mode=one.mode) for name, one in files.items() if one.paths
+        name: open_images(one.paths, mode=one.mode, upright=one.upright)
+        for name, one in files.items()
+        if one.paths
     }
     if opened:
         return joined(target, opened), [*opened]

@@ -4,14 +4,25 @@ import errno
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ladle._arrays import Array
-from ladle._columns.column import Boundaries, ByteRanges, Chunking, Column, ReadContext, read_now
+from ladle._arrays import Array, Index
+from ladle._columns import orientation
+from ladle._columns.column import (
+    PLAIN_READERS,
+    Boundaries,
+    ByteRanges,
+    Chunking,
+    Column,
+    ReadContext,
+    Readers,
+    read_now,
+)
 from ladle._columns.fields import Field
 from ladle._columns.fused_ops import FusedOps, run_kernel_ops
+from ladle._columns.orientation import EncodedImages, Photo, masks_beside
 from ladle._columns.resampling import SIZE_ADVICE, Plan, Resampling, Scale, Size
 from ladle._errors import DataError
 from ladle._formats import images
@@ -19,8 +30,10 @@ from ladle._rowmaps import Runs
 
 _BANDS = {"RGB": 3, "L": 1}
 
+T = TypeVar("T")
 
-class ImageColumn(Column):
+
+class ImageColumn(EncodedImages):
     """A value of `encoded` is an image's bytes or, with `are_files`, its local path.
 
     Without a size, the field has that of the row `first_row`.
@@ -34,9 +47,11 @@ class ImageColumn(Column):
         mode: images.Mode,
         first_row: int = 0,
         are_files: bool = False,
+        upright: bool | None = None,
     ) -> None:
-        self.encoded, self.name_of, self._size, self._mode = encoded, name_of, size, mode
+        self.encoded, self.name_of, self._size, self.mode = encoded, name_of, size, mode
         self._first_row, self._are_files, self._warned = first_row, are_files, set[str]()
+        self._upright = upright
         self.length, self.traits = encoded.length, encoded.traits._replace(is_slow=True)
         if size and mode in _BANDS:
             self.field = Field(np.dtype(np.uint8), (_BANDS[mode], *size))
@@ -67,7 +82,7 @@ class ImageColumn(Column):
     def _read(self, context: ReadContext, ops: FusedOps, resampling: Resampling | None) -> Array:
         field, rows = ops.stored, context.index.tolist()
         each = map(functools.partial(self._checked, field), rows, self._pixels(context, resampling))
-        if self._mode != "RGB" or not ops.is_native or ops.channels_last:
+        if self.mode != "RGB" or not ops.is_native or ops.channels_last:
             out = context.empty(field)
             for slot, pixels in enumerate(each):
                 out[slot] = self._planes(pixels)
@@ -82,17 +97,20 @@ class ImageColumn(Column):
 
     def _pixels(self, context: ReadContext, resampling: Resampling | None) -> Iterator[Array]:
         """Each image, as (height, width, bands)."""
-        values = read_now(self.encoded, context.index, context.readers, context.seeds)
-        if values.dtype.kind == "S":  # whose items would lose the zero bytes that they end in
-            values = values.view(f"V{values.itemsize}")
+        values = self._encoded_values(context.index, context.readers, context.seeds)
         for slot, (value, row) in enumerate(zip(values, context.index.tolist(), strict=True)):
             plan_for = functools.cache(functools.partial(self._plan, resampling, slot, row))
-            pixels = self.decode(value, row, self._mode, plan_for)
+            pixels = self.decode(value, row, self.mode, plan_for, context.readers)
             yield plan_for(pixels.size).run(*pixels)
+
+    def _encoded_values(self, index: Index, readers: Readers, seeds: Index | None = None) -> Array:
+        values = read_now(self.encoded, index, readers, seeds)
+        # Items of the dtype "S" would lose the zero bytes that they end in.
+        return values.view(f"V{values.itemsize}") if values.dtype.kind == "S" else values
 
     def _plan(self, resampling: Resampling | None, slot: int, row: int, size: Size) -> Plan:
         sized, size = (
-            [Scale(*self._size, self._mode == "mask")] if self._size else [],
+            [Scale(*self._size, self.mode == "mask")] if self._size else [],
             self._size or size,
         )
         try:
@@ -102,19 +120,41 @@ class ImageColumn(Column):
         return plan._replace(moves=[*sized, *plan.moves])
 
     def decode(
-        self, value: Any, row: int, mode: images.Mode, plan_for: Callable[[Size], Plan]
+        self,
+        value: Any,
+        row: int,
+        mode: images.Mode,
+        plan_for: Callable[[Size], Plan],
+        readers: Readers = PLAIN_READERS,
     ) -> images.Pixels:
-        data, warn = self._bytes(value, row), functools.partial(self._warn, row)
+        request = images.Request(
+            mode,
+            needs=lambda size: plan_for(size).needs(size),
+            warn=functools.partial(self._warn, row),
+            turns_upright=functools.partial(self.turns_upright, row, readers),
+        )
+        return self._parsed(images.decode, value, row, request)
+
+    def header(self, row: int, readers: Readers) -> tuple[images.Header, bool]:
+        value = self._encoded_values(np.array([row]), readers)[0]
+        return self._parsed(images.read_header, value, row), self._upright is not False
+
+    def _parsed(self, parse: Callable[..., T], value: Any, row: int, *arguments: Any) -> T:
+        data = self._bytes(value, row)
         try:
-            return images.decode(data, images.Request(mode, lambda s: plan_for(s).needs(s), warn))
+            return parse(data, *arguments)
         except (DataError, ImportError, ImageWarning):
             raise
         except Exception as error:
             raise DataError(f"{self.name_of(row)} {images.explain(error, data)}") from None
 
+    def turns_upright(self, row: int, readers: Readers, header: images.Header) -> bool:
+        photo = Photo(self.name_of(row), header, self.mode, self._size, self._upright)
+        return orientation.turns_upright(photo, masks_beside(self, row, readers))
+
     def _planes(self, pixels: Array) -> Array:
-        planes = pixels[..., : _BANDS.get(self._mode)].transpose(2, 0, 1)
-        return planes[0] if self._mode == "mask" else planes
+        planes = pixels[..., : _BANDS.get(self.mode)].transpose(2, 0, 1)
+        return planes[0] if self.mode == "mask" else planes
 
     def _bytes(self, value: Any, row: int) -> bytes:
         if isinstance(value, str) and self._are_files:
@@ -134,7 +174,7 @@ class ImageColumn(Column):
 
     def _checked(self, field: Field, row: int, pixels: Array) -> Array:
         image = self._planes(pixels)
-        fits = np.can_cast(image.dtype, field.dtype, "safe" if self._mode == "mask" else "equiv")
+        fits = np.can_cast(image.dtype, field.dtype, "safe" if self.mode == "mask" else "equiv")
         if image.shape == field.shape and fits:
             return pixels
         name, first = self.name_of(row), self.name_of(self._first_row)

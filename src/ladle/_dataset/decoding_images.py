@@ -11,17 +11,20 @@ from ladle._arrays import Index
 from ladle._columns.column import Boundaries
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.fields import length_name
+from ladle._columns.orientation import with_masks
 
 ImageMode = Literal["RGB", "L", "mask", "unchanged"]
 
 
-def image_options(size: Any, mode: Any) -> tuple[Any, Any]:
+def image_options(size: Any, mode: Any, upright: Any) -> tuple[Any, Any]:
+    if not isinstance(upright, bool | None):
+        raise TypeError(f"upright must be True, False or None, not {upright!r}.")
     sides = None if size is None else height_and_width("size", size, 1)
     return sides, checked_choice("mode", mode, get_args(ImageMode))
 
 
 def decoded_images(
-    columns: ColumnSet, first_row: Index, name: str, size: Any, mode: Any
+    columns: ColumnSet, first_row: Index, name: str, size: Any, mode: Any, upright: Any = None
 ) -> ColumnSet:
     from ladle._columns.images import ImageColumn  # imports Pillow
 
@@ -34,15 +37,14 @@ def decoded_images(
     if not len(first_row):
         raise ValueError("The dataset is empty: it is a view that selects no rows.")
     name_of = functools.partial(_place, columns.boundaries, name)
-    images = ImageColumn(
-        columns.by_name[name], name_of, *image_options(size, mode), int(first_row[0])
-    )
+    (sides, mode), first = image_options(size, mode, upright), int(first_row[0])
+    images = ImageColumn(columns.by_name[name], name_of, sides, mode, first, upright=upright)
     kept = {
         key: one
         for key, one in columns.by_name.items()
         if key != length_name(name) or not field._is_ragged
     }
-    return ColumnSet(kept | {name: images}, columns.classes, columns.boundaries)
+    return ColumnSet(with_masks(kept | {name: images}, first), columns.classes, columns.boundaries)
 
 
 def _place(boundaries: Callable[[], list[Boundaries]], name: str, row: int) -> str:

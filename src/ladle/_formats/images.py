@@ -3,13 +3,15 @@
 import contextlib
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ladle._arrays import Array
 from ladle._errors import needs_extra
+from ladle._formats import jpeg, tiff
+from ladle._formats.image_errors import MAX_PIXELS, UNCHANGED, TooLarge, Unservable, check_size
 
 with needs_extra("images", "Decoding images"):
     import simplejpeg
@@ -18,23 +20,24 @@ with needs_extra("images", "Decoding images"):
 Mode = Literal["RGB", "L", "mask", "unchanged"]
 Size = tuple[int, int]  # height, width
 
-MAX_PIXELS = 178_956_970  # Pillow's default limit, enforced here since a program may disable it
 # Pillow runs Ghostscript for the first, and only pretends to read the others.
 _NOT_IMAGES = ("EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
-_ORIENTATION, _EXTRA_SAMPLES, _BITS = 0x0112, 338, 258  # EXIF and TIFF tags
+_ORIENTATION = 0x0112  # EXIF's tag
 # By EXIF orientation: the directions down and across, after any swap of the two axes.
 _STEPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
-_BASELINE, _SCAN, _METADATA = 0xC0, 0xDA, 0xE1  # JPEG markers; the last is for EXIF and XMP
-_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _CODESTREAM = b"\xff\x4f\xff\x51"  # how that of JPEG 2000 begins
 _PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}  # by colour type
 # Grey or colour, as text or bytes. The width, the height and the largest value follow.
 _NETPBM = re.compile(rb"P([2356])" + rb"(?:\s|#[^\r\n]*[\r\n])+(\d+)" * 3 + rb"\s")
-_UNCHANGED = 'Pass mode="unchanged" to get every band at its own depth.'
 
 
-class Unservable(Exception):
-    """The image is fine, but not for this mode. The message has the cause and the fix."""
+class Header(NamedTuple):
+    stored_size: Size
+    orientation: int  # EXIF's: 1 is upright, and from 5 on the axes are swapped
+
+    @property
+    def upright_size(self) -> Size:
+        return self.stored_size[::-1] if self.orientation > 4 else self.stored_size
 
 
 class Request(NamedTuple):
@@ -43,6 +46,11 @@ class Request(NamedTuple):
     # number of its lines that are used.
     needs: Callable[[Size], tuple[int, int]]
     warn: Callable[[str], object]
+    turns_upright: Callable[[Header], bool]  # asked only if the image is not stored upright
+
+    def orientation(self, header: Header) -> int:
+        """The one to apply."""
+        return header.orientation if header.orientation > 1 and self.turns_upright(header) else 1
 
 
 class Pixels(NamedTuple):
@@ -71,25 +79,38 @@ def header(source: Any) -> tuple[str, Size] | None:
     return None
 
 
+def read_header(data: bytes) -> Header:
+    if data.startswith(tiff.SIGNATURES):
+        with tiff.opened(data) as file:
+            return Header(file.size, file.orientation)
+    with _opened(data) as image:
+        return Header((image.height, image.width), _orientation(image))
+
+
 def decode(data: bytes, request: Request) -> Pixels:
     """A damaged file may raise any exception. `explain` turns that into a message."""
-    if data.startswith(b"\xff\xd8") and request.mode == "RGB" and (found := _jpeg(data, request)):
+    markers = jpeg.find_markers(data) if data.startswith(jpeg.START) else None
+    scalable = markers if markers and markers.is_scalable else None
+    if scalable and request.mode == "RGB" and (found := _jpeg(data, scalable, request)):
         return found
+    if data.startswith(tiff.SIGNATURES):
+        return _tiff(data, request)
     is_stored = request.mode in ("unchanged", "mask")
-    if is_stored and data.startswith(_TIFF):
-        return _tiff(data, request.mode)
-    with Image.open(io.BytesIO(data), formats=readable_formats()) as image:
-        _check_size(image.height, image.width)
-        size, factor = (image.height, image.width), 1
-        if image.format in ("JPEG", "MPO") and not is_stored:
-            size = size[::-1] if _orientation(image) > 4 else size
+    with _opened(data) as image:
+        # A PNG's EXIF may follow its pixels, so asking for it reads them, and would hide damage.
+        if image.format == "PNG" and not (is_stored and data[24] == 16):
+            image.load()
+        stored_size, factor = (image.height, image.width), 1
+        orientation = request.orientation(Header(stored_size, _orientation(image)))
+        size = Header(stored_size, orientation).upright_size
+        if scalable and not is_stored:
             factor, _ = request.needs(size)
             drafted = image.draft(None, (image.width // factor, image.height // factor))
             factor = round(max(size) / max(drafted[1][2:])) if drafted else 1
         values = _stored(image, data) if is_stored else _converted(image, data, request)
         if request.mode == "mask":
             values = _class_numbers(values[..., :-1] if _has_alpha(image, values) else values)
-        values = _oriented(values, orientation := _orientation(image))
+        values = _oriented(values, orientation)
     if factor == 1:
         return Pixels(values, (values.shape[0], values.shape[1]))
     steps = zip(_STEPS.get(orientation, (1, 1)), values.shape, size, strict=False)
@@ -100,29 +121,30 @@ def decode(data: bytes, request: Request) -> Pixels:
 def explain(error: Exception, data: bytes) -> str:
     if isinstance(error, Unservable):
         return f"cannot be read as an image in this mode: {error}"
-    if isinstance(error, Image.DecompressionBombError):
+    if isinstance(error, Image.DecompressionBombError | TooLarge):
         return f"is too large: it declares over {MAX_PIXELS:,} pixels. Shrink it, or remove it."
-    if isinstance(error, UnidentifiedImageError) and data.startswith(_TIFF):
-        return f"is a TIFF that is damaged, or has bands that are not colours. {_UNCHANGED}"
+    if kind := jpeg.unsupported_kind(data):
+        return f"is a {kind} JPEG, which ladle cannot read. Convert it to PNG or TIFF."
     cause = "it is in no known format" if isinstance(error, UnidentifiedImageError) else error
     return f"cannot be read as an image: {cause!s:.200}. Copy or convert it again, or remove it."
 
 
-def _check_size(*sides: int) -> None:
-    if np.prod(sides, dtype=float) > MAX_PIXELS:
-        raise Image.DecompressionBombError
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    with Image.open(io.BytesIO(data), formats=readable_formats()) as image:
+        check_size(image.height, image.width)
+        yield image
 
 
-def _jpeg(data: bytes, request: Request) -> Pixels | None:
+def _jpeg(data: bytes, markers: jpeg.Markers, request: Request) -> Pixels | None:
     """Faster than Pillow. None for a rotated, CMYK or damaged image, which Pillow must decode."""
     try:
         height, width, space, _ = simplejpeg.decode_jpeg_header(data)
-        segments = _jpeg_segments(data)
-        is_rotated = _METADATA in segments and _is_rotated(data)
+        is_rotated = markers.has_metadata and _is_rotated(data)
         if space in ("CMYK", "YCCK") or height * width > MAX_PIXELS or is_rotated:
             return None
         factor, used = request.needs((height, width))
-        lines, top = _top_lines(data, segments, height, used)
+        lines, top = jpeg.top_lines(data, markers, height, used)
         reduced = -(-lines // factor), -(-width // factor)
         values = simplejpeg.decode_jpeg(
             top, "RGBX", min_height=reduced[0], min_width=reduced[1], strict=lines == height
@@ -130,31 +152,6 @@ def _jpeg(data: bytes, request: Request) -> Pixels | None:
     except (ValueError, KeyError):
         return None
     return Pixels(values, (height, width), factor) if values.shape[:2] == reduced else None
-
-
-def _jpeg_segments(data: bytes) -> dict[int, int]:
-    """Where the segment with each marker begins, up to that of the first scan."""
-    at, found = 2, dict[int, int]()
-    while _SCAN not in found:
-        start, marker, high, low = data[at : at + 4]
-        if start != 0xFF or marker == 0xFF:
-            raise ValueError
-        found[marker], at = at, at + 2 + (high << 8 | low)
-    return found
-
-
-def _top_lines(data: bytes, segments: dict[int, int], height: int, used: int) -> tuple[int, bytes]:
-    """A copy that declares a smaller height, since the library cannot decode a region.
-
-    The decoder then warns of the rest. Ignoring that is safe for a complete file with one scan.
-    """
-    lines, frame = (used // 16 + 2) * 16, segments.get(_BASELINE, 0)  # colour is interpolated
-    has_one_scan = frame and data[frame + 9] == data[segments[_SCAN] + 4]  # it has all components
-    if lines >= height or not has_one_scan or not data.endswith(b"\xff\xd9"):
-        return height, data
-    return lines, b"".join(
-        [data[: frame + 5], lines.to_bytes(2, "big"), memoryview(data)[frame + 7 :]]
-    )
 
 
 def _is_rotated(data: bytes) -> bool:
@@ -213,15 +210,15 @@ def _netpbm(data: bytes, header: re.Match[bytes]) -> Array:
 def _converted(image: Image.Image, data: bytes, request: Request) -> Array:
     """To 8-bit RGB or grey."""
     image.load()
-    tags = getattr(image, "tag_v2", {})
-    is_deep = (
-        image.mode[0] == "I" or tags.get(_BITS, (8,))[0] == 16 or _declares_16_bits(image, data)
-    )
-    image = _without_transparency(_as_bytes(image), tags, request)
-    if is_deep and np.asarray(image.convert("L")).max() < 64:
+    is_deep = image.mode[0] == "I" or _declares_16_bits(image, data)
+    return _in_mode(_without_transparency(_as_bytes(image)), is_deep, request)
+
+
+def _in_mode(image: Image.Image, was_16_bits: bool, request: Request) -> Array:
+    if was_16_bits and np.asarray(image.convert("L")).max() < 64:
         request.warn(
             "has 16-bit values that use 14 bits or fewer, so few of its levels are left in 8. "
-            + _UNCHANGED
+            + UNCHANGED
         )
     image = image if image.mode == request.mode else image.convert(request.mode)
     layout, bands = ("RGBX", 4) if request.mode == "RGB" else ("L", 1)  # Pillow's own
@@ -256,43 +253,40 @@ def _as_bytes(image: Image.Image) -> Image.Image:
     values = np.asarray(image)
     if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
         raise Unservable(
-            f"its values are floats or 32-bit integers, which have no fixed range. {_UNCHANGED}"
+            f"its values are floats or 32-bit integers, which have no fixed range. {UNCHANGED}"
         )
     return Image.fromarray((values >> 8).astype(np.uint8))
 
 
-def _without_transparency(image: Image.Image, tags: Any, request: Request) -> Image.Image:
+def _without_transparency(image: Image.Image) -> Image.Image:
     """Transparent pixels become white."""
-    extra = tuple(tags.get(_EXTRA_SAMPLES, ()))
-    if 0 in extra:
-        request.warn(f"has bands besides its colours, which are left out. {_UNCHANGED}")
     if not image.has_transparency_data:
         return image
-    image = image.convert("RGBA")
-    # Writers mark a fourth band, like near-infrared, as alpha. Real alpha is mostly 0 or 255.
-    if tags and sum(image.getchannel("A").histogram()[1:255]) > image.width * image.height / 2:
-        request.warn(
-            "has an extra band that is taken for transparency, which fades the colours, but "
-            f"looks like data. {_UNCHANGED}"
-        )
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
-def _tiff(data: bytes, mode: Mode) -> Pixels:
-    """Pillow inverts a TIFF whose 0 is white, which is how tifffile saves a boolean mask."""
-    with needs_extra("images", f'mode="{mode}"'):
-        import tifffile
-
-    with tifffile.TiffFile(io.BytesIO(data)) as file:
-        page = file.pages.first
-        series: Any = page if mode == "mask" else file.series[0]
-        orientation = page.tags.valueof(_ORIENTATION, 1)
-        down, across = series.axes.index("Y"), series.axes.index("X")
-        _check_size(series.shape[down], series.shape[across])
-        _check_size(series.size // 8)
-        values = np.moveaxis(series.asarray(maxworkers=1), (down, across), (0, 1))
-    values = _oriented(values.reshape(*values.shape[:2], -1), int(orientation))
-    if mode == "mask":
-        has_alpha = any(page.extrasamples[-1:])  # 0 is an extra band of data
-        values = _class_numbers(values[..., :-1] if has_alpha else values)
+def _tiff(data: bytes, request: Request) -> Pixels:
+    if request.mode in ("RGB", "L") and (plain := _plain_tiff(data)):
+        return Pixels(_in_mode(plain, False, request), (plain.height, plain.width))
+    with tiff.opened(data) as file:
+        if request.mode == "unchanged":
+            values = file.stored()
+        elif request.mode == "mask":
+            values = _class_numbers(file.stored()[..., : -1 if file.has_alpha else None])
+        else:
+            colours, was_16_bits = file.colours(request.warn)
+            image = Image.fromarray(colours[..., 0] if colours.shape[2] == 1 else colours)
+            values = _in_mode(image, was_16_bits, request)
+        values = _oriented(values, request.orientation(Header(file.size, file.orientation)))
     return Pixels(values, (values.shape[0], values.shape[1]))
+
+
+def _plain_tiff(data: bytes) -> Image.Image | None:
+    """Pillow has the conversions from YCbCr and Lab, and needs less Python time than tifffile."""
+    if data.startswith(tiff.BIG_ENDIAN_BIGTIFF):
+        return None
+    with contextlib.suppress(OSError, ValueError), _opened(data) as image:
+        if tiff.suits_pillow(image):
+            image.load()
+            return image
+    return None

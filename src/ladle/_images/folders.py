@@ -16,7 +16,10 @@ from ladle._dataset.dataset import Dataset
 from ladle._dataset.decoding_images import ImageMode, image_options
 from ladle._errors import DataError, count_text, list_text
 from ladle._images.columns import LabelColumn, LocalPaths, RemoteBytes
+from ladle._opening.dataset_files import note_sorting
 from ladle._opening.local import LocalFileSystem
+from ladle._opening.pairing import Sorting
+from ladle._opening.specs import sorting_of
 from ladle._paths import Paths
 
 _Path = str | os.PathLike[str]
@@ -28,6 +31,7 @@ def open_images(
     *,
     classes: Any = None,
     mode: ImageMode = "RGB",
+    upright: bool | None = None,
     unknown: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
     folder: _Path | None = None,
@@ -51,6 +55,8 @@ def open_images(
             to the sorted folder names.
         mode: "RGB"; "L" for greyscale; "mask" for class numbers, which are never blended; or
             "unchanged" for every band at its own depth.
+        upright: Whether to apply EXIF orientation. By default it is applied, unless the image is
+            joined with a mask that was drawn on its stored pixels.
         unknown: The label for a folder that is not in `classes`. Without it, that is an error.
         storage_options: fsspec's options for URLs.
         folder: Another name for `source`.
@@ -60,24 +66,24 @@ def open_images(
 
     if (source is None) == (folder is None):
         raise TypeError("open_images needs one source: a folder, a glob or a list of paths.")
-    (sides, mode), unknown = image_options(size, mode), unknown_id(unknown)
+    (sides, mode), unknown = image_options(size, mode, upright), unknown_id(unknown)
     given = None if classes is None or is_vocabulary(classes) else _checked_classes(classes)
     if classes is None and unknown is not None:
         raise ValueError("unknown= is the label for folders outside classes=, so pass that too.")
     has_classes = mode != "mask" or classes is not None
-    root, files, is_listed = find_images(
-        folder if source is None else source, has_classes, storage_options
-    )
+    source = folder if source is None else source
+    root, files, is_listed = find_images(source, has_classes, storage_options)
     encoded, paths = _encoded([file for some in files.values() for file in some])
-    image = ImageColumn(encoded, paths.__getitem__, sides, mode, are_files=True)
+    image = ImageColumn(encoded, paths.__getitem__, sides, mode, are_files=True, upright=upright)
     image.pairing = "in order" if is_listed else "by name"
+    sorting = sorting_of(source.tolist() if hasattr(source, "tolist") else source, len(paths))
     if None in files:
         if classes is not None:
             raise ValueError(
                 "classes= needs a folder with one subfolder of images per class. To label other "
                 'images, join them: ladle.open({"image": ladle.open_images(...), "label": labels})'
             )
-        return Dataset(ColumnSet({"image": image}))
+        return _dataset(ColumnSet({"image": image}), sorting)
     names, used = list(map(str, files)), [str(name) for name, some in files.items() if some]
     if classes is None:
         warn_if_not_classes(root, used)
@@ -89,7 +95,12 @@ def open_images(
         )
     labels = np.array([label_of.get(name, unknown or 0) for name in names], np.int64)
     label = LabelColumn(starts_of([len(some) for some in files.values()]), labels)
-    return Dataset(ColumnSet({"image": image, "label": label}, known))
+    return _dataset(ColumnSet({"image": image, "label": label}, known), sorting)
+
+
+def _dataset(columns: ColumnSet, sorting: Sorting) -> Dataset:
+    note_sorting(columns, [sorting])
+    return Dataset(columns)
 
 
 def _encoded(files: list[tuple[Any, str]]) -> tuple[Column, Paths]:

@@ -17,10 +17,12 @@ from ladle._formats import sparse
 from ladle._formats.format import OpenOptions
 from ladle._opening import ragged
 from ladle._opening.builder import ColumnBuilder
+from ladle._opening.dataset_files import note_sorting
 from ladle._opening.image_pairs import paired
 from ladle._opening.joining import joined_set
 from ladle._opening.objects import flattened
 from ladle._opening.padding import Padding, with_lengths
+from ladle._opening.pairing import warn_of_unclear_order
 from ladle._opening.shards import Wanted
 from ladle._opening.specs import Spec
 
@@ -108,7 +110,12 @@ def describe(
         message = f"{error} It is left out, which {argument('fields')} does without this warning."
         warnings.warn(message, stacklevel=3)
     padding.refuse_unused(list(columns), open_options.row_per_file or offsets is not None)
-    return Described(joined_set(with_lengths(columns), builder.classes, builder.datasets), builder)
+    warn_of_unclear_order(builder.field_files)
+    joined = joined_set(with_lengths(columns), builder.classes, builder.datasets)
+    note_sorting(
+        joined, [one.sorting if len(one.shards) > 1 else None for one in builder.field_files]
+    )
+    return Described(joined, builder)
 
 
 def checked_options(dtype: Any, shape: Any, row_per_file: Any, offset: Any) -> OpenOptions:

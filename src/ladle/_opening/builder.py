@@ -11,6 +11,7 @@ from ladle._columns.fields import Classes, common_classes
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError, argument
 from ladle._formats.format import OpenOptions, Unsupported
+from ladle._opening.dataset_files import files_of_datasets
 from ladle._opening.joining import joined_column
 from ladle._opening.listing import FileSystem, Listing
 from ladle._opening.objects import object_shard
@@ -18,7 +19,14 @@ from ladle._opening.padding import Padding
 from ladle._opening.pairing import FieldFiles, FileGroups, ShardRows, distinct, refuse_misaligned
 from ladle._opening.repeats import Repeats
 from ladle._opening.shards import Shard, Wanted, only_field, pick, split_structured
-from ladle._opening.specs import FileSystems, is_item, items_of, read_shard, spec_text
+from ladle._opening.specs import (
+    FileSystems,
+    is_item,
+    items_of,
+    read_shard,
+    sorting_of,
+    spec_text,
+)
 from ladle._opening.stacking import Stack
 from ladle._storage.files import FileSet, Storage
 from ladle._storage.remote.store import CONNECTIONS
@@ -60,7 +68,7 @@ class ColumnBuilder:
         self.classes = common_classes(stack.classes)
         columns = stack.columns(self.files, spec_text(source))
         name = next(iter(columns))
-        self.field_files.append(FieldFiles(name, stack.shard_rows, not is_item(source)))
+        self.field_files.append(_field_files(name, stack.shard_rows, source))
         return columns
 
     def field_names(self, source: Any) -> list[str]:
@@ -143,6 +151,7 @@ class ColumnBuilder:
         columns: dict[str, Column] = {}
         classes: list[Classes] = []
         field_files: list[FieldFiles] = []
+        datasets: dict[int, tuple[str, Dataset]] = {}
         for new_name, name in (wanted or {name: name for name in specs}).items():
             if name not in specs:
                 raise ValueError(
@@ -154,19 +163,27 @@ class ColumnBuilder:
                     dataset,
                 )
                 classes += [] if theirs is None else [theirs]
-                field_files.append(FieldFiles(name, ShardRows([("a dataset", len(dataset))]), True))
+                datasets.setdefault(id(dataset), (name, dataset))
                 continue
             choose = functools.partial(wanted_for_key, key=name, new_name=new_name)
             stack = self._concat(specs[name], choose, False, are_offsets)
             columns.update(stack.columns(self.files, spec_text(specs[name])))
             if name == "label" and (theirs := common_classes(stack.classes)) is not None:
                 classes.append(theirs)
-            field_files.append(FieldFiles(name, stack.shard_rows, not is_item(specs[name])))
+            field_files.append(_field_files(name, stack.shard_rows, specs[name]))
+        places = {name: place for place, name in enumerate(specs)}
+        field_files += files_of_datasets(dict(datasets.values()), is_alone=not field_files)
+        field_files.sort(key=lambda one: places[one.name])
         for one, other in itertools.combinations(distinct(field_files), 2):
             refuse_misaligned(one, other)
         self.field_files += field_files
         self.classes = classes[0] if len(classes) == 1 else self.classes
         return columns
+
+
+def _field_files(name: str, shards: ShardRows, spec: Any) -> FieldFiles:
+    sorting = sorting_of(spec, len(shards))
+    return FieldFiles(name, shards, is_listed=not is_item(spec), sorting=sorting)
 
 
 def wanted_for_key(shard: Shard, key: str, new_name: str | None = None) -> Wanted:

@@ -17,6 +17,7 @@ class _Files(NamedTuple):
     field: str
     paths: list[str]
     is_ordered: bool  # by the user: as a list, a concatenation or a view
+    is_mask: bool
 
 
 def paired(specs: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -24,9 +25,30 @@ def paired(specs: Mapping[str, Any]) -> Mapping[str, Any]:
     having = {k: v for k, v in specs.items() if isinstance(v, Dataset) and _image_column(v)}
     if len(set(map(id, having.values()))) < 2:
         return specs
-    first, *others = sorted(map(_files, having, having.values()), key=lambda f: not f.is_ordered)
-    orders = {one.field: _order(first, one) for one in others}
-    return {**specs, **{k: specs[k].select(v) for k, v in orders.items() if v is not None}}
+    each = map(_files, having, having.values())
+    first, *others = sorted(each, key=lambda one: (not one.is_ordered, one.is_mask))
+    reordered = {}
+    for other in others:
+        if (order := _order(first, other)) is None:
+            continue
+        # Labels belong to the images by position, so only masks can be looked up beside them.
+        unnamed = [name for name in specs if name not in having]
+        if unnamed and (first.is_mask or not other.is_mask):
+            raise _unclear_order(first, other, order, unnamed[0])
+        reordered[other.field] = specs[other.field].select(order)
+    return {**specs, **reordered}
+
+
+def _unclear_order(first: _Files, other: _Files, order: list[int], unnamed: str) -> DataError:
+    at = next(row for row, partner in enumerate(order) if row != partner)
+    theirs = other.paths[min(at, len(other.paths) - 1)]  # the first may name a file twice
+    return DataError(
+        f"Fields {first.field!r} and {other.field!r} have their files in different orders: row "
+        f"{at:,} is {first.paths[at]} in one, and {theirs} in the other. Field "
+        f"{unnamed!r} pairs by position, and it is unclear with which of the two. Give both as "
+        f"lists of paths in the order of {unnamed!r}, or as folders if that is in natural order "
+        "(1, 2, 10)."
+    )
 
 
 def _image_column(dataset: Dataset) -> Any:
@@ -37,7 +59,8 @@ def _files(field: str, dataset: Dataset) -> _Files:
     column, rows = _image_column(dataset), dataset._rows
     is_whole = isinstance(rows, Runs) and len(rows.firsts) == 1 and len(rows) == column.length
     names = column.paths_of(rows(np.arange(len(rows))))
-    return _Files(field, names, column.pairing == "in order" or not is_whole)
+    is_ordered = column.pairing == "in order" or not is_whole
+    return _Files(field, names, is_ordered, column.field._is_mask)
 
 
 def _stems(paths: list[str]) -> list[str]:

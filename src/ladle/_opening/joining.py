@@ -7,6 +7,7 @@ from ladle._columns.column import Boundaries, Column
 from ladle._columns.column_set import ColumnSet, boundaries_of
 from ladle._columns.encoded import is_label
 from ladle._columns.fields import Classes, length_name
+from ladle._columns.orientation import with_masks
 from ladle._columns.view import view_boundaries, view_column
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
@@ -36,7 +37,11 @@ def joined_set(
     elif not datasets:
         return ColumnSet(by_name, classes)
     distinct = list({id(one): one for one in datasets.values()}.values())
-    columns = ColumnSet(by_name, classes, functools.partial(_boundaries, own, distinct))
+    columns = ColumnSet(
+        with_masks(by_name) if datasets else by_name,
+        classes,
+        functools.partial(_boundaries, own, distinct),
+    )
     columns.all_files = functools.partial(_all_files, own, distinct)
     return columns
 

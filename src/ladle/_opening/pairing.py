@@ -4,8 +4,10 @@ import glob
 import itertools
 import os
 import re
+import warnings
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
 
 from ladle._errors import DataError, count_text, source_text
 from ladle._paths import Paths, common_folder, join_path
@@ -18,6 +20,9 @@ _PART = re.compile(
     "|src|tgt|gt|noisy|clean|lr|hr"
 )
 _MAX_GROUPS = 50
+
+# Why files were put in natural order: a search found them, or they came from the user's iterator.
+Sorting = Literal["found", "iterated"] | None
 
 
 def _words(path: str) -> list[str]:
@@ -78,9 +83,19 @@ def _varying_parts(paths: Sequence[str]) -> Iterator[str]:
 class FieldFiles:
     """The files of one field, such as an entry of the dict given to open."""
 
-    def __init__(self, name: str, shards: ShardRows, is_listed: bool) -> None:
-        self.name, self.shards = name, shards
-        self.is_listed = is_listed  # the user gave the order, file by file
+    def __init__(
+        self,
+        name: str,
+        shards: ShardRows,
+        *,
+        is_listed: bool,
+        sorting: Sorting = None,
+        are_images: bool = False,
+        is_view: bool = False,
+    ) -> None:
+        self.name, self.shards, self.are_images, self.is_view = name, shards, are_images, is_view
+        self.is_listed = is_listed  # the user gave a list
+        self.sorting = sorting
         self._keys: list[tuple[str, ...]] | None = None
 
     @property
@@ -97,14 +112,15 @@ def distinct(field_files: list[FieldFiles]) -> Iterable[FieldFiles]:
     found: dict[object, FieldFiles] = {}
     for field in field_files:
         names = "\0".join(_varying_parts(field.shards.names)) if len(field.shards) > 1 else ""
-        found.setdefault((names, field.shards.rows.tobytes(), field.is_listed), field)
+        kind = field.is_listed, field.are_images, field.is_view
+        found.setdefault((names, field.shards.rows.tobytes(), kind), field)
     return found.values()
 
 
 def refuse_misaligned(one: FieldFiles, other: FieldFiles) -> None:
     """Raises unless row i of one field clearly belongs with row i of the other."""
     refuse_misnamed(one, other)
-    if len(one.shards) == len(other.shards) > 1:
+    if len(one.shards) == len(other.shards) and _pair_by_file(one, other):
         _refuse_different_lengths(one, other)
     totals = [sum(field.shards.rows) for field in (one, other)]
     if totals[0] != totals[1]:
@@ -121,7 +137,7 @@ def refuse_misaligned(one: FieldFiles, other: FieldFiles) -> None:
 
 def refuse_misnamed(one: FieldFiles, other: FieldFiles) -> None:
     """Raises if the files' names show that one is missing or extra."""
-    if len(one.shards) > 1 and len(other.shards) > 1:
+    if _pair_by_file(one, other):
         if len(one.shards) == len(other.shards):
             # Splitting a million names into words is slow, and is needless if they plainly match.
             ours, theirs = (_varying_parts(field.shards.names) for field in (one, other))
@@ -129,6 +145,46 @@ def refuse_misnamed(one: FieldFiles, other: FieldFiles) -> None:
                 _refuse_unpaired(one, other, one.keys, other.keys)
         elif not (one.is_listed and other.is_listed):
             _refuse_gaps(one, other, one.keys, other.keys)
+
+
+def _pair_by_file(one: FieldFiles, other: FieldFiles) -> bool:
+    if len(one.shards) < 2 or len(other.shards) < 2:
+        return False
+    if one.are_images or other.are_images:  # two sets of images have been paired already
+        return one.are_images != other.are_images and len(one.shards) == len(other.shards)
+    if one.is_view or other.is_view:  # such as each frame with the next one
+        return set(one.shards.names).isdisjoint(other.shards.names)
+    return True
+
+
+def warn_of_unclear_order(field_files: list[FieldFiles]) -> None:
+    """An array that was made by a loop over sorted(glob(...)) has 10 before 2."""
+    # Where another field lists as many files, the user has given their order.
+    given = {len(one.shards) for one in field_files if not one.sorting}
+    others = [one for one in field_files if not one.are_images]
+    if not (array := min(others, key=lambda one: len(one.shards), default=None)):
+        return
+    for field in field_files:
+        count = len(field.shards)
+        is_by_position = len(array.shards) != count if field.are_images else len(array.shards) == 1
+        if is_by_position and count not in given and (cause := _other_order(field)):
+            warnings.warn(
+                f"Field {array.name!r} pairs by position with the files of field {field.name!r}, "
+                f"which are in natural order{cause}. If {array.name!r} was made in that order, "
+                "the rows are mismatched. Pass the files as a list, in the order of "
+                f"{array.name!r}.",
+                stacklevel=4,
+            )
+            return
+
+
+def _other_order(field: FieldFiles) -> str | None:
+    if field.sorting == "iterated" and len(field.shards) > 1:
+        return ", and not in that of the iterator that gave them"
+    for before, after in itertools.pairwise(field.shards.names):
+        if before > after:
+            return f": {before} comes before {after}. sorted() puts them the other way round"
+    return None
 
 
 def _refuse_unpaired(

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ from ladle._opening.files import open_data_file
 from ladle._opening.listing import FileSystem, Listing, is_manifest, list_files, natural_key
 from ladle._opening.local import LocalFileSystem, absolute
 from ladle._opening.objects import is_object, is_series_of_paths, zarr_path
+from ladle._opening.pairing import Sorting
 from ladle._opening.remote import RemoteFileSystem
 from ladle._opening.saved import saved_shard
 from ladle._opening.segments import IN_MEMORY
@@ -33,6 +35,7 @@ class Shaped(Protocol):
 Item = str | os.PathLike[str] | Shaped
 Spec = Item | Iterable[Item]
 
+_SEARCHES = ("glob", "rglob", "iterdir", "_iglob")  # the generators of pathlib and glob
 _STORES: dict[str, type[Store]] = {"s3": S3Store, "s3a": S3Store} | dict.fromkeys(WEB, WebStore)
 
 
@@ -103,10 +106,26 @@ def in_order(spec: Any) -> list[Any]:
     ):
         return [spec]
     items = list(spec)
-    # A set or an iterator, such as Path.glob gives, has an order that differs between machines.
-    if not (isinstance(spec, Sequence) or is_series_of_paths(spec) or any(map(is_object, items))):
+    if not has_own_order(spec) and not any(map(is_object, items)):
         items.sort(key=lambda item: natural_key(str(item)))
     return items
+
+
+def has_own_order(spec: Any) -> bool:
+    """A set or an iterator, such as Path.glob gives, has an order that differs between machines."""
+    return isinstance(spec, Sequence) or is_series_of_paths(spec)
+
+
+def sorting_of(spec: Any, files: int) -> Sorting:
+    """Why ladle, and not the user, chose the order of its files. None if it did not."""
+    if is_path(spec) or is_object(spec):
+        return "found" if is_path(spec) else None
+    if has_own_order(spec):
+        return None if len(spec) == files else "found"
+    if code := getattr(spec, "gi_code", None):
+        return "found" if code.co_name in _SEARCHES else "iterated"
+    is_glob = isinstance(spec, map) and sys.version_info >= (3, 13)  # as Path.glob then returns
+    return "found" if is_glob or isinstance(spec, set | frozenset) else "iterated"
 
 
 def items_of(spec: Any) -> list[Any]:

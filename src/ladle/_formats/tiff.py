@@ -1,0 +1,153 @@
+"""TIFF, through tifffile. Pillow reads many of its layouts wrongly, and raises no error."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ladle._arrays import Array
+from ladle._errors import needs_extra
+from ladle._formats.image_errors import UNCHANGED, Unservable, check_size
+
+BIG_ENDIAN_BIGTIFF = b"MM\0+"  # whose tags Pillow misreads
+SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", BIG_ENDIAN_BIGTIFF)
+_BITS, _PHOTOMETRIC, _ORIENTATION, _SAMPLES, _PLANAR, _SAMPLE_FORMAT = 258, 262, 274, 277, 284, 339
+_DESCRIPTION, _DEPTH = 270, 32997
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
+_COLOUR_BANDS = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _RGB: 3, _PALETTE: 1, _CMYK: 4, _YCBCR: 3}
+_PREMULTIPLIED, _ALPHA = 1, 2  # kinds of extra sample. Any other is data.
+_JPEG_COMPRESSIONS, _FLOAT = (6, 7, 34892), 3
+
+
+def suits_pillow(image: Any) -> bool:
+    """Whether Pillow's image is one upright page of interleaved colours, of 1 or 8 bits each."""
+    tags = image.tag_v2
+    photometric, samples = tags.get(_PHOTOMETRIC), tags.get(_SAMPLES, 1)
+    return bool(
+        samples == (_COLOUR_BANDS | {_LAB: 3, _PALETTE: None}).get(photometric)
+        and set(tags.get(_BITS, (1,))) in ({1}, {8})
+        and set(tags.get(_SAMPLE_FORMAT, (1,))) == {1}
+        and (samples == 1 or tags.get(_PLANAR, 1) == 1)
+        and tags.get(_ORIENTATION, 1) == 1
+        and not image.is_animated
+        and not _describes_series(tags)
+    )
+
+
+def _describes_series(tags: Any) -> bool:
+    """A volume, or an ImageJ stack, may hold many planes in one page."""
+    image_depth, description = tags.get(_DEPTH, 1), str(tags.get(_DESCRIPTION, ""))
+    return image_depth != 1 or "\nimages=" in description or '"truncated"' in description
+
+
+class Tiff:
+    """The first series of pages in an open file."""
+
+    def __init__(self, file: Any) -> None:
+        self._series = file.series[0]
+        self._page = self._series.keyframe
+        self.size: tuple[int, int] = self._page.imagelength, self._page.imagewidth
+        orientation = self._page.tags.valueof(_ORIENTATION, 1)
+        self.orientation = int(orientation) if orientation in range(1, 9) else 1
+        check_size(*self.size)
+
+    @property
+    def has_alpha(self) -> bool:
+        return any(kind in (_PREMULTIPLIED, _ALPHA) for kind in self._page.extrasamples[-1:])
+
+    def stored(self) -> Array:
+        """(height, width, bands), with the bands of all pages."""
+        return _bands_last(self._series)
+
+    def colours(self, warn: Callable[[str], object]) -> tuple[Array, bool]:
+        """8-bit grey or RGB, on white, and whether it was 16-bit."""
+        page, bands = self._page, self._checked_bands()
+        values = _bands_last(page)
+        if page.photometric == _PALETTE:
+            colours = _palette(page)[values[..., 0].astype(np.intp)]
+        else:
+            colours = _as_rgb_or_grey(_eight_bits(values[..., :bands], page), page)
+        kinds = page.extrasamples[: values.shape[2] - bands]
+        alphas = [at for at, kind in enumerate(kinds) if kind in (_PREMULTIPLIED, _ALPHA)][:1]
+        if values.shape[2] > bands + len(alphas):
+            warn(f"has bands besides its colours, which are left out. {UNCHANGED}")
+        if alphas:
+            alpha = _eight_bits(values[..., [bands + alphas[0]]], page)
+            colours = _on_white(colours, alpha, kinds[alphas[0]] == _PREMULTIPLIED)
+        return colours, page.bitspersample == 16 and page.photometric != _PALETTE
+
+    def _checked_bands(self) -> int:
+        """The number of bands that make up a colour."""
+        page, series = self._page, self._series
+        bands = _COLOUR_BANDS.get(page.photometric)
+        planes = series.size // max(page.imagelength * page.imagewidth, 1)
+        is_raw_ycbcr = page.photometric == _YCBCR and not _is_decoded_to_rgb(page)
+        if page.dtype is None or page.dtype.kind not in "bu" or page.dtype.itemsize > 2:
+            kind = "floats" if page.sampleformat == _FLOAT else "signed, or over 16 bits"
+            cause = f"its values are {kind} ({page.dtype}), and so have no fixed range"
+        elif not isinstance(page.bitspersample, int):
+            cause = "its bands differ in depth"
+        elif bands is None or is_raw_ycbcr or page.samplesperpixel < bands:
+            cause = f"its colours are {getattr(page.photometric, 'name', 'of an unknown kind')}"
+        elif page.imagedepth > 1 or (bands == 1 and planes > 1 + self.has_alpha):
+            cause = f"it has {planes:,} bands or pages, and does not say which are colours"
+        else:
+            return bands
+        raise Unservable(f"{cause}. {UNCHANGED}")
+
+
+@contextlib.contextmanager
+def opened(data: bytes) -> Iterator[Tiff]:
+    with needs_extra("images", "Decoding this TIFF"):
+        import tifffile
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        yield Tiff(file)
+
+
+def _bands_last(pages: Any) -> Array:
+    """Of a page or a series."""
+    check_size(pages.size // 8)
+    page, values = pages.keyframe, pages.asarray(maxworkers=1)
+    # A series has the shape that its writer gave, which need not name the axes of its pages.
+    _, _, height, width, interleaved = page.shaped
+    planes = values.reshape(-1, height, width, interleaved)
+    return np.asarray(planes.transpose(1, 2, 0, 3).reshape(height, width, -1))
+
+
+def _is_decoded_to_rgb(page: Any) -> bool:
+    return page.compression in _JPEG_COMPRESSIONS and page.planarconfig == 1
+
+
+def _eight_bits(values: Array, page: Any) -> Array:
+    if (bits := page.bitspersample) >= 8:
+        return np.asarray(values >> (bits - 8), np.uint8)
+    return np.asarray(values.astype(np.uint16) * 255 // (2**bits - 1), np.uint8)
+
+
+def _as_rgb_or_grey(values: Array, page: Any) -> Array:
+    if page.photometric == _WHITE_IS_ZERO:
+        return 255 - values
+    if page.photometric == _CMYK:
+        light = 255 - values.astype(np.uint16)
+        return np.asarray((light[..., :3] * light[..., 3:] + 127) // 255, np.uint8)
+    return values
+
+
+def _palette(page: Any) -> Array:
+    """Its entries have 16 bits, but some writers store 8."""
+    entries = page.colormap.T
+    return np.asarray(entries >> 8 if entries.max() > 255 else entries, np.uint8)
+
+
+def _on_white(colours: Array, alpha: Array, is_premultiplied: bool) -> Array:
+    # Writers mark a fourth band, like near-infrared, as alpha. Real alpha is mostly 0 or 255.
+    if np.count_nonzero((alpha > 0) & (alpha < 255)) > alpha.size / 2 or not alpha.any():
+        raise Unservable(
+            "it has an extra band that is marked as transparency, which would fade the colours, "
+            f"but looks like data. {UNCHANGED}"
+        )
+    wide = colours.astype(np.uint16)
+    shown = wide if is_premultiplied else (wide * alpha + 127) // 255
+    return np.asarray(np.minimum(shown + (255 - alpha), 255), np.uint8)
