@@ -34,7 +34,7 @@ def test_megatrons_tokens_stay_a_stream_with_a_dtype(tmp_path):
     write_megatron(tmp_path / "a.idx", SEQUENCES)
     for source in (tmp_path, tmp_path / "a.bin"):
         assert ladle.open(source, dtype="uint16")["data"].tolist() == [1, 2, 3, 4, 5, 6]
-    with pytest.warns(UserWarning, match="says that its tokens are uint16"):
+    with pytest.raises(ladle.DataError, match=r"its tokens are uint16\. Pass dtype='uint16'"):
         ladle.open(tmp_path / "a.bin", dtype="int32")
     assert len(ladle.open(tmp_path / "a.bin", dtype="int32", offset=0)) == 3
     with pytest.raises(ladle.DataError, match=r"a\.bin.*open .*a\.idx"):

@@ -104,7 +104,6 @@ def test_labels_are_encoded_by_their_class_names(tmp_path):
 @pytest.mark.parametrize(
     ("names", "advice"),
     [
-        (["images/1.png", "masks/1.png"], r"open_images\('.*masks', mode='mask'\)"),
         (["train/cat/1.png", "val/cat/2.png"], r"open_images\('.*train'\)"),
         (["images/1.png"], r"open_images\('.*images'\)"),
     ],
@@ -114,6 +113,17 @@ def test_folders_that_are_no_classes_get_a_warning_with_the_right_call(tmp_path,
     with pytest.warns(UserWarning, match=advice):
         classes = ladle.open_images(tmp_path).classes
     assert len(ladle.open_images(tmp_path, classes=classes)) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("names", "rows"),
+    [(["images/1.png", "masks/1.png"], 1), (["1.png", "2.png", "thumbnails/1.png"], 2)],
+)
+def test_folders_that_cannot_be_classes_are_refused_with_a_call_that_works(tmp_path, names, rows):
+    put(tmp_path / "run [1]", *names)
+    with pytest.raises(ladle.DataError, match="look like classes") as caught:
+        ladle.open_images(tmp_path / "run [1]")
+    assert len(eval(re.search(r"ladle\.open.*", str(caught.value))[0])) == rows
 
 
 def test_no_image_that_pillow_reads_is_skipped_in_silence(tmp_path):

@@ -169,3 +169,21 @@ def test_jpeg_compression_gives_rgb(orientation):
         expected = np.asarray(ImageOps.exif_transpose(image), int).transpose(2, 0, 1)
     for mode in ("RGB", "unchanged"):
         np.testing.assert_allclose(read(data, mode), expected, atol=3)
+
+
+def test_uncompressed_ycbcr_is_converted():
+    planes = noise(3, "u1")
+    image = Image.frombytes("YCbCr", (30, 20), planes.transpose(1, 2, 0).tobytes())
+    expected = np.asarray(image.convert("RGB"), int).transpose(2, 0, 1)
+    for data in layouts(planes, photometric="ycbcr", subsampling=(1, 1)):
+        np.testing.assert_allclose(read(data, "RGB"), expected, atol=2)
+
+
+def test_a_stack_that_was_written_page_by_page_is_whole():
+    planes = noise(3, "u2")
+    with tifffile.TiffWriter(stream := io.BytesIO()) as writer:
+        for plane in planes:
+            writer.write(plane)
+    np.testing.assert_array_equal(read(stream.getvalue(), "unchanged"), planes)
+    with pytest.raises(ladle.DataError, match="3 bands or pages"):
+        read(stream.getvalue(), "L")

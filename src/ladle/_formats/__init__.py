@@ -60,7 +60,7 @@ def find_format(file: DataFile) -> Format:
             f"holds raw values, pass {argument('dtype')} and {argument('shape')} (of one row), or "
             f"describe it in {file.path}{raw.SIDECAR}."
         )
-    megatron.warn_of_other_dtype(file)
+    megatron.refuse_other_dtype(file)
     return raw
 
 

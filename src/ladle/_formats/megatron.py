@@ -3,7 +3,6 @@
 import contextlib
 import os
 import struct
-import warnings
 
 import numpy as np
 
@@ -76,21 +75,21 @@ def refuse_tokens(file: DataFile) -> None:
         )
 
 
-def warn_of_other_dtype(file: DataFile) -> None:
+def refuse_other_dtype(file: DataFile) -> None:
     """For tokens that are opened as raw values. At a URL, looking would cost a request per file."""
     dtype, path = file.options.dtype, file.path.removesuffix(TOKENS) + INDEX
     if dtype is None or not file.path.endswith(TOKENS) or not os.path.isfile(path):
         return
-    with contextlib.suppress(DataError, OSError, ValueError, struct.error):
-        with file.opener.sibling(path) as index:
-            listed = _DTYPES.get(_header(index)[0]) if sniff(index) else None
-        if listed and np.dtype(listed).itemsize != dtype.itemsize:
-            warnings.warn(
-                f"{file.path} is read as {dtype}, but {path} says that its tokens are "
-                f"{np.dtype(listed)}. Correct {argument('dtype')}, or pass {argument('offset', 0)} "
-                "if that is meant.",
-                stacklevel=2,
-            )
+    listed = None
+    unreadable = DataError, OSError, ValueError, struct.error
+    with contextlib.suppress(*unreadable), file.opener.sibling(path) as index:
+        listed = _DTYPES.get(_header(index)[0]) if sniff(index) else None
+    if listed and np.dtype(listed).itemsize != dtype.itemsize:
+        raise DataError(
+            f"{file.path} would be read as {dtype}, but {path} says that its tokens are "
+            f"{np.dtype(listed)}. Pass {argument('dtype', np.dtype(listed).name)}, or "
+            f"{argument('offset', 0)} if {dtype} is meant."
+        )
 
 
 def _tokens_path(file: DataFile) -> str:

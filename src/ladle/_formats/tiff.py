@@ -11,10 +11,14 @@ from ladle._arrays import Array
 from ladle._errors import needs_extra
 from ladle._formats.image_errors import UNCHANGED, Unservable, check_size
 
+with needs_extra("images", "Decoding images"):
+    from PIL import Image
+
 BIG_ENDIAN_BIGTIFF = b"MM\0+"  # whose tags Pillow misreads
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", BIG_ENDIAN_BIGTIFF)
 _BITS, _PHOTOMETRIC, _ORIENTATION, _SAMPLES, _PLANAR, _SAMPLE_FORMAT = 258, 262, 274, 277, 284, 339
-_DESCRIPTION, _DEPTH = 270, 32997
+_DESCRIPTION, _COEFFICIENTS, _REFERENCE_LEVELS, _DEPTH = 270, 529, 532, 32997
+_FULL_RANGES = (0, 1, 255, 1, 128, 1, 255, 1, 128, 1, 255, 1)  # as fractions
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
 _COLOUR_BANDS = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _RGB: 3, _PALETTE: 1, _CMYK: 4, _YCBCR: 3}
 _PREMULTIPLIED, _ALPHA = 1, 2  # kinds of extra sample. Any other is data.
@@ -43,11 +47,12 @@ def _describes_series(tags: Any) -> bool:
 
 
 class Tiff:
-    """The first series of pages in an open file."""
+    """The first page of an open file, and all that are like it."""
 
     def __init__(self, file: Any) -> None:
-        self._series = file.series[0]
-        self._page = self._series.keyframe
+        self._page = file.series[0].keyframe
+        # A stack that was written one page at a time has a series for each.
+        self._series = [one for one in file.series if one.keyframe.shape == self._page.shape]
         self.size: tuple[int, int] = self._page.imagelength, self._page.imagewidth
         orientation = self._page.tags.valueof(_ORIENTATION, 1)
         self.orientation = int(orientation) if orientation in range(1, 9) else 1
@@ -59,7 +64,9 @@ class Tiff:
 
     def stored(self) -> Array:
         """(height, width, bands), with the bands of all pages."""
-        return _bands_last(self._series)
+        check_size(sum(one.size for one in self._series) // 8)
+        first, *others = map(_bands_last, self._series)
+        return np.concatenate([first, *others], axis=2) if others else first
 
     def colours(self, warn: Callable[[str], object]) -> tuple[Array, bool]:
         """8-bit grey or RGB, on white, and whether it was 16-bit."""
@@ -80,16 +87,15 @@ class Tiff:
 
     def _checked_bands(self) -> int:
         """The number of bands that make up a colour."""
-        page, series = self._page, self._series
+        page, size = self._page, sum(one.size for one in self._series)
         bands = _COLOUR_BANDS.get(page.photometric)
-        planes = series.size // max(page.imagelength * page.imagewidth, 1)
-        is_raw_ycbcr = page.photometric == _YCBCR and not _is_decoded_to_rgb(page)
+        planes = size // max(page.imagelength * page.imagewidth, 1)
         if page.dtype is None or page.dtype.kind not in "bu" or page.dtype.itemsize > 2:
             kind = "floats" if page.sampleformat == _FLOAT else "signed, or over 16 bits"
             cause = f"its values are {kind} ({page.dtype}), and so have no fixed range"
         elif not isinstance(page.bitspersample, int):
             cause = "its bands differ in depth"
-        elif bands is None or is_raw_ycbcr or page.samplesperpixel < bands:
+        elif bands is None or _is_unusual_ycbcr(page) or page.samplesperpixel < bands:
             cause = f"its colours are {getattr(page.photometric, 'name', 'of an unknown kind')}"
         elif page.imagedepth > 1 or (bands == 1 and planes > 1 + self.has_alpha):
             cause = f"it has {planes:,} bands or pages, and does not say which are colours"
@@ -102,7 +108,10 @@ class Tiff:
 def opened(data: bytes) -> Iterator[Tiff]:
     with needs_extra("images", "Decoding this TIFF"):
         import tifffile
-    with tifffile.TiffFile(io.BytesIO(data)) as file:
+    # These kinds of series may span several files, and have zeros for those that are not found.
+    with tifffile.TiffFile(
+        io.BytesIO(data), is_ome=False, is_mmstack=False, is_ndtiff=False
+    ) as file:
         yield Tiff(file)
 
 
@@ -120,6 +129,14 @@ def _is_decoded_to_rgb(page: Any) -> bool:
     return page.compression in _JPEG_COMPRESSIONS and page.planarconfig == 1
 
 
+def _is_unusual_ycbcr(page: Any) -> bool:
+    """Whether it has other coefficients or ranges than JPEG, or needs its colours enlarged."""
+    if page.photometric != _YCBCR or _is_decoded_to_rgb(page):
+        return False
+    ranges = page.tags.valueof(_REFERENCE_LEVELS, _FULL_RANGES)
+    return bool(page.is_subsampled or _COEFFICIENTS in page.tags or ranges != _FULL_RANGES)
+
+
 def _eight_bits(values: Array, page: Any) -> Array:
     if (bits := page.bitspersample) >= 8:
         return np.asarray(values >> (bits - 8), np.uint8)
@@ -132,6 +149,9 @@ def _as_rgb_or_grey(values: Array, page: Any) -> Array:
     if page.photometric == _CMYK:
         light = 255 - values.astype(np.uint16)
         return np.asarray((light[..., :3] * light[..., 3:] + 127) // 255, np.uint8)
+    if page.photometric == _YCBCR and not _is_decoded_to_rgb(page):
+        image = Image.frombytes("YCbCr", (values.shape[1], values.shape[0]), values.tobytes())
+        return np.asarray(image.convert("RGB"))
     return values
 
 

@@ -1,5 +1,6 @@
 """Finds the image files in a folder, a glob or a list, and warns of folders that mislead."""
 
+import glob
 import os
 import warnings
 from collections.abc import Mapping
@@ -43,7 +44,7 @@ def find_images(source: Any, has_classes: bool, storage_options: Mapping[str, An
                 path if kind == "folder" else "", {None: finder.files(system, path, kind)}
             )
     else:
-        items = in_order(source.tolist() if hasattr(source, "tolist") else source)
+        items = in_order(source)
         if not items or not all(map(is_path, items)):
             raise ValueError("open_images takes a folder, a glob, or a list of at least one path.")
         places = [systems.find(path_or_url(item)) for item in items]
@@ -84,6 +85,13 @@ class _Finder:
         found = {name: self.files(system, join_path(root, name), "folder") for name in folders}
         if not any(found.values()):
             return {None: loose}
+        if len(loose) > (inside := sum(map(len, found.values()))):
+            pattern = join_path(glob.escape(root), "*" + os.path.splitext(loose[0][1])[1])
+            raise DataError(
+                f"{root} has {count_text(len(loose), 'image')} of its own, but only {inside:,} in "
+                "its subfolders, so those do not look like classes. If they are, move the other "
+                f"images out. If not, open a glob: ladle.open_images({pattern!r})"
+            )
         if loose:
             names = list_text((os.path.basename(path) for _, path in loose), 3)
             warnings.warn(
@@ -123,11 +131,17 @@ class _Finder:
                 )
 
 
-def warn_if_not_classes(root: str, names: list[str]) -> None:
+def check_class_names(root: str, names: list[str]) -> None:
     """`names` are the folders that have images."""
 
     def call(name: str, more: str = "") -> str:
         return f"ladle.open_images({join_path(root, name)!r}{more})"
+
+    def message(advice: str) -> str:
+        return (
+            f"The folders of {root} would be its classes, but {list_text(map(repr, names))} do not "
+            f"look like classes. {advice}\nIf they are classes, pass classes={names!r}."
+        )
 
     pictures, masks = (
         [one for one in names if one.lower() in kind] for kind in (_PICTURES, _MASKS)
@@ -136,13 +150,9 @@ def warn_if_not_classes(root: str, names: list[str]) -> None:
         advice = f"Open one split at a time: {call(max(names, key=lambda n: 'train' in n.lower()))}"
     elif pictures and masks:
         fields = f'"image": {call(pictures[0])}, "mask": {call(masks[0], ", mode=" + repr("mask"))}'
-        advice = f"To pair them: ladle.open({{{fields}}})"
+        raise DataError(message(f"To pair them: ladle.open({{{fields}}})"))
     elif pictures == names:
         advice = f"For the images alone, to join with their labels: {call(pictures[0])}"
     else:
         return
-    warnings.warn(
-        f"The folders of {root} become its classes, but {list_text(map(repr, names))} do not look "
-        f"like classes. {advice}\nIf they are classes, pass classes={names!r}.",
-        stacklevel=3,
-    )
+    warnings.warn(message(advice), stacklevel=3)

@@ -62,7 +62,7 @@ def open_images(
         folder: Another name for `source`.
     """
     from ladle._columns.images import ImageColumn  # imports Pillow
-    from ladle._images.finding import find_images, warn_if_not_classes
+    from ladle._images.finding import check_class_names, find_images
 
     if (source is None) == (folder is None):
         raise TypeError("open_images needs one source: a folder, a glob or a list of paths.")
@@ -71,12 +71,13 @@ def open_images(
     if classes is None and unknown is not None:
         raise ValueError("unknown= is the label for folders outside classes=, so pass that too.")
     has_classes = mode != "mask" or classes is not None
-    source = folder if source is None else source
-    root, files, is_listed = find_images(source, has_classes, storage_options)
+    spec: Any = folder if source is None else source
+    spec = spec.tolist() if hasattr(spec, "tolist") else spec
+    root, files, is_listed = find_images(spec, has_classes, storage_options)
     encoded, paths = _encoded([file for some in files.values() for file in some])
     image = ImageColumn(encoded, paths.__getitem__, sides, mode, are_files=True, upright=upright)
     image.pairing = "in order" if is_listed else "by name"
-    sorting = sorting_of(source.tolist() if hasattr(source, "tolist") else source, len(paths))
+    sorting = sorting_of(spec, len(paths))
     if None in files:
         if classes is not None:
             raise ValueError(
@@ -86,7 +87,7 @@ def open_images(
         return _dataset(ColumnSet({"image": image}), sorting)
     names, used = list(map(str, files)), [str(name) for name, some in files.items() if some]
     if classes is None:
-        warn_if_not_classes(root, used)
+        check_class_names(root, used)
     known, label_of = given or _labels(names, classes)
     if unknown is None and (missing := [name for name in used if name not in label_of]):
         raise DataError(
