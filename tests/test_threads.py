@@ -66,7 +66,13 @@ def test_exit_waits_for_slow_reads_before_libraries_are_torn_down_but_not_for_st
         closed.submit(read, "slow", compute)
         sys.modules["library"] = types.ModuleType("library")  # as h5py does when it is imported
         atexit.register(lambda: print(*inside))
-        live.submit(read, "waiting", stuck.result)
+        waiting = live.submit(read, "waiting", stuck.result)
+
+        def consume():
+            waiting.wait()
+            live.submit(inside.add, "started during the exit")
+
+        threading.Thread(target=consume, daemon=True).start()
         started.wait()
         assert not closed.shutdown(time.monotonic())
     """

@@ -60,12 +60,11 @@ class Future(Generic[T]):
     def wait(self) -> None:
         while not self._is_finished:
             # A task may wait for a stuck download from inside h5py, which it must leave at exit.
-            thread = threading.current_thread()
-            if thread in _exit.stopped:
-                raise CancelledError
-            if self._unfinished.acquire(timeout=_POLL_SECONDS if thread.daemon else WAIT_SECONDS):
+            seconds = _POLL_SECONDS if threading.current_thread().daemon else WAIT_SECONDS
+            if self._unfinished.acquire(timeout=seconds):
                 self._unfinished.release()
-        _exit.run_first()  # the task may have imported a library
+            _exit.check()
+        _exit.check()  # also since the task may have imported a library
 
     def result(self) -> T:
         self.wait()
@@ -88,7 +87,7 @@ class ThreadPool:
 
     def submit(self, function: Callable[..., T], *arguments: Any, first: bool = False) -> Future[T]:
         """With `first`, the task goes to the front of the queue."""
-        _exit.run_first()
+        _exit.check()
         future = Future(function, arguments)
         (self._queue.appendleft if first else self._queue.append)(future)
         if self._keep_alive:
@@ -167,30 +166,35 @@ class _Exit:
     or Python is torn down can crash the process."""
 
     def __init__(self) -> None:
-        self.stopped: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._stopped: set[threading.Thread] = set()
+        self._left_behind: set[threading.Thread] = set()
         self._modules = 0
 
-    def run_first(self) -> None:
-        """Exit handlers run last in, first out. h5py and numcodecs register theirs on import, and
-        free what their reads use, so this one is registered again after any import."""
+    def check(self) -> None:
+        """Ends this thread's work, without a traceback, if Python is exiting."""
+        if self._stopped and threading.current_thread() in self._stopped:
+            raise SystemExit
+        # Exit handlers run last in, first out. h5py and numcodecs register theirs on import, and
+        # free what their reads use, so ours is registered again after any import.
         if self._modules != len(sys.modules):
             self._modules = len(sys.modules)
             atexit.register(self._stop_threads)
 
     def _stop_threads(self) -> None:
         """Waits for as long as the process computes. A stuck read does not, and is left behind."""
-        left_behind = set(self.stopped)
         is_interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt
         deadline = time.monotonic() + (GRACE_SECONDS if is_interrupted else _COMPUTING_SECONDS)
-        # Again and again, since a running task may start threads of its own.
-        while threads := self._cancel_tasks() - left_behind:
-            self.stopped.update(threads)
+        while True:
+            # The user's daemon threads too, since one that iterates would start more tasks.
+            self._stopped |= {thread for thread in threading.enumerate() if thread.daemon}
+            if not (threads := self._cancel_tasks() - self._left_behind):
+                return
             used, end = time.process_time(), time.monotonic() + GRACE_SECONDS
             for thread in threads:
                 thread.join(max(end - time.monotonic(), 0))
             is_idle = time.process_time() - used < _IDLE_SHARE * GRACE_SECONDS
-            if time.monotonic() > deadline or (is_idle and time.monotonic() >= end):
-                return
+            if is_idle or time.monotonic() > deadline:
+                self._left_behind |= threads
 
     @staticmethod
     def _cancel_tasks() -> set[threading.Thread]:
