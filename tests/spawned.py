@@ -55,3 +55,20 @@ def exit_at_eight(batch):
     if batch["_index"][0] == 8:
         os._exit(3)
     return batch
+
+
+class Lazy:
+    def __init__(self, path):
+        self.path, self.file, self.scale = path, None, 1
+
+    def __len__(self):
+        return 40
+
+    def __del__(self):
+        if self.file:
+            self.file.close()
+
+    def __getitem__(self, row):
+        self.file = self.file or open(self.path, "rb")  # noqa: SIM115
+        self.file.seek(row)
+        return self.file.read(1)[0] * self.scale

@@ -1,7 +1,7 @@
 """Training batches straight from the files you already have."""
 
 import importlib as _importlib
-import types as _modules
+import typing as _typing
 
 from ladle import transforms
 from ladle._batches import rng, split_batch
@@ -32,9 +32,13 @@ __all__ = [
     "wrap",
 ]
 
+__version__: str  # looked up on first use, since importlib.metadata is slow to import
 
-def __getattr__(name: str) -> _modules.ModuleType:
+
+def __getattr__(name: str) -> _typing.Any:
     """These work without an import of their own, and their frameworks are imported only then."""
+    if name == "__version__":
+        return _importlib.import_module("importlib.metadata").version("ladle")
     if name not in ("huggingface", "lightning", "torch"):
         raise AttributeError(f"module 'ladle' has no attribute {name!r}")
     return _importlib.import_module(f"ladle.{name}")

@@ -12,6 +12,13 @@ from ladle._columns.fields import length_name
 from ladle._order.epoch import SEED
 from ladle._order.schedule import share
 
+_rng_calls = 0
+
+
+def rng_calls() -> int:
+    """How often `rng` has been called in this process, which shows that a transform is random."""
+    return _rng_calls
+
 
 def rng(batch: Mapping[str, Any], stream: int = 0) -> "np.random.Generator":
     """Return a random generator that is seeded from the batch: reproducible, and new each epoch.
@@ -22,6 +29,8 @@ def rng(batch: Mapping[str, Any], stream: int = 0) -> "np.random.Generator":
     >>> ladle.rng(batch).random() == ladle.rng(batch).random()
     True
     """
+    global _rng_calls
+    _rng_calls += 1
     if SEED not in batch:
         raise ValueError(f"ladle.rng needs a batch from a Loader, with its {SEED!r} key.")
     seeds = batch[SEED]

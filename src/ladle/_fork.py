@@ -53,6 +53,7 @@ class _Tasks:
         # By thread id. False after a fork has timed out on the task, so later forks do not wait.
         self.awaited: dict[int, bool] = {}
         self.forks = 0  # number of forks that are waiting or in progress
+        self.forks_begun = 0
 
 
 _tasks = _Tasks()
@@ -89,9 +90,15 @@ def tasks_paused() -> Iterator[None]:
         _resume()
 
 
+def fork_count() -> int:
+    """A number that grows with each fork of this process."""
+    return _tasks.forks_begun
+
+
 def _pause() -> None:
     _tasks.changed.acquire()
     _tasks.forks += 1
+    _tasks.forks_begun += 1
     awaited = _tasks.awaited
     if threading.get_ident() in awaited:  # a task that forks waits only for the others
         awaited[threading.get_ident()] = False

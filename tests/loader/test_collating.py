@@ -160,3 +160,33 @@ def test_a_stop_iteration_in_a_users_code_does_not_end_the_epoch_in_silence():
     ):
         with pytest.raises(RuntimeError, match="StopIteration"):
             list(loader)
+
+
+class Labelled(torch.Tensor):
+    pass
+
+
+def tensors_of_every_kind(rows):
+    image = torch.arange(4 * 3 * 64 * 64.0).reshape(4, 3, 64, 64)
+    (labelled := image[0].as_subclass(Labelled)).names_of_axes = "CHW"
+    return [
+        image.contiguous(memory_format=torch.channels_last),
+        image[1, :, ::2],
+        image[0, 0, 0].expand(5, -1),
+        labelled,
+        torch.tensor(3),
+        torch.empty(0, 4),
+        image.bfloat16(),
+        torch.eye(3).to_sparse(),
+        torch.ones(2, requires_grad=True),
+    ]
+
+
+def test_tensors_leave_a_worker_with_their_values_type_and_layout():
+    (got,) = ladle.Loader(counting(1), 1, collate_fn=tensors_of_every_kind)
+    expected = tensors_of_every_kind(None)
+    for ours, theirs in zip(got, expected, strict=True):
+        assert (type(ours), vars(ours)) == (type(theirs), vars(theirs))
+        assert ours.requires_grad == theirs.requires_grad
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert got[0].is_contiguous(memory_format=torch.channels_last)

@@ -28,7 +28,7 @@ def test_a_fork_waits_for_a_transform_that_holds_a_lock(other):
             return batch
 
         ds = ladle.wrap(Locking())
-        threads = ladle.Loader(ladle.open(np.arange(6)), 1, transform=slow, workers=2)
+        threads = ladle.Loader(ladle.open(np.arange(6)), 1, transform=slow, executor="thread")
         next(first := iter(threads))
         time.sleep(0.02)
         print([int(batch["data"][0]) for batch in {other}], len(list(first)))
@@ -76,8 +76,9 @@ def test_a_fork_gives_up_on_a_stuck_transform_and_a_transform_may_fork():
 
         ds = ladle.open(np.arange(6))
         stuck = lambda batch: time.sleep(600 * (batch["_index"][0] > 0)) or batch
-        next(held := iter(ladle.Loader(ds, 1, transform=stuck, workers=2)))
-        print([batch["status"][0] for batch in ladle.Loader(ds, 1, transform=forking, workers=2)])
+        next(held := iter(ladle.Loader(ds, 1, transform=stuck, executor="thread")))
+        loader = ladle.Loader(ds, 1, transform=forking, executor="thread")
+        print([batch["status"][0] for batch in loader])
     """
     assert run_python(code).stdout == "[0, 0, 0, 0, 0, 0]\n"
 

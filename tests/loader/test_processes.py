@@ -1,4 +1,5 @@
 import ctypes
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -28,14 +29,66 @@ def is_running(pid):
         return False
 
 
-def test_workers_persist_across_passes_and_end_with_their_loader():
+def test_workers_that_run_the_users_code_end_with_their_pass():
     loader = make()
     pids = set(column(loader, "pid"))
-    next(iter(loader))
-    assert set(column(loader, "pid")) == pids
     assert len(pids - {os.getpid()}) == 2
+    assert not any(map(is_running, pids))
+
+
+def test_other_workers_persist_across_passes_and_end_with_their_loader():
+    children = lambda: {child.pid for child in multiprocessing.active_children()}  # noqa: E731
+    before, loader = children(), make(None)
+    list(loader)
+    pids = children() - before
+    next(iter(loader))
+    assert column(loader).tolist() == list(range(200))
+    assert (len(pids), children() - before) == (2, pids)
     del loader
     assert not any(map(is_running, pids))
+
+
+@pytest.mark.parametrize("executor", [None, "process"])
+def test_batches_that_the_loop_or_the_transform_keeps_do_not_change(executor):
+    rows, kept = numbered(400, 3000), []
+
+    def checks_what_it_kept(batch):
+        kept.append((batch["data"], batch["_index"]))
+        is_intact = all(np.array_equal(values, rows[index]) for values, index in kept[-30:])
+        return batch | {"is_intact": np.full(4, is_intact)}
+
+    for transform in (checks_what_it_kept, lambda batch: batch | {"is_intact": np.ones(4)}):
+        loader = make(transform, ladle.open(rows), executor=executor, shuffle=True)
+        batches = [*loader, *loader]
+        assert column(batches, "is_intact").all()
+        np.testing.assert_array_equal(column(batches, "data"), rows[column(batches)])
+
+
+def test_a_transform_may_reuse_its_output_array():
+    out = np.empty(4, np.int64)
+    loader = make(lambda batch: {"x": np.negative(batch["data"], out=out)}, executor=None)
+    assert column(loader, "x").tolist() == [-row for row in range(200)]
+
+
+def test_a_batch_that_a_forked_child_has_does_not_change_when_the_parent_drops_it():
+    rows = numbered(2000, 3000)
+    batches = iter(make(lambda batch: batch, ladle.open(rows), executor=None))
+    batch, context = next(batches), multiprocessing.get_context("fork")
+    done = context.Event()
+    child = context.Process(
+        target=lambda: done.wait() and os._exit(not np.array_equal(batch["data"], rows[:4]))
+    )
+    child.start()
+    batch = None
+    assert sum(1 for _ in batches) == 499
+    done.set()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_a_result_that_cannot_leave_its_worker_is_explained():
+    with pytest.raises(TypeError, match=r"must be pickled.*workers=0"):
+        list(ladle.Loader(counting(4), 2, collate_fn=lambda rows: (row for row in rows)))
 
 
 @pytest.mark.parametrize("window", [2**28, 5000], ids=["shared memory", "overflowing"])

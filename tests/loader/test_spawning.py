@@ -93,7 +93,7 @@ def test_a_workers_failure_is_raised(transform, error, message):
 def test_what_cannot_be_pickled_is_named_and_no_worker_is_left():
     before = multiprocessing.active_children()
     with pytest.raises(
-        TypeError, match=r"pickle of the transform or collate_fn.*lambda.*workers=0"
+        TypeError, match=r"pickle of the transform or collate_fn.*lambda.*executor="
     ):
         list(make(counting(8), transform=lambda batch: batch))
     (locked := spawned.Noisy()).lock = threading.Lock()
@@ -103,7 +103,7 @@ def test_what_cannot_be_pickled_is_named_and_no_worker_is_left():
 
 
 def test_a_script_without_a_main_guard_is_told_to_add_one(tmp_path):
-    code = "import ladle; list(ladle.Loader(ladle.wrap(range(10**6)), 2, workers=1))"
+    code = "import ladle; list(ladle.Loader(ladle.wrap(range(10**6)), 2, executor='process'))"
     last_line = run(script(tmp_path, code), check=False).stderr.splitlines()[-1]
     assert 'under `if __name__ == "__main__":`' in last_line
 
@@ -113,7 +113,7 @@ def test_a_function_that_a_worker_cannot_import_is_named(tmp_path):
         import ladle
         if __name__ == "__main__":
             def hidden(batch): return batch
-            list(ladle.Loader(ladle.wrap(range(8)), 2, workers=1, transform=hidden))
+            list(ladle.Loader(ladle.wrap(range(8)), 2, executor="process", transform=hidden))
     """
     last_line = run(script(tmp_path, code), check=False).stderr.splitlines()[-1]
     assert "could not load" in last_line
@@ -147,3 +147,36 @@ def test_an_unknown_start_method_is_refused(monkeypatch):
     monkeypatch.setenv("LADLE_START_METHOD", "forkserver")
     with pytest.raises(ValueError, match="LADLE_START_METHOD must be one of"):
         list(make(ladle.open(np.arange(8))))
+
+
+def test_by_default_code_that_cannot_be_sent_runs_in_the_calling_thread():
+    def where(batch):
+        return batch | {"is_here": np.full(4, (os.getpid(), threading.get_ident()) == here)}
+
+    here = os.getpid(), threading.get_ident()
+    for dataset in (counting(40), ladle.wrap(range(40))):
+        batches = list(ladle.Loader(dataset, 4, transform=where, workers=1))
+        assert column(batches, "data").tolist() == list(range(40))
+        assert column(batches, "is_here").all()
+
+
+@pytest.mark.parametrize("guard", ['if __name__ == "__main__":', "if True:"])
+def test_by_default_a_script_gets_workers_only_if_they_would_not_run_it_again(tmp_path, guard):
+    code = f"""
+        import ladle, numpy as np, os
+        scale = 1
+        def where(batch): return {{"pid": [os.getpid()], "x": batch["data"] * scale}}
+        {guard}
+            loader = ladle.Loader(ladle.open(np.ones(1, int)), 1, transform=where, workers=1)
+            for scale in (2, 3):
+                print([(batch["pid"][0] == os.getpid(), int(batch["x"][0])) for batch in loader])
+    """
+    is_here = guard == "if True:"
+    assert run(script(tmp_path, code)).stdout == f"[({is_here}, 2)]\n[({is_here}, 3)]\n"
+
+
+def test_a_file_opened_on_first_use_and_a_changed_attribute_reach_the_workers(tmp_path):
+    (tmp_path / "bytes").write_bytes(bytes(range(40)))
+    loader = make(ladle.wrap(dataset := spawned.Lazy(tmp_path / "bytes")), 1)
+    for dataset.scale in (1, 2):
+        assert column(loader, "data").tolist() == [dataset.scale * row for row in range(40)]

@@ -146,7 +146,7 @@ def test_a_dataset_that_draws_nothing_is_asked_for_whole_batches():
             return rows
 
     asked = []
-    assert ladle.Loader(ladle.wrap(Batched(int)), 3)[1]["data"].tolist() == [3, 4, 5]
+    assert ladle.Loader(ladle.wrap(Batched(int)), 3, workers=0)[1]["data"].tolist() == [3, 4, 5]
     assert asked == [[3, 4, 5]]
 
 
@@ -175,7 +175,11 @@ def test_a_row_unlike_the_first_is_named(odd, message, kind):
         (lambda: ladle.wrap([]), ladle.DataError, "empty"),
         (lambda: ladle.wrap([(1, 2)], ["x"]), ValueError, "has 1 names, but an item has 2"),
         (lambda: ladle.wrap([{"a": 1}], ["x"]), ValueError, "only"),
-        (lambda: ladle.Loader(ladle.wrap(ROWS), 2, executor="thread"), ValueError, "threads"),
+        (
+            lambda: ladle.Loader(ladle.wrap(Made(draws)), 2, executor="thread"),
+            ValueError,
+            "threads",
+        ),
     ],
 )
 def test_what_cannot_be_wrapped_is_refused(call, error, message):
@@ -214,7 +218,7 @@ def test_a_rows_fields_come_from_one_call_through_any_views(tmp_path):
     encoded = [part.encode("key", vocab) for part in (*stored, *wrapped)]
     ds = ladle.concat([ladle.concat(encoded).windows(2), encoded[0].windows(2)])
     Drawn.calls = 0
-    rows = ds[:]
+    rows = ladle.Loader(ds, len(ds), workers=0)[0]
     assert (rows["x"] == rows["y"]).all()
     assert (len(np.unique(rows["x"])), Drawn.calls) == (9, 8)
 
@@ -261,23 +265,38 @@ def test_a_padded_row_is_read_once_for_all_its_fields():
     assert (loader[0]["x"] == batch["x"]).all()
 
 
-@pytest.mark.parametrize("scales", [False, True])
-def test_an_array_like_is_read_by_range_if_its_slices_are_its_rows(scales):
-    class Lazy:
-        shape, calls = (100_000, 8), 0
+class Scaling:
+    """Its first rows have one maximum, so that their slices look like its rows."""
 
-        def __len__(self):
-            return self.shape[0]
+    values = np.r_[np.full((10, 2), 255.0), np.full((10, 2), 5.0)]
+    shape = values.shape
 
-        def __getitem__(self, key):
-            self.calls += 1
-            values = np.add.outer(np.array(range(len(self))[key]), np.arange(8.0))
-            return values / values.max() if scales else values
+    def __len__(self):
+        return len(self.values)
 
-    ds, index = ladle.wrap(lazy := Lazy()), np.r_[99_999, 5:1000, 50_000, 7, 7]
-    expected, lazy.calls = np.array([lazy[row] for row in index]), 0
-    assert (ds[index]["data"] == expected).all()
-    assert lazy.calls == (len(index) if scales else 3)
+    def __getitem__(self, key):
+        return self.values[key] / self.values[key].max()
+
+
+class ScalingArray(np.ndarray):
+    def __getitem__(self, key):
+        return Scaling()[key]
+
+
+@pytest.mark.parametrize("dataset", [Scaling(), Scaling.values.view(ScalingArray)])
+def test_the_users_own_getitem_is_asked_for_rows_and_never_for_slices(dataset):
+    assert (ladle.wrap(dataset)[:]["data"] == 1).all()
+    assert (column(ladle.Loader(ladle.wrap(dataset), 20), "data") == 1).all()
+
+
+def test_a_librarys_array_is_read_by_range(tmp_path, monkeypatch):
+    values, index = numbered(100_000, 8), np.r_[99_999, 5:1000, 50_000, 7, 7]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        ds = ladle.wrap(file.create_dataset("x", data=values))
+        asked, real = [], h5py.Dataset.__getitem__
+        monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *a: asked.append(a) or real(*a))
+        assert (ds[index]["data"] == values[index]).all()
+    assert len(asked) == 3
 
 
 @pytest.mark.parametrize(

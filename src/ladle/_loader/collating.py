@@ -1,19 +1,15 @@
 """The arguments collate_fn and output, which let a batch be something other than a dict."""
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from ladle import _generators as generators
 from ladle._arguments import function
 from ladle._arrays import Batch
 from ladle._batches import as_rows
 from ladle._columns.column_set import ColumnSet
-from ladle._order.epoch import ROW_KEYS, SEED
+from ladle._order.epoch import ROW_KEYS
 
 Collate = Callable[[list[Any]], Any]
 Output = Sequence[str] | Callable[[Any], Any]
@@ -28,19 +24,14 @@ class Collator:
 
     def __init__(self, collate_fn: Collate, columns: ColumnSet) -> None:
         function("collate_fn", collate_fn)
-        self._collate_fn, self._is_wrapped = collate_fn, columns.traits.is_wrapped
+        self._collate_fn = collate_fn
         self._ragged = [name for name, field in columns.fields.items() if field._is_ragged]
 
     def __call__(self, batch: Batch) -> Batch:
         keys = {key: batch[key] for key in ROW_KEYS}
         fields = {name: values for name, values in batch.items() if name not in keys}
         rows = fields[ITEMS].tolist() if ITEMS in fields else as_rows(fields, self._ragged)
-        with contextlib.ExitStack() as stack:
-            if self._is_wrapped:  # so it is not on a thread, and the global generators are free
-                stack.enter_context(generators.lock)
-                stack.enter_context(generators.restored())
-                generators.seed(generators.seeds_for(np.invert(keys[SEED][:1]))[0])
-            result = self._collate_fn(rows)
+        result = self._collate_fn(rows)
         if not isinstance(result, Mapping):
             return {_COLLATED: result, **keys}
         batch = {**result, **keys}

@@ -14,10 +14,10 @@ _COUNTERPARTS = {
     "batch_sampler": "Use batch_size= with shuffle=, or bucket_by= to group rows by length.",
     "pin_memory": "Use ladle.torch.Loader with device=, which pins and copies batches itself.",
     "pin_memory_device": "Use ladle.torch.Loader with device=.",
-    "worker_init_fn": "For seeding, use ladle.rng(batch). Open a handle on its first use.",
+    "worker_init_fn": "Generators are seeded for you. Open a handle on its first use.",
     "multiprocessing_context": "Pass a ProcessPoolExecutor with that context as executor=.",
     "prefetch_factor": "Leave it out: workers= determines the prefetch depth.",
-    "persistent_workers": "Leave it out: worker processes always persist.",
+    "persistent_workers": "Leave it out: each pass starts from your objects as they are.",
     "timeout": "Leave it out: a worker that dies is an error, and a slow one is waited for.",
     "in_order": "Leave it out: batches always come in order.",
 }

@@ -1,5 +1,6 @@
 """Reads and transforms batches: the work that is done ahead of the training loop."""
 
+import itertools
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -16,27 +17,15 @@ from ladle._loader.collating import ITEMS
 from ladle._loader.ordering import Loadable, OrderConfig
 from ladle._loader.prefetch_plan import PrefetchPlan
 from ladle._loader.token_weights import TokenWeights
+from ladle._loader.transforming import BatchGroup, Store, Transformer, bytes_of
 from ladle._order.epoch import INDEX, SEED, WEIGHT, step_positions
 from ladle._order.schedule import Schedule
 from ladle._permutation import Purpose, derive_key
-from ladle._transforms.draws import Counts
 from ladle._transforms.pipeline import Pipeline
+from ladle._user_code.seeding import is_on_threads
 
 _ROW_KEY_BYTES = 20
 _GROUP_BYTES = 2**23
-
-
-class BatchGroup(NamedTuple):
-    """Batches of consecutive steps. A group ends early at a step that fails, or once it is large.
-
-    Batches are fetched in groups because each call into C costs Python time and a wait for the GIL.
-    """
-
-    batches: Sequence[Batch]
-    error: Exception | None = None
-    compute_seconds: float = 0.0  # excludes copying, whose cost can be estimated from the size
-    nbytes: int = 0  # measured only if the fields do not determine the size
-    draws: Sequence[Counts] = ()  # per batch, the uses of random transforms so far
 
 
 class PassConfig(NamedTuple):
@@ -50,6 +39,7 @@ class PassConfig(NamedTuple):
     name: str = ""  # unique, so that a worker, and Dask, can tell that a new pass has begun
     weight_by: str | None = None
     reads_items: bool = False  # whole rows or a wrapped dataset's own items, instead of fields
+    is_on_threads: bool = False  # whether the user's code runs beside the training loop, unseeded
     max_bytes: int = _GROUP_BYTES  # a group ends with the batch that takes it over this
 
 
@@ -68,6 +58,7 @@ class Fetcher:
         self.columns = data._dataset._columns
         if config.reads_items:
             self.columns = ColumnSet({ITEMS: self.columns.items or RowColumn(self.columns)})
+        self._transformer = Transformer(pipeline)
         self._plain = Readers(unpacks=config.unpacks)
         self._thread = thread = threading.local()  # has the Readers of its current read
         size = config.schedule.size
@@ -84,39 +75,49 @@ class Fetcher:
         if self.prefetcher is not None:
             self.prefetcher.delivered = self.config.schedule.boundary(steps)
 
-    def fetch(self, steps: range) -> BatchGroup:
-        with delaying_forks():
-            began, is_slow = time.perf_counter(), self.columns.traits.is_slow
-            batches = self._read_steps(steps)
-            if isinstance(batches, list) and self.pipeline.is_plain and not is_slow:
-                return BatchGroup(batches)
-            group = self._transformed(batches)
-            return group._replace(compute_seconds=time.perf_counter() - began) if is_slow else group
-
-    def _transformed(self, batches: Iterable[Batch]) -> BatchGroup:
-        done, draws, nbytes, seconds, error = [], [], 0, 0.0, None
+    def fetch(
+        self, steps: range, allocate: Allocate | None = None, store: Store | None = None
+    ) -> BatchGroup:
+        """Reads and transforms. With `store`, the group has its results in place of the batches."""
+        allocate, token = allocate or self.allocate, is_on_threads.set(self.config.is_on_threads)
         try:
-            for batch in batches:
-                began = time.perf_counter()
-                batch, counts = self.pipeline.finish(batch, self.allocate)
-                seconds += 0 if self.pipeline.is_all_fused else time.perf_counter() - began
-                done.append(batch)
-                draws.append(counts)
-                nbytes += sum(getattr(values, "nbytes", 0) for values in batch.values())
-                if nbytes > self.config.max_bytes:
-                    break
+            with delaying_forks():
+                began, is_slow = time.perf_counter(), self.columns.traits.is_slow
+                batches = self._read_steps(steps, allocate)
+                if isinstance(batches, list) and self.pipeline.is_plain and not (is_slow or store):
+                    return BatchGroup(batches)
+                group = self._transformer.run(batches, allocate, self.config.max_bytes, store)
+        finally:
+            is_on_threads.reset(token)
+        return group._replace(compute_seconds=time.perf_counter() - began) if is_slow else group
+
+    def read(self, steps: range, allocate: Allocate) -> BatchGroup:
+        """The first half of `fetch`, which runs none of the user's functions."""
+        began, done, nbytes, error = time.perf_counter(), [], 0, None
+        try:
+            with delaying_forks():
+                for batch in self._read_steps(steps, allocate):
+                    done.append(batch)
+                    if (nbytes := nbytes + bytes_of(batch)) > self.config.max_bytes:
+                        break
         except Exception as raised:
             if not done:
                 raise
             error = raised
-        return BatchGroup(done, error, seconds, nbytes, draws if any(draws) else ())
+        seconds = time.perf_counter() - began if self.columns.traits.is_slow else 0.0
+        return BatchGroup(done, error, seconds)
 
-    def _read_steps(self, steps: range) -> Iterable[Batch]:
+    def transform(self, batches: Iterable[Batch]) -> BatchGroup:
+        """The second half."""
+        with delaying_forks():
+            return self._transformer.run(batches, self.allocate, self.config.max_bytes)
+
+    def _read_steps(self, steps: range, allocate: Allocate) -> Iterable[Batch]:
         schedule, prefetcher = self.config.schedule, self.prefetcher
         readers = self._plain
 
         def read(rows: Index, keys: Batch) -> Batch:
-            context = ReadContext(rows, keys[SEED], self.allocate, readers)
+            context = ReadContext(rows, keys[SEED], allocate, readers)
             field_ops = self.pipeline.field_ops(keys[SEED])
             return self.columns.read(context, self.columns.fields, field_ops) | keys
 
@@ -143,7 +144,8 @@ class Fetcher:
             if len(steps) == 1:
                 raise
             # Read again step by step, to deliver the batches before the one that fails.
-            return (batch for at in steps for batch in self._read_steps(range(at, at + 1)))
+            each = (self._read_steps(range(at, at + 1), allocate) for at in steps)
+            return itertools.chain.from_iterable(each)
         return (read(part.pop("rows"), part) for part in _split(keys | {"rows": rows}, ends))
 
 

@@ -5,8 +5,9 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
+from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 from ladle._arguments import checked_choice, checked_int
 from ladle._arrays import Batch
@@ -18,13 +19,15 @@ from ladle._loader.buffers import BufferPool
 from ladle._loader.collating import Collate, Collator, Finisher, Output
 from ladle._loader.cursor import Cursor, Stats
 from ladle._loader.dataloader_arguments import explain_dataloader_arguments
-from ladle._loader.fetching import BatchGroup, Fetcher, PassConfig, group_bytes
+from ladle._loader.fetching import Fetcher, PassConfig, group_bytes
 from ladle._loader.ordering import Loadable, Ordering
 from ladle._loader.output import OutputConverter
 from ladle._loader.prefetch import prefetch
 from ladle._loader.prefetch_plan import PrefetchPlan
 from ladle._loader.ranks import find_ranks
+from ladle._loader.replays import ReplayCheck
 from ladle._loader.token_weights import checked_weight_field
+from ladle._loader.transforming import BatchGroup
 from ladle._loader.workers import WorkerConfig
 from ladle._loader.workers.threads import ThreadWorkers
 from ladle._order.epoch import ROW_KEYS, SEED
@@ -32,11 +35,26 @@ from ladle._order.schedule import START, LastBatch, Position, Schedule
 from ladle._transforms import draws
 from ladle._transforms.pipeline import Pipeline, Transform
 
+_OWN_PER_COPY = ("_ordering", "_worker_config", "_replay_check")
 
-class Sampler(NamedTuple):
-    """Provides `loader.sampler.set_epoch`."""
+
+@dataclass(frozen=True)
+class Sampler:
+    """What training loops use of a DataLoader's sampler: `set_epoch`, and its number of rows."""
 
     set_epoch: Callable[[int], None]
+    _schedule: Callable[[], Schedule]
+
+    def __len__(self) -> int:
+        schedule = self._schedule()
+        if not schedule.steps:
+            return 0
+        # Only the last step differs from the first. A step's first span has its real rows.
+        (_, usual, _), (_, last, _) = schedule.spans(0)[0], schedule.spans(schedule.steps - 1)[0]
+        return usual * (schedule.steps - 1) + last
+
+    def __bool__(self) -> bool:
+        return True
 
 
 # Not a DataLoader subclass, since accelerate would replace its __iter__.
@@ -68,7 +86,7 @@ class Loader:
         transform: A function from a dict of arrays to another, or a list of such functions.
         workers: Number of workers. 0 fetches on the calling thread. It never changes a batch.
         executor: Where workers run: "thread", "process" or a `concurrent.futures.Executor`.
-            Defaults to processes for a wrapped dataset, and to threads otherwise.
+            By default your own code runs in processes, and "thread" declares it thread-safe.
         weight_by: A field. Makes `_weight` give the mean per token, instead of per row.
         collate_fn: As in a DataLoader: turns a list of rows into a batch, on a worker.
         output: A tuple of names makes each batch a tuple. A function gets the finished batch, and
@@ -134,19 +152,20 @@ class Loader:
         self._pipeline = Pipeline(transform, dataset.fields, collator)
         known_names = None if self._pipeline.runs_user_code else [*columns.fields]
         self._finisher = Finisher(output, known_names)
-        self._worker_config = WorkerConfig(workers, executor, traits.is_wrapped)
+        self._worker_config = WorkerConfig(workers, executor, traits, self._pipeline)
         self._buffers = BufferPool(self._spare_bytes())
         self._window_buffers: BufferPool | None = None
-        is_random = bool(shuffle) or traits.is_random or not self._pipeline.is_empty
-        is_random |= isinstance(dataset, Weighted)
-        self._cursor = Cursor(len(self._data), is_random)
+        self._is_random = bool(shuffle) or traits.is_random or isinstance(dataset, Weighted)
+        self._cursor = Cursor(len(self._data), self._is_random or not self._pipeline.is_empty)
+        self._replay_check = ReplayCheck()
+        self._transform_names = _names_of(transform)
         self._has_begun = False
 
     def __copy__(self) -> "Loader":
         """Shares the dataset and the transforms, but has its own position and workers."""
         other = object.__new__(type(self))
         own = {"_cursor": copy.deepcopy(self._cursor)}
-        own |= {name: copy.copy(vars(self)[name]) for name in ("_ordering", "_worker_config")}
+        own |= {name: copy.copy(vars(self)[name]) for name in _OWN_PER_COPY}
         vars(other).update(vars(self) | own)
         return other
 
@@ -189,12 +208,24 @@ class Loader:
         return self._cursor.stats
 
     @property
-    def sampler(self) -> Sampler:
-        """Offers only `set_epoch`, for Lightning and for loops written for DistributedSampler.
+    def batch_size(self) -> int:
+        """The number of rows in a full batch on this rank.
 
-        >>> ladle.Loader(ladle.open(np.arange(6)), 2).sampler.set_epoch(3)
+        >>> ds = ladle.open(np.arange(6))
+        >>> ladle.Loader(ds, global_batch_size=4, rank=0, world_size=2).batch_size
+        2
         """
-        return Sampler(self.set_epoch if self._passes_per_epoch == 1 else self._set_outer_epoch)
+        return self._schedule().usual_rows if self._is_global else self._size
+
+    @property
+    def sampler(self) -> Sampler:
+        """Has `set_epoch`, and `len()`: the number of real rows that this rank gets in an epoch.
+
+        >>> len(ladle.Loader(ladle.open(np.arange(6)), 2).sampler)
+        6
+        """
+        set_epoch = self.set_epoch if self._passes_per_epoch == 1 else self._set_outer_epoch
+        return Sampler(set_epoch, self._schedule)
 
     def _set_outer_epoch(self, epoch: int) -> None:
         """Keeps a loaded state if it is from any pass of that epoch."""
@@ -222,6 +253,7 @@ class Loader:
         >>> ladle.Loader(ladle.open(np.arange(6)), 2, shuffle=True).set_epoch(3)
         """
         self._cursor.set_epoch(checked_int("epoch", epoch, 0))
+        self._replay_check.cancel()
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that the epoch and the ranks are looked up at the first next().
@@ -230,6 +262,8 @@ class Loader:
         cursor, converter = self._cursor, self._converter()
         run = cursor.begin(self._begin)
         stats = run.stats
+        if run.epoch:
+            self._replay_check.cancel()
         try:
             config = self._pass_config(run.epoch, run.schedule)
             kept = config.prefetch.kept_bytes if config.prefetch else 0
@@ -243,6 +277,8 @@ class Loader:
 
             with closing(prefetch(start_workers)) as groups:
                 for group in groups:
+                    if self._replay_check.is_due and (stats.batches or run.schedule.steps == 1):
+                        self._check_for_replay(group, run.schedule)
                     for batch in self._delivered(group, converter):
                         cursor.note_delivery(run)
                         stats.batches += 1
@@ -255,6 +291,16 @@ class Loader:
                         raise group.error
         finally:
             cursor.end(run)
+
+    def _check_for_replay(self, group: BatchGroup, schedule: Schedule) -> None:
+        settings = (
+            self._ordering.config,
+            (schedule.size, schedule.own_first, schedule.weight_scale, self._last_batch),
+            self._worker_config.settings,
+            self._transform_names,
+        )
+        is_random = self._is_random or group.is_random or bool(group.draws)
+        self._replay_check.run(self._data, settings, is_random, self._pipeline.runs_user_code)
 
     def __getitem__(self, step: int) -> Any:
         """Return a batch of the current epoch."""
@@ -279,10 +325,8 @@ class Loader:
         converter = self._converter()
         config = self._config(epoch, schedule, None, "")
         fetcher = Fetcher(self._data, self._pipeline, converter.allocate, config)
-        group = fetcher.fetch(range(step, step + 1))
-        return next(
-            self._delivered(group._replace(batches=converter.prepare(group.batches)), converter)
-        )
+        group = self._worker_config.fetch_one(fetcher, converter, step)
+        return next(self._delivered(group, converter))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches delivered so far. It is the same on every rank.
@@ -301,6 +345,7 @@ class Loader:
         >>> loader.load_state_dict(loader.state_dict())
         """
         self._cursor.load(*self._ordering.load(state, lambda: self._schedule().size))
+        self._replay_check.cancel()
 
     def _schedule(self, start: Position = START) -> Schedule:
         rank, world_size = find_ranks(self._rank, self._world_size)
@@ -327,12 +372,13 @@ class Loader:
                 schedule,
                 self._data,
                 workers.max_groups,
-                workers.are_threads,
+                workers.reads_on_threads,
                 not self._has_begun,
                 self._weight_by is not None,
             )
         self._has_begun = True
-        return self._config(epoch, schedule, plan, uuid.uuid4().hex)
+        pass_config = self._config(epoch, schedule, plan, uuid.uuid4().hex)
+        return pass_config._replace(is_on_threads=self._worker_config.is_thread_safe)
 
     def _config(
         self, epoch: int, schedule: Schedule, plan: PrefetchPlan | None, name: str
@@ -361,6 +407,11 @@ def _with_draws(batch: Batch, taken: draws.Counts) -> Batch:
     if taken:
         draws.remember(batch[SEED], taken)
     return batch
+
+
+def _names_of(transform: object) -> tuple[str, ...]:
+    listed = transform if isinstance(transform, list | tuple) else [transform]
+    return tuple(getattr(one, "__qualname__", type(one).__qualname__) for one in listed)
 
 
 def _checked_dataset(dataset: Any) -> Dataset:

@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Callable, Generator
 
-from ladle._loader.fetching import BatchGroup, batch_bytes
+from ladle._loader.fetching import batch_bytes
+from ladle._loader.transforming import BatchGroup
 from ladle._loader.workers.threads import ThreadWorkers
 from ladle._threads import Future
 
-_MAX_GROUP_STEPS = 128
 _GROUP_SECONDS = 0.01  # of computation: enough to make a group's own overhead small
 
 
@@ -18,18 +18,20 @@ class _GroupSize:
 
     def __init__(self, workers: ThreadWorkers) -> None:
         self._config, self._pipeline = workers.fetcher.config, workers.fetcher.pipeline
-        self._is_inline = not workers.in_flight
+        self._is_inline, self._max_steps = not workers.in_flight, workers.max_steps
         self._batches = self._nbytes = 0
         self.steps = 1  # the first batch should not wait for others
 
     def update(self, group: BatchGroup) -> None:
+        if not group.batches:
+            return
         self._batches += len(group.batches)
         self._nbytes += group.nbytes
         config, pipeline = self._config, self._pipeline
         size = max(batch_bytes(pipeline, config.schedule.usual_rows), self._nbytes // self._batches)
         # Padded batches vary in size, and a group that ends early costs a second fetch.
         fitting = config.max_bytes // (size * (2 if pipeline.reads_by_batch else 1))
-        limit = min(max(fitting, 1), _MAX_GROUP_STEPS)
+        limit = min(max(fitting, 1), self._max_steps)
         if not group.compute_seconds:
             self.steps = limit
         elif not self._is_inline or pipeline.is_all_fused:  # inline transforms stay lazy
@@ -66,7 +68,7 @@ def prefetch(start_workers: Callable[[], ThreadWorkers]) -> Generator[BatchGroup
             if workers.in_flight:
                 top_up()
                 steps, future = pending.popleft()
-                group = future.result()
+                group = workers.collected(future.result())
                 if (rest := steps[len(group.batches) :]) and group.error is None:
                     pending.appendleft((rest, workers.submit(rest)))
             else:
@@ -76,8 +78,10 @@ def prefetch(start_workers: Callable[[], ThreadWorkers]) -> Generator[BatchGroup
             if delivered == schedule.steps:
                 # Not after the yield: Lightning takes the last batch and never asks for another.
                 is_shut_down = True
-                workers.shutdown()
-                workers.check_unchanged()
+                try:
+                    workers.check_unchanged()
+                finally:
+                    workers.shutdown()
             elif group.error is None:
                 workers.fetcher.note_delivered(delivered)
                 top_up()

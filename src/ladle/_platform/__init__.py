@@ -25,6 +25,7 @@ open_file, replace_file = _system.open_file, _system.replace_file
 read_at, write_at, write_parts = _system.read_at, _system.write_at, _system.write_parts
 register_at_fork, user_id = _system.register_at_fork, _system.user_id
 try_lock_range, unlock_range = _system.try_lock_range, _system.unlock_range
+file_offsets, reopen_files = _system.file_offsets, _system.reopen_files
 wait_for_parent_exit = _system.wait_for_parent_exit
 
 

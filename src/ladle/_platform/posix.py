@@ -17,6 +17,8 @@ from pathlib import Path, PurePosixPath
 assert sys.platform != "win32"
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_DESCRIPTORS = "/proc/self/fd"
+_REOPENED_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | getattr(os, "O_DIRECT", 0)
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _ADVICE_BYTES = 2**17  # Linux caps each fadvise at the device's read-ahead size, by default this
 
@@ -137,6 +139,41 @@ def try_lock_range(descriptor: int, start: int, size: int) -> bool:
 
 def unlock_range(descriptor: int, start: int, size: int) -> None:
     fcntl.lockf(descriptor, fcntl.LOCK_UN, size, start)
+
+
+def file_offsets() -> dict[int, int]:
+    """The offset of each regular file that is open for reading, by descriptor.
+
+    Files that are only written, and those that standard output goes to, are left out: a child
+    must share their offsets, or it would overwrite what its parent writes.
+    """
+    names: list[str] = []
+    with contextlib.suppress(OSError):
+        names = os.listdir(_DESCRIPTORS)
+    offsets, outputs = {}, []
+    for descriptor in sorted(map(int, names)):
+        with contextlib.suppress(OSError):  # closed since, as the listing's own is
+            status = os.fstat(descriptor)
+            mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+            if descriptor in (1, 2):
+                outputs.append(status)
+            is_output = any(os.path.samestat(status, output) for output in outputs)
+            if stat.S_ISREG(status.st_mode) and mode != os.O_WRONLY and not is_output:
+                offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return offsets
+
+
+def reopen_files(offsets: dict[int, int]) -> None:
+    """In a forked child: gives each descriptor an offset of its own, which starts as given."""
+    for descriptor, offset in offsets.items():
+        with contextlib.suppress(OSError):
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):  # its number was reused meanwhile
+                continue
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & _REOPENED_FLAGS
+            own = os.open(f"{_DESCRIPTORS}/{descriptor}", flags)
+            os.lseek(own, offset, os.SEEK_SET)
+            os.dup2(own, descriptor, os.get_inheritable(descriptor))
+            os.close(own)
 
 
 def wait_for_parent_exit(parent: int) -> None:

@@ -178,6 +178,15 @@ def register_at_fork(**hooks: Callable[[], object]) -> None:
     """Windows cannot fork."""
 
 
+def file_offsets() -> dict[int, int]:
+    """No child inherits a file."""
+    return {}
+
+
+def reopen_files(offsets: dict[int, int]) -> None:
+    """Windows cannot fork."""
+
+
 def wait_for_parent_exit(parent: int) -> None:
     if process := multiprocessing.parent_process():
         process.join()

@@ -14,6 +14,7 @@ from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
 from ladle._opening.padding import with_lengths
 from ladle._wrapping import items
+from ladle._wrapping.probing import Request
 from ladle._wrapping.rows import WrappedRows
 
 
@@ -22,10 +23,10 @@ def wrap(
     fields: str | Iterable[str] | Mapping[str, str] | None = None,
     pad_value: Any = None,
 ) -> Dataset:
-    """Wrap any object with `len()` and `[i]` as a dataset. Reads row 0 now, to find the fields.
+    """Wrap any object with `len()` and `[i]` as a dataset. Row 0 determines the fields.
 
-    In a loader, the global generators of Python, NumPy and PyTorch are seeded from each row's
-    `_seed`, so the object's own random transforms are reproducible, and differ between epochs.
+    Rows are read in child processes. In a loader, the global random generators and the object's
+    own are seeded from each row's `_seed`, so its draws are reproducible, and new in each epoch.
 
     >>> list(ladle.wrap([(0.5, 1), (1.5, 0)], fields=["x", "label"]).fields)
     ['x', 'label']
@@ -43,7 +44,8 @@ def wrap(
         raise TypeError(f"wrap takes a dataset with len() and [i], not {type(dataset).__name__}.")
     if not len(dataset):
         raise DataError(f"This {type(dataset).__name__} is empty: it has no rows to wrap.")
-    rows = WrappedRows(dataset, wanted_fields(fields), isinstance(fields, Mapping), pad_value)
+    request = Request(wanted_fields(fields), isinstance(fields, Mapping), pad_value)
+    rows = WrappedRows(dataset, request)
     classes = getattr(dataset, "classes", None)
     are_names = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
     by_name = with_lengths({name: WrappedColumn(rows, name) for name in rows.fields})

@@ -9,14 +9,26 @@ from ladle._columns.fields import Field, field_bytes
 
 _GAP_BYTES = 2**16  # reading this much more is cheaper than another call
 _RANGE_BYTES = 2**24
+_ARRAY_LIBRARIES = frozenset(
+    ["dask", "h5py", "jax", "jaxlib", "netCDF4", "numpy", "tensorstore", "torch", "xarray", "zarr"]
+)
+
+
+def is_library_container(dataset: Any) -> bool:
+    """Whether its `__getitem__` is that of a built-in type or of a library's array."""
+    owners = (one for one in type(dataset).__mro__ if "__getitem__" in vars(one))
+    package = next((one.__module__.partition(".")[0] for one in owners), None)
+    return package == "builtins" or (package in _ARRAY_LIBRARIES and hasattr(dataset, "shape"))
 
 
 def takes_slices(dataset: Any, field: Field) -> bool:
-    """Whether it is an array whose slices have the same values as its rows."""
-    if field.dtype.hasobject or not (hasattr(dataset, "shape") or hasattr(dataset, "__array__")):
+    """Whether it is an array whose slices have the same values as its rows.
+
+    No trial can show that of the user's own `__getitem__`, which may scale what it is asked for.
+    """
+    if field.dtype.hasobject or not (is_library_container(dataset) and hasattr(dataset, "shape")):
         return False
-    # pandas finds a row by its label, but a slice by position. A slice of a masked array unmasks.
-    if hasattr(dataset, "iloc") or np.ma.isMaskedArray(dataset):
+    if np.ma.isMaskedArray(dataset):  # a slice of it would lose its mask
         return False
     try:
         rows = np.array([np.asarray(dataset[row]) for row in range(min(len(dataset), 3))])

@@ -20,10 +20,10 @@ from ladle import _generators as generators
 from ladle._fork import ForkSafeLock
 from ladle._loader.fetching import BatchGroup, Fetcher
 from ladle._loader.output import OutputConverter
-from ladle._loader.workers.messages import picklable_error
 from ladle._loader.workers.threads import ThreadWorkers
 from ladle._secrets import for_workers
 from ladle._threads import Future
+from ladle._user_code.errors import picklable_error
 
 _KEPT_PASSES = 4  # a worker may serve training and validation, for more than one program
 

@@ -1,67 +1,134 @@
-"""The main loop of a worker process."""
+"""The main loop of a worker process, and the messages that it exchanges with its parent."""
 
-import gc
+import functools
 import os
-import signal
-import sys
-import threading
+import pickle
+import weakref
+from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ladle._loader.buffers import BufferPool
-from ladle._loader.fetching import Fetcher, PassConfig, group_bytes
-from ladle._loader.workers import messages
-from ladle._platform import wait_for_parent_exit
+from ladle._arrays import Allocate, Batch
+from ladle._loader.fetching import Fetcher, PassConfig
+from ladle._loader.ordering import Loadable
+from ladle._loader.transforming import BatchGroup, Transformer
+from ladle._loader.workers.shared_memory import Loan, Packed
+from ladle._transforms.pipeline import Pipeline
+from ladle._user_code import global_variables
+from ladle._user_code.children import flush_output
+from ladle._user_code.errors import picklable_error
 
-Task = tuple[range, PassConfig]
-
-
-def follow_parent(parent: int) -> None:
-    """Leaves Ctrl-C to the parent, which gets it too, and exits when the parent does."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+CHANNELS = 2  # tasks in flight per worker, so that it stays busy while a result is collected
 
 
-def serve(fetcher: Fetcher, shared_memory: dict[Connection, memoryview]) -> None:
-    """Fetches a batch group per task, or checks the files if the task is None. Never returns."""
-    gc.freeze()  # so that finalizers of the parent's objects do not run here
-    # Otherwise a transform that uses a global generator would draw the same in every worker.
-    np.random.seed()  # noqa: NPY002
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-        torch.set_num_threads(1)  # its threads did not survive the fork, and it would wait for them
-    buffers = BufferPool(2 * group_bytes(fetcher.pipeline, fetcher.config.schedule.usual_rows))
+class Channel(NamedTuple):
+    process: BaseProcess
+    pipe: Connection
+
+
+class Work(NamedTuple):
+    data: Loadable | None  # None if the parent reads the batches, and workers only transform them
+    pipeline: Pipeline
+
+
+class Task(NamedTuple):
+    steps: range
+    config: PassConfig
+    block: int
+    used: int  # bytes of the block
+    inputs: Sequence[Packed] | None  # the steps' batches, if the parent has read them
+
+
+class Answer(NamedTuple):
+    group: BatchGroup  # whose batches are Packed
+    keeps_block: bool  # whether the user's code still refers to arrays in it
+
+
+# A Task, a pickle of the Work for a new pass, or None to check that the files are unchanged.
+Request = Task | bytes | None
+
+
+def serve(work: Work | None, pipes: Sequence[Connection], blocks: Sequence[memoryview]) -> None:
+    """Answers each request with its result or an exception. Never returns."""
+    worker = _Worker(work, blocks)
     try:
         while True:
-            ready = wait(shared_memory)
-            tasks = [(pipe, pipe.recv()) for pipe in shared_memory if pipe in ready]
-            for pipe, task in sorted(tasks, key=lambda one: one[1][0].start if one[1] else 0):
-                if task and (task[1].name, buffers) != (fetcher.config.name, fetcher.allocate):
-                    fetcher = Fetcher(fetcher.data, fetcher.pipeline, buffers, task[1])
-                pipe.send(_answer(fetcher, task, shared_memory[pipe]))
+            ready = wait(pipes)
+            requests = [(pipe, pipe.recv()) for pipe in pipes if pipe in ready]
+            for pipe, request in sorted(requests, key=lambda one: _first_step(one[1])):
+                try:
+                    answer: object = worker.answer(request)
+                except Exception as error:
+                    answer = picklable_error(error)
+                flush_output()
+                pipe.send(answer)
     except (EOFError, OSError):  # the parent has gone
         os._exit(0)
 
 
-def _answer(fetcher: Fetcher, task: Task | None, shared_memory: memoryview) -> messages.Message:
+def _first_step(request: Request) -> int:
+    return request.steps.start if isinstance(request, Task) else 0
+
+
+class _Worker:
+    def __init__(self, work: Work | None, blocks: Sequence[memoryview]) -> None:
+        self._blocks = blocks
+        self._fetcher: Fetcher | None = None
+        # Once the user's code has kept an array of one batch, it gets none in shared memory.
+        self._keeps_arrays = False
+        if work is not None:
+            self._load(work)
+
+    def _load(self, work: Work) -> None:
+        self._work, self._transformer = work, Transformer(work.pipeline)
+
+    def answer(self, request: Request) -> Answer | None:
+        if isinstance(request, Task):
+            loan = Loan(self._blocks, request.block, request.used)
+            memory = weakref.ref(loan.memory)
+            group = self._run(request, loan)
+            del loan
+            self._keeps_arrays |= memory() is not None
+            return Answer(group, keeps_block=memory() is not None)
+        if request is not None:
+            work, variables = pickle.loads(request)
+            global_variables.assign(work, variables)
+            self._load(work)
+        elif self._fetcher is not None:
+            self._fetcher.columns.check_unchanged()
+        return None
+
+    def _run(self, task: Task, loan: Loan) -> BatchGroup:
+        allocate: Allocate = np.empty if self._keeps_arrays else loan.allocate
+        store = functools.partial(_packed, loan)
+        try:
+            if task.inputs is None:
+                group = self._fetcher_for(task.config).fetch(task.steps, allocate, store)
+            else:
+                copy_into = np.empty if self._keeps_arrays else None
+                batches = (loan.unpack(one, copy_into) for one in task.inputs)
+                group = self._transformer.run(batches, allocate, task.config.max_bytes, store)
+        except Exception as error:
+            group = BatchGroup([], error)
+        if group.error is None:
+            return group
+        return group._replace(error=picklable_error(group.error))
+
+    def _fetcher_for(self, config: PassConfig) -> Fetcher:
+        if self._fetcher is None or self._fetcher.config.name != config.name:
+            assert self._work.data is not None
+            self._fetcher = Fetcher(self._work.data, self._work.pipeline, np.empty, config)
+        return self._fetcher
+
+
+def _packed(loan: Loan, batch: Batch) -> Any:
     try:
-        if task is None:
-            fetcher.columns.check_unchanged()
-            return messages.pack(None, shared_memory)
-        group = fetcher.fetch(task[0])
-        if group.error is not None:
-            group = group._replace(error=messages.picklable_error(group.error))
-        return messages.pack(group, shared_memory)
+        return loan.pack(batch)
     except Exception as error:
-        return messages.pack(messages.picklable_error(error), shared_memory)._replace(is_error=True)
-    finally:
-        for stream in (sys.stdout, sys.stderr):  # workers are killed, so nothing flushes at exit
-            if stream is not None:
-                stream.flush()
-
-
-def _end_with(parent: int) -> None:
-    wait_for_parent_exit(parent)
-    os._exit(0)
+        raise TypeError(
+            f"A batch must be pickled to leave its worker process, which failed: {error}. Create "
+            "that value with output=, which runs in your loop's thread, or pass workers=0."
+        ) from error

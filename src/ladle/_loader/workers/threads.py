@@ -2,8 +2,9 @@
 
 import os
 
-from ladle._loader.fetching import BatchGroup, Fetcher
+from ladle._loader.fetching import Fetcher
 from ladle._loader.output import OutputConverter
+from ladle._loader.transforming import BatchGroup
 from ladle._threads import Future, ThreadPool
 
 SPARE_GROUPS = 2  # in flight, beyond one per thread
@@ -12,6 +13,8 @@ _IN_FLIGHT_BYTES = 2**25  # for all groups together, unless single batches are l
 
 class ThreadWorkers:
     """Serves one pass. With no workers, the caller runs `fetch` itself."""
+
+    max_steps = 128  # in a group
 
     def __init__(self, fetcher: Fetcher, converter: OutputConverter, workers: int) -> None:
         self.fetcher, self.converter, self.process = fetcher, converter, os.getpid()
@@ -25,6 +28,10 @@ class ThreadWorkers:
 
     def fetch(self, steps: range) -> BatchGroup:
         return self._prepared(self.fetcher.fetch(steps))
+
+    def collected(self, group: BatchGroup) -> BatchGroup:
+        """Runs on the iterating thread, with the result of `submit`."""
+        return group
 
     def _prepared(self, group: BatchGroup) -> BatchGroup:
         return group._replace(batches=self.converter.prepare(group.batches))

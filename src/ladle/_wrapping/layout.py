@@ -1,0 +1,71 @@
+"""Where each field is in a wrapped dataset's items."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ladle._arrays import Batch, Index
+from ladle._columns.fields import Field
+from ladle._errors import DataError
+from ladle._opening.padding import Padding
+from ladle._wrapping import items
+
+_MAX_EMPTY_ROWS = 1000
+
+
+class ItemLayout:
+    """Found from row 0. It refers to none of the user's values, so that it can be pickled."""
+
+    def __init__(self, first: Any, wanted: dict[str, str] | None, renames: bool) -> None:
+        self._keys = items.find_keys(first, wanted, renames)
+        self.is_one_value = [*self._keys.values()] == [None]
+        is_split = isinstance(first, tuple | list) and not self.is_one_value
+        self._item_length = len(first) if is_split and not wanted else None
+        self.fields = {name: items.field_of(self._value(first, name)) for name in self._keys}
+
+    def _value(self, item: Any, name: str) -> Any:
+        return item if self._keys[name] is None else item[self._keys[name]]
+
+    def pad(self, dataset: Any, first: Any, pad_value: Any) -> None:
+        """Makes the fields that `pad_value` covers variable-length."""
+        padding, padded = Padding(pad_value), dict[str, Field]()
+        arrays = [name for name, one in self.fields.items() if one.shape]
+        for name in filter(padding.covers, arrays):
+            value, row = self._value(first, name), 1
+            # An empty list has no dtype, and says nothing of the other axes.
+            while not len(value) and row < min(len(dataset), _MAX_EMPTY_ROWS):
+                value, row = self.values([dataset[row]], np.array([row]), name)[0], row + 1
+            field = items.field_of(value)
+            padded[name] = padding.field(name, Field(field.dtype, field.shape[1:]), len(value))
+        if not padded or (isinstance(pad_value, Mapping) and set(pad_value) - set(padded)):
+            raise ValueError(
+                f"pad_value is for fields of arrays, and those are {arrays} here, among "
+                f"{list(self.fields)}. For other values, give the loader a collate_fn."
+            )
+        self.fields |= padded
+
+    def values(self, found: list[Any], rows: Index, name: str) -> list[Any]:
+        key, values = self._keys[name], list[Any]()
+        try:
+            values.extend(found if key is None else map(operator.itemgetter(key), found))
+        except (LookupError, TypeError):
+            raise DataError(
+                f"Row {rows[len(values)]:,} of the wrapped dataset lacks the field {name!r}, "
+                "which row 0 has. Add it to every item, or leave it out of fields=."
+            ) from None
+        if key == 0 and self._item_length and max(map(len, found), default=0) > self._item_length:
+            row = rows[np.argmax(list(map(len, found)))]
+            raise DataError(
+                f"Row {row:,} of the wrapped dataset has more than the {self._item_length} "
+                "elements of row 0, each of which is a field. If a whole list is one value, pass "
+                'fields=["x"] and a pad_value=. To leave the rest out, name them in fields=.'
+            )
+        return values
+
+    def store(self, found: list[Any], index: Index, part: slice, batch: Batch) -> None:
+        """`found` has the items of the rows index[part]."""
+        for name, out in batch.items():
+            values = self.values(found, index[part], name)
+            items.stack(name, self.fields[name], values, index[part], out[part])
