@@ -100,7 +100,7 @@ def test_slow_transforms_run_side_by_side_and_only_a_little_ahead():
             meeting.wait()
         return batch
 
-    next(iter(ladle.Loader(counting(10_000), 1, transform=meet, workers=3)))
+    next(iter(ladle.Loader(counting(10_000), 1, transform=meet, workers=3, executor="thread")))
     assert 3 <= len(started) < 10
 
 

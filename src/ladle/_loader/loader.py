@@ -296,7 +296,7 @@ class Loader:
         settings = (
             self._ordering.config,
             (schedule.size, schedule.own_first, schedule.weight_scale, self._last_batch),
-            self._worker_config.settings,
+            (self._weight_by, self._worker_config.settings),
             self._transform_names,
         )
         is_random = self._is_random or group.is_random or bool(group.draws)

@@ -10,6 +10,7 @@ from ladle._loader.transforming import BatchGroup
 from ladle._loader.workers.threads import ThreadWorkers
 from ladle._threads import Future
 
+_MAX_GROUP_STEPS = 128
 _GROUP_SECONDS = 0.01  # of computation: enough to make a group's own overhead small
 
 
@@ -18,7 +19,8 @@ class _GroupSize:
 
     def __init__(self, workers: ThreadWorkers) -> None:
         self._config, self._pipeline = workers.fetcher.config, workers.fetcher.pipeline
-        self._is_inline, self._max_steps = not workers.in_flight, workers.max_steps
+        self._is_inline = not workers.in_flight
+        self._max_steps = _MAX_GROUP_STEPS if workers.takes_groups else 1
         self._batches = self._nbytes = 0
         self.steps = 1  # the first batch should not wait for others
 

@@ -14,12 +14,12 @@ _MAX_NESTING = 16
 
 
 class _FirstEpoch(NamedTuple):
-    check: "ReplayCheck"
+    settings: Hashable
     origin: "str | weakref.ref[Any]"
     data: "weakref.ref[Loadable]"
 
 
-# Of loaders that have served only epoch 0, by the calls that built them and by their settings.
+# By the calls that built it: the latest loader, if it has served epoch 0 and no other.
 _first_epochs: dict[int, _FirstEpoch] = {}
 
 
@@ -32,13 +32,16 @@ class ReplayCheck:
             calls.append((frame.f_code.co_filename, frame.f_lineno))
             frame = frame.f_back
         self._key = hash(tuple(calls))
+        self._before = _first_epochs.pop(self._key, None)
         self.is_due = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_before": None}
 
     def cancel(self) -> None:
         """For when the user chooses an epoch, or the loader goes on to another."""
         self.is_due = False
-        if (known := _first_epochs.get(self._key)) and known.check is self:
-            _first_epochs.pop(self._key, None)
+        _first_epochs.pop(self._key, None)
 
     def run(self, data: Loadable, settings: Hashable, is_random: bool, may_be_random: bool) -> None:
         """Call it when the first pass has proved to be more than a peek.
@@ -46,19 +49,17 @@ class ReplayCheck:
         A validation loader is often rebuilt, and should repeat itself. So code that only
         `may_be_random` counts if the rows were chosen anew.
         """
-        self.is_due, self._key = False, hash((self._key, settings))
-        before, origin = _first_epochs.pop(self._key, None), _origin(data)
-        _first_epochs[self._key] = _FirstEpoch(self, origin, weakref.ref(data))
+        self.is_due, before, origin = False, self._before, _origin(data)
+        _first_epochs[self._key] = _FirstEpoch(settings, origin, weakref.ref(data))
         for key in list(_first_epochs)[:-_MAX_REMEMBERED]:
             _first_epochs.pop(key, None)
-        if before is None or not _is_same(before.origin, origin):
+        if before is None or before.settings != settings or not _is_same(before.origin, origin):
             return
-        has_new_rows = before.data() is not data
-        if is_random or (may_be_random and has_new_rows):
+        if is_random or (may_be_random and before.data() is not data):
             warnings.warn(
-                "This line has built a loader over the same data before. Each new loader starts "
-                "at epoch 0, so this one replays the same order and randomness. Keep one loader "
-                "for all epochs, or call loader.set_epoch(epoch) on each new one.",
+                "This code has built the same loader before. Each new loader starts at epoch 0, so "
+                "this one replays the same order and randomness. Keep one loader for all epochs, "
+                "or call loader.set_epoch(epoch) on each new one.",
                 stacklevel=4,
             )
 

@@ -5,7 +5,7 @@ from ladle._loader.workers.threads import ThreadWorkers
 
 
 class CallingThreadWorkers(ThreadWorkers):
-    max_steps = 1  # so that each batch is transformed only when the loop asks for it
+    takes_groups = False  # so that each batch is transformed only when the loop asks for it
 
     def fetch(self, steps: range) -> BatchGroup:
         return self.fetcher.read(steps, self.fetcher.allocate)

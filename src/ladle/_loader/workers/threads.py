@@ -14,7 +14,7 @@ _IN_FLIGHT_BYTES = 2**25  # for all groups together, unless single batches are l
 class ThreadWorkers:
     """Serves one pass. With no workers, the caller runs `fetch` itself."""
 
-    max_steps = 128  # in a group
+    takes_groups = True  # of several steps
 
     def __init__(self, fetcher: Fetcher, converter: OutputConverter, workers: int) -> None:
         self.fetcher, self.converter, self.process = fetcher, converter, os.getpid()
