@@ -155,7 +155,9 @@ def test_no_warning_without_randomness_or_with_set_epoch(options):
 def test_state_counts_delivered_batches_and_not_prefetched_ones():
     ahead = threading.Event()
     loader = make(
-        transform=lambda b: (b["_index"][0] == order(0)[12] and ahead.set()) or b, workers=2, executor="thread"
+        transform=lambda b: (b["_index"][0] == order(0)[12] and ahead.set()) or b,
+        workers=2,
+        executor="thread",
     )
     batches = iter(loader)
     next(batches)

@@ -37,7 +37,7 @@ def test_a_workers_exception_reaches_the_consumer_at_its_step(workers, bad_step)
     with pytest.raises(ZeroDivisionError, match="mine") as caught:
         seen.extend(loader)
     assert len(seen) == loader.step == bad_step
-    assert "fail_there" in "".join(traceback.format_tb(caught.tb))
+    assert "fail_there" in "".join(traceback.format_exception(caught.value))
     assert not our_threads()
 
 

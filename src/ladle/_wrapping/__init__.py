@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import wanted_fields
-from ladle._arrays import Array
+from ladle._arrays import Array, Index
 from ladle._columns.column import Boundaries, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.fields import Field, RaggedField
+from ladle._columns.wrapped_bytes import wrapped_bytes
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
 from ladle._opening.padding import with_lengths
@@ -62,6 +63,9 @@ class _ItemColumn(Column):
 
     def read(self, context: ReadContext) -> Array:
         return np.fromiter(self._rows.items(context), object, len(context.index))
+
+    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
+        return wrapped_bytes(self._rows.dataset, index)
 
     def boundaries(self) -> list[Boundaries]:
         return [Boundaries([""], np.array([0, self.length], np.int64))]
