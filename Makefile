@@ -8,13 +8,17 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 KERNEL := $(wildcard src/ladle/_native/c/*)
 
-.PHONY: demo test test-windows test-arm compile-macos lint bench gpu-check dist-check fuzz sanitize redis clean
+.PHONY: demo test test-torchvision test-windows test-arm compile-macos lint bench gpu-check dist-check fuzz sanitize redis clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev $(VENV)/oldest-lmdb redis
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# torchvision needs the torch that it was built for, so these tests have their own environment.
+test-torchvision: $(VENV)-torchvision/.ready
+	$(VENV)-torchvision/bin/python -m pytest tests/torchvision_oracle $(ARGS)
 
 test-windows test-arm compile-macos: | $(BIN)/python
 	bash scripts/$@.sh $(abspath $(BIN)/python) $(ARGS)
@@ -46,7 +50,7 @@ redis:
 	@command -v redis-server >/dev/null || bash scripts/install-packages.sh redis-server
 
 clean:
-	rm -rf $(VENV) $(VENV)-bench build dist src/*.egg-info src/ladle/_native/*.so
+	rm -rf $(VENV) $(VENV)-bench $(VENV)-torchvision build dist src/*.egg-info src/ladle/_native/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -69,6 +73,11 @@ $(VENV)/oldest-lmdb: | $(VENV)/.dev
 $(VENV)-bench/.ready: benchmarks/requirements.txt pyproject.toml setup.py $(KERNEL)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement $< --editable ".[all]"
+	touch $@
+
+$(VENV)-torchvision/.ready: tests/torchvision_oracle/requirements.txt pyproject.toml setup.py $(KERNEL)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $< --editable ".[images]"
 	touch $@
 
 $(VENV)/.fuzz: | $(VENV)/.dev

@@ -23,6 +23,7 @@ PARTS = (
     "scale",
     "million_files",
     "vision",
+    "user_code",
     "images",
     "labels",
     "labels_sharded",

@@ -55,7 +55,7 @@ class _Shard(torch.utils.data.Dataset):
 
 
 def data_loader(
-    dataset: torch.utils.data.Dataset, batch_size: int, workers: int, **options: bool
+    dataset: torch.utils.data.Dataset, batch_size: int, workers: int, **options: object
 ) -> Epoch:
     loader = torch.utils.data.DataLoader(
         dataset,

@@ -307,3 +307,10 @@ def pinned(folder):
 def test_version_1_of_the_description_is_pinned(either_kernel, tmp_path):
     golden = json.loads((Path(__file__).parent / "golden" / "v1-data.json").read_text())
     assert {name: state_of(one)["data"] for name, one in pinned(tmp_path).items()} == golden
+
+
+def test_a_wrapped_subset_of_other_rows_is_refused():
+    def wrapped(rows):
+        return ladle.wrap(torch.utils.data.Subset(range(9), rows))
+
+    assert_refused(wrapped([4, 3, 2, 1]), state_of(wrapped([1, 2, 3, 4])))

@@ -85,6 +85,21 @@ def test_a_wrapped_dataset_is_not_run_in_the_process_that_forks(look, tmp_path):
     assert column(ladle.Loader(ds, 4), "ids_length").tolist() == list(range(1, 13))
 
 
+def test_packing_does_not_run_a_wrapped_dataset_in_the_process_that_forks():
+    packs = ladle.wrap(dataset := Decoder(), "ids", pad_value=-1).pack(12)
+    assert (column(ladle.Loader(packs, 2), "ids") >= 0).sum() == sum(range(13))
+    assert dataset.threads is None
+
+
+def test_rows_that_cannot_leave_a_child_are_read_in_this_process():
+    class Functions(list):
+        def __getitem__(self, row):
+            return {"f": lambda: row}
+
+    ds = ladle.wrap(Functions(range(3)))
+    assert [row["f"]() for row in ds] == [f() for f in ds[:]["f"]] == [0, 1, 2]
+
+
 @pytest.mark.parametrize("argument", ["transform", "collate_fn"])
 def test_indexing_a_loader_does_not_run_its_functions_in_the_process_that_forks(argument):
     loader = ladle.Loader(counting(8), 4, **{argument: (decoder := Decoder()).decode})

@@ -1,5 +1,6 @@
 import functools
 import random
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from making import column, counting
 
 import ladle
+from ladle.transforms import PerImage
 
 # ruff: noqa: NPY002
 
@@ -147,3 +149,19 @@ def test_draws_that_are_undone_and_miss_the_first_row_are_seeded_too():
     expected = two_epochs("wrap", draw, workers=0)
     assert len(np.unique(expected[:, 1:])) == expected[:, 1:].size
     np.testing.assert_array_equal(two_epochs("wrap", draw, workers=2), expected)
+
+
+def test_per_image_on_threads_leaves_the_training_loops_generators_alone():
+    def slow_noise(image):
+        time.sleep(0.002)
+        return np.full((3, 2, 2), random.random())
+
+    ds, expected = ladle.open(np.zeros((20, 3, 16, 16), np.uint8)), random.Random(1)
+    random.seed(1)
+    batches = []
+    for batch in ladle.Loader(ds, 2, transform=PerImage(slow_noise), executor="thread"):
+        time.sleep(0.001)
+        assert random.random() == expected.random()
+        batches.append(batch)
+    by_default = ladle.Loader(ds, 5, transform=PerImage(slow_noise))
+    np.testing.assert_array_equal(column(batches, "data"), column(by_default, "data"))

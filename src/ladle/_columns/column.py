@@ -85,13 +85,15 @@ class Traits(NamedTuple):
     is_slow: bool = False  # a row takes computation, not just a copy
     is_wrapped: bool = False  # reading runs the user's code, which may use the global generators
     is_random: bool = False  # and has been seen to use them
+    needs_child: bool = False  # outside a loader, that code runs in a child process
     sources: tuple[Source, ...] = ()  # its file sets, chunked columns and wrapped datasets
 
     @classmethod
     def union(cls, columns: Iterable["Column"]) -> "Traits":
-        slow, wrapped, random, sources = zip(*(column.traits for column in columns), strict=True)
+        *flags, sources = zip(*(column.traits for column in columns), strict=True)
+        slow, wrapped, random, needs_child = map(any, flags)
         distinct = dict.fromkeys(source for some in sources for source in some)
-        return cls(any(slow), any(wrapped), any(random), tuple(distinct))
+        return cls(slow, wrapped, random, needs_child, tuple(distinct))
 
 
 class Column(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ladle._arrays import Batch, PathFilter
+from ladle._arrays import Array, Batch, PathFilter
 from ladle._columns.chunked import chunked_columns
 from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits
 from ladle._columns.fields import Classes
@@ -42,6 +42,9 @@ class ColumnSet:
         batch, unfused = {}, {}
         for name in names:
             column, ops = self.by_name[name], field_ops.get(name)
+            if ops is not None and ops.keeps_sizes:
+                batch[name] = _at_own_sizes(column, context)
+                continue
             if ops is None or (values := column.read_fused(context, ops)) is None:
                 values = column.read(context)
                 unfused.update({name: ops} if ops else {})
@@ -76,6 +79,19 @@ class ColumnSet:
     def check_unchanged(self, also: PathFilter | None = None) -> None:
         for source in self.traits.sources:
             source.check_unchanged(also)
+
+
+def _at_own_sizes(column: Column, context: ReadContext) -> Array:
+    """The images, as an array of objects."""
+    images = np.empty(len(context.index), object)
+    for at in range(len(images)):
+        seeds = None if context.seeds is None else context.seeds[at : at + 1]
+        one = ReadContext(context.index[at : at + 1], seeds, readers=context.readers)
+        one.is_single_row = True
+        values = column.read(one)
+        one.finish()
+        images[at] = values[0]
+    return images
 
 
 def boundaries_of(columns: Iterable[Column]) -> list[Boundaries]:

@@ -54,11 +54,13 @@ class ImageColumn(EncodedImages):
         self._upright = upright
         self.length, self.traits = encoded.length, encoded.traits._replace(is_slow=True)
         if size and mode in _BANDS:
-            self.field = Field(np.dtype(np.uint8), (_BANDS[mode], *size))
+            self.field = Field(np.dtype(np.uint8), (_BANDS[mode], *size), _is_decoded=True)
             return
         first = self._planes(next(self._pixels(ReadContext(np.array([first_row])), None)))
         dtype = first.dtype.newbyteorder("=")
-        self.field = Field(dtype, first.shape, _is_mask=mode == "mask", _is_unsized=size is None)
+        self.field = Field(
+            dtype, first.shape, _is_mask=mode == "mask", _is_decoded=True, _is_unsized=size is None
+        )
 
     def read(self, context: ReadContext) -> Array:
         if context.is_single_row and self.field._is_unsized:

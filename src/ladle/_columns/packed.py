@@ -17,6 +17,7 @@ from ladle._native import kernel
 from ladle._order.packing import PackTable, Pieces
 from ladle._rowmaps import RowMap, aranges
 from ladle._storage.reader import row_ranges
+from ladle._user_code.children import from_child
 
 POSITIONS, SEGMENTS = "position_ids", "segment_ids"
 _PADDED_BYTES = 2**25
@@ -159,7 +160,10 @@ def packed_columns(columns: ColumnSet, rows: RowMap, size: int, seed: int) -> Co
     ragged = {name: one for name, one in columns.fields.items() if isinstance(one, RaggedField)}
     _refuse_other_fields(columns, list(ragged))
     documents = ColumnSet({name: view_column(one, rows) for name, one in columns.by_name.items()})
-    table = PackTable(_lengths(documents, list(ragged)), len(rows), size, seed)
+    read = functools.partial(_lengths, documents, list(ragged))
+    table = PackTable(
+        from_child(read) if documents.traits.needs_child else read(), len(rows), size, seed
+    )
     if not len(table):
         raise ValueError("There is nothing to pack: the dataset has no rows, or only empty ones.")
     packs = _Packs(table, documents)

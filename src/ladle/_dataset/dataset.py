@@ -35,6 +35,7 @@ from ladle._platform import default_workers
 from ladle._rowmaps import Listed, RowMap, Runs, Stepped, aranges, compose
 from ladle._storage.remote.urls import path_of
 from ladle._threads import parallel_map
+from ladle._user_code.children import from_child
 
 _SCAN_BYTES = 2**23
 _PADDED_BYTES = 2**25
@@ -363,6 +364,11 @@ class Dataset:
 
     def _scan(self, names: Sequence[str]) -> Iterator[tuple[Index, Batch]]:
         """All rows in order, in batches of bounded size."""
+        if self._columns.traits.needs_child:  # one for all the batches
+            return from_child(lambda: self._scan_here(names))
+        return self._scan_here(names)
+
+    def _scan_here(self, names: Sequence[str]) -> Iterator[tuple[Index, Batch]]:
         traits = self._columns.traits
         indices = aranges(len(self), max(_SCAN_BYTES // (self._row_bytes(names) + 16), 1))
         indices = (part for index in indices for part in self._cut_for_padding(index, names))

@@ -52,6 +52,7 @@ class Pipeline:
         self.runs_user_code = last is not None or not all(
             isinstance(stage, _Steps | _Edits) for stage in self._stages
         )
+        self.seeds_each_row = any(isinstance(stage, _EachImage) for stage in self._stages)
         # One batch per read, if its size is unknown until then or far greater before its ops.
         self.reads_by_batch = last is not None or any(one._is_ragged for one in fields.values())
         self.reads_parts_of_rows = False

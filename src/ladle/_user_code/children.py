@@ -6,6 +6,7 @@ later children would then share the file's offset, or wait for a thread that the
 
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -105,7 +106,7 @@ def cause_of_death(process: BaseProcess) -> str:
     )
 
 
-def stream_from_child(
+def _stream(
     produce: Callable[[], Iterable[T]], seconds: float = float("inf")
 ) -> Generator[T, None, None]:
     """Yields what `produce` does, in a forked child. Waits up to `seconds` for each value."""
@@ -131,8 +132,23 @@ def stream_from_child(
             process.join()
 
 
+def from_child(produce: Callable[[], Iterable[T]]) -> Generator[T, None, None]:
+    """Runs `produce` in a child, if workers are forked and its values can be pickled."""
+    done = 0
+    if are_forked():
+        with (
+            contextlib.suppress(pickle.PicklingError),
+            contextlib.closing(_stream(produce)) as sent,
+        ):
+            for value in sent:
+                yield value
+                done += 1
+            return
+    yield from itertools.islice(produce(), done, None)
+
+
 def call_in_child(function: Callable[[], T], seconds: float = float("inf")) -> T:
-    with contextlib.closing(stream_from_child(lambda: [function()], seconds)) as results:
+    with contextlib.closing(_stream(lambda: [function()], seconds)) as results:
         return next(results)
 
 

@@ -1,7 +1,6 @@
 """The rows of a wrapped dataset, for the columns that share them."""
 
 import functools
-import pickle
 import secrets
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -29,9 +28,13 @@ class WrappedRows:
         self._layout, self.fields = found.layout, found.layout.fields
         self._calls, self._takes_slices = SeededCalls(dataset, found.seeded), found.takes_slices
         self._is_ragged = request.pad_value is not None
-        self._needs_child, self._peeks = found.ran_in_child, 0
+        self._peeks = 0
         self.traits = Traits(
-            is_slow=True, is_wrapped=True, is_random=found.is_random, sources=(self,)
+            is_slow=True,
+            is_wrapped=True,
+            is_random=found.is_random,
+            needs_child=found.ran_in_child,
+            sources=(self,),
         )
 
     def items(self, context: ReadContext) -> list[Any]:
@@ -73,16 +76,13 @@ class WrappedRows:
 
     def _outside_parent(self, context: ReadContext, read: Callable[[], T]) -> T:
         """A loader decides where its own reads run. Any other read runs in a child."""
-        is_loaders = context.seeds is not None
-        if is_loaders or not (self._needs_child and len(context.index) and children.are_forked()):
+        if context.seeds is not None or not self.traits.needs_child or not len(context.index):
             return read()
         self._peeks += context.is_single_row
         if context.is_single_row and self._peeks > _PEEKS:
             return read()
-        try:
-            return children.call_in_child(read)
-        except pickle.PicklingError:
-            return read()
+        (result,) = children.from_child(lambda: [read()])
+        return result
 
     def check_unchanged(self, also: PathFilter | None) -> None:
         self._calls.begin_pass()

@@ -37,12 +37,14 @@ class WorkerConfig:
             executor = "process" if self._runs_user_code else "thread"
         self._executor: str | Executor = executor if self.workers else "thread"
         on_threads = executor == "thread" or isinstance(executor, ThreadPoolExecutor)
-        self.is_thread_safe = on_threads and self.workers > 0  # by the user's word
-        if self.is_thread_safe and traits.is_random:
+        if on_threads and self.workers and traits.is_random:
             raise ValueError(
                 "This wrapped dataset draws random numbers, so it cannot be read on threads: they "
                 "share the generators that are seeded for each row. Leave out executor=."
             )
+        # PerImage seeds the global generators, which only the training loop's own thread may do.
+        self._needs_caller = on_threads and self.workers > 0 and pipeline.seeds_each_row
+        self.is_thread_safe = on_threads and self.workers > 0 and not self._needs_caller
         self._only_transforms = self._is_default and not traits.is_wrapped
         self.reads_on_threads = on_threads or self._only_transforms or not self.workers
         self.settings = (self.workers, executor if isinstance(executor, str) else None)
@@ -55,6 +57,8 @@ class WorkerConfig:
         return self.__dict__ | {"_idle": None}
 
     def start(self, fetcher: Fetcher, converter: OutputConverter) -> ThreadWorkers:
+        if self._needs_caller:
+            return self._calling_thread(fetcher, converter)
         if isinstance(self._executor, Executor):
             return ExecutorWorkers(fetcher, converter, self.workers, self._executor)
         if self._executor == "thread":
@@ -65,6 +69,9 @@ class WorkerConfig:
             with contextlib.suppress(spawning.CannotSend):
                 return self._processes(fetcher, converter, self.workers)
         self._can_send = False
+        return self._calling_thread(fetcher, converter)
+
+    def _calling_thread(self, fetcher: Fetcher, converter: OutputConverter) -> ThreadWorkers:
         if self._is_wrapped:
             return ThreadWorkers(fetcher, converter, 0)
         return CallingThreadWorkers(fetcher, converter, self.workers)

@@ -5,7 +5,6 @@ that does not know that pass returns None. The task is then sent again, with the
 """
 
 import collections
-import contextlib
 import functools
 import hashlib
 import pickle
@@ -18,8 +17,9 @@ import numpy as np
 
 from ladle import _generators as generators
 from ladle._fork import ForkSafeLock
-from ladle._loader.fetching import BatchGroup, Fetcher
+from ladle._loader.fetching import Fetcher
 from ladle._loader.output import OutputConverter
+from ladle._loader.transforming import BatchGroup
 from ladle._loader.workers.threads import ThreadWorkers
 from ladle._secrets import for_workers
 from ladle._threads import Future
@@ -92,7 +92,7 @@ class FetchTask:
         self.__name__ = "ladle"  # Dask groups tasks by it
 
     def __call__(self) -> BatchGroup | None:
-        return _fetch(self._fetcher, self._steps)
+        return self._fetcher.fetch(self._steps)
 
     def __reduce__(self) -> tuple[Any, ...]:
         serialized = self._serialize() if self._serialize else None
@@ -114,7 +114,7 @@ def _run(name: str, serialized: tuple[bytes, bytes] | None, steps: range) -> Bat
                 _passes.popitem(last=False)
         _passes.move_to_end(name)
         _, fetcher = _passes[name]
-    group = _fetch(fetcher, steps)
+    group = fetcher.fetch(steps)
     if group.error is not None:
         try:
             pickle.loads(pickle.dumps(group.error))
@@ -127,14 +127,8 @@ def _deserialize(data: bytes, rest: bytes) -> tuple[bytes, Fetcher]:
     digest = hashlib.sha256(data).digest()
     known = [fetcher.data for other, fetcher in _passes.values() if other == digest]
     fetcher = Fetcher(known[0] if known else pickle.loads(data), *pickle.loads(rest))
-    if fetcher.columns.traits.is_wrapped:
+    if fetcher.columns.traits.is_wrapped or fetcher.pipeline.runs_user_code:
         generators.isolate_dask()
     if known:  # its files are still mapped from an earlier pass
         fetcher.columns.check_unchanged()
     return digest, fetcher
-
-
-def _fetch(fetcher: Fetcher, steps: range) -> BatchGroup:
-    # Transforms are inside the lock too, or one could draw from a generator seeded for a row.
-    with generators.lock if fetcher.columns.traits.is_wrapped else contextlib.nullcontext():
-        return fetcher.fetch(steps)
