@@ -10,7 +10,6 @@ import lightning
 import torch
 
 import ladle
-import ladle.lightning
 import ladle.torch
 
 ACCUMULATE = 2
@@ -46,7 +45,6 @@ trainer = lightning.Trainer(
     max_epochs=3,
     accumulate_grad_batches=ACCUMULATE,
     devices=int(os.environ.get("WORLD_SIZE", 1)),
-    callbacks=[ladle.lightning.ExactResume()],
     logger=False,
     enable_progress_bar=False,
 )

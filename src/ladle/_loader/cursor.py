@@ -70,6 +70,7 @@ class Cursor:
         self._loaded: tuple[int, Position] | None = None
         self._epoch_was_set = False
         self._held: tuple[int, Position] | None = None
+        self._keeps_pass = False
         self._peeks, self._has_warned_of_peeks = 0, False
         self._indexed, self._last_indexed = 0, -1
 
@@ -81,7 +82,21 @@ class Cursor:
             return self._loaded[1]
         return START
 
+    def before(self, batches: int) -> tuple[int, Position] | None:
+        """The epoch and position that many deliveries ago, if the latest pass is still open."""
+        run = self._latest
+        if run is None or not run.is_open or not batches:
+            return None
+        epoch, step = run.epoch, run.step - batches
+        if step < 0 and epoch:  # the pass before this one delivered some of them
+            epoch, step = epoch - 1, step + run.schedule.steps
+        if step <= run.schedule.first_step:
+            return epoch, run.start
+        return epoch, run.schedule.position_after(step - 1)
+
     def set_epoch(self, epoch: int) -> None:
+        if self._keeps_pass and epoch == self.epoch:
+            return
         self.epoch = self._next_epoch = epoch
         self._latest, self._epoch_was_set = None, True
         self._peeks, self._indexed, self._last_indexed = 0, 0, -1
@@ -91,7 +106,12 @@ class Cursor:
         self._loaded, self._epoch_was_set = (epoch, position), False
 
     def hold(self, holds: bool) -> None:
-        """While it holds, every pass starts at a loaded position, and not only the first."""
+        """For the time between a framework's resume and its first training step.
+
+        Every pass starts at a loaded position, and not only the first, which may be a peek. If
+        the framework has already begun its pass, setting the same epoch does not repeat that.
+        """
+        self._keeps_pass = holds and self._latest is not None and self._latest.is_open
         is_within = 0 < self.position.rows < self._length
         self._held = self._loaded if holds and is_within else None
 
