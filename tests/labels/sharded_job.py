@@ -76,6 +76,20 @@ def error_of(call):
     return ""
 
 
+def without_hooks(call):
+    """As under PyTorch 2.3, which treats a shard as any other tensor."""
+    kind = type(new_head().state_dict()["ids"])
+    names = "__create_write_items__", "__create_chunk_list__", "__get_tensor_shard__"
+    hooks = {name: vars(kind)[name] for name in names}
+    for name in names:
+        delattr(kind, name)
+    try:
+        return error_of(call)
+    finally:
+        for name, hook in hooks.items():
+            setattr(kind, name, hook)
+
+
 def save_and_resume(folder):
     train(head := new_head(), range(6))
     checkpoint.save({"head": head}, checkpoint_id=folder / "sharded")
@@ -93,6 +107,21 @@ def save_and_resume(folder):
     return {
         "plain": error_of(lambda: new_head().load_state_dict(plain)),
         "staged": error_of(lambda: checkpoint.async_save({"head": head}, storage_writer=writer)),
+        "saved without hooks": without_hooks(
+            lambda: checkpoint.save({"head": head}, checkpoint_id=folder / "partial")
+        ),
+        "loaded without hooks": [
+            without_hooks(
+                lambda one=one, name=name: checkpoint.load(
+                    {"head": one}, checkpoint_id=folder / name
+                )
+            )
+            for one, name in (
+                (head, "sharded"),
+                (new_head(), "sharded"),
+                (new_head(False), "whole"),
+            )
+        ],
         "warning": str(caught[0].message),
         "state": state,
         "resumed": [train(one, range(6, 9)) for one in copies],

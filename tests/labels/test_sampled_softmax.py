@@ -375,3 +375,31 @@ def test_the_state_of_a_head_with_no_class_is_saved_as_plain_tensors():
     assert (type(state["weight"]), state["weight"].size()) == (torch.Tensor, (0, 4))
     (head := filled_head()).load_state_dict(state)
     assert_identical(head, SampledSoftmax(4))
+
+
+@KINDS
+def test_a_head_with_no_class_has_an_infinite_loss_in_evaluation(kind):
+    losses = SampledSoftmax(4, **kind).eval()(*batch(0), "none")
+    assert losses.tolist() == [np.inf] * 6
+
+
+def test_an_unseen_class_never_scores_better_than_a_guess():
+    head = filled_head(classes=3).eval()
+    features = -50 * torch.linalg.pinv(head.state_dict()["weight"]).sum(1)[None]  # logits of -50
+    assert head(features, [5]).item() == pytest.approx(np.log(4))
+
+
+def test_code_that_initialises_layers_finds_no_weight():
+    assert not hasattr(filled_head(), "weight")
+
+
+def test_comparing_sizes_does_not_change_a_state():
+    state = SampledSoftmax(4).state_dict()
+    assert state["weight"].size() != torch.Size([3, 5])
+    assert state["weight"].size() == torch.empty(state["weight"].size()).size() == (0, 4)
+    misfits = [
+        name for name, one in filled_head().state_dict().items() if one.size() != state[name].size()
+    ]
+    assert not misfits
+    (head := filled_head()).load_state_dict(state)
+    assert_identical(head, SampledSoftmax(4))

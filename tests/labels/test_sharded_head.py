@@ -31,6 +31,8 @@ def test_shards_equal_one_process_and_load_on_any_world_size(tmp_path):
             torch.testing.assert_close(other, rank["resumed"][0], rtol=0, atol=0)
         assert "holds only one rank's" in rank["plain"]
         assert "only one rank's classes" in rank["staged"]
+        assert "only one rank's classes" in rank["saved without hooks"]
+        assert all("dcp_to_torch_save" in error for error in rank["loaded without hooks"])
         assert "only this rank's classes" in rank["warning"]
         assert f"only the classes of rank {number} of 3" in rank["refused"]
 

@@ -8,12 +8,14 @@ import torch
 from ladle._order.schedule import share
 from ladle.torch._sampled_softmax.optimizer import SCALED_EXPONENT
 from ladle.torch._sampled_softmax.rows import ClassRows, Shard
-from ladle.torch._sampled_softmax.shard_tensor import ShardTensor
+from ladle.torch._sampled_softmax.shard_tensor import NOT_SIZED, ShardTensor
 
 KEYS = ("format", "seed", "draws", "ids", "weight", "squares")
 _VERSIONS = 1, 2
 # `format` is the version, plus these times any exponent and a sharded head's number of classes.
 _EXPONENT, _CLASSES = 2**8, 2**20
+# Without this, torch.distributed.checkpoint loads the first rows of a longer tensor, with no error.
+_COMPARES_SIZES = torch.__version__ >= "2.6"
 
 
 class State(NamedTuple):
@@ -32,7 +34,7 @@ def encode(state: State) -> dict[str, torch.Tensor]:
     # Cloned, since torch.save of a view would also write the spare capacity.
     ids = torch.tensor(rows.ids, device=rows.weight.device)
     tensors = [ids, rows.weight.clone(), rows.squares.clone()]
-    if rows.shard.ranks > 1 or not rows.total:
+    if rows.shard.ranks > 1 or not rows.total or not _COMPARES_SIZES:
         tensors = [ShardTensor.of(one, rows.shard, rows.total) for one in tensors]
     return dict(zip(KEYS, counters + tensors, strict=True))
 
@@ -46,6 +48,8 @@ def decode(saved: Mapping[str, Any], like: torch.Tensor, shard: Shard) -> State:
             f"it has format {version}, and this ladle reads up to format {_VERSIONS[-1]}. "
             "Upgrade ladle."
         )
+    if _was_loaded_unsized(saved):
+        raise ValueError(NOT_SIZED)
     parts, totals = zip(*(_own_part(saved[name], shard) for name in KEYS[3:]), strict=True)
     ids, weight, squares = parts
     if classes and set(totals) != {classes}:
@@ -70,6 +74,14 @@ def decode(saved: Mapping[str, Any], like: torch.Tensor, shard: Shard) -> State:
     if rows.index.has_repeats or (rows.ids < 0).any():
         raise ValueError("one of its class ids is repeated or negative. Load an intact copy.")
     return State(rows, int(saved["seed"]) % 2**64, int(saved["draws"]), exponent or None)
+
+
+def _was_loaded_unsized(saved: Mapping[str, Any]) -> bool:
+    """Whether a distributed checkpoint filled in only as many rows as the head already had."""
+    ids = saved["ids"]
+    if not isinstance(ids, ShardTensor) or ids.has_saved_size:
+        return False
+    return ids.was_overwritten if ids.total else int(saved["draws"]) > 0
 
 
 def _own_part(saved: Any, shard: Shard) -> tuple[torch.Tensor, int]:

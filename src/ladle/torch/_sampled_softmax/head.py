@@ -3,7 +3,7 @@
 import copy
 import math
 import numbers
-import sys
+import types
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -96,6 +96,7 @@ class SampledSoftmax(torch.nn.Module):
         """Return the cross-entropy loss. `reduction` is "mean", "sum" or "none" (one per row).
 
         In eval mode, the loss is exact over all classes seen, has no margin and changes no state.
+        It is infinite if the head has seen no class.
 
         >>> ladle.torch.SampledSoftmax(16)(torch.randn(2, 16), [4, 900], reduction="none").shape
         torch.Size([2])
@@ -256,10 +257,14 @@ class SampledSoftmax(torch.nn.Module):
         if is_sharded:
             summaries = self._ranks.stack(merged(summaries))[:, own]
         # An unseen class has logit 0, and enters the softmax only of the rows labelled with it.
-        unseen = torch.from_numpy(np.where(self._find(ids)[own] < 0, 0, -np.inf)).to(features)
-        return losses_of(
+        is_unseen = torch.from_numpy(self._find(ids)[own] < 0).to(features.device)
+        unseen = torch.where(is_unseen, 0, -math.inf).to(features)
+        losses = losses_of(
             torch.cat([summaries, torch.stack([unseen, torch.zeros_like(unseen)], 1)[None]])
         )
+        # The head can never predict it, so low logits for the others must not look like success.
+        guess = math.log(rows.total + 1) if rows.total else math.inf
+        return torch.where(is_unseen, losses.clamp(min=guess), losses)
 
     def _all_logits(self, features: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
         """The first place and the logits of each block of this rank's classes. At least one."""
@@ -339,11 +344,15 @@ class SampledSoftmax(torch.nn.Module):
     # DistributedDataParallel broadcasts buffers at every call, so the rows are not buffers, and
     # the methods below must move, save and load them.
 
-    def __getattr__(self, name: str) -> Any:
-        # get_model_state_dict expects an attribute for each entry. Others must not see a `weight`.
-        if name in checkpoint.KEYS and sys._getframe(1).f_code.co_name == "_get_fqns":
-            return None
-        return super().__getattr__(name)
+    # get_model_state_dict looks up an attribute for each entry. Code that initialises or prunes
+    # layers must not find a `weight`, so this hook of PyTorch's sends the look-up elsewhere.
+    _entries = types.SimpleNamespace(**dict.fromkeys(checkpoint.KEYS))
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        return dict.fromkeys(checkpoint.KEYS, "_entries")
+
+    if torch.__version__ < "2.7":  # which has no such hook
+        format = seed = draws = ids = weight = squares = None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         moved = fn(self._rows.weight.new_empty(0))
