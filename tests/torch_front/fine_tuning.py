@@ -4,6 +4,7 @@ import os
 import sys
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.distributed as distributed
 import transformers
@@ -13,6 +14,7 @@ import ladle.huggingface
 import ladle.torch
 
 BATCH, ACCUMULATE, EPOCHS, RATE = 4, 2, 2, 0.1
+NAMES = "input_ids", "labels"
 
 
 def documents():
@@ -132,6 +134,53 @@ def with_trainer(folder, resume=None):
     )
 
 
+def pairs():
+    generator = np.random.default_rng(1)
+    lengths = generator.integers(2, 9, (11, 2))
+    return [
+        {name: generator.integers(3, 12, n).tolist() for name, n in zip(NAMES, two, strict=True)}
+        for two in lengths
+    ]
+
+
+def loader_of(rows, *arguments, **options):
+    ds = ladle.open(pa.Table.from_pylist(rows), pad_value=7)
+    return ladle.torch.Loader(ds, *arguments, **options)
+
+
+def new_translator():
+    torch.manual_seed(0)
+    sizes = {"d_model": 8, "vocab_size": 12, "init_std": 1.0, "dropout": 0.0}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_layers": 1, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 8}
+    config = transformers.BartConfig(**sizes, forced_eos_token_id=None, tie_word_embeddings=False)
+    model = transformers.BartForConditionalGeneration(config)
+    model.generation_config.eos_token_id = [2, 3, 4, 5]  # so that rows end at different lengths
+    return model
+
+
+def generating(folder, **options):
+    options |= {"predict_with_generate": True, "generation_max_length": 25}
+    return transformers.Seq2SeqTrainingArguments(folder, use_cpu=True, disable_tqdm=True, **options)
+
+
+def unpadded(rows, pad=1):
+    return [np.trim_zeros(np.where(row == -100, 0, row - pad), "b").tolist() for row in rows]
+
+
+def generated_by_transformers(folder):
+    arguments = generating(folder, per_device_eval_batch_size=1)
+    found = transformers.Seq2SeqTrainer(new_translator(), arguments).predict(pairs())
+    return unpadded(found.predictions), unpadded(found.label_ids)
+
+
+def generated(folder):
+    """On three ranks, one has only filler in the last batch."""
+    trainer = ladle.huggingface.Seq2SeqTrainer(new_translator(), generating(folder))
+    found = trainer.predict(loader_of(pairs(), global_batch_size=5, shuffle=True))
+    return unpadded(found.predictions), unpadded(found.label_ids)
+
+
 if __name__ == "__main__":
     folder = sys.argv[1]
     distributed.init_process_group("gloo")
@@ -140,6 +189,8 @@ if __name__ == "__main__":
         with_trainer(folder, resume),
         f"{folder}/trainer-{distributed.get_world_size()}-{distributed.get_rank()}.pt",
     )
+    name = f"generated-{distributed.get_world_size()}-{distributed.get_rank()}.pt"
+    torch.save(generated(folder), f"{folder}/{name}")
     torch.save(with_ddp(f"{folder}/ddp.pt"), f"{folder}/ddp-{distributed.get_rank()}.pt")
     distributed.barrier()
     distributed.destroy_process_group()

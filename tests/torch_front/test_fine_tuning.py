@@ -35,7 +35,9 @@ def test_3_ranks_killed_and_resumed_on_2_end_as_one_process_does(tmp_path):
     assert_succeeded(run_ranks(2, fine_tuning.__file__, tmp_path))
     for rank in range(2):
         assert_as_in_one_process(torch.load(tmp_path / f"ddp-{rank}.pt"))
+    expected = fine_tuning.generated_by_transformers(tmp_path)
     for name in ("3-0", "3-2", "2-0", "2-1"):
+        assert torch.load(tmp_path / f"generated-{name}.pt") == expected
         assert_trained_and_evaluated(*torch.load(tmp_path / f"trainer-{name}.pt"))
 
 
@@ -132,11 +134,11 @@ def test_what_would_lose_rows_or_be_ignored_is_refused(tmp_path):
         )
 
 
-def test_ranks_that_need_the_same_rows_are_refused_and_data_parallel_warns(tmp_path):
+def test_ranks_that_need_the_same_rows_are_refused_and_so_is_data_parallel(tmp_path):
     (model := new_model())._tp_size = 2
     trainer = ladle.huggingface.Trainer(new_model(), new_arguments(tmp_path))
     trainer.args._n_gpu = 2
-    with pytest.warns(UserWarning, match="not the exact mean"):
+    with pytest.raises(ValueError, match="torchrun --nproc-per-node=2"):
         trainer.get_test_dataloader(new_loader())
     trainer.model = model
     with pytest.raises(ValueError, match="several ranks need the same"):
@@ -167,11 +169,18 @@ SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attent
 
 
 @pytest.mark.parametrize("name", ["BloomForCausalLM", "MambaForCausalLM"])
-def test_a_model_that_mixes_packed_documents_gets_a_warning(tmp_path, name):
+def test_a_model_that_mixes_packed_documents_is_refused_unless_a_pack_is_one_text(tmp_path, name):
     torch.manual_seed(0)
     model = (kind := getattr(transformers, name))(kind.config_class(**SIZES))
-    with pytest.warns(UserWarning, match=f"{name}, the documents of a pack affect each other"):
-        ladle.huggingface.Trainer(model, new_arguments(tmp_path)).evaluate(new_loader())
+    trainer = ladle.huggingface.Trainer(model, new_arguments(tmp_path))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"{name}, the documents of a pack") as caught:
+            trainer.evaluate(new_loader())
+    advice = eval(str(caught.value).split("transform=")[1].removesuffix("."))
+    packs = new_loader().dataset[:]
+    ids, labels = (torch.tensor(packs[name]).long() for name in ("input_ids", "labels"))
+    found = trainer.evaluate(new_loader(transform=advice))["eval_loss"]
+    assert found == pytest.approx(model(ids, labels=labels).loss.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize("has_mask", [False, True])

@@ -16,6 +16,12 @@ def refuse_contradictions(loader: Loader, args: TrainingArguments, is_training: 
         )
     if loader._last_batch == "drop" and not is_training:
         raise ValueError('With last_batch="drop", evaluation would leave out rows. Use "keep".')
+    if args.n_gpu > 1:
+        raise ValueError(
+            f"With {args.n_gpu} GPUs in one process, the Trainer averages their mean losses, which "
+            f"is not the mean over the batch. Launch with torchrun --nproc-per-node={args.n_gpu}, "
+            "or set CUDA_VISIBLE_DEVICES=0."
+        )
     ranks = find_ranks(loader._rank, loader._world_size)
     if ranks != (args.process_index, args.world_size):
         raise ValueError(
@@ -23,7 +29,7 @@ def refuse_contradictions(loader: Loader, args: TrainingArguments, is_training: 
             f"{args.process_index} of {args.world_size}. Leave out the loader's rank= and "
             "world_size=. For several ranks on CPUs, set use_cpu=True in TrainingArguments."
         )
-    per_device = loader._schedule().size / args.world_size / max(args.n_gpu, 1)
+    per_device = loader._schedule().size / args.world_size
     # By the name in TrainingArguments: the loader's counterpart, and the value that agrees with it.
     pairs: dict[str, tuple[str, Any]] = {
         f"per_device_{'train' if is_training else 'eval'}_batch_size": (

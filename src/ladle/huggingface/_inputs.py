@@ -1,7 +1,7 @@
 """Turns a loader's batch into a model's arguments."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from ladle._batches import rows_of
 from ladle._columns.fields import Field, RaggedField, length_name, pad_of
 from ladle._columns.packed import POSITIONS, SEGMENTS
 from ladle._order.epoch import INDEX, ROW_KEYS, WEIGHT
+from ladle.huggingface._shifting import IGNORED, has_token_labels
 
-_IGNORED = -100  # the label that transformers leaves out of the loss
 _WIDENED = (torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.uint64)
 
 
@@ -23,12 +23,14 @@ class Inputs(dict[str, Any]):
     count: int  # of what the loss is a mean over: labelled tokens, or rows
     loss_scale = 1.0  # what its mean loss is multiplied by
     is_packed = False
+    shifts_labels = False  # whether the loss leaves out each row's first label
 
 
 class InputConverter:
     """`keeps_unused` also passes on the fields that the model's `forward` does not name.
 
-    If `is_collated`, a collate_fn has done any padding, perhaps on the left.
+    If `is_collated`, a collate_fn has done any padding, perhaps on the left. `shifts_labels` is
+    asked about inputs that have a label per token.
     """
 
     def __init__(
@@ -37,11 +39,15 @@ class InputConverter:
         model: Any,
         label_names: Collection[str],
         keeps_unused: bool,
-        shifts_labels: bool,
+        shifts_labels: Callable[[Inputs], bool],
         is_collated: bool,
     ) -> None:
         self._fields, self._keeps_unused, self._shifts_labels = fields, keeps_unused, shifts_labels
         self._named = {*inspect.signature(model.forward).parameters, *label_names, "labels"}
+        # As transformers' collator does. The model cannot, if the Trainer keeps the labels from it.
+        self._decoder_inputs = None
+        if "decoder_input_ids" in self._named and not is_collated:
+            self._decoder_inputs = getattr(model, "prepare_decoder_input_ids_from_labels", None)
         self._pads = {
             name: int(pad_of(field))
             for name, field in fields.items()
@@ -59,6 +65,8 @@ class InputConverter:
             self._separate_documents(batch)
         else:
             self._mask_padding(batch)
+        if SEGMENTS in batch:
+            self._mask_ends_of_packs(batch)
         if "label" in batch and "label" not in self._named and "labels" not in batch:
             batch["labels"] = batch.pop("label")
         (kept,) = torch.nonzero(batch[WEIGHT] > 0, as_tuple=True)
@@ -75,8 +83,16 @@ class InputConverter:
                 inputs[name] = (
                     _rows(values, kept) if 0 < real < rows and rows_of(values) else values
                 )
-        inputs.index, inputs.count = batch[INDEX][kept], self._count(inputs, real)
-        inputs.is_packed = is_packed
+        inputs.index, inputs.is_packed = batch[INDEX][kept], is_packed
+        if has_token_labels(inputs):
+            if self._decoder_inputs is not None and "decoder_input_ids" not in inputs:
+                inputs["decoder_input_ids"] = self._decoder_inputs(labels=inputs["labels"])
+            inputs.shifts_labels = self._shifts_labels(inputs)
+        if is_packed and inputs.shifts_labels:
+            # A document's first token must not be predicted from the document before it.
+            positions = batch[POSITIONS][kept] if real else batch[POSITIONS]
+            inputs["labels"] = inputs["labels"].masked_fill(positions == 0, IGNORED)
+        inputs.count = self._count(inputs, real)
         return inputs
 
     def _separate_documents(self, batch: Batch) -> None:
@@ -84,14 +100,18 @@ class InputConverter:
         batch.pop("attention_mask", None)
         if "use_cache" in self._named:
             batch["use_cache"] = False
-        # A document's first token must not be predicted from the document before it.
-        is_ignored = batch[POSITIONS if self._shifts_labels else SEGMENTS] == 0
+
+    def _mask_ends_of_packs(self, batch: Batch) -> None:
+        is_padding = batch[SEGMENTS] == 0
         for name in {"label", "labels"} & batch.keys():
-            batch[name] = batch[name].masked_fill(is_ignored, _IGNORED)
+            if batch[name].shape == is_padding.shape:
+                batch[name] = batch[name].masked_fill(is_padding, IGNORED)
+        if POSITIONS not in batch and "attention_mask" in self._named:  # each pack is one text
+            batch.setdefault("attention_mask", (~is_padding).long())
 
     def _mask_padding(self, batch: Batch) -> None:
         """Does what transformers' collators do, whatever the fields' pad_value."""
-        for name, value in (("label", _IGNORED), ("labels", _IGNORED), ("attention_mask", 0)):
+        for name, value in (("label", IGNORED), ("labels", IGNORED), ("attention_mask", 0)):
             padding = self._padding(batch, name)
             if padding is not None and (value == 0 or batch[name].dtype == torch.int64):
                 batch[name] = batch[name].masked_fill(padding, value)
@@ -134,9 +154,9 @@ class InputConverter:
         labels = inputs.get("shift_labels", inputs.get("labels"))
         if not rows or not torch.is_tensor(labels) or labels.is_floating_point():
             return rows
-        if self._shifts_labels and "shift_labels" not in inputs:
+        if inputs.shifts_labels and "shift_labels" not in inputs:
             labels = labels[..., 1:]
-        return int((labels != _IGNORED).sum())
+        return int((labels != IGNORED).sum())
 
 
 def _is_beyond(values: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """Finds out whether a model keeps the documents of a pack apart. Many do not."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -14,28 +13,28 @@ _PACKS, _POSITIONS = ([0, 0, 2, 1], [1, 2, 2, 1]), [0, 1, 0, 1]
 _FLOAT32_NOISE, _HALF_NOISE = 1e-4, 0.05
 
 
-def warn_if_documents_mix(model: Any, inputs: Inputs, is_float32: bool) -> None:
-    """Leaves the model in eval mode."""
+def refuse_if_documents_mix(model: Any, inputs: Inputs, is_float32: bool) -> None:
+    """The model must be in eval mode, with no gradients."""
     if model.config.is_encoder_decoder or _mixes(model, inputs, is_float32):
-        warnings.warn(
+        raise ValueError(
             f"In this {type(model).__name__}, the documents of a pack affect each other, since "
             "position_ids does not keep them apart. With flash attention, use a batch size of 1 "
-            "and longer packs. Otherwise use bucket_by= instead of pack, unless you accept this.",
-            stacklevel=2,
+            "and longer packs. Otherwise use bucket_by= instead of pack. To train on each pack as "
+            "one text, give the loader "
+            'transform=lambda batch: {k: v for k, v in batch.items() if k != "position_ids"}.'
         )
 
 
 def _mixes(model: Any, inputs: Inputs, is_float32: bool) -> bool:
     rows = min(len(inputs["input_ids"]), 2)  # flash attention finds documents only in a single row
     outputs = []
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        for pack in _PACKS:
-            ids, positions = torch.tensor([[pack] * rows, [_POSITIONS] * rows], device=model.device)
-            given = {"input_ids": ids, POSITIONS: positions, "use_cache": False}
-            try:
-                outputs.append(model.eval()(**{k: v for k, v in given.items() if k in inputs})[0])
-            except (TypeError, ValueError):  # it needs other inputs too, so there is no telling
-                return False
+    for pack in _PACKS:
+        ids, positions = torch.tensor([[pack] * rows, [_POSITIONS] * rows], device=model.device)
+        given = {"input_ids": ids, POSITIONS: positions, "use_cache": False}
+        try:
+            outputs.append(model(**{k: v for k, v in given.items() if k in inputs})[0])
+        except (TypeError, ValueError):  # it needs other inputs too, so there is no telling
+            return False
     if outputs[0].shape[:2] != (rows, len(_POSITIONS)):  # such as one prediction for a whole pack
         return True
     change = (outputs[0].float() - outputs[1].float()).abs().nan_to_num(0)

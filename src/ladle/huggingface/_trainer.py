@@ -2,22 +2,23 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from accelerate.utils import recursively_apply
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from accelerate.utils import recursively_apply, send_to_device
 
 import ladle
 from ladle._arrays import Batch
 from ladle._loader.state import BUCKET_ROWS
 from ladle.huggingface._arguments import refuse_contradictions
 from ladle.huggingface._inputs import InputConverter, Inputs
-from ladle.huggingface._packs import warn_if_documents_mix
+from ladle.huggingface._internals import check_internals
+from ladle.huggingface._packs import refuse_if_documents_mix
+from ladle.huggingface._shifting import class_shifts, loss_shifts
 from ladle.torch import Loader
 
 _STATE = "ladle"  # its key among the callbacks' states in trainer_state.json: see docs/formats.md
@@ -61,9 +62,19 @@ class Trainer(transformers.Trainer):
         *others: Any,
         **keywords: Any,
     ) -> None:
+        check_internals()
         super().__init__(model, args, data_collator, *others, **keywords)
+        generates = isinstance(self, transformers.Seq2SeqTrainer) or (
+            type(self).prediction_step is not Trainer.prediction_step
+        )
+        if getattr(self.args, "predict_with_generate", False) and not generates:
+            raise ValueError(
+                "This Trainer would ignore predict_with_generate, and predict logits. Use "
+                "ladle.huggingface.Seq2SeqTrainer."
+            )
         self._has_collator = data_collator is not None
         self._has_tried_packs = False
+        self._shifts: bool | None = None  # whether the loss shifts the labels, once that is known
         self._training: _Batches | None = None
         self._current: Inputs | None = None  # while the model works on a loader's batch
         self._evaluated: list[tuple[torch.Tensor, float | None, int]] = []  # index, loss and count
@@ -87,27 +98,94 @@ class Trainer(transformers.Trainer):
                 "sequence parallelism several ranks need the same. Pass a dataset instead."
             )
         refuse_contradictions(given, self.args, is_training)
-        if self.args.n_gpu > 1:
-            warnings.warn(
-                "With several GPUs in one process, the Trainer averages their mean losses, which "
-                "is not the exact mean. Launch one process per GPU, with torchrun.",
-                stacklevel=2,
-            )
-        model = self._base_model()
-        shifts = (
-            self._loss_shifts_labels
-            or type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-        )
         fields, is_collated = given.dataset.fields, given._collate_fn is not None
-        keeps = is_collated or not self.args.remove_unused_columns
-        converter = InputConverter(fields, model, self.label_names, keeps, shifts, is_collated)
+        converter = InputConverter(
+            fields,
+            self._base_model(),
+            self.label_names,
+            keeps_unused=is_collated or not self.args.remove_unused_columns,
+            shifts_labels=lambda inputs: self._shifts_labels(inputs, given),
+            is_collated=is_collated,
+        )
         return _Batches(given, converter)
 
+    def _unwrapped_model(self) -> Any:
+        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
     def _base_model(self) -> Any:
-        model = self.accelerator.unwrap_model(self.model)
+        model = self._unwrapped_model()
         return model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
 
+    @property
+    def _can_try_model(self) -> bool:
+        """A sharded model runs only inside its wrapper, in step with the other ranks."""
+        return not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+
+    @property
+    def _loss_takes_count(self) -> bool:
+        return self.compute_loss_func is not None or bool(self.loss_is_scaled_for_ga)
+
+    @contextmanager
+    def _trying_model(self) -> Iterator[None]:
+        """Calls made in here change neither the model nor the random numbers of training."""
+        modes = {module: module.training for module in self.model.modules()}
+        devices = [self.args.device] if self.args.device.type == "cuda" else []
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices):
+                self.model.eval()
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    def _shifts_labels(self, inputs: Inputs, loader: Loader) -> bool:
+        if self._shifts is not None:
+            return self._shifts
+        is_weighed = len(loader) * self.args.world_size > 1 or self._loss_takes_count
+        matters = is_weighed or inputs.is_packed or self.label_smoother is not None
+        if not matters or not self._can_try_model:
+            return class_shifts(self._base_model())
+        # Ranks must agree, also if the batch of one of them gives no answer.
+        answer = self._try_loss(inputs)
+        own = torch.tensor([-1 if answer is None else int(answer)], device=self.args.device)
+        found = int(self.accelerator.gather(own).max())
+        self._shifts = class_shifts(self._base_model()) if found < 0 else bool(found)
+        return self._shifts
+
+    def _try_loss(self, inputs: Inputs) -> bool | None:
+        """Through compute_loss, since the shift may be there, or in compute_loss_func."""
+        model = self._unwrapped_model()
+        count = torch.tensor(1, device=self.args.device) if self._loss_takes_count else None
+
+        def loss_of(labels: torch.Tensor) -> Any:
+            given = send_to_device({**inputs, "labels": labels}, self.args.device)
+            return self.compute_loss(model, given, num_items_in_batch=count)
+
+        smoother, self.label_smoother = self.label_smoother, None  # it is told the answer later
+        try:
+            with self._trying_model():
+                knows_ignored = isinstance(self._base_model(), transformers.PreTrainedModel)
+                return loss_shifts(loss_of, inputs["labels"], knows_ignored)
+        finally:
+            self.label_smoother = smoother
+
+    @contextmanager
+    def _working_on(self, inputs: Inputs) -> Iterator[None]:
+        self._try_packs(inputs)
+        self._current, smoother = inputs, self.label_smoother
+
+        def smoothed(outputs: Any, labels: Any, **keywords: Any) -> Any:
+            # transformers would decide this by the name of the model's class.
+            return smoother(outputs, labels, **keywords | {"shift_labels": inputs.shifts_labels})
+
+        self.label_smoother = smoother and smoothed
+        try:
+            yield
+        finally:
+            self._current, self.label_smoother = None, smoother
+
     def get_train_dataloader(self) -> Any:
+        self._has_tried_packs, self._shifts = False, None  # model_init may have made another model
         self._training = batches = self._batches(self.train_dataset, True)
         if batches is None:
             return super().get_train_dataloader()
@@ -171,34 +249,34 @@ class Trainer(transformers.Trainer):
         """For a loader's batch, the value that makes compute_loss return that batch's own mean."""
         if self._current is None:
             return super()._get_num_items_in_batch(batch_samples, device)
-        if self.compute_loss_func is None and not self.loss_is_scaled_for_ga:
+        if not self._loss_takes_count:
             return None
         ranks = self.args.world_size if self.args.average_tokens_across_devices else 1
         return torch.tensor(max(self._current.count, 1) * ranks, device=device)
 
     def _try_packs(self, inputs: Inputs) -> None:
-        if self._has_tried_packs or not inputs.is_packed:
+        if self._has_tried_packs or not inputs.is_packed or not self._can_try_model:
             return
-        self._has_tried_packs, model = True, self._base_model()
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled:  # it runs only inside their wrappers
-            return
+        model = self._base_model()
         if isinstance(model, transformers.PreTrainedModel) and "input_ids" in inputs:
             is_float32 = model.dtype == torch.float32 and self.accelerator.mixed_precision == "no"
-            warn_if_documents_mix(model, inputs, is_float32)
+            with self._trying_model():
+                refuse_if_documents_mix(model, inputs, is_float32)
+        self._has_tried_packs = True
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if not isinstance(inputs, Inputs):
             return super().training_step(model, inputs, num_items_in_batch)
-        self._try_packs(inputs)
-        self._current, is_scaled = inputs, self.loss_is_scaled_for_ga
-        count = self._get_num_items_in_batch([inputs], self.args.device)
-        # The Trainer divides the loss by this, even if a subclass has its own compute_loss.
-        divisor: Any = 1 / inputs.loss_scale if inputs.loss_scale else math.inf
-        self.current_gradient_accumulation_steps, self.loss_is_scaled_for_ga = divisor, False
-        try:
-            loss = super().training_step(model, inputs, count)
-        finally:
-            self._current, self.loss_is_scaled_for_ga = None, is_scaled
+        with self._working_on(inputs):
+            is_scaled = self.loss_is_scaled_for_ga
+            count = self._get_num_items_in_batch([inputs], self.args.device)
+            # The Trainer divides the loss by this, even if a subclass has its own compute_loss.
+            divisor: Any = 1 / inputs.loss_scale if inputs.loss_scale else math.inf
+            self.current_gradient_accumulation_steps, self.loss_is_scaled_for_ga = divisor, False
+            try:
+                loss = super().training_step(model, inputs, count)
+            finally:
+                self.loss_is_scaled_for_ga = is_scaled
         return loss if inputs.count else torch.zeros_like(loss)  # a mean of nothing is NaN
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -214,12 +292,8 @@ class Trainer(transformers.Trainer):
     def prediction_step(self, model: Any, inputs: Any, *others: Any, **keywords: Any) -> Any:
         if not isinstance(inputs, Inputs):
             return super().prediction_step(model, inputs, *others, **keywords)
-        self._try_packs(inputs)
-        self._current = inputs
-        try:
+        with self._working_on(inputs):
             loss, logits, labels = super().prediction_step(model, inputs, *others, **keywords)
-        finally:
-            self._current = None
         mean = None if loss is None else float(loss) if inputs.count else 0.0
         self._evaluated.append(
             (self._gathered(inputs.index.to(self.args.device)).cpu(), mean, inputs.count)
@@ -268,7 +342,7 @@ class Trainer(transformers.Trainer):
                 [[np.dot(means, counts), sum(counts)]], dtype=torch.float32, device=self.args.device
             )
             loss, count = self.accelerator.gather(sums).sum(0).tolist()
-            output.metrics[f"{metric_key_prefix}_loss"] = loss / max(count, 1)
+            output.metrics[f"{metric_key_prefix}_loss"] = loss / count if count else math.nan
         predictions, label_ids = self._sorted((output.predictions, output.label_ids))
         return output._replace(predictions=predictions, label_ids=label_ids)
 
