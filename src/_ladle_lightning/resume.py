@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ladle import Loader
+    from ladle._loader.cursor import Pass
 
 _MAX_PASSES = 2**32  # per epoch, beside a loader that has no length
 
@@ -19,6 +20,7 @@ class ResumeHooks:
     def __init__(self) -> None:
         self._states: list[Any] = []
         self._held: list[Loader] = []
+        self._interrupted: list[tuple[Loader, Pass | None]] = []
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if not self._acts(trainer) or not (states := _loader_states(checkpoint)):
@@ -84,6 +86,17 @@ class ResumeHooks:
             self._held.pop()._cursor.hold(False)
 
     teardown = on_exception = on_train_batch_start  # in case no batch was trained on
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        """A training loader may be a validation loader too, and must then keep its position."""
+        loaders = _ladle_loaders(trainer) if self._acts(trainer) else []
+        self._interrupted = [(loader, loader._cursor.last_pass) for loader in loaders]
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        while self._interrupted:
+            loader, run = self._interrupted.pop()
+            if run is not None:
+                loader._cursor.return_to(run)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         """For a checkpoint that is saved after `fit`, when Lightning has dropped its batch."""

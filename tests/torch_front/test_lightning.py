@@ -205,6 +205,23 @@ def test_a_run_that_was_stopped_goes_on_with_the_rest_of_its_epoch(tmp_path, ste
             assert resumed[: end - step] == whole[step:end], (name, limit)
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_checkpoint_from_a_validation_within_an_epoch_resumes_exactly(tmp_path, is_shared):
+    class Validating(Recorder):
+        def __init__(self):
+            self.loader = shuffled(6)
+            super().__init__(lambda epoch: [self.loader])
+
+        def val_dataloader(self):
+            return self.loader if is_shared else shuffled(2)
+
+        def validation_step(self, batch):
+            pass
+
+    names = ["end-step=2", "end-step=6", "end-step=10", "step=3"]
+    assert_no_replay(assert_resumes(tmp_path, Validating, names, val_check_interval=2))
+
+
 def test_a_barebones_trainer_replays_no_pass():
     trainer = lightning.Trainer(barebones=True, max_epochs=3, accelerator="cpu")
     pickle.loads(pickle.dumps(trainer)).fit(

@@ -59,6 +59,9 @@ class Pass:
 class Cursor:
     """Follows the pass that last delivered. After a peek, it returns to the interrupted pass."""
 
+    last_pass: Pass | None = None  # the latest that it followed, even if an epoch was set since
+    _keeps_pass = False
+
     def __init__(self, length: int, is_random: bool) -> None:
         self._length = length
         self._may_warn = is_random
@@ -70,7 +73,6 @@ class Cursor:
         self._loaded: tuple[int, Position] | None = None
         self._epoch_was_set = False
         self._held: tuple[int, Position] | None = None
-        self._keeps_pass = False
         self._peeks, self._has_warned_of_peeks = 0, False
         self._indexed, self._last_indexed = 0, -1
 
@@ -156,7 +158,13 @@ class Cursor:
         if outer is not None and outer.is_open and self._latest is run and not run.is_complete:
             self._follow(outer)
 
+    def return_to(self, run: Pass) -> None:
+        """After another pass has run in the middle of this one, as a validation can."""
+        if run.is_open and self.last_pass is not run:
+            self._follow(run)
+
     def _follow(self, run: Pass) -> None:
+        self.last_pass = run
         self._latest, self.epoch, self.stats = run, run.epoch, run.stats
 
     def _note_peek(self) -> None:
