@@ -8,6 +8,7 @@ import torch
 import torch.distributed.checkpoint as checkpoint
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint as recomputed
 
 from ladle.torch import SampledSoftmax
 
@@ -403,3 +404,17 @@ def test_comparing_sizes_does_not_change_a_state():
     assert not misfits
     (head := filled_head()).load_state_dict(state)
     assert_identical(head, SampledSoftmax(4))
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_activation_checkpointing_is_refused_if_it_would_sample_again(is_reentrant):
+    def gradient(head):
+        features, ids = batch(0)
+        recomputed(head, features, ids, use_reentrant=is_reentrant).backward()
+        return features.grad
+
+    with pytest.raises(RuntimeError, match="outside the checkpointed function"):
+        gradient(filled_head(negatives=3))
+    features, ids = batch(0)
+    filled_head()(features, ids).backward()
+    torch.testing.assert_close(gradient(filled_head()), features.grad)

@@ -33,7 +33,7 @@ class _PromptsPaddedOnTheLeft(transformers.Seq2SeqTrainer):
         return loss, generated, inputs["labels"].to(self.args.device)
 
 
-class Seq2SeqTrainer(Trainer, _PromptsPaddedOnTheLeft):  # type: ignore[misc]
+class Seq2SeqTrainer(Trainer, _PromptsPaddedOnTheLeft):
     """`ladle.huggingface.Trainer` with `predict_with_generate`, as in transformers' class.
 
     >>> import ladle.huggingface, transformers

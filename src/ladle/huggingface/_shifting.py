@@ -44,7 +44,7 @@ def class_shifts(model: Any) -> bool:
     if getattr(config, "is_encoder_decoder", False):
         return False
     # The decoder of an encoder-decoder family, such as BART's, takes labels that are shifted.
-    if getattr(type(config), "is_encoder_decoder", False):
+    if getattr(type(config), "is_encoder_decoder", False) or hasattr(config, "decoder_layers"):
         return False
     names = {kind.__name__ for kind in type(model).__mro__}
     return not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()) or (

@@ -128,11 +128,12 @@ class Trainer(transformers.Trainer):
     @contextmanager
     def _trying_model(self) -> Iterator[None]:
         """Calls made in here change neither the model nor the random numbers of training."""
-        modes = {module: module.training for module in self.model.modules()}
+        model = self._unwrapped_model()
+        modes = {module: module.training for module in model.modules()}
         devices = [self.args.device] if self.args.device.type == "cuda" else []
         try:
             with torch.no_grad(), torch.random.fork_rng(devices):
-                self.model.eval()
+                model.eval()
                 yield
         finally:
             for module, mode in modes.items():
@@ -172,7 +173,8 @@ class Trainer(transformers.Trainer):
     @contextmanager
     def _working_on(self, inputs: Inputs) -> Iterator[None]:
         self._try_packs(inputs)
-        self._current, smoother = inputs, self.label_smoother
+        self._current = inputs
+        smoother: Any = self.label_smoother
 
         def smoothed(outputs: Any, labels: Any, **keywords: Any) -> Any:
             # transformers would decide this by the name of the model's class.

@@ -212,6 +212,11 @@ class SampledSoftmax(torch.nn.Module):
         drawn = draw_negatives(
             np.sort(present), self._negatives, rows.total, self._seed, self._draws
         )
+        if 0 < len(drawn) < rows.total - len(present) and _is_in_backward():
+            raise RuntimeError(
+                "Activation checkpointing ran SampledSoftmax again, with other negatives, which "
+                "would give wrong gradients. Call the head outside the checkpointed function."
+            )
         self._draws, self._changes = self._draws + 1, self._changes + 1
         own = rows.shard.holds(scored := np.concatenate([present, drawn]))
         places = torch.from_numpy(scored[own] // rows.shard.ranks).to(device)
@@ -387,6 +392,10 @@ class SampledSoftmax(torch.nn.Module):
             missing_keys.extend(prefix + key for key in checkpoint.KEYS if key not in saved)
         except ValueError as error:
             error_msgs.append(f"The checkpoint of a SampledSoftmax cannot be loaded: {error}")
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1  # as torch.utils.checkpoint itself asks
 
 
 def _checked_float(name: str, value: Any) -> float:
