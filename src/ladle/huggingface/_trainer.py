@@ -180,7 +180,7 @@ class Trainer(transformers.Trainer):
             # transformers would decide this by the name of the model's class.
             return smoother(outputs, labels, **keywords | {"shift_labels": inputs.shifts_labels})
 
-        self.label_smoother = smoother and smoothed
+        self.label_smoother = smoother and smoothed  # type: ignore[assignment]
         try:
             yield
         finally:
