@@ -53,10 +53,11 @@ def from_views(root, photos, masks):
     return pickle.loads(pickle.dumps(ladle.concat([pairs.select([]), pairs])))
 
 
-def from_tar(root, photos, masks):
+def from_tar(root, photos, masks, **options):
     members = {f"{n}.image": one for n, one in enumerate(photos)}
     write_tar(root / "a.tar", members | {f"{n}.y": one for n, one in enumerate(masks)})
-    return ladle.open(root / "a.tar").decode_images("image").decode_images("y", mode="mask")
+    images = ladle.open(root / "a.tar").decode_images("image", **options)
+    return images.decode_images("y", mode="mask")
 
 
 def from_parquet(root, photos, masks):
@@ -105,7 +106,7 @@ def test_a_turn_that_sizes_cannot_tell_is_refused(tmp_path, source, values, orie
         ds[:]
 
 
-@pytest.mark.parametrize("source", [from_files, with_array])
+@pytest.mark.parametrize("source", [from_files, from_tar, with_array])
 @pytest.mark.parametrize("is_drawn_upright", [True, False])
 def test_the_refusals_advice_aligns_them(tmp_path, source, is_drawn_upright):
     masks = [encoded(upright(SQUARE, n) if is_drawn_upright else SQUARE) for n in range(1, 9)]

@@ -279,11 +279,16 @@ class Dataset:
         return Dataset(encode_column(self._columns, field, vocab, unknown), self._rows)
 
     def decode_images(
-        self, field: str, size: int | Sequence[int] | None = None, mode: ImageMode = "RGB"
+        self,
+        field: str,
+        size: int | Sequence[int] | None = None,
+        mode: ImageMode = "RGB",
+        *,
+        upright: bool | None = None,
     ) -> "Dataset":
         """A view in which a field of encoded images, such as JPEG bytes, is their pixels.
 
-        `size` and `mode` mean what they do for `ladle.open_images`.
+        `size`, `mode` and `upright` mean what they do for `ladle.open_images`.
 
         >>> import io, PIL.Image
         >>> PIL.Image.new("RGB", (640, 480)).save(jpeg := io.BytesIO(), "JPEG")
@@ -291,7 +296,8 @@ class Dataset:
         (3, 480, 640)
         """
         first_row = self._rows(np.arange(min(len(self), 1)))
-        return Dataset(decoded_images(self._columns, first_row, field, size, mode), self._rows)
+        columns = decoded_images(self._columns, first_row, field, size, mode, upright)
+        return Dataset(columns, self._rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write one .npy file per field and a manifest into a new or empty folder, atomically.

@@ -24,7 +24,7 @@ def image_options(size: Any, mode: Any, upright: Any) -> tuple[Any, Any]:
 
 
 def decoded_images(
-    columns: ColumnSet, first_row: Index, name: str, size: Any, mode: Any, upright: Any = None
+    columns: ColumnSet, first_row: Index, name: str, size: Any, mode: Any, upright: Any
 ) -> ColumnSet:
     from ladle._columns.images import ImageColumn  # imports Pillow
 
