@@ -29,6 +29,18 @@ def seeds_for(row_seeds: Index) -> list[list[int]]:
     return seeds
 
 
+def seeds_of(row_seed: int) -> list[int]:
+    """One row of `seeds_for`, in a tenth of the time."""
+    seeds = []
+    for number in range(1, 4):
+        bits = (row_seed + number * 0x9E3779B97F4A7C15) % 2**64
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+        seeds.append(bits ^ bits >> 31)
+    seeds[_NUMPY] >>= 32
+    return seeds
+
+
 def seed(seeds: list[int], which: Collection[int] = ALL) -> None:
     if _PYTHON in which:
         random.seed(seeds[_PYTHON])

@@ -41,7 +41,7 @@ def test_a_fork_waits_for_a_transform_that_holds_a_lock(other):
     [
         ("ladle._platform.available_memory", "ladle.open(path, mmap=True)[::1000]"),
         ("ladle._formats.literal.parse", "ladle.open(path)"),
-        ("ladle._generators.seeds_for", "ladle.wrap(range(3))"),
+        ("ladle._generators.seeds_of", "ladle.wrap(range(3))"),
     ],
 )
 def test_a_child_is_free_of_the_locks_that_another_thread_holds(tmp_path, stuck_in, work):

@@ -9,6 +9,7 @@ import torch
 from making import column, counting
 
 import ladle
+from ladle import _generators as generators
 from ladle.transforms import PerImage
 
 # ruff: noqa: NPY002
@@ -165,3 +166,8 @@ def test_per_image_on_threads_leaves_the_training_loops_generators_alone():
         batches.append(batch)
     by_default = ladle.Loader(ds, 5, transform=PerImage(slow_noise))
     np.testing.assert_array_equal(column(batches, "data"), column(by_default, "data"))
+
+
+def test_one_rows_seeds_are_those_that_it_has_among_many():
+    seeds = np.array([0, 1, -1, 2**63 - 1, -(2**63), 123456789])
+    assert list(map(generators.seeds_of, seeds.tolist())) == generators.seeds_for(seeds)

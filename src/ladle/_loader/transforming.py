@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ladle import _generators as generators
 from ladle._arrays import Allocate, Batch
 from ladle._batches import rng_calls
@@ -75,7 +73,7 @@ class Transformer:
 
     def _finish_seeded(self, batch: Batch, allocate: Allocate) -> tuple[Batch, Counts] | None:
         """None if the user's code created a generator, and so drew from one that was not seeded."""
-        seeder, seeds = self._seeder, generators.seeds_for(np.invert(batch[SEED][:1]))[0]
+        seeder, seeds = self._seeder, generators.seeds_of(~int(batch[SEED][0]))
         with seeder.exclusive():
             self._calls += 1
             if self._calls > _WATCHED_BATCHES:

@@ -7,12 +7,15 @@ import functools
 import itertools
 import os
 import resource
+import select
 import signal
 import stat
 import struct
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 assert sys.platform != "win32"
 
@@ -174,6 +177,14 @@ def reopen_files(offsets: dict[int, int]) -> None:
             os.lseek(own, offset, os.SEEK_SET)
             os.dup2(own, descriptor, os.get_inheritable(descriptor))
             os.close(own)
+
+
+def readiness(pipes: Sequence[Any]) -> Callable[[float | None], list[Any]]:
+    """Like multiprocessing.connection.wait with these pipes, which is slow to set up each time."""
+    poll, by_descriptor = select.poll(), {pipe.fileno(): pipe for pipe in pipes}
+    for descriptor in by_descriptor:
+        poll.register(descriptor, select.POLLIN)
+    return lambda seconds: [by_descriptor[one] for one, _ in poll.poll(seconds and 1000 * seconds)]
 
 
 def wait_for_parent_exit(parent: int) -> None:

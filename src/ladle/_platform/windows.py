@@ -2,8 +2,9 @@
 
 import ctypes
 import errno
+import functools
 import msvcrt
-import multiprocessing
+import multiprocessing.connection
 import os
 import stat
 import sys
@@ -185,6 +186,10 @@ def file_offsets() -> dict[int, int]:
 
 def reopen_files(offsets: dict[int, int]) -> None:
     """Windows cannot fork."""
+
+
+def readiness(pipes: Sequence[Any]) -> Callable[[float | None], list[Any]]:
+    return functools.partial(multiprocessing.connection.wait, pipes)
 
 
 def wait_for_parent_exit(parent: int) -> None:

@@ -29,6 +29,8 @@ PROCESS_NAME = "MainProcess"
 
 T = TypeVar("T")
 
+is_child = False  # whether ladle has started this process
+
 
 def can_start() -> bool:
     """multiprocessing lets no worker have children, be it ladle's, a DataLoader's or a Pool's."""
@@ -61,6 +63,8 @@ def _forked_main(main: Callable[[], object], parent: int, offsets: dict[int, int
 
 def follow_parent(parent: int) -> None:
     """Leaves Ctrl-C to the parent, which gets it too, and exits when the parent does."""
+    global is_child
+    is_child = True
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
@@ -91,8 +95,9 @@ def flush_output() -> None:
 def receive(pipe: Connection, process: BaseProcess, seconds: float = float("inf")) -> Any:
     """Raises EOFError or OSError if the child has died, and TimeoutError after `seconds`."""
     # Its own children may keep its end of the pipe open after it has died.
-    while not pipe.poll(POLL_SECONDS):
-        if not process.is_alive() and not pipe.poll():
+    wait = _platform.readiness([pipe])
+    while not wait(POLL_SECONDS):
+        if not process.is_alive() and not wait(0):
             raise EOFError
         if (seconds := seconds - POLL_SECONDS) < 0:
             raise TimeoutError

@@ -5,6 +5,7 @@ import contextvars
 from collections.abc import Callable, Collection, Iterator
 
 from ladle import _generators as generators
+from ladle._user_code import children
 from ladle._user_code.own_generators import OwnGenerators
 
 _OWN = len(generators.ALL)  # stands for all the generators that the user's objects hold
@@ -21,9 +22,13 @@ class Seeder:
     def __init__(self, root: object) -> None:
         self.own = OwnGenerators(root)
 
+    def exclusive(self) -> contextlib.AbstractContextManager[None]:
+        """No other thread runs the user's code meanwhile, and the generators are restored after."""
+        # ladle's own children run it on one thread, and have no training loop.
+        return contextlib.nullcontext() if children.is_child else self._exclusive()
+
     @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """No other thread runs any of the user's code meanwhile."""
+    def _exclusive(self) -> Iterator[None]:
         with generators.lock, generators.restored(), self.own.restored():
             yield
 

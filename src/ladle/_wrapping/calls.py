@@ -31,7 +31,7 @@ class SeededCalls:
             with seeder.exclusive():
                 # Seeding can cost more than a row, so the generators that have never been used are
                 # only watched. If one turns out to be, the rows are fetched again.
-                watched = seeder.watch(generators.seeds_for(seeds[:1])[0], seeding.ALL - self._used)
+                watched = seeder.watch(generators.seeds_of(int(seeds[0])), seeding.ALL - self._used)
                 for part in _parts(len(index)):
                     rows = index[part].tolist()
                     take(

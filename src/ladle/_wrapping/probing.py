@@ -98,7 +98,7 @@ def _probe(dataset: Any, request: Request) -> Probe:
 
 
 def _first_item(dataset: Any, seeder: seeding.Seeder, seed: int) -> tuple[Any, frozenset[int]]:
-    has_drawn = seeder.watch(generators.seeds_for(np.array([seed]))[0])
+    has_drawn = seeder.watch(generators.seeds_of(seed))
     return dataset[0], has_drawn()
 
 

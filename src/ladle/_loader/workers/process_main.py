@@ -5,7 +5,7 @@ import os
 import pickle
 import weakref
 from collections.abc import Sequence
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from ladle._loader.fetching import Fetcher, PassConfig
 from ladle._loader.ordering import Loadable
 from ladle._loader.transforming import BatchGroup, Transformer
 from ladle._loader.workers.shared_memory import Loan, Packed
+from ladle._platform import readiness
 from ladle._transforms.pipeline import Pipeline
 from ladle._user_code import global_variables
 from ladle._user_code.children import flush_output
@@ -34,29 +35,36 @@ class Work(NamedTuple):
     pipeline: Pipeline
 
 
-class Task(NamedTuple):
+class Fetch(NamedTuple):
     steps: range
+    block: int
     config: PassConfig
+
+
+class Transform(NamedTuple):
+    """For batches that the parent has read."""
+
+    steps: range
     block: int
     used: int  # bytes of the block
-    inputs: Sequence[Packed] | None  # the steps' batches, if the parent has read them
+    batches: Sequence[Packed]
+    max_bytes: int
 
 
-class Answer(NamedTuple):
-    group: BatchGroup  # whose batches are Packed
-    keeps_block: bool  # whether the user's code still refers to arrays in it
-
-
-# A Task, a pickle of the Work for a new pass, or None to check that the files are unchanged.
+Task = Fetch | Transform
+# A group of Packed batches, and whether the user's code still refers to arrays in the block.
+Answer = tuple[BatchGroup, bool]
+# A task, a pickle of the Work for a new pass, or None to check that the files are unchanged.
 Request = Task | bytes | None
 
 
 def serve(work: Work | None, pipes: Sequence[Connection], blocks: Sequence[memoryview]) -> None:
     """Answers each request with its result or an exception. Never returns."""
     worker = _Worker(work, blocks)
+    wait = readiness(pipes)
     try:
         while True:
-            ready = wait(pipes)
+            ready = wait(None)
             requests = [(pipe, pipe.recv()) for pipe in pipes if pipe in ready]
             for pipe, request in sorted(requests, key=lambda one: _first_step(one[1])):
                 try:
@@ -87,12 +95,12 @@ class _Worker:
 
     def answer(self, request: Request) -> Answer | None:
         if isinstance(request, Task):
-            loan = Loan(self._blocks, request.block, request.used)
+            loan = Loan(self._blocks, request.block)
             memory = weakref.ref(loan.memory)
             group = self._run(request, loan)
             del loan
             self._keeps_arrays |= memory() is not None
-            return Answer(group, keeps_block=memory() is not None)
+            return group, memory() is not None
         if request is not None:
             work, variables = pickle.loads(request)
             global_variables.assign(work, variables)
@@ -105,12 +113,13 @@ class _Worker:
         allocate: Allocate = np.empty if self._keeps_arrays else loan.allocate
         store = functools.partial(_packed, loan)
         try:
-            if task.inputs is None:
+            if isinstance(task, Fetch):
                 group = self._fetcher_for(task.config).fetch(task.steps, allocate, store)
             else:
+                loan.used = task.used
                 copy_into = np.empty if self._keeps_arrays else None
-                batches = (loan.unpack(one, copy_into) for one in task.inputs)
-                group = self._transformer.run(batches, allocate, task.config.max_bytes, store)
+                batches = (loan.unpack(one, copy_into) for one in task.batches)
+                group = self._transformer.run(batches, allocate, task.max_bytes, store)
         except Exception as error:
             group = BatchGroup([], error)
         if group.error is None:

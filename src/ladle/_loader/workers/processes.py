@@ -1,12 +1,11 @@
 """Worker processes. They do all the work, or only transform what this process's threads read."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ladle._loader.fetching import Fetcher
 from ladle._loader.output import OutputConverter
 from ladle._loader.transforming import BatchGroup
-from ladle._loader.workers.process_main import CHANNELS, Answer, Task
+from ladle._loader.workers.process_main import CHANNELS, Fetch, Task, Transform
 from ladle._loader.workers.process_pool import ProcessPool
 from ladle._loader.workers.shared_memory import Loan
 from ladle._loader.workers.threads import ThreadWorkers
@@ -30,16 +29,15 @@ class ProcessWorkers(ThreadWorkers):
         return self._prepared(self._fetched(steps, self._pool.blocks.take()))
 
     def _fetched(self, steps: range, loan: Loan) -> BatchGroup:
-        return self._run(Task(steps, self.fetcher.config, loan.number, 0, None), loan)
+        return self._run(Fetch(steps, loan.number, self.fetcher.config), loan)
 
     def _run(self, task: Task, loan: Loan) -> BatchGroup:
-        answer: Answer = self._pool.ask(task)
+        group, keeps_block = self._pool.ask(task)
         blocks = self._pool.blocks
-        if answer.keeps_block:
+        if keeps_block:
             blocks.withdraw(loan)
         copy_into = None if blocks.may_deliver(loan) else self.fetcher.allocate
-        packed: Any = answer.group.batches
-        return answer.group._replace(batches=[loan.unpack(one, copy_into) for one in packed])
+        return BatchGroup([loan.unpack(one, copy_into) for one in group.batches], *group[1:])
 
     def check_unchanged(self) -> None:
         self._pool.ask_each(None)
@@ -58,7 +56,8 @@ class TransformWorkers(ProcessWorkers):
     def _fetched(self, steps: range, loan: Loan) -> BatchGroup:
         read = self.fetcher.read(steps, loan.allocate)
         inputs = [loan.pack(batch) for batch in read.batches]
-        group = self._run(Task(steps, self.fetcher.config, loan.number, loan.used, inputs), loan)
+        task = Transform(steps, loan.number, loan.used, inputs, self.fetcher.config.max_bytes)
+        group = self._run(task, loan)
         is_whole = len(group.batches) == len(inputs) and group.error is None
         return group._replace(
             error=read.error if is_whole else group.error,

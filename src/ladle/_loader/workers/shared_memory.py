@@ -10,11 +10,11 @@ import pickle
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ladle._arrays import Allocate, Array, DType, Shape
+from ladle._arrays import Allocate, Array, Batch, DType, Shape
 from ladle._fork import fork_count
 from ladle._loader.buffers import MIN_BYTES
 
@@ -23,16 +23,17 @@ _BYTE = np.dtype(np.uint8)
 NO_BLOCK = -1  # the number of a block of no bytes, so that everything goes by pipe
 
 
-class Packed(NamedTuple):
-    pickled: bytes
-    places: list[tuple[int, int]]  # where each array starts and ends in the block
+# Plain tuples, which pickle several times faster than named ones.
+_Array = tuple[int, str, Shape]  # its start in the block, its dtype and its shape
+_Pickle = tuple[bytes, list[_Array]]  # of any other value, with the bytes of the arrays in it
+Packed = dict[str, _Array | _Pickle]
 
 
 class Loan:
     """One task's use of a block. `memory` is alive for as long as any array in the block is."""
 
-    def __init__(self, blocks: Sequence[memoryview], number: int, used: int = 0) -> None:
-        self.number, self.used = number, used
+    def __init__(self, blocks: Sequence[memoryview], number: int) -> None:
+        self.number, self.used = number, 0
         self.memory = np.frombuffer(bytearray() if number == NO_BLOCK else blocks[number], _BYTE)
         self._address = self.memory.ctypes.data
 
@@ -44,40 +45,64 @@ class Loan:
 
     def _reserve(self, size: int) -> int | None:
         start = self.used + -self.used % _ALIGNMENT
-        if start + size > len(self.memory):
+        if start + max(size, 1) > len(self.memory):
             return None
         self.used = start + size
         return start
 
-    def pack(self, value: object) -> Packed:
-        places: list[tuple[int, int]] = []
+    def pack(self, batch: Batch) -> Packed:
+        packed: Packed = {}
+        for name, value in batch.items():
+            is_plain = type(value) is np.ndarray and value.dtype.kind in "biufc"
+            place = self._place(value) if is_plain and value.dtype.isbuiltin == 1 else None
+            packed[name] = place or self._pickle(value)
+        return packed
+
+    def _place(self, values: Array) -> _Array | None:
+        """Copies the array into the block, unless it is there. None if it does not fit."""
+        start: int | None = None
+        if values.nbytes >= MIN_BYTES and values.flags.c_contiguous:
+            start = values.ctypes.data - self._address
+        if start is None or not 0 <= start < self.used:
+            if (start := self._reserve(values.nbytes)) is None:
+                return None
+            np.ndarray(values.shape, values.dtype, self.memory, start)[...] = values
+        return start, values.dtype.str, values.shape
+
+    def _pickle(self, value: object) -> _Pickle:
+        places: list[_Array] = []
 
         def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
-            data = np.frombuffer(buffer.raw(), _BYTE)
-            start: int | None = data.ctypes.data - self._address
-            if start is None or not 0 <= start < self.used:
-                if (start := self._reserve(len(data))) is None:
-                    return True
-                self.memory[start : start + len(data)] = data
-            places.append((start, start + len(data)))
-            return False
+            if place := self._place(np.frombuffer(buffer.raw(), _BYTE)):
+                places.append(place)
+            return place is None
 
         pickled = io.BytesIO()
         _Pickler(pickled, 5, buffer_callback=stays_in_pickle).dump(value)
-        return Packed(pickled.getvalue(), places)
+        return pickled.getvalue(), places
 
-    def unpack(self, packed: Packed, copy_into: Allocate | None = None) -> Any:
+    def unpack(self, packed: Packed, copy_into: Allocate | None = None) -> Batch:
+        batch = {}
+        for name, value in packed.items():
+            if len(value) == 3:
+                batch[name] = self._array(value, copy_into)
+            else:
+                pickled, places = value
+                buffers = [self._array(place, copy_into) for place in places]
+                batch[name] = pickle.loads(pickled, buffers=buffers)
+        return batch
+
+    def _array(self, place: _Array, copy_into: Allocate | None) -> Array:
         """Small arrays are always copied, so that keeping labels does not keep the block."""
-        buffers = []
-        for start, end in packed.places:
-            data = self.memory[start:end]
-            if end - start < MIN_BYTES:
-                data = data.copy()
-            elif copy_into is not None:
-                data = copy_into(data.shape, _BYTE)
-                data[:] = self.memory[start:end]
-            buffers.append(data)
-        return pickle.loads(packed.pickled, buffers=buffers)
+        start, dtype, shape = place
+        values: Array = np.ndarray(shape, dtype, self.memory, start)
+        if values.nbytes < MIN_BYTES:
+            return values.copy()
+        if copy_into is None:
+            return values
+        out = copy_into(shape, values.dtype)
+        out[...] = values
+        return out
 
 
 class Blocks:
