@@ -8,7 +8,8 @@ from benchmarks.loaders import Epoch, with_ladle
 from benchmarks.race import Plan, race
 from benchmarks.report import Targets, figure, table
 from benchmarks.workloads import WORKLOADS, Workload
-from ladle._native import fallback, kernel
+from ladle._native import kernel
+from ladle._native.interface import COPY_METHODS
 from ladle._native.tuning import Tuner
 
 CHOSEN = "chosen by ladle"
@@ -26,7 +27,7 @@ def run(root: Path, targets: Targets) -> None:
         folder = workload.write(root)
         builds = {CHOSEN: partial(with_ladle, workload, folder, folder)} | {
             name: partial(_always, method, workload, folder)
-            for method, name in enumerate(fallback.COPY_METHODS[: kernel.copy_methods()])
+            for method, name in enumerate(COPY_METHODS[: kernel.copy_methods()])
         }
         results = race(builds, workload.check, workload.rows, PLAN)
         shutil.rmtree(folder)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle._arguments import checked_int
 from ladle._arrays import Batch
-from ladle._columns.fields import length_name
+from ladle._fields import length_name
 from ladle._order.epoch import SEED
 from ladle._order.schedule import share
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ladle._arrays import Index
 from ladle._fork import ForkSafeLock
-from ladle._native.fallback import splitmix64
+from ladle._splitmix import GAMMA, splitmix64
 
 # ruff: noqa: NPY002  (users' transforms draw from the global generator)
 
@@ -33,7 +33,7 @@ def seeds_of(row_seed: int) -> list[int]:
     """One row of `seeds_for`, in a tenth of the time."""
     seeds = []
     for number in range(1, 4):
-        bits = (row_seed + number * 0x9E3779B97F4A7C15) % 2**64
+        bits = (row_seed + number * GAMMA) % 2**64
         bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
         bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
         seeds.append(bits ^ bits >> 31)

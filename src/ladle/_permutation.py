@@ -6,7 +6,8 @@ import functools
 import numpy as np
 
 from ladle._arrays import Index
-from ladle._native import fallback, kernel
+from ladle._native import kernel
+from ladle._splitmix import GAMMA, splitmix64
 
 MAX_ROWS = 2**62
 
@@ -31,7 +32,7 @@ class Purpose(enum.IntEnum):
 def derive_key(purpose: Purpose, *numbers: int) -> int:
     key = int(purpose)
     for number in numbers:
-        key = _mix(_mix(key + fallback.GAMMA) + number)
+        key = _mix(_mix(key + GAMMA) + number)
     return key
 
 
@@ -53,10 +54,10 @@ def permute(positions: Index, length: int, key: int) -> Index:
 
 def sorted_by_hash(slots: Index, key: int) -> Index:
     """Shuffles each row of a 2-D array of distinct numbers."""
-    order = np.argsort(fallback.splitmix64(key, slots), axis=1)
+    order = np.argsort(splitmix64(key, slots), axis=1)
     return np.take_along_axis(slots, order, axis=1)
 
 
 @functools.lru_cache(maxsize=16)
 def _table(length: int, key: int) -> Index:
-    return np.argsort(fallback.splitmix64(key, np.arange(length)))
+    return np.argsort(splitmix64(key, np.arange(length)))

@@ -10,7 +10,7 @@ from PIL import Image
 
 import ladle
 from ladle._cli import main
-from ladle._native import fallback
+from ladle._native.interface import COPY_METHODS
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_the_installed_command_runs_and_names_the_kernel(tmp_path):
 def test_bench_names_the_copy_method(tmp_path):
     write_shards(tmp_path, [3000], 1024)
     said = run([sys.executable, "-m", "ladle", "bench", tmp_path, "--seconds", "0.2"]).stdout
-    assert re.search(r"^copy method: (.*)", said, re.M)[1] in fallback.COPY_METHODS
+    assert re.search(r"^copy method: (.*)", said, re.M)[1] in COPY_METHODS
 
 
 def test_inspect_says_what_is_read_in_place_and_unpacks_nothing(cli, tmp_path, cache_dir):

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from sklearn.datasets import load_sample_image
 
 import ladle
-from ladle._columns import resizing
+from ladle._fused import resizing
 from ladle.transforms import CenterCrop, Resize
 
 PHOTO = Image.fromarray(load_sample_image("china.jpg")).resize((160, 120))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from making import run_python
 
 from ladle._native import _kernel, fallback
+from ladle._native.interface import COPY_METHODS, TYPES, KernelOps
 
 KEYS = st.integers(0, 2**64 - 1)
 
@@ -52,7 +53,7 @@ def test_locate_matches_the_fallback(lengths):
 @pytest.mark.parametrize("row_bytes", [1, 2, 3, 4, 8, 33, 64, 96, 1023, 1024, 1025, 5000])
 @pytest.mark.parametrize(
     ("output_bytes", "method"),
-    [(6000, 0), *((2**18, n) for n in range(len(fallback.COPY_METHODS)))],
+    [(6000, 0), *((2**18, n) for n in range(len(COPY_METHODS)))],
 )
 @pytest.mark.parametrize("misalignment", [0, 5])
 def test_gather_copies_any_width_at_any_alignment_and_no_further(
@@ -133,14 +134,14 @@ def test_gather_refuses_rows_outside_a_file(either_kernel, row, segment):
 
 @given(
     st.lists(st.integers(1, 40), min_size=6, max_size=6),
-    st.sampled_from(range(len(fallback.TYPES))),
+    st.sampled_from(range(len(TYPES))),
     st.sampled_from(["move", "i4", "i8", "f4", "f8", "scale"]),
     st.booleans(),
     st.sampled_from([0, 0, 1, 3, 4]),
 )
 @settings(max_examples=400)
 def test_fused_ops_match_the_fallback_for_any_crop(sides, in_type, change, moves, out_planes):
-    generator, stored = np.random.default_rng(sides), fallback.TYPES[in_type]
+    generator, stored = np.random.default_rng(sides), TYPES[in_type]
     planes, height, width, depth, *out_sides = sides
     planes, depth = planes % 4 + 1, depth % 4 + 1
     result = {"move": stored, "scale": np.dtype("f4")}.get(change) or np.dtype(change)
@@ -151,9 +152,9 @@ def test_fused_ops_match_the_fallback_for_any_crop(sides, in_type, change, moves
     channels = out_planes or (depth if depth > 1 else planes)
     scaling = generator.normal(size=(2, channels * (change == "scale")))
     out_sides = out_sides if moves else [height, width]
-    ops = fallback.KernelOps(
+    ops = KernelOps(
         *(planes, height, width, depth, *out_sides, stored.itemsize, result.itemsize),
-        *(in_type, fallback.TYPES.index(result), geometry[: 5 * moves], *scaling, out_planes),
+        *(in_type, TYPES.index(result), geometry[: 5 * moves], *scaling, out_planes),
     )
     misaligned = np.frombuffer(b"." + values.tobytes(), np.uint8)
     outputs = []

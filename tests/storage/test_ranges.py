@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ladle._native import fallback
+from ladle._native.interface import CHECK_ALL
 from ladle._storage.local import FileVersion
 from ladle._storage.reader import merged
 
@@ -24,9 +24,7 @@ def files(tmp_path_factory):
     paths = [tmp_path_factory.mktemp("ranges") / "a.bin" for _ in range(2)]
     for path, values in zip(paths, data, strict=False):
         values.tofile(path)
-    versions = [(*FileVersion.of(path.stat()), fallback.CHECK_ALL) for path in paths] + [
-        (0, 0, 0, 0)
-    ]
+    versions = [(*FileVersion.of(path.stat()), CHECK_ALL) for path in paths] + [(0, 0, 0, 0)]
     return data, (*map(os.fsencode, paths), data[2].data), np.array(versions)
 
 

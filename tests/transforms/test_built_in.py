@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from making import assert_same, column, numbered, run_python
 
 import ladle
-from ladle._columns.fused_ops import run_kernel_ops
+from ladle._fused.ops import run_kernel_ops
 from ladle.transforms import Cast, Normalize, RandomCrop, RandomFlip
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -204,9 +204,7 @@ def test_a_variable_length_field_leaves_the_other_fields_fused(monkeypatch):
     expected = ladle.Loader(ds, 3, transform=[unchanged, *steps])[0]
     requests, gather = [], kernel.gather
     monkeypatch.setattr(kernel, "gather", lambda *a: requests.extend(a[2]) or gather(*a))
-    monkeypatch.setattr(
-        "ladle._columns.fused_ops.run_kernel_ops", watched := Mock(wraps=run_kernel_ops)
-    )
+    monkeypatch.setattr("ladle._fused.ops.run_kernel_ops", watched := Mock(wraps=run_kernel_ops))
     batch = ladle.Loader(ds, 3, transform=steps)[0]
     assert_same(batch, expected)
     assert any(request[3] is batch["image"] for request in requests)

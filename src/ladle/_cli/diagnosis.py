@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ladle._cli.data_arguments import DataArguments
-from ladle._columns.fields import Field, RaggedField, common_field
 from ladle._errors import DataError, list_text
+from ladle._fields import Field, RaggedField, common_field
 from ladle._formats.format import OpenOptions
 from ladle._opening.builder import wanted_for_key
 from ladle._opening.listing import FileSystem

@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ladle._arrays import Array
-from ladle._columns.fields import Field
 from ladle._dtypes import kind_of
 from ladle._errors import count_text
+from ladle._fields import Field
 
 _CELL, _COLUMNS, _MARGIN, _LINE = 112, 8, 12, 20
 _WIDTH = _COLUMNS * (_CELL + _MARGIN) + _MARGIN

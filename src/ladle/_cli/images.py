@@ -13,11 +13,11 @@ from ladle import _opening
 from ladle._arrays import Index
 from ladle._cli.data_arguments import DataArguments
 from ladle._columns.column import read_now
-from ladle._columns.fields import by_label
-from ladle._columns.resampling import Plan, Scale
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
+from ladle._fields import by_label
 from ladle._formats import foreign
+from ladle._fused.resampling import Plan, Scale
 from ladle._images.folders import open_images
 from ladle._opening.specs import FileSystems, path_or_url
 from ladle._platform import default_workers

@@ -11,10 +11,10 @@ from ladle._cli.diagnosis import Diagnosis, diagnose
 from ladle._cli.images import describe_images, find_images
 from ladle._cli.terminal import echo, echo_table
 from ladle._columns.chunked import chunked_columns
-from ladle._columns.fields import Field, field_bytes, length_name
 from ladle._columns.ragged import RaggedColumn
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError, count_text, size_text
+from ladle._fields import Field, field_bytes, length_name
 from ladle._opening import Described
 from ladle._storage.remote.urls import path_of
 from ladle._storage.unpack import CachedArray

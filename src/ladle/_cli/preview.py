@@ -8,10 +8,10 @@ from ladle._arrays import Array, Index
 from ladle._cli.data_arguments import add_data_arguments, data_arguments
 from ladle._cli.images import open_decoded
 from ladle._cli.terminal import echo
-from ladle._columns.fields import by_label, length_name
 from ladle._dataset.dataset import Dataset
 from ladle._dtypes import is_ml_float
 from ladle._errors import needs_extra
+from ladle._fields import by_label, length_name
 from ladle._permutation import Purpose, derive_key, permute
 
 _MAX_FIELDS = 12

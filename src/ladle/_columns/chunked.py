@@ -14,14 +14,14 @@ from ladle._columns.chunk_cache import ChunkCache
 from ladle._columns.chunk_files import ChunkFiles
 from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext, Traits
 from ladle._columns.decoded import DecodedRows, Piece, rows_of
-from ladle._columns.fields import Field, field_bytes, widest_field
-from ladle._columns.fused_ops import FusedOps
 from ladle._columns.stored_bytes import bytes_of_files, joined, number_bytes
 from ladle._errors import DataError
+from ladle._fields import Field, field_bytes, widest_field
 from ladle._fork import ForkSafeLock
 from ladle._formats.chunks import decoding
 from ladle._formats.layouts import Decoded, Decoder, Target
 from ladle._formats.tiles import TileDecoder
+from ladle._fused.ops import FusedOps
 from ladle._native import locate
 from ladle._platform import default_workers
 from ladle._rowmaps import Runs

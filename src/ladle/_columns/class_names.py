@@ -4,8 +4,8 @@ import numpy as np
 
 from ladle._arrays import Array, Index
 from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext
-from ladle._columns.fields import Classes, Field, by_label
 from ladle._columns.spans import Spans
+from ladle._fields import Classes, Field, by_label
 from ladle._rowmaps import Runs
 
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from ladle._arrays import Allocate, Array, Index, PathFilter, join_starts
-from ladle._columns.fields import Field, RaggedField, field_bytes, pad_of
-from ladle._columns.fused_ops import FusedOps
 from ladle._columns.spans import Spans
 from ladle._columns.stored_bytes import bytes_of_files, bytes_of_paths, number_bytes, value_bytes_of
+from ladle._fields import Field, RaggedField, field_bytes, pad_of
+from ladle._fused.ops import FusedOps
 from ladle._rowmaps import Runs, aranges
 from ladle._storage.files import FileSet
 from ladle._storage.reader import Ranges, Reader

@@ -9,8 +9,8 @@ import numpy as np
 from ladle._arrays import Array, Batch, PathFilter
 from ladle._columns.chunked import chunked_columns
 from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits
-from ladle._columns.fields import Classes
-from ladle._columns.fused_ops import FusedOps, apply_all_ops
+from ladle._fields import Classes
+from ladle._fused.ops import FusedOps, apply_all_ops
 from ladle._rowmaps import Runs
 from ladle._storage.files import FileSet
 

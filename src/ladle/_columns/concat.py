@@ -19,12 +19,12 @@ from ladle._columns.column import (
     read_now,
 )
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.fields import Classes, Field, RaggedField, field_bytes, widest_field
-from ladle._columns.fused_ops import FusedOps
-from ladle._columns.resampling import SIZE_ADVICE, Resampling
 from ladle._columns.spans import Spans
 from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError
+from ladle._fields import Classes, Field, RaggedField, field_bytes, widest_field
+from ladle._fused.ops import FusedOps
+from ladle._fused.resampling import SIZE_ADVICE, Resampling
 from ladle._native import locate
 from ladle._rowmaps import Runs
 from ladle._storage.files import FileSet

@@ -7,9 +7,9 @@ import numpy as np
 
 from ladle._arrays import Allocate, Array, Index, starts_of
 from ladle._columns.column import ReadContext
-from ladle._columns.fields import Field, RaggedField, field_bytes, value_bytes
-from ladle._columns.fused_ops import FusedOps
+from ladle._fields import Field, RaggedField, field_bytes, value_bytes
 from ladle._formats.layouts import Decoded
+from ladle._fused.ops import FusedOps
 from ladle._native import locate
 from ladle._rowmaps import Runs
 from ladle._storage.local import LocalReader

@@ -12,9 +12,9 @@ from ladle._columns.class_names import ClassNameColumn
 from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.concat import Concatenator
-from ladle._columns.fields import Classes, Field, RaggedField, by_label, pad_of
 from ladle._columns.spans import Spans
 from ladle._dtypes import kind_of
+from ladle._fields import Classes, Field, RaggedField, by_label, pad_of
 from ladle._rowmaps import Runs
 
 _SAMPLED_CLASSES = 1000

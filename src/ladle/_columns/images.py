@@ -20,12 +20,12 @@ from ladle._columns.column import (
     Readers,
     read_now,
 )
-from ladle._columns.fields import Field
-from ladle._columns.fused_ops import FusedOps, run_kernel_ops
 from ladle._columns.orientation import EncodedImages, Photo, masks_beside
-from ladle._columns.resampling import SIZE_ADVICE, Plan, Resampling, Scale, Size
 from ladle._errors import DataError
+from ladle._fields import Field
 from ladle._formats import images
+from ladle._fused.ops import FusedOps, run_kernel_ops
+from ladle._fused.resampling import SIZE_ADVICE, Plan, Resampling, Scale, Size
 from ladle._rowmaps import Runs
 
 _BANDS = {"RGB": 3, "L": 1}

@@ -7,8 +7,8 @@ import numpy as np
 
 from ladle._arrays import Array, Index, groups, starts_of
 from ladle._columns.column import Column, ReadContext, Traits
-from ladle._columns.fields import Field
 from ladle._errors import DataError
+from ladle._fields import Field
 from ladle._formats.layouts import LibraryLayout
 from ladle._native import locate
 from ladle._storage.files import FileSet

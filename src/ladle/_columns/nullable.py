@@ -6,8 +6,8 @@ import numpy as np
 
 from ladle._arrays import Array, Index
 from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits, read_now
-from ladle._columns.fields import Field, RaggedField
 from ladle._errors import DataError
+from ladle._fields import Field, RaggedField
 from ladle._native import locate
 from ladle._rowmaps import Runs
 

@@ -16,11 +16,11 @@ import numpy as np
 from ladle._arrays import Array, Index
 from ladle._columns.column import Boundaries, Column, ReadContext, Readers
 from ladle._columns.concat import ConcatColumn
-from ladle._columns.fields import Field
-from ladle._columns.fused_ops import FusedOps
-from ladle._columns.resampling import Resampling, Size
 from ladle._columns.view import ViewColumn
 from ladle._errors import DataError, argument
+from ladle._fields import Field
+from ladle._fused.ops import FusedOps
+from ladle._fused.resampling import Resampling, Size
 from ladle._native import locate
 from ladle._rowmaps import Runs
 

@@ -9,10 +9,10 @@ import numpy as np
 from ladle._arrays import Array, Index
 from ladle._columns.column import Boundaries, Chunking, Column, ReadContext, Traits
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.fields import Field, RaggedField, length_name, pad_of, value_bytes
 from ladle._columns.spans import Spans
 from ladle._columns.view import view_column
 from ladle._errors import DataError, list_text
+from ladle._fields import Field, RaggedField, length_name, pad_of, value_bytes
 from ladle._native import kernel
 from ladle._order.packing import PackTable, Pieces
 from ladle._rowmaps import RowMap, aranges

@@ -17,12 +17,12 @@ from ladle._columns.column import (
     read_now,
 )
 from ladle._columns.concat import Concatenator
-from ladle._columns.cropping import Cropping
-from ladle._columns.fields import Field, RaggedField, value_bytes
-from ladle._columns.fused_ops import FusedOps
 from ladle._columns.stored_bytes import bytes_in_ranges, has_unused_bytes
 from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError
+from ladle._fields import Field, RaggedField, value_bytes
+from ladle._fused.cropping import Cropping
+from ladle._fused.ops import FusedOps
 from ladle._native import locate
 from ladle._rowmaps import Runs
 from ladle._storage.reader import row_ranges

@@ -5,7 +5,7 @@ import numpy as np
 from ladle._arrays import Array
 from ladle._columns.column import Column, ReadContext
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.fields import Field
+from ladle._fields import Field
 
 
 class RowColumn(Column):

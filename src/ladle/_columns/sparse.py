@@ -4,9 +4,9 @@ import numpy as np
 
 from ladle._arrays import Array, Index, starts_of
 from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext, Traits, read_now
-from ladle._columns.fields import Field
 from ladle._columns.ragged import LengthColumn
 from ladle._errors import DataError
+from ladle._fields import Field
 from ladle._rowmaps import Runs, aranges
 
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from ladle._arrays import Array, DType, Index, Shape, groups, join_starts, span_bytes, starts_of
 from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits
-from ladle._columns.cropping import Cropping
-from ladle._columns.fields import Field, widest_field
-from ladle._columns.fused_ops import FusedOps, run_kernel_ops
 from ladle._columns.spans import Spans
 from ladle._columns.stored_bytes import bytes_in_ranges, has_unused_bytes
+from ladle._fields import Field, widest_field
+from ladle._fused.cropping import Cropping
+from ladle._fused.ops import FusedOps, run_kernel_ops
 from ladle._native import locate
-from ladle._native.fallback import GatherRequest
+from ladle._native.interface import GatherRequest
 from ladle._rowmaps import Runs
 from ladle._storage.files import FileSet
 from ladle._storage.reader import row_ranges

@@ -8,10 +8,10 @@ import numpy as np
 from ladle._arrays import Array, Index, starts_of
 from ladle._columns.column import ByteRanges, Column, ReadContext, read_now
 from ladle._columns.concat import Concatenator
-from ladle._columns.fields import Field, widest_field
 from ladle._columns.ragged import BOUNDS, LengthColumn
 from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError
+from ladle._fields import Field, widest_field
 from ladle._native import locate
 from ladle._rowmaps import Runs
 from ladle._storage.reader import row_ranges

@@ -3,9 +3,9 @@
 from ladle._arrays import Array, Index, starts_of
 from ladle._columns.column import Boundaries, ByteRanges, Chunking, Column, ReadContext
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.fused_ops import FusedOps
 from ladle._columns.spans import Spans
 from ladle._columns.strided import StridedColumn
+from ladle._fused.ops import FusedOps
 from ladle._native import locate
 from ladle._rowmaps import RowMap, Runs, digest_of, is_scattered, runs_of, starts_in_view
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ladle._arrays import Index
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.fields import field_bytes
+from ladle._fields import field_bytes
 from ladle._order.chunks import ChunkSource
 from ladle._rowmaps import RowMap, Runs, aranges, runs_of, starts_in_view
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from ladle._arrays import starts_of
 from ladle._columns.concat import concat_columns
-from ladle._columns.fields import common_classes, common_field
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.sampled import Sampled
 from ladle._errors import DataError
+from ladle._fields import common_classes, common_field
 from ladle._permutation import MAX_ROWS
 from ladle._rowmaps import join
 

@@ -17,7 +17,6 @@ from ladle._batches import as_rows
 from ladle._columns.column import PLAIN_READERS, ReadContext, Readers, file_count
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.encoded import encode_column
-from ladle._columns.fields import Classes, Field, field_bytes, length_name, value_bytes
 from ladle._columns.packed import packed_columns
 from ladle._columns.windows import window_columns
 from ladle._dataset import by_file, splitting
@@ -28,6 +27,7 @@ from ladle._dataset.overlaps import refuse_overlaps
 from ladle._dataset.sampled import Sampled, Weighted, balanced_line, weighted_line
 from ladle._dataset.saving import save
 from ladle._errors import count_text, list_text, size_text
+from ladle._fields import Classes, Field, field_bytes, length_name, value_bytes
 from ladle._order.chunks import ChunkSource
 from ladle._order.epoch import Shuffle, shuffled_order
 from ladle._order.order import Order

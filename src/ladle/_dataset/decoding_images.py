@@ -10,8 +10,8 @@ from ladle._arguments import checked_choice, height_and_width
 from ladle._arrays import Index
 from ladle._columns.column import Boundaries
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.fields import length_name
 from ladle._columns.orientation import with_masks
+from ladle._fields import length_name
 
 ImageMode = Literal["RGB", "L", "mask", "unchanged"]
 

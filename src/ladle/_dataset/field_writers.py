@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Array, Batch, DType, Shape
-from ladle._columns.fields import Field, RaggedField, length_name, pad_of
 from ladle._dtypes import is_ml_float
+from ladle._fields import Field, RaggedField, length_name, pad_of
 from ladle._formats import npy
 from ladle._formats.manifest import SavedField
 

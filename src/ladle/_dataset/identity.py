@@ -12,9 +12,9 @@ import numpy as np
 from ladle._arrays import Index
 from ladle._columns.column import Column
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.fields import length_name
 from ladle._columns.stored_bytes import joined
 from ladle._errors import DataError
+from ladle._fields import length_name
 from ladle._native import locate
 from ladle._permutation import permute
 from ladle._rowmaps import RowMap, digest_of

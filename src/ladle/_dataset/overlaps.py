@@ -9,8 +9,8 @@ import numpy as np
 from ladle._arrays import Array, Index
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.spans import Spans
-from ladle._native.fallback import splitmix64
 from ladle._rowmaps import RowMap, Runs, runs_of
+from ladle._splitmix import splitmix64
 
 _ALL_ROWS = 2**16  # a larger view is sampled, so that a split takes no time per row
 _PLACES, _NEIGHBOURS = 2**10, 32

@@ -7,10 +7,10 @@ import numpy as np
 
 from ladle._arguments import checked_int
 from ladle._arrays import Array
-from ladle._columns.fields import Classes, Field
 from ladle._dataset.identity import Identity
 from ladle._dtypes import kind_of
 from ladle._errors import count_text
+from ladle._fields import Classes, Field
 from ladle._order.chunks import ChunkSource
 from ladle._order.epoch import Shuffle, shuffled_order
 from ladle._order.order import Order

@@ -6,7 +6,7 @@ import numpy as np
 
 from ladle._arrays import Array, Index, starts_of
 from ladle._columns.column import Boundaries, Column, ReadContext, Traits
-from ladle._columns.fields import Field
+from ladle._fields import Field
 from ladle._native import locate
 from ladle._storage.files import FileSet
 from ladle._storage.remote.store import RemoteFile

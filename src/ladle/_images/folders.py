@@ -11,10 +11,10 @@ from ladle._arrays import starts_of
 from ladle._columns.column import Column
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.encoded import is_vocabulary
-from ladle._columns.fields import Classes, by_label
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.decoding_images import ImageMode, image_options
 from ladle._errors import DataError, count_text, list_text
+from ladle._fields import Classes, by_label
 from ladle._images.columns import LabelColumn, LocalPaths, RemoteBytes
 from ladle._opening.dataset_files import note_sorting
 from ladle._opening.local import LocalFileSystem

@@ -11,8 +11,8 @@ import numpy as np
 from ladle._arrays import Index
 from ladle._columns.column import ByteRanges, Readers
 from ladle._columns.decoded import DecodedRows
-from ladle._columns.fields import field_bytes
 from ladle._dataset.dataset import Dataset
+from ladle._fields import field_bytes
 from ladle._fork import delaying_forks
 from ladle._loader.buffers import BufferPool, Slabs
 from ladle._loader.prefetch_plan import SLICES, PrefetchPlan

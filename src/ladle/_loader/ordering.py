@@ -10,11 +10,11 @@ import numpy as np
 from ladle._arguments import checked_int, checked_seed
 from ladle._arrays import Array, Index
 from ladle._columns.column import Readers
-from ladle._columns.fields import length_name
 from ladle._columns.packed import pack_tables
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.sampled import Sampled, Weighted
 from ladle._errors import size_text
+from ladle._fields import length_name
 from ladle._loader import state as state_format
 from ladle._loader.unpacking import needs_unpacking
 from ladle._order.blocks import BlockSizes

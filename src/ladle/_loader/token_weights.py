@@ -7,10 +7,10 @@ import numpy as np
 
 from ladle._arrays import Array, Index
 from ladle._columns.column import Readers
-from ladle._columns.fields import RaggedField, pad_of
 from ladle._dataset.dataset import Dataset
 from ladle._dtypes import kind_of
 from ladle._errors import DataError
+from ladle._fields import RaggedField, pad_of
 from ladle._order.epoch import row_seeds
 from ladle._order.schedule import Schedule
 from ladle._rowmaps import aranges

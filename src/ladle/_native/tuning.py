@@ -8,7 +8,8 @@ import statistics
 from typing import Any
 
 from ladle._arrays import Index
-from ladle._native import fallback, kernel
+from ladle._native import kernel
+from ladle._native.interface import COPY_METHODS, LONG_ROW, GatherRequest, ReadFailure
 from ladle._platform import copy_clock
 
 LARGE_OUTPUT = 2**21  # smaller outputs use plain stores, since they can stay in the CPU cache
@@ -58,8 +59,8 @@ _tuners: dict[tuple[int, bool], Tuner] = {}  # by (row_bytes.bit_length(), has f
 
 
 def gather(
-    files: Any, index: Index, columns: list[fallback.GatherRequest], detect_cold: bool
-) -> fallback.ReadFailure | None:
+    files: Any, index: Index, columns: list[GatherRequest], detect_cold: bool
+) -> ReadFailure | None:
     """`kernel.gather`, using the best copy method for the largest column."""
     largest = max(columns, key=lambda column: column[3].nbytes, default=None)
     if largest is None or largest[3].nbytes < LARGE_OUTPUT:
@@ -76,7 +77,7 @@ def gather(
 def tuner_for(row_bytes: int, has_ops: bool) -> Tuner:
     kind = row_bytes.bit_length(), has_ops
     if kind not in _tuners:
-        distinct = 3 if row_bytes < fallback.LONG_ROW else len(fallback.COPY_METHODS)
+        distinct = 3 if row_bytes < LONG_ROW else len(COPY_METHODS)
         _tuners[kind] = Tuner(min(kernel.copy_methods(), 2 if has_ops else distinct))
     return _tuners[kind]
 
@@ -84,4 +85,4 @@ def tuner_for(row_bytes: int, has_ops: bool) -> Tuner:
 def chosen_methods() -> list[str]:
     """The names of the methods that this process has settled on."""
     chosen = {tuner.best for tuner in list(_tuners.values())} or {0}
-    return [fallback.COPY_METHODS[method] for method in sorted(chosen)]
+    return [COPY_METHODS[method] for method in sorted(chosen)]

@@ -7,9 +7,9 @@ from typing import Any
 
 from ladle._arguments import field_names
 from ladle._columns.column import Column
-from ladle._columns.fields import Classes, common_classes
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError, argument
+from ladle._fields import Classes, common_classes
 from ladle._formats.format import OpenOptions, Unsupported
 from ladle._opening.dataset_files import files_of_datasets
 from ladle._opening.joining import joined_column

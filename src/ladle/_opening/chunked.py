@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ladle._columns.chunked import ChunkedArray, ChunkedColumn
-from ladle._columns.fields import Field, RaggedField, common_field
 from ladle._errors import DataError, argument
+from ladle._fields import Field, RaggedField, common_field
 from ladle._formats.format import DEFAULT_FIELD
 from ladle._formats.layouts import ANY_LENGTH, NO_FILL, ChunkedLayout, Target
 from ladle._opening.segments import disagreement

@@ -10,7 +10,6 @@ from ladle._arrays import Index, starts_of
 from ladle._columns.chunked import ChunkedColumn
 from ladle._columns.column import Boundaries, Column
 from ladle._columns.concat import ConcatColumn
-from ladle._columns.fields import Field, common_field, field_bytes
 from ladle._columns.library import LibraryArray, LibraryColumn
 from ladle._columns.nullable import BitColumn, DictionaryColumn, NullableColumn
 from ladle._columns.ragged import LengthColumn, RaggedColumn
@@ -19,6 +18,7 @@ from ladle._columns.strided import StridedColumn
 from ladle._columns.strings import StringColumn, ViewBounds
 from ladle._columns.windows import Windows
 from ladle._errors import DataError, argument
+from ladle._fields import Field, common_field, field_bytes
 from ladle._formats import layouts, sparse
 from ladle._formats.format import OpenOptions
 from ladle._formats.layouts import ANY_LENGTH, BYTE, ArrayLayout, BitLayout

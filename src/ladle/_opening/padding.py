@@ -8,9 +8,9 @@ import numpy as np
 from ladle._arguments import constant_for
 from ladle._arrays import Array, DType
 from ladle._columns.column import Column
-from ladle._columns.fields import Field, RaggedField, length_name
 from ladle._dtypes import kind_of
 from ladle._errors import DataError, argument
+from ladle._fields import Field, RaggedField, length_name
 from ladle._formats.layouts import NO_FILL
 
 

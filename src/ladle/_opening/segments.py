@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle._arrays import starts_of
-from ladle._columns.fields import Field, RaggedField, common_field
 from ladle._columns.strided import RowFormat, StridedColumn
 from ladle._errors import DataError, argument
+from ladle._fields import Field, RaggedField, common_field
 from ladle._formats.format import OpenOptions
 from ladle._formats.layouts import ArrayLayout
 from ladle._storage.cache import HEADER_BYTES

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ladle._arrays import Array
-from ladle._columns.fields import Classes
 from ladle._columns.strided import RowFormat
 from ladle._errors import DataError, argument, count_text, list_text
+from ladle._fields import Classes
 from ladle._formats.format import DEFAULT_FIELD, Members, OpenOptions, Unsupported
 from ladle._formats.layouts import ArrayLayout, Layout, LibraryLayout
 from ladle._opening.nested import Part

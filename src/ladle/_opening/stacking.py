@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ladle._arrays import Array
 from ladle._columns.column import Column
-from ladle._columns.fields import Classes, common_field
 from ladle._columns.strided import RowFormat
 from ladle._errors import DataError, argument
+from ladle._fields import Classes, common_field
 from ladle._formats.format import OpenOptions
 from ladle._formats.layouts import BYTE
 from ladle._opening.nested import NestedBuilder, Part, boundaries_of_shards, concatenated

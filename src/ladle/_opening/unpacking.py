@@ -15,7 +15,7 @@ import numpy as np
 from ladle._arrays import Array, starts_of
 from ladle._columns.chunked import ChunkedArray, ChunkedColumn
 from ladle._columns.column import Column
-from ladle._columns.fields import RaggedField, pad_of
+from ladle._fields import RaggedField, pad_of
 from ladle._formats.layouts import (
     BYTE,
     ArrayLayout,

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ladle._arrays import Index, groups
-from ladle._native import fallback
 from ladle._order.order import Order
 from ladle._permutation import permute
+from ladle._splitmix import splitmix64
 
 _MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2**16, 2**20
 _MIN_LANES, _USUAL_LANES, _MAX_LANES = 2**8, 2**10, 2**12
@@ -57,7 +57,7 @@ class BlockShuffle(Order):
         # Spare rows, which do not fill a round, come last. The last window takes other leftovers.
         self._rounds, self._spare = divmod(length, self.lanes)
         self.window_count = self._rounds // self.block
-        keys = fallback.splitmix64(key, np.arange(6)).tolist()
+        keys = splitmix64(key, np.arange(6)).tolist()
         self._lane_key, self._block_key, self._round_key, self._shift_key = keys[:4]
         self._spare_key, self._turn = keys[4], keys[5] % length
         self._latest: tuple[int, tuple[Index, Index]] | None = None
@@ -143,12 +143,12 @@ class BlockShuffle(Order):
 
     def _blocks(self, window: int, lanes: Index) -> tuple[Index, Index]:
         """For each lane, the first row of its stratum, and its block's offset in that stratum."""
-        key = fallback.splitmix64(self._lane_key, np.array([window])).item()
+        key = splitmix64(self._lane_key, np.array([window])).item()
         strata, early = permute(lanes.copy(), self.lanes, key), self.window_count - 1
         blocks = np.full(len(strata), early)
         if window < early:
             blocks = permute((strata + window) % early, early, self._block_key)
-        hashes = fallback.splitmix64(self._shift_key, strata)
+        hashes = splitmix64(self._shift_key, strata)
         shifts = (hashes % np.uint64(self._rounds)).astype(np.int64)
         return self._first_rows(strata), (shifts + blocks * self.block) % self._rounds
 

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle._arrays import Index, groups, starts_of
-from ladle._native import fallback, locate
+from ladle._native import locate
 from ladle._order.blocks import WindowSpan, power_of_two_below
 from ladle._order.order import Order
 from ladle._permutation import permute, sorted_by_hash
 from ladle._rowmaps import Runs, runs_of
+from ladle._splitmix import splitmix64
 
 _LANE_BITS = 10
 _MAX_LANES = 2**_LANE_BITS
@@ -81,7 +82,7 @@ class ChunkShuffle(Order):
         self.window_count = windows = min(-(-self._length // sizes.window_size), count)
         self.window = -(-self._length // windows)  # on average
         self.lanes = min(power_of_two_below(count // windows), _MAX_LANES)
-        deal_key, order_key, turn, self._row_key = fallback.splitmix64(key, np.arange(4)).tolist()
+        deal_key, order_key, turn, self._row_key = splitmix64(key, np.arange(4)).tolist()
         slots = np.arange(-(-count // windows) * windows).reshape(-1, windows)
         slots = sorted_by_hash(sorted_by_hash(slots, deal_key).T, order_key)
         blocks = (slots[slots < count] + turn % count) % count
@@ -149,8 +150,8 @@ class ChunkShuffle(Order):
         first, end = self._starts[window : window + 2].tolist()
         rounds, lanes = (end - first) // self.lanes, positions & (self.lanes - 1)
         if (latest := self._latest) is None or latest[0] != window:
-            key = fallback.splitmix64(self._row_key, np.array([window])).item()
-            drawn = fallback.splitmix64(key, np.arange(self.lanes)) % np.uint64(rounds)
+            key = splitmix64(self._row_key, np.array([window])).item()
+            drawn = splitmix64(key, np.arange(self.lanes)) % np.uint64(rounds)
             latest = self._latest = window, key, drawn.astype(np.int64), self._lanes(window)[0]
         _, key, shifts, firsts = latest
         turns = (positions - first) // self.lanes

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Batch, Index
-from ladle._native import fallback, kernel
+from ladle._native import kernel
 from ladle._order.blocks import BlockShuffle, BlockSizes
 from ladle._order.chunks import ChunkShuffle, ChunkSizes, ChunkSource
 from ladle._order.order import Order
 from ladle._order.schedule import Schedule
 from ladle._permutation import Purpose, derive_key, permute
+from ladle._splitmix import splitmix64
 
 INDEX, WEIGHT, SEED = ROW_KEYS = "_index", "_weight", "_seed"
 
@@ -47,7 +48,7 @@ def shuffled_order(
 
 
 def row_seeds(seed_key: int, positions: Index) -> Index:
-    return (fallback.splitmix64(seed_key, positions) >> np.uint64(1)).view(np.int64)
+    return (splitmix64(seed_key, positions) >> np.uint64(1)).view(np.int64)
 
 
 def step_positions(

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Index, groups
-from ladle._native import fallback, kernel
+from ladle._native import kernel
 from ladle._order.blocks import BlockShuffle, BlockSizes, Windowed, WindowSpan
 from ladle._order.chunks import ChunkShuffle, ChunkSizes, ChunkSource
 from ladle._order.epoch import Shuffle
 from ladle._order.order import Order
 from ladle._permutation import MAX_ROWS, Purpose, derive_key
+from ladle._splitmix import splitmix64
 
 _MANY_ROWS = 64
 # Tracking a source's windows costs Python time on every read, however few rows it contributes.
@@ -47,7 +48,7 @@ class MixtureOrder(Order):
     ) -> None:
         self._shuffle, self._chunks = shuffle, chunks
         self._phase_key = derive_key(Purpose.TURNS, seed, epoch) if shuffle else 0
-        keys = fallback.splitmix64(derive_key(Purpose.CYCLES, seed), np.arange(len(lengths)))
+        keys = splitmix64(derive_key(Purpose.CYCLES, seed), np.arange(len(lengths)))
         firsts = itertools.accumulate(lengths, initial=0)
         table = []
         for first, length, count, key in zip(firsts, lengths, counts, keys, strict=False):
@@ -100,7 +101,7 @@ class MixtureOrder(Order):
     def _block_rows(self, sources: Index, turns: Index, sizes: tuple[int, int]) -> Index:
         _, firsts, lengths, drawn, cycles, keys = self._sources.take(sources, axis=0).T.copy()
         laps, rows = np.divmod(turns + drawn, lengths)
-        cycle_keys = fallback.splitmix64(keys.view(np.uint64), cycles + laps)
+        cycle_keys = splitmix64(keys.view(np.uint64), cycles + laps)
         kernel.block_rows(rows, lengths, cycle_keys, *(min(size, MAX_ROWS) for size in sizes))
         return np.asarray(firsts + rows)
 
@@ -110,7 +111,7 @@ class MixtureOrder(Order):
         if latest is None or latest[0] != lap:
             _, _, length, _, cycle, key = self._sources[source].view(np.uint64).tolist()
             cycles = np.array([(cycle + lap) % 2**64], np.uint64)
-            cycle_key = fallback.splitmix64(key, cycles).item()
+            cycle_key = splitmix64(key, cycles).item()
             if isinstance(self._shuffle, ChunkSizes):
                 latest = lap, ChunkShuffle(self._chunks[source], self._shuffle, cycle_key)
             else:

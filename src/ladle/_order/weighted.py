@@ -12,10 +12,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from ladle._arrays import Array, Index
-from ladle._native import fallback, locate
+from ladle._native import locate
 from ladle._order.order import Order
 from ladle._permutation import Purpose, derive_key, sorted_by_hash
 from ladle._rowmaps import aranges
+from ladle._splitmix import GAMMA
 
 MAX_DRAWS = 2**40  # beyond this, float64 could not tell neighbouring points apart well enough
 _NEIGHBOURS = 1024  # few, so that consecutive draws are still close together in their file
@@ -89,7 +90,7 @@ class WeightedOrder(Order):
     def __init__(self, line: Line, length: int, draws: Order, seed: int, epoch: int) -> None:
         self._line, self._draws, self._spacing = line, draws, line.width / length
         # Steps of the golden ratio spread the offsets evenly, so averages converge fast.
-        bits = (derive_key(Purpose.OFFSETS, seed) + epoch * fallback.GAMMA) % 2**64
+        bits = (derive_key(Purpose.OFFSETS, seed) + epoch * GAMMA) % 2**64
         self._offset = ((bits >> 32) + 0.5) / 2**32
 
     def rows_at(self, positions: Index) -> Index:

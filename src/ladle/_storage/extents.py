@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ladle._arrays import Allocate, Array, Index, starts_of
-from ladle._native import fallback, kernel, locate, tuning
+from ladle._native import kernel, locate, tuning
+from ladle._native.interface import GatherRequest
 from ladle._storage.reader import Extents, Ranges, Reader
 
 _NO_SEGMENT = (-1, 0, 0)  # the kernel refuses its rows
@@ -93,8 +94,8 @@ class ExtentReader(Reader):
         # By the id of a request's segments, which the entry keeps alive.
         self._translated: dict[tuple[int, int], tuple[Index, tuple[Index, Index] | None]] = {}
 
-    def gather(self, index: Index, requests: list[fallback.GatherRequest]) -> bool:
-        ours: list[fallback.GatherRequest] = []
+    def gather(self, index: Index, requests: list[GatherRequest]) -> bool:
+        ours: list[GatherRequest] = []
         others = []
         for request in requests:
             starts, segments, row_bytes = request[:3]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle._arrays import Array, Index, PathFilter
-from ladle._native import fallback
+from ladle._native.interface import CHECK_ALL, CHECK_ALWAYS, CHECK_SIZE
 from ladle._paths import Paths
 from ladle._storage import cache
 from ladle._storage.extents import ExtentReader, HeldBytes
@@ -55,14 +55,14 @@ class FileSet:
             self.has_remote |= isinstance(file, RemoteFile)
             file = LocalFile("" if isinstance(file, np.ndarray) else file.path, _NO_VERSION, 0)
         self.paths.append(file.path)
-        self._versions.extend((*file.version, fallback.CHECK_ALL))
+        self._versions.extend((*file.version, CHECK_ALL))
         self._ctimes.append(file.ctime_ns)
         return number
 
     def add_local(self, paths: list[str], status: Index) -> int:
         """Many at once, each with its FileVersion and ctime. Returns the first one's number."""
         number, versions = len(self._ctimes), status.copy()
-        versions[:, 3] = fallback.CHECK_ALL
+        versions[:, 3] = CHECK_ALL
         self.paths.extend(paths)
         self._versions.frombytes(versions.tobytes())
         self._ctimes.frombytes(status[:, 3].tobytes())
@@ -160,10 +160,10 @@ class FileSet:
             entries, lease = cache.ensure_unpacked(list(cached.values()))
             for (number, one), entry in zip(cached.items(), entries, strict=True):
                 sources[number] = entry
-                versions[number] = cache.HEADER_BYTES + one.nbytes, 0, 0, fallback.CHECK_SIZE
+                versions[number] = cache.HEADER_BYTES + one.nbytes, 0, 0, CHECK_SIZE
             local = {one.path: one.version for one in originals if isinstance(one, LocalFile)}
             sources.update(enumerate(local, len(self.paths)))
-            versions = np.vstack([versions, *((*v, fallback.CHECK_ALWAYS) for v in local.values())])
+            versions = np.vstack([versions, *((*v, CHECK_ALWAYS) for v in local.values())])
         reader: Reader = LocalReader(self.paths, versions, self._mmap, sources)
         watched = [one for one in originals if isinstance(one, RemoteFile)]
         if remote or watched:

@@ -12,6 +12,7 @@ import numpy as np
 from ladle._arrays import Allocate, Array, Index, starts_of
 from ladle._errors import DataError
 from ladle._native import fallback, kernel, tuning
+from ladle._native.interface import CHECK_SIZE, COLD, GatherRequest, ReadFailure
 from ladle._paths import Paths
 from ladle._platform import disk_activity
 from ladle._storage.mappings import Mappings
@@ -106,7 +107,7 @@ class LocalReader(Reader):
         # Under memory pressure, mapped pages evict those that were prefetched and not yet used.
         return not self._mmap or (self._disk.is_cold and self._reads_ahead and not self._disk.fits)
 
-    def gather(self, index: Index, requests: list[fallback.GatherRequest]) -> bool:
+    def gather(self, index: Index, requests: list[GatherRequest]) -> bool:
         # For consecutive rows the system's own read-ahead is faster, since it uses larger pages.
         if self._disk.is_cold and self._reads_ahead and _are_consecutive(index):
             return self.without_read_ahead().gather(index, requests)
@@ -153,7 +154,7 @@ class LocalReader(Reader):
 
     def _read_mapped(
         self,
-        read: Callable[..., fallback.ReadFailure | None],
+        read: Callable[..., ReadFailure | None],
         arguments: tuple[Any, Any],
         ranges_of: Callable[[Any, Any], Ranges],
     ) -> bool:
@@ -161,7 +162,7 @@ class LocalReader(Reader):
         handle, disk = self._mapped.for_reading(), self._disk
         if not disk.is_cold:
             failure = read(handle, *arguments, True)
-            if failure and failure[0] == fallback.COLD:
+            if failure and failure[0] == COLD:
                 disk.is_cold = True
                 return False
             self._raise(failure)
@@ -183,7 +184,7 @@ class LocalReader(Reader):
             self._raise(kernel.copy(self._unmapped(), ranges[at : at + step], out, False))
         self._disk.is_cold = disk_activity() != before or not self._mmap
 
-    def _raise(self, failure: fallback.ReadFailure | None) -> None:
+    def _raise(self, failure: ReadFailure | None) -> None:
         if not failure:
             return
         file, code = failure
@@ -198,7 +199,7 @@ class LocalReader(Reader):
         if code in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
             raise OSError(code, os.strerror(code), path)
         *version, check = self._versions[file].tolist()
-        if check == fallback.CHECK_SIZE:
+        if check == CHECK_SIZE:
             raise DataError(
                 f"{path}, in ladle's cache, was removed or damaged while in use. Open the dataset "
                 "again to recreate it."

@@ -8,7 +8,7 @@ import numpy as np
 from ladle._arrays import Allocate, Array, Index
 from ladle._errors import DataError
 from ladle._native import locate
-from ladle._native.fallback import GatherRequest
+from ladle._native.interface import GatherRequest
 
 # One row per range: the file's number, the offset, the size, and the offset in the output.
 Ranges = Index

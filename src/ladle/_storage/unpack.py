@@ -13,7 +13,7 @@ import numpy as np
 from ladle._arrays import Shape
 from ladle._errors import DataError
 from ladle._formats.format import Derive
-from ladle._native.fallback import CHECK_ALL
+from ladle._native.interface import CHECK_ALL
 from ladle._progress import Advance
 from ladle._storage.local import FileVersion, LocalFile, LocalReader, read_error
 from ladle._storage.reader import row_ranges

@@ -7,9 +7,9 @@ import numpy as np
 
 from ladle._arguments import field_names
 from ladle._arrays import Allocate, Batch, Index
-from ladle._columns.fields import Field, length_name
-from ladle._columns.fused_ops import FusedOps, apply_all_ops
 from ladle._dtypes import kind_of
+from ladle._fields import Field, length_name
+from ladle._fused.ops import FusedOps, apply_all_ops
 from ladle._order.epoch import ROW_KEYS, SEED
 from ladle._transforms.draws import draws_of
 from ladle._transforms.known import Known, known_for_call

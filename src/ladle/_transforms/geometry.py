@@ -8,12 +8,12 @@ import numpy as np
 
 from ladle._arguments import checked_sides
 from ladle._arrays import Array, Batch, Index
-from ladle._columns.cropping import CroppedLengths, Cropping
-from ladle._columns.fields import Field, RaggedField, length_name, pad_of
-from ladle._columns.fused_ops import FusedOps
-from ladle._columns.resampling import Crop, Mirror, Size, Step
-from ladle._native.fallback import splitmix64
+from ladle._fields import Field, RaggedField, length_name, pad_of
+from ladle._fused.cropping import CroppedLengths, Cropping
+from ladle._fused.ops import FusedOps
+from ladle._fused.resampling import Crop, Mirror, Size, Step
 from ladle._order.epoch import SEED
+from ladle._splitmix import splitmix64
 from ladle._transforms.fusion import BuiltIn, Extended, FieldNames, FieldOps, Place
 from ladle._transforms.known import Known
 from ladle._transforms.meanings import (

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from ladle._arrays import Array, Batch
-from ladle._columns.fields import Field, RaggedField, length_name, pad_of
 from ladle._dtypes import kind_of
+from ladle._fields import Field, RaggedField, length_name, pad_of
 from ladle._transforms.draws import Draws
 from ladle._transforms.meanings import Meaning, Meanings
 from ladle._transforms.pairs import Pairs

@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
-from ladle._columns.fields import Field
+from ladle._fields import Field
 
 # A row's last axes. With "HW", any axis before them may be the channels.
 Layout = Literal["HW", "CHW", "HWC", "CTHW"]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ladle._columns.fields import Field
 from ladle._dtypes import kind_of
+from ladle._fields import Field
 from ladle._transforms.meanings import Meanings, Sides, is_named_mask, last_sides
 
 _Pair = frozenset[str]

@@ -8,11 +8,11 @@ import numpy as np
 from ladle import _generators as generators
 from ladle._arguments import function
 from ladle._arrays import Allocate, Array, Batch, Index
-from ladle._columns.fields import Field
 from ladle._dtypes import tensor_as_array
 from ladle._errors import needs_extra
-from ladle._native.fallback import splitmix64
+from ladle._fields import Field
 from ladle._order.epoch import SEED
+from ladle._splitmix import splitmix64
 from ladle._transforms.draws import draws_of
 from ladle._transforms.foreign import moves_pixels
 from ladle._transforms.fusion import BuiltIn, FieldNames, Place

@@ -10,9 +10,9 @@ import numpy as np
 from ladle._arguments import function
 from ladle._arrays import Allocate, Batch, Index
 from ladle._batches import rows_of
-from ladle._columns.cropping import Cropping
-from ladle._columns.fields import Field, field_bytes, mean_shape
-from ladle._columns.fused_ops import FusedOps
+from ladle._fields import Field, field_bytes, mean_shape
+from ladle._fused.cropping import Cropping
+from ladle._fused.ops import FusedOps
 from ladle._order.epoch import INDEX, ROW_KEYS, SEED
 from ladle._transforms.draws import Counts, Draws, transforming
 from ladle._transforms.foreign import refuse_foreign, refusing_v2_on_arrays

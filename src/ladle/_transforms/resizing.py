@@ -9,9 +9,9 @@ import numpy as np
 
 from ladle._arguments import checked_int, field_names, height_and_width
 from ladle._arrays import Batch, Index
-from ladle._columns.fields import Field
-from ladle._columns.fused_ops import FusedOps, height_axis
-from ladle._columns.resampling import Crop, Move, Scale, Size, Step
+from ladle._fields import Field
+from ladle._fused.ops import FusedOps, height_axis
+from ladle._fused.resampling import Crop, Move, Scale, Size, Step
 from ladle._transforms.fusion import Extended, FieldNames, FieldOps, Place
 from ladle._transforms.geometry import Geometric
 from ladle._transforms.known import Known

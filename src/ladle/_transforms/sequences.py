@@ -8,9 +8,9 @@ import numpy as np
 
 from ladle._arguments import constant_for, field_names
 from ladle._arrays import Allocate, Array, Batch, DType
-from ladle._columns.fields import length_name
 from ladle._columns.packed import POSITIONS, SEGMENTS
 from ladle._dtypes import kind_of
+from ladle._fields import length_name
 from ladle._native import kernel
 from ladle._order.epoch import ROW_KEYS
 from ladle._transforms.fusion import FieldNames

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ladle._arrays import Batch, Index
-from ladle._columns.fields import Field
 from ladle._dtypes import as_dtype, kind_of
+from ladle._fields import Field
 from ladle._transforms.fusion import BuiltIn, Extended, FieldNames, FieldOps, Place
 from ladle._transforms.known import Known
 from ladle._transforms.meanings import Layout, Meaning, Meanings, steady_shape

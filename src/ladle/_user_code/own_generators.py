@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle._fork import reset_in_child
+from ladle._splitmix import GAMMA
 from ladle._user_code import references
 
 _MAX_RESEEDED = 64  # more than this are seeded once per pass, since it takes 20 us for each
-_STEP = 0x9E3779B97F4A7C15  # between the seeds of two generators
 
 
 class _Kind(NamedTuple):
@@ -107,7 +107,7 @@ class OwnGenerators:
             return
         self._is_seeded = True
         for generator, kind, stream in self._all():
-            kind.seed(generator, (seed + (stream + 1) * _STEP) % 2**64)
+            kind.seed(generator, (seed + (stream + 1) * GAMMA) % 2**64)
 
     def states(self) -> list[bytes]:
         """Compare two results to learn whether any generator has drawn in between."""

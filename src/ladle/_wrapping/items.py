@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Array, Index
-from ladle._columns.fields import Field
 from ladle._dtypes import kind_of, tensor_as_array
 from ladle._errors import DataError
+from ladle._fields import Field
 from ladle._formats.format import DEFAULT_FIELD
 
 _OBJECT = np.dtype(object)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Array, Index
-from ladle._columns.fields import Field, field_bytes
+from ladle._fields import Field, field_bytes
 
 _GAP_BYTES = 2**16  # reading this much more is cheaper than another call
 _RANGE_BYTES = 2**24

@@ -8,8 +8,8 @@ import torch
 
 from ladle._arrays import Batch
 from ladle._batches import rows_of
-from ladle._columns.fields import Field, RaggedField, length_name, pad_of
 from ladle._columns.packed import POSITIONS, SEGMENTS
+from ladle._fields import Field, RaggedField, length_name, pad_of
 from ladle._order.epoch import INDEX, ROW_KEYS, WEIGHT
 from ladle.huggingface._shifting import IGNORED, has_token_labels
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from ladle._arrays import Allocate, Array, Index
 from ladle._errors import DataError
-from ladle._native import fallback, kernel
+from ladle._native import kernel
+from ladle._native.interface import CHECK_SIZE, GatherRequest
 from ladle._storage import cache
 from ladle._storage.extents import HeldBytes
 from ladle._storage.local import LocalReader
@@ -34,7 +35,7 @@ class _OpenPieces:
     def __init__(self, layout: PieceLayout, numbers: Index, mmap: bool) -> None:
         self._numbers, self._has_all = numbers, len(numbers) == layout.count
         files = layout.paths_and_sizes(numbers)
-        versions = np.full((len(files), 4), fallback.CHECK_SIZE, np.int64)
+        versions = np.full((len(files), 4), CHECK_SIZE, np.int64)
         versions[:, 0] = [size + cache.TRAILER_BYTES for _, size in files]
         self.reader = LocalReader([path for path, _ in files], versions, mmap)
         self.ready = np.zeros(len(files), bool)
@@ -99,7 +100,7 @@ class RemoteReader(Reader):
         other._local, other._reads_ahead = self._local.without_read_ahead(), False
         return other
 
-    def gather(self, index: Index, requests: list[fallback.GatherRequest]) -> bool:
+    def gather(self, index: Index, requests: list[GatherRequest]) -> bool:
         if not self._layout.count:
             return self._local.gather(index, requests)
         if len(requests) > 1 and self._reads_ahead and not (self._fits and self._all().ready.all()):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle._arrays import Allocate, Array, Index, Shape
-from ladle._columns.fields import Field
+from ladle._fields import Field
 from ladle._storage.local import LocalReader
 from ladle._storage.reader import Reader, row_ranges
 

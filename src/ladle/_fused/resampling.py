@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle._arrays import Allocate, Array, Index
-from ladle._columns.fields import Field
+from ladle._fields import Field
 
 Size = tuple[int, int]  # height, width
 
@@ -111,7 +111,7 @@ class Plan(NamedTuple):
 
 def _resizing() -> Any:
     """Imported late, since crops and flips work without the images extra."""
-    from ladle._columns import resizing
+    from ladle._fused import resizing
 
     return resizing
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle._arrays import Allocate, Array, Batch, DType, Index
-from ladle._columns.cropping import CroppedLengths, Cropping
-from ladle._columns.fields import Field, field_bytes, length_name
-from ladle._columns.resampling import Resampling, Size, Step
 from ladle._dtypes import is_ml_float
 from ladle._errors import DataError
+from ladle._fields import Field, field_bytes, length_name
+from ladle._fused.cropping import CroppedLengths, Cropping
+from ladle._fused.resampling import Resampling, Size, Step
 from ladle._native import kernel, tuning
-from ladle._native.fallback import TYPES, KernelOps
+from ladle._native.interface import TYPES, KernelOps
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _NO_GEOMETRY, _NO_SCALE = np.empty(0, np.int64), np.empty(0, np.float64)

@@ -1,0 +1,1 @@
+"""The operations that built-in transforms fuse into the copy of a row."""
