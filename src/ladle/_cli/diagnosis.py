@@ -11,7 +11,7 @@ from ladle._opening.builder import wanted_for_key
 from ladle._opening.listing import FileSystem
 from ladle._opening.padding import Padding
 from ladle._opening.segments import Segment
-from ladle._opening.shards import Parts, Shard, pick, rows_in, split_structured
+from ladle._opening.shards import Shard, ShardField, pick, split_structured
 from ladle._opening.specs import FileSystems, path_or_url, read_shard
 from ladle._opening.stacking import Stack
 from ladle._storage.files import FileSet
@@ -82,18 +82,20 @@ def _entries(target: DataArguments) -> Iterator[tuple[str | None, list[str], Ope
 def _sort_into(
     kinds: list[FileKind],
     shard: Shard,
-    picked: dict[str, Parts],
+    picked: dict[str, ShardField],
     options: OpenOptions,
     padding: Padding,
 ) -> None:
-    if not (rows := rows_in(next(iter(picked.values())))):
+    if not (rows := next(iter(picked.values())).rows):
         return
     stack = Stack(lambda name, storage: 0, options._replace(row_per_file=False), Padding(0))
     stack.add(shard, picked)
     fields = {name: one.field for name, one in stack.columns(FileSet(True), shard.name).items()}
     for name, field in fields.items():
         is_padded = (
-            options.row_per_file and padding.covers(name) and isinstance(picked[name][0], Segment)
+            options.row_per_file
+            and padding.covers(name)
+            and isinstance(picked[name].parts[0], Segment)
         )
         if field.shape and (is_padded or field._is_ragged):
             if field.shape[0] == 0:  # np.save of an empty list gives float64, which open skips

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ladle._arrays import Array, DType, Shape
 from ladle._errors import DataError
-from ladle._formats.format import Contents, Members, Unsupported, Values
+from ladle._formats.format import Contents, Members, Unsupported, Values, usable
 from ladle._formats.layouts import (
     ANY_LENGTH,
     BYTE,
@@ -19,6 +19,7 @@ from ladle._formats.layouts import (
     DictionaryLayout,
     Layout,
     ListLayout,
+    Member,
     NullableLayout,
     StringLayout,
     StringViews,
@@ -79,7 +80,8 @@ class Memory:
 
 
 def members_of(path: str, batches: Iterable[Any], memory: Memory) -> Members:
-    members, row = Members(), 0
+    columns: dict[str, list[Layout]] = {}
+    errors, row = Members(), 0
     for number, batch in enumerate(batches):
         batch.validate()  # sizes only. On a wrong one, pyarrow may abort the process.
         found = [
@@ -88,20 +90,19 @@ def members_of(path: str, batches: Iterable[Any], memory: Memory) -> Members:
             for one in _layouts(name, column, memory, row.__add__)
         ]
         for name, layout in found:
-            parts = members.setdefault(name, [])
+            parts = columns.setdefault(name, [])
             if isinstance(layout, str):
-                members[name] = Unsupported.member(path, name, layout)
-            elif isinstance(parts, list) and len(parts) > number:
-                members[name] = DataError(f"{path} has two columns named {name!r}. Rename one.")
-            elif isinstance(parts, list):
+                errors[name] = Unsupported.member(path, name, layout)
+            elif len(parts) <= number:
                 parts.append(layout)
+            elif name not in errors:
+                errors[name] = DataError(f"{path} has two columns named {name!r}. Rename one.")
         row += batch.num_rows
-    for key, parts in members.items():
-        if isinstance(parts, list) and _varies_inside(parts):
-            members[key] = Unsupported.member(
-                path, key, "made of inner lists that differ in length"
-            )
-    return members
+    for name, parts in columns.items():
+        if name not in errors and _varies_inside(parts):
+            what = "made of inner lists that differ in length"
+            errors[name] = Unsupported.member(path, name, what)
+    return {name: errors.get(name, Member(parts)) for name, parts in columns.items()}
 
 
 def is_list(kind: Any) -> bool:
@@ -276,8 +277,9 @@ def _dictionary(name: str, array: Any, memory: Memory) -> _Found:
 
 def verified(batch: Any, members: Members) -> Values:
     batch.validate(full=True)
+    wanted = usable(members)
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        yield from (one for one in numbers(name, column) if isinstance(members.get(one[0]), list))
+        yield from (one for one in numbers(name, column) if one[0] in wanted)
 
 
 def numbers(name: str, array: Any) -> Values:

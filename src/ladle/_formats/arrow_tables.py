@@ -24,6 +24,7 @@ from ladle._formats.layouts import (
     Decoder,
     Layout,
     ListLayout,
+    Member,
     StringLayout,
 )
 
@@ -66,16 +67,16 @@ def table_members(path: str, starts: Index, columns: list[Column]) -> Members:
 
 def _column_members(
     path: str, starts: Index, column: Column
-) -> Iterator[tuple[str, list[Layout] | DataError]]:
+) -> Iterator[tuple[str, Member | DataError]]:
     empty = pa.RecordBatch.from_arrays([pa.nulls(0, column.field.type)], [column.field.name])
     found = members_of(path, [empty], Memory())
-    for number, (name, layouts) in enumerate(found.items()):
+    for number, (name, member) in enumerate(found.items()):
         assert name is not None
         leaf = number if len(found) == len(column.leaves) else None
         try:
-            if isinstance(layouts, DataError):
-                raise layouts
-            yield name, [_layout(path, name, starts, column, leaf, layouts[0])]
+            if isinstance(member, DataError):
+                raise member
+            yield name, Member([_layout(path, name, starts, column, leaf, member.layouts[0])])
         except DataError as error:
             yield name, error
 
@@ -121,10 +122,10 @@ def _list_lengths(
     """None for a level at which they differ."""
 
     def look_at(chunk: int | None) -> None:
-        layouts = members_of(path, column.read(chunk).to_batches(), Memory()).get(name, [])
-        if isinstance(layouts, DataError):
-            raise layouts
-        for layout in layouts:
+        member = members_of(path, column.read(chunk).to_batches(), Memory()).get(name, Member([]))
+        if isinstance(member, DataError):
+            raise member
+        for layout in member.layouts:
             for level, length in enumerate(_row_type(layout)[1]):
                 if length != ANY_LENGTH:
                     lengths[level] = length if lengths[level] in (ANY_LENGTH, length) else None

@@ -9,7 +9,7 @@ import numpy as np
 
 from ladle._arrays import Array, DType, Shape, span_bytes
 from ladle._errors import DataError
-from ladle._formats.layouts import BYTE, ArrayLayout, Layout
+from ladle._formats.layouts import BYTE, ArrayLayout, Member
 
 DEFAULT_FIELD = "data"  # for an array that has no name
 HEAD_BYTES = 512
@@ -108,9 +108,9 @@ class DataFile(NamedTuple):
         return self.stream.read(max(min(size, self.size - offset), 0))
 
 
-# By name, or under None in a file with one unnamed array. A member's parts follow one another.
+# By name, or under None in a file with one unnamed array.
 # A member that cannot be used is a DataError, which is raised only if that member is asked for.
-Members = dict[str | None, list[Layout] | DataError]
+Members = dict[str | None, Member | DataError]
 Values = Iterator[tuple[str | None, Array]]
 
 
@@ -129,6 +129,10 @@ class Format(Protocol):
         """Yields these members' values in parts, in any order, and checks any checksums."""
 
 
+def usable(members: Members) -> dict[str | None, Member]:
+    return {name: one for name, one in members.items() if not isinstance(one, DataError)}
+
+
 def damaged(path: str, kind: str, cause: object) -> DataError:
     text = str(cause)[:200].rstrip(".") or "it ends too early"
     return DataError(
@@ -138,8 +142,8 @@ def damaged(path: str, kind: str, cause: object) -> DataError:
 
 def stored_values(file: DataFile, members: Members) -> Values:
     """`verify` for plain arrays with neither compression nor checksums."""
-    for name, arrays in members.items():
-        for array in arrays if isinstance(arrays, list) else ():
+    for name, member in usable(members).items():
+        for array in member.layouts:
             assert isinstance(array, ArrayLayout)
             file.stream.seek(array.offset)
             read = _read_strided if array.strides and array.nbytes else read_values

@@ -27,9 +27,10 @@ from ladle._formats.format import (
     Values,
     checked_shape,
     damaged,
+    usable,
 )
 from ladle._formats.hdf5_chunks import chunked_layout, load_plugins, require_filters
-from ladle._formats.layouts import ArrayLayout, ChunkedLayout, Layout, LibraryLayout
+from ladle._formats.layouts import ArrayLayout, ChunkedLayout, Layout, LibraryLayout, Member
 from ladle._paths import join_path
 
 SUFFIXES: tuple[str, ...] = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat")
@@ -70,6 +71,7 @@ def describe(file: DataFile) -> Members:
 
 
 def verify(file: DataFile, members: Members) -> Values:
+    layouts = {name: member.layouts[0] for name, member in usable(members).items()}
     matrices = {f"{one[0]}/{one[1]}": one for one in sparse.parts_of(members)}
     with _opened(file) as root:
         for name, owner, dataset in _datasets(file, root, "", ()):
@@ -77,8 +79,8 @@ def verify(file: DataFile, members: Members) -> Values:
                 _, part, matrix = matrices[name]
                 for values in _values(owner, name, dataset, getattr(matrix, part)):
                     yield from sparse.checked(file.path, *matrices[name], values)
-            elif isinstance(layouts := members.get(name), list) and not isinstance(dataset, tuple):
-                yield from ((name, one) for one in _values(owner, name, dataset, layouts[0]))
+            elif name in layouts and not isinstance(dataset, tuple):
+                yield from ((name, one) for one in _values(owner, name, dataset, layouts[name]))
 
 
 def _values(file: DataFile, name: str, dataset: Any, layout: Layout) -> Iterator[Array]:
@@ -174,7 +176,7 @@ def _beside(path: str, name: str) -> str:
     return path if name == "." else join_path(os.path.dirname(path), os.path.normpath(name))
 
 
-def _member(file: DataFile, name: str, dataset: Any, is_row: bool) -> list[Layout] | DataError:
+def _member(file: DataFile, name: str, dataset: Any, is_row: bool) -> Member | DataError:
     place = f"{file.path}, member {name!r},"
     try:
         if not can_serve(dataset):
@@ -191,7 +193,7 @@ def _member(file: DataFile, name: str, dataset: Any, is_row: bool) -> list[Layou
             f"{place} keeps its values in the raw file {dataset.external[0][0]}. Open that, with "
             f"{argument('dtype')}, {argument('shape')} and {argument('offset')}."
         )
-    return [layout]
+    return Member([layout])
 
 
 def can_serve(dataset: Any) -> bool:
@@ -305,7 +307,7 @@ def _open_dataset(name: str, virtual_paths: list[str], stream: IO[bytes]) -> Ite
 
 
 def _refuse_overlaps(file: DataFile, members: Members) -> None:
-    arrays = [parts[0] for parts in members.values() if isinstance(parts, list)]
+    arrays = [member.layouts[0] for member in usable(members).values()]
     own = [one for one in arrays if isinstance(one, ArrayLayout) and one.source is file.source]
     extents = sorted({(one.offset, one.offset + one.nbytes) for one in own})  # links repeat them
     if any(first < end for (_, end), (first, _) in itertools.pairwise(extents)):

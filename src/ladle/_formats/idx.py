@@ -7,8 +7,15 @@ import struct
 import numpy as np
 
 from ladle._formats import gzipped, npy
-from ladle._formats.format import DataFile, Members, Values, checked_shape, damaged, read_values
-from ladle._formats.layouts import ArrayLayout
+from ladle._formats.format import (
+    DataFile,
+    Members,
+    Values,
+    checked_shape,
+    damaged,
+    read_values,
+)
+from ladle._formats.layouts import ArrayLayout, Member
 
 _NAMES = [f"{mark}idx{axes}-ubyte" for mark in "-." for axes in (1, 2, 3, 4)]
 SUFFIXES: tuple[str, ...] = tuple(name + gz for name in _NAMES for gz in ("", ".gz"))
@@ -32,7 +39,8 @@ def describe(file: DataFile) -> Members:
         npy.refuse_short(array, size, file.path, "its header")
         if size != array.offset + array.nbytes:
             raise damaged(file.path, "idx", "it is longer than its header says")
-        return {None: [ArrayLayout(array.dtype, array.shape, start + array.offset, source=source)]}
+        array = ArrayLayout(array.dtype, array.shape, start + array.offset, source=source)
+    return {None: Member([array])}
 
 
 def verify(file: DataFile, members: Members) -> Values:

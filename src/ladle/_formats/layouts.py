@@ -1,4 +1,4 @@
-"""Layouts: plain data that says where a member's values are stored, and how."""
+"""Layouts: plain data that says where a member's values are stored, how, and what they mean."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple, Protocol
 import numpy as np
 
 from ladle._arrays import Allocate, Array, DType, Index, Shape
+from ladle._fields import Classes
 
 BYTE = np.dtype(np.uint8)
 ANY_LENGTH = -1  # of lists with no rows, or only null ones
@@ -96,7 +97,6 @@ class ListLayout(NamedTuple):
     # If `values` is bytes and the bounds count bytes: the dtype and shape of one value.
     item: tuple[DType, Shape] | None = None
     as_array: ArrayLayout | None = None  # the same rows, if they are equally long and far apart
-    pad: Array | None = None  # the default pad_value
 
     @classmethod
     def fixed(cls, values: "Layout", rows: int, shape: Shape) -> "Layout":
@@ -211,3 +211,19 @@ Layout = (
     | ChunkedLayout
     | SparseLayout
 )
+
+
+class Meaning(NamedTuple):
+    """What a file says about a member's values, besides their dtype and shape."""
+
+    classes: Classes | None = None  # the names of the labels that it holds
+    # A 0-d array: the default pad_value of variable-length rows, or what fills up packs.
+    pad: Array | None = None
+    is_mask: bool = False  # whether its values are class numbers, which resizing must not blend
+
+
+class Member(NamedTuple):
+    """One array or column of a file."""
+
+    layouts: Sequence[Layout]  # of its parts, which follow one another
+    meaning: Meaning = Meaning()

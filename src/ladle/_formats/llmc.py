@@ -6,7 +6,7 @@ import numpy as np
 
 from ladle._formats import foreign, npy
 from ladle._formats.format import DataFile, Members, damaged, stored_values
-from ladle._formats.layouts import ArrayLayout
+from ladle._formats.layouts import ArrayLayout, Member
 
 SUFFIXES: tuple[str, ...] = ()  # a folder's .bin files are listed as possible raw data
 _HEADER_BYTES = 1024
@@ -38,4 +38,4 @@ def describe(file: DataFile) -> Members:
     npy.refuse_short(array, file.size, file.path, "its header")
     if file.size != array.offset + array.nbytes:
         raise damaged(file.path, "llm.c", f"it holds more than the {count:,} tokens that it lists")
-    return {None: [array]}
+    return {None: Member([array])}

@@ -8,8 +8,8 @@ import numpy as np
 
 from ladle._arrays import DType
 from ladle._errors import DataError, argument
-from ladle._formats.format import DataFile, Members, Values, damaged, read_values
-from ladle._formats.layouts import BYTE, ArrayLayout, Layout, ListLayout
+from ladle._formats.format import DataFile, Members, Values, damaged, read_values, usable
+from ladle._formats.layouts import BYTE, ArrayLayout, Layout, ListLayout, Member
 
 SUFFIXES: tuple[str, ...] = ()  # in a folder, an index is found through its .bin file
 INDEX, TOKENS = ".idx", ".bin"
@@ -30,7 +30,7 @@ def describe(file: DataFile) -> Members:
     try:
         code, count, lengths_at = _header(file)
         if not count:
-            return {None: [ArrayLayout(BYTE, (0,), 0)]}
+            return {None: Member([ArrayLayout(BYTE, (0,), 0)])}
         dtype, length, last, end = _check_pointers(file, code, count, lengths_at, size)
     except (ValueError, struct.error) as error:
         raise damaged(file.path, "Megatron index", error) from None
@@ -50,14 +50,14 @@ def describe(file: DataFile) -> Members:
     # A sequence ends where the next begins, so only the last one's end is not in the index.
     pointers = ArrayLayout(np.dtype("<i8"), (count,), lengths_at + 4 * count).as_bounds()
     final = ArrayLayout.in_memory(np.array([[last, end]], np.int64))
-    return {None: [part(pointers, 0, last), part(final, last, end)]}
+    return {None: Member([part(pointers, 0, last), part(final, last, end)])}
 
 
 def verify(file: DataFile, members: Members) -> Values:
-    parts = members[None]
-    if isinstance(parts, list) and isinstance(parts[0], ListLayout) and parts[0].item:
+    layout = usable(members)[None].layouts[0]
+    if isinstance(layout, ListLayout) and layout.item:
         with file.opener.sibling(_tokens_path(file)) as tokens:
-            dtype = parts[0].item[0]
+            dtype = layout.item[0]
             tokens.stream.seek(0)
             array = ArrayLayout(dtype, (tokens.size // dtype.itemsize,), 0)
             yield from ((None, values) for values in read_values(tokens.stream, array, tokens.path))

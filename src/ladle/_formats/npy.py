@@ -18,7 +18,7 @@ from ladle._formats.format import (
     checked_shape,
     stored_values,
 )
-from ladle._formats.layouts import ArrayLayout, Layout
+from ladle._formats.layouts import ArrayLayout, Layout, Member
 
 SUFFIXES: tuple[str, ...] = (".npy",)
 MAGIC = b"\x93NUMPY"
@@ -49,7 +49,7 @@ def describe(file: DataFile) -> Members:
         refuse_objects(array, name)
         arrays.append(array)
         end = array.offset + array.nbytes
-    return {None: arrays}
+    return {None: Member(arrays)}
 
 
 def read_header(stream: IO[bytes], start: int, size: int, name: str) -> ArrayLayout:

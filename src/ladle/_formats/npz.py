@@ -8,8 +8,8 @@ import numpy as np
 
 from ladle._errors import DataError, size_text
 from ladle._formats import npy, sparse, zarr, zips
-from ladle._formats.format import DataFile, Members, Values, read_values
-from ladle._formats.layouts import ArrayLayout, Deflated
+from ladle._formats.format import DataFile, Members, Values, read_values, usable
+from ladle._formats.layouts import ArrayLayout, Deflated, Member
 
 SUFFIXES: tuple[str, ...] = (".npz",)
 _MAX_INFLATION = 1032  # deflate cannot do better
@@ -41,7 +41,7 @@ def describe(file: DataFile) -> Members:
                 if array is not None and key in members:
                     raise DataError(f"{label} is in the archive twice. Write the archive again.")
                 if array is not None:
-                    members[key] = [array]
+                    members[key] = Member([array])
             except DataError as error:
                 members[key] = error
         if not (file.options.wants_sparse_parts or file.options.row_per_file):
@@ -70,7 +70,7 @@ def _join_sparse(archive: zipfile.ZipFile, path: str, members: Members) -> None:
 def verify(file: DataFile, members: Members) -> Values:
     matrix = {part: (name, layout) for name, part, layout in sparse.parts_of(members)}
     if matrix:
-        members = {part: [getattr(layout, part)] for part, (_, layout) in matrix.items()}
+        members = {part: Member([getattr(layout, part)]) for part, (_, layout) in matrix.items()}
     for key, values in _checked_values(file, members):
         if key in matrix:
             yield from sparse.checked(file.path, "data", key, matrix[key][1], values)
@@ -79,14 +79,14 @@ def verify(file: DataFile, members: Members) -> Values:
 
 
 def _checked_values(file: DataFile, members: Members) -> Values:
+    arrays = {name: member.layouts[0] for name, member in usable(members).items()}
     with zips.open_archive(file.stream, file.path) as archive:
         for info in filter(_is_readable, archive.infolist()):
             key = _key(info)
             with zips.as_data_error(f"{file.path}, member {key!r},"), archive.open(info) as member:
-                if isinstance(arrays := members.get(key), list):
-                    assert isinstance(arrays[0], ArrayLayout)
-                    member.read(info.file_size - arrays[0].nbytes)
-                    yield from ((key, one) for one in read_values(member, arrays[0], file.path))
+                if isinstance(array := arrays.get(key), ArrayLayout):
+                    member.read(info.file_size - array.nbytes)
+                    yield from ((key, one) for one in read_values(member, array, file.path))
                 while member.read(2**20):  # zipfile checks the CRC at the end
                     pass
 

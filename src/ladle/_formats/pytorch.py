@@ -21,7 +21,7 @@ from ladle._formats.format import (
     damaged,
     stored_values,
 )
-from ladle._formats.layouts import ArrayLayout, Layout
+from ladle._formats.layouts import ArrayLayout, Member
 from ladle._formats.pickles import Global, Node, tuple_items
 
 SUFFIXES: tuple[str, ...] = (".pt", ".pth")
@@ -182,7 +182,7 @@ def _is_labelled(value: Any) -> bool:
 
 def _member(
     file: DataFile, name: str | None, node: Node, storages: _Storages
-) -> list[Layout] | DataError:
+) -> Member | DataError:
     kind, arguments = node.kind, node.arguments
     for _ in range(2):  # a parameter, or a tensor with attributes, wraps the plain call
         if kind.startswith("torch._utils._rebuild_parameter"):
@@ -221,7 +221,9 @@ def _member(
         if dtype.kind == "V":
             return Unsupported.member(file.path, name, "big-endian bfloat16")
         dtype = dtype.newbyteorder(">")
-    return [ArrayLayout(dtype, sizes, start + offset * all(sizes), strides=steps or None)]
+    if 0 in sizes:  # an empty tensor may start past the end of its storage
+        offset = 0
+    return Member([ArrayLayout(dtype, sizes, start + offset, strides=steps or None)])
 
 
 def _count(value: Any) -> int:

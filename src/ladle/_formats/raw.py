@@ -16,8 +16,9 @@ from ladle._formats.format import (
     Members,
     checked_shape,
     stored_values,
+    usable,
 )
-from ladle._formats.layouts import ArrayLayout
+from ladle._formats.layouts import ArrayLayout, Layout, Member
 
 SUFFIXES: tuple[str, ...] = (".bin", ".dat", ".raw")
 SIDECAR = ".conf"
@@ -75,7 +76,7 @@ def describe(file: DataFile) -> Members:
                 f"{name} holds {size:,} bytes, but its sidecar describes "
                 f"{sidecar.offset + sidecar.nbytes:,}. Correct {name}{SIDECAR}."
             )
-        return {None: [sidecar]}
+        return {None: Member([sidecar])}
     if options.dtype is None:
         raise ValueError(f"{argument('offset')} is for raw files, so pass {argument('dtype')} too.")
     if size < offset:
@@ -95,23 +96,27 @@ def describe(file: DataFile) -> Members:
             f"row{', the whole file' * one_row}) is wrong."
         )
     shape = row_shape if one_row else (rows, *row_shape)
-    return {None: [ArrayLayout(options.dtype, shape, offset)]}
+    return {None: Member([ArrayLayout(options.dtype, shape, offset)])}
 
 
 def with_options(members: Members, file: DataFile) -> Members:
     """Checks the user's dtype, shape and sidecar against the file's own header."""
-    dtype = file.given_dtype
-    for name, parts in members.items():
-        for number, array in enumerate(parts) if isinstance(parts, list) else ():
-            if not isinstance(array, ArrayLayout):
-                continue
-            # NumPy saves bfloat16 and float8 as plain bytes.
-            if dtype and is_ml_float(dtype) and array.dtype == np.dtype(f"V{dtype.itemsize}"):
-                assert isinstance(parts, list)
-                array = parts[number] = dataclasses.replace(array, dtype=dtype)
-            if name is None:
-                _check_agreement(array, file)
+    for name, member in usable(members).items():
+        layouts = [_with_options(one, file, is_named=name is not None) for one in member.layouts]
+        members[name] = member._replace(layouts=layouts)
     return members
+
+
+def _with_options(layout: Layout, file: DataFile, is_named: bool) -> Layout:
+    if not isinstance(layout, ArrayLayout):
+        return layout
+    dtype = file.given_dtype
+    # NumPy saves bfloat16 and float8 as plain bytes.
+    if dtype and is_ml_float(dtype) and layout.dtype == np.dtype(f"V{dtype.itemsize}"):
+        layout = dataclasses.replace(layout, dtype=dtype)
+    if not is_named:
+        _check_agreement(layout, file)
+    return layout
 
 
 def _check_agreement(array: ArrayLayout, file: DataFile) -> None:

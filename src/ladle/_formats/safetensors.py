@@ -14,7 +14,7 @@ from ladle._formats.format import (
     damaged,
     stored_values,
 )
-from ladle._formats.layouts import ArrayLayout, Layout
+from ladle._formats.layouts import ArrayLayout, Member
 
 SUFFIXES: tuple[str, ...] = (".safetensors",)
 _MAX_HEADER_BYTES = 100_000_000  # as in the format's own library
@@ -55,14 +55,14 @@ def describe(file: DataFile) -> Members:
         raise damaged(file.path, "safetensors", error) from None
 
 
-def _member(file: DataFile, name: str, entry: Any, start: int) -> list[Layout] | DataError:
+def _member(file: DataFile, name: str, entry: Any, start: int) -> Member | DataError:
     if entry["dtype"] not in _DTYPES:
         return Unsupported.member(file.path, name, f"of the dtype {entry['dtype']!s:.20}")
     dtype, (first, last) = as_dtype(_DTYPES[entry["dtype"]]), entry["data_offsets"]
     array = ArrayLayout(dtype, checked_shape(entry["shape"], dtype), start + first)
     if array.nbytes != last - first:
         raise ValueError(f"the size of {name!r} does not match its shape")
-    return [array]
+    return Member([array])
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

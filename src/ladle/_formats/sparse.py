@@ -6,8 +6,14 @@ from typing import Any
 import numpy as np
 
 from ladle._errors import DataError
-from ladle._formats.format import Members, Unsupported, Values
-from ladle._formats.layouts import ArrayLayout, ChunkedLayout, Layout, LibraryLayout, SparseLayout
+from ladle._formats.format import Members, Unsupported, Values, usable
+from ladle._formats.layouts import (
+    ArrayLayout,
+    ChunkedLayout,
+    LibraryLayout,
+    Member,
+    SparseLayout,
+)
 
 PARTS = ("indptr", "indices", "data")
 NPZ_MEMBERS = {*PARTS, "format", "shape", "_is_array", "row", "col", "coords", "offsets"}
@@ -34,7 +40,7 @@ def join_parts(path: str, members: Members, name: str, prefix: str, kind: str, s
             )
         if np.shape(shape) == (1,):
             raise Unsupported.member(path, name, "a sparse array with only one axis")
-        members[name] = [_layout([parts[prefix + one] for one in PARTS], shape)]
+        members[name] = Member([_layout([parts[prefix + one] for one in PARTS], shape)])
     except DataError as error:
         members[name] = error
     except (KeyError, TypeError, ValueError):
@@ -44,12 +50,12 @@ def join_parts(path: str, members: Members, name: str, prefix: str, kind: str, s
         )
 
 
-def _layout(parts: list[list[Layout] | DataError], shape: Any) -> SparseLayout:
+def _layout(parts: list[Member | DataError], shape: Any) -> SparseLayout:
     arrays = []
     for part in parts:
         if isinstance(part, DataError):
             raise part
-        if not isinstance(array := part[0], ArrayLayout | ChunkedLayout | LibraryLayout):
+        if not isinstance(array := part.layouts[0], ArrayLayout | ChunkedLayout | LibraryLayout):
             raise TypeError
         if len(array.row_shape) if isinstance(array, ChunkedLayout) else len(array.shape) != 1:
             raise ValueError
@@ -65,9 +71,9 @@ def _layout(parts: list[list[Layout] | DataError], shape: Any) -> SparseLayout:
 
 def parts_of(members: Members) -> Iterator[tuple[str | None, str, SparseLayout]]:
     """For `verify`: each matrix's name, the name of one of its parts, and its layout."""
-    for name, layouts in members.items():
-        if isinstance(layouts, list) and isinstance(layouts[0], SparseLayout):
-            yield from ((name, part, layouts[0]) for part in PARTS)
+    for name, member in usable(members).items():
+        if isinstance(layout := member.layouts[0], SparseLayout):
+            yield from ((name, part, layout) for part in PARTS)
 
 
 def checked(path: str, name: str | None, part: str, layout: SparseLayout, values: Any) -> Values:

@@ -8,13 +8,14 @@ import numpy as np
 
 from ladle._errors import DataError
 from ladle._formats import gzipped, tar_index
-from ladle._formats.format import Contents, DataFile, Members, Values
+from ladle._formats.format import Contents, DataFile, Members, Values, usable
 from ladle._formats.layouts import (
     BYTE,
     ArrayLayout,
     BitLayout,
     Layout,
     ListLayout,
+    Member,
     NullableLayout,
     StringLayout,
 )
@@ -44,14 +45,15 @@ def describe(file: DataFile) -> Members:
         if "valid" in field:
             valid = BitLayout(rows, _in_index(index, field["valid"], BYTE, (-(-rows // 8),)))
         values = _layout(field, rows, index, data)
-        members[name] = [NullableLayout(rows, values, valid, field.get("first_null", 0))]
+        members[name] = Member([NullableLayout(rows, values, valid, field.get("first_null", 0))])
     return members
 
 
 def verify(file: DataFile, members: Members) -> Values:
+    wanted = usable(members)
     with gzipped.plain_stream(file.stream, file.path) as stream:
         for _, _, suffix, member in tar_index.members(stream, file.path):
-            if isinstance(members.get(suffix), list):
+            if suffix in wanted:
                 try:
                     value = tar_index.decode(stream, suffix, member)
                 except ValueError as error:

@@ -17,8 +17,9 @@ from ladle._formats.format import (
     Unsupported,
     Values,
     damaged,
+    usable,
 )
-from ladle._formats.layouts import ChunkedLayout, Layout
+from ladle._formats.layouts import ChunkedLayout, Member
 from ladle._formats.npy import WARNING_FILTERS
 from ladle._paths import join_path
 
@@ -47,9 +48,9 @@ def describe(file: DataFile) -> Members:
 
 
 def verify(file: DataFile, members: Members) -> Values:
-    for name, layouts in members.items():
-        if isinstance(layouts, list) and isinstance(layouts[0], ChunkedLayout):
-            yield from ((name, values) for values in decoded_values(file, name, layouts[0]))
+    for name, member in usable(members).items():
+        if isinstance(layout := member.layouts[0], ChunkedLayout):
+            yield from ((name, values) for values in decoded_values(file, name, layout))
     for name, part, matrix in sparse.parts_of(members):
         for values in decoded_values(file, name, getattr(matrix, part)):
             yield from sparse.checked(file.path, name, part, matrix, values)
@@ -95,7 +96,7 @@ def _children(file: DataFile, folder: str) -> Iterator[tuple[str, str]]:
                 break
 
 
-def _member(file: DataFile, prefix: str, keys: dict[str, Any]) -> list[Layout] | DataError:
+def _member(file: DataFile, prefix: str, keys: dict[str, Any]) -> Member | DataError:
     from ladle._formats.zarr_chunks import array_layout
 
     root, name = os.path.dirname(file.path), prefix[:-1] or None
@@ -107,7 +108,9 @@ def _member(file: DataFile, prefix: str, keys: dict[str, Any]) -> list[Layout] |
     try:
         with WARNING_FILTERS, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of types and codecs that have no specification yet
-            return [array_layout(place, prefix, keys, file.opener.files_under(root, prefix))]
+            return Member(
+                [array_layout(place, prefix, keys, file.opener.files_under(root, prefix))]
+            )
     except DataError as error:
         return error
     except (*PARSE_ERRORS, AttributeError, ArithmeticError) as error:

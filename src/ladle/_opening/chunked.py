@@ -24,7 +24,7 @@ def chunked_column(builder: "NestedBuilder", parts: Sequence["Part"], unpack: An
         padding.could_pad.add(name)
         fill = padding.null_fill(name, field.dtype)
     arrays = []
-    for shard, file, layout, _, member in parts:
+    for shard, file, layout, _, member, _ in parts:
         sources = {"": layout.source or file, **layout.files()}
         files = {key: (builder.file_number(one), one.size) for key, one in sources.items()}
         target = Target(f"{shard}, field {name!r},", field.dtype, field.shape, fill)

@@ -21,7 +21,7 @@ from ladle._errors import DataError, argument
 from ladle._fields import Field, common_field, field_bytes
 from ladle._formats import layouts, sparse
 from ladle._formats.format import OpenOptions
-from ladle._formats.layouts import ANY_LENGTH, BYTE, ArrayLayout, BitLayout
+from ladle._formats.layouts import ANY_LENGTH, BYTE, ArrayLayout, BitLayout, Meaning
 from ladle._opening.chunked import chunked_column
 from ladle._opening.padding import Padding
 from ladle._opening.segments import (
@@ -48,6 +48,7 @@ class Part(NamedTuple):
     layout: Any
     is_one_row: bool = False
     member: str | None = None  # its name in the file
+    meaning: Meaning = Meaning()  # of the whole member
 
     @property
     def rows(self) -> int:
@@ -142,9 +143,9 @@ class NestedBuilder(NamedTuple):
         value = Field(*each[0].item) if each[0].item else values.field
         if length is not None:
             field = Field(value.dtype, (length, *value.shape), _object_bytes=value._object_bytes)
-        elif self.padding.covers(self.name) or each[0].pad is not None:
+        elif self.padding.covers(self.name) or parts[0].meaning.pad is not None:
             self._refuse_different_pads(parts)
-            field = self.padding.field(self.name, value, _mean_total(parts), each[0].pad)
+            field = self.padding.field(self.name, value, _mean_total(parts), parts[0].meaning.pad)
         else:
             odd = next(p for p in parts if p.layout.length not in ({each[0].length} - {None}))
             raise DataError(
@@ -158,12 +159,12 @@ class NestedBuilder(NamedTuple):
 
     def _refuse_different_pads(self, parts: Sequence[Part]) -> None:
         """Saved datasets bring their own pad_value."""
-        first = parts[0].layout.pad
+        first = parts[0].meaning.pad
         for part in () if self.padding.covers(self.name) else parts:
-            if part.layout.pad is not None and repr(part.layout.pad) != repr(first):
+            if part.meaning.pad is not None and repr(part.meaning.pad) != repr(first):
                 raise DataError(
-                    f"{part.shard} pads {self.name!r} with {part.layout.pad}, but {parts[0].shard} "
-                    f"with {first}. Pass {argument('pad_value')} to choose one."
+                    f"{part.shard} pads {self.name!r} with {part.meaning.pad}, but "
+                    f"{parts[0].shard} with {first}. Pass {argument('pad_value')} to choose one."
                 )
 
     def _nullable(self, parts: Sequence[Part]) -> Column:

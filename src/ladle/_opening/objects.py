@@ -15,9 +15,9 @@ from ladle._dtypes import tensor_as_array
 from ladle._errors import DataError, needs_extra
 from ladle._formats import HEADER_SUFFIXES, NUMPY_SUFFIXES, hdf5, raw, sparse
 from ladle._formats.format import DEFAULT_FIELD, Members, OpenOptions, Unsupported
-from ladle._formats.layouts import ArrayLayout, Layout, LibraryLayout
+from ladle._formats.layouts import ArrayLayout, Layout, LibraryLayout, Member
 from ladle._opening.segments import IN_MEMORY, Segment
-from ladle._opening.shards import Shard, shard_of
+from ladle._opening.shards import Shard, ShardField, shard_of
 from ladle._platform import is_mapped
 from ladle._storage.local import LocalFile
 
@@ -104,7 +104,7 @@ def object_shard(value: Any) -> Shard:
     elif packages & {"h5py", "zarr"} and getattr(value, "shape", None):
         is_dataset = "h5py" in packages and hasattr(value, "file")  # not a view, as from astype
         layout = _h5py_layout(value) if is_dataset else _lazy(value, value.dtype)
-        members = {DEFAULT_FIELD: [layout]}
+        members = {DEFAULT_FIELD: Member([layout])}
     else:
         advice = "Use np.asarray, or ladle.wrap"
         if "datasets" in packages:
@@ -121,7 +121,7 @@ def object_shard(value: Any) -> Shard:
 
 def _array_shard(array: Array) -> Shard:
     if array.dtype.kind in "OT" and array.ndim and _are_strings(objects := array.astype(object)):
-        return shard_of(IN_MEMORY, None, {None: [_lazy(objects, _OBJECT)]}, OpenOptions())
+        return shard_of(IN_MEMORY, None, {None: Member([_lazy(objects, _OBJECT)])}, OpenOptions())
     if array.dtype.hasobject or not array.ndim or np.ma.is_masked(array):
         raise DataError(
             f"An array passed to ladle.open is {array.dtype} {array.shape}, and has no rows of "
@@ -131,7 +131,7 @@ def _array_shard(array: Array) -> Shard:
     row_format = RowFormat(array.dtype, array.shape[1:])
     storage, offset = _mapped_file(array) or (ArrayLayout.in_memory(array).source, 0)
     segment = Segment(storage, offset, row_format.nbytes, len(array), row_format)
-    return Shard(IN_MEMORY, {DEFAULT_FIELD: [segment]}, True)
+    return Shard(IN_MEMORY, {DEFAULT_FIELD: ShardField([segment])}, True)
 
 
 def _are_strings(objects: Array) -> bool:
@@ -204,17 +204,17 @@ def _polars_series(name: str, series: Any) -> Members:
 
 def _pandas_series(name: str | None, series: Any) -> Members:
     if isinstance(series.dtype, np.dtype) and not series.dtype.hasobject:
-        return {name: [ArrayLayout.in_memory(series.to_numpy())]}
+        return {name: Member([ArrayLayout.in_memory(series.to_numpy())])}
     objects = np.array(series.to_numpy(object))
     objects[np.asarray(series.isna())] = None
     if _are_strings(objects):
-        return {name: [_lazy(objects, _OBJECT)]}
+        return {name: Member([_lazy(objects, _OBJECT)])}
     if len(objects) and isinstance(objects[0], np.ndarray):  # pyarrow takes only flat ones
         if any(map(np.ma.is_masked, objects)):  # np.stack would serve the hidden values
             return {name: Unsupported.member(_FRAME, name, "made of masked arrays")}
         with contextlib.suppress(ValueError):
             if not (stacked := np.stack(list(objects))).dtype.hasobject:
-                return {name: [ArrayLayout.in_memory(stacked)]}
+                return {name: Member([ArrayLayout.in_memory(stacked)])}
     with needs_extra("arrow", f"A pandas column of {series.dtype}"):
         import pyarrow as pa
     try:

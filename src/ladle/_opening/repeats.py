@@ -12,7 +12,7 @@ from ladle._formats.format import HEAD_BYTES
 from ladle._native import fallback, kernel
 from ladle._opening.listing import FileSystem, has_sidecar
 from ladle._opening.segments import Segment
-from ladle._opening.shards import Parts
+from ladle._opening.shards import Parts, ShardField
 from ladle._opening.stacking import Stack, Template
 from ladle._paths import in_parts
 from ladle._storage.files import FileSet
@@ -48,13 +48,13 @@ class Repeats:
                 first = end + 1
         self._latest = None
 
-    def learn(self, fields: dict[str, Parts]) -> None:
+    def learn(self, fields: dict[str, ShardField]) -> None:
         """Takes note of the shard that was just added to the stack."""
         if not (template := self._stack.last_template()):
             self._known.clear()
         elif self._latest and len(self._known) < _MAX_KNOWN:
             key, file = self._latest
-            if key and all(_is_in_place(parts, file) for parts in fields.values()):
+            if key and all(_is_in_place(one.parts, file) for one in fields.values()):
                 self._known[key] = template
 
 

@@ -1,14 +1,13 @@
 """One file, saved dataset or object, as the parts of each of its fields."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from ladle._arrays import Array
 from ladle._columns.strided import RowFormat
 from ladle._errors import DataError, argument, count_text, list_text
 from ladle._fields import Classes
 from ladle._formats.format import DEFAULT_FIELD, Members, OpenOptions, Unsupported
-from ladle._formats.layouts import ArrayLayout, Layout, LibraryLayout
+from ladle._formats.layouts import ArrayLayout, LibraryLayout, Meaning, Member
 from ladle._opening.nested import Part
 from ladle._opening.segments import Segment, segment_of
 
@@ -16,30 +15,48 @@ Parts = Sequence[Segment | Part]
 Wanted = dict[str, str]  # each new name, with the name in the data
 
 
+class ShardField(NamedTuple):
+    parts: Parts
+    meaning: Meaning = Meaning()
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+
 class Shard(NamedTuple):
     name: str
-    fields: dict[str, Parts | DataError]  # an error is raised if its field is asked for
+    fields: dict[str, ShardField | DataError]  # an error is raised if its field is asked for
     is_unnamed: bool  # one array with no name, as opposed to named fields
-    classes: Classes | None = None
-    pads: Mapping[str, Array] = {}  # of saved packs
-    masks: Collection[str] = ()  # the saved fields that are masks
+
+    @property
+    def usable(self) -> dict[str, ShardField]:
+        return {name: one for name, one in self.fields.items() if not isinstance(one, DataError)}
+
+    @property
+    def classes(self) -> Classes | None:
+        """A dataset has one set of classes, and keeps it whichever fields are picked."""
+        each = (field.meaning.classes for field in self.usable.values())
+        return next((classes for classes in each if classes is not None), None)
 
 
 def shard_of(path: str, file: Any, members: Members, options: OpenOptions) -> Shard:
-    fields: dict[str, Parts | DataError] = {}
-    for member, layouts in members.items():
-        name = DEFAULT_FIELD if member is None else member
-        if isinstance(layouts, DataError):
-            fields[name] = layouts
-        elif options.row_per_file and (layouts[1:] or not hasattr(layouts[0], "shape")):
+    fields: dict[str, ShardField | DataError] = {}
+    for key, member in members.items():
+        name = DEFAULT_FIELD if key is None else key
+        if isinstance(member, DataError):
+            fields[name] = member
+            continue
+        layouts = member.layouts
+        if options.row_per_file and (layouts[1:] or not hasattr(layouts[0], "shape")):
             what = f"{len(layouts):,} arrays" if hasattr(layouts[0], "shape") else "a table of rows"
             raise DataError(
                 f"{path} holds {what}, so it is not one row. Open it without "
                 f"{argument('row_per_file', True)}, or save each array to its own file."
             )
-        elif options.row_per_file or all(getattr(one, "shape", True) for one in layouts):
-            fields[name] = parts_of(path, file, member, layouts, options)
-        elif member is None:
+        if options.row_per_file or all(getattr(one, "shape", True) for one in layouts):
+            fields[name] = field_of(path, file, key, member, options)
+        elif key is None:
             raise DataError(
                 f"{path} holds a single value (a 0-d array), so it has no rows. If each file is "
                 f"one row, pass {argument('row_per_file', True)}; otherwise leave this file out "
@@ -50,30 +67,33 @@ def shard_of(path: str, file: Any, members: Members, options: OpenOptions) -> Sh
     return Shard(path, fields, None in members)
 
 
-def parts_of(
-    path: str, file: Any, member: str | None, layouts: list[Layout], options: OpenOptions
-) -> Parts:
-    return [
-        segment_of(file, one, options, member)
-        if isinstance(one, ArrayLayout)
-        else Part(path, file, one, options.row_per_file and isinstance(one, LibraryLayout), member)
-        for one in layouts
-    ]
+def field_of(
+    path: str, file: Any, name: str | None, member: Member, options: OpenOptions
+) -> ShardField:
+    parts: list[Segment | Part] = []
+    for layout in member.layouts:
+        if isinstance(layout, ArrayLayout):
+            parts.append(segment_of(file, layout, options, name))
+        else:
+            is_one_row = options.row_per_file and isinstance(layout, LibraryLayout)
+            parts.append(Part(path, file, layout, is_one_row, name, member.meaning))
+    return ShardField(parts, member.meaning)
 
 
 def split_structured(shard: Shard) -> Shard:
     """The names of a bare array's structured dtype become fields."""
     if not shard.is_unnamed:
         return shard
-    segments: Any = shard.fields[DEFAULT_FIELD]
-    if isinstance(segments, DataError) or not isinstance(segments[0], Segment):
+    field = shard.fields[DEFAULT_FIELD]
+    if isinstance(field, DataError) or not isinstance(field.parts[0], Segment):
         return shard
+    segments: Any = field.parts
     segments = [segment for segment in segments if segment.rows] or segments
     names = {segment.row_format.dtype.names for segment in segments}
     if len(names) > 1 or not segments[0].row_format.dtype.names:
         return shard
-    fields: dict[str, Parts | DataError] = {
-        name: [_part(segment, name) for segment in segments]
+    fields: dict[str, ShardField | DataError] = {
+        name: ShardField([_part(segment, name) for segment in segments])
         for name in segments[0].row_format.dtype.names
     }
     return Shard(shard.name, fields, False)
@@ -89,10 +109,6 @@ def _part(segment: Segment, name: str) -> Segment:
     )
 
 
-def rows_in(parts: Parts) -> int:
-    return sum(part.rows for part in parts)
-
-
 def only_field(place: str, names: Collection[str], key: str) -> str:
     """The field that a key of the user's dict stands for."""
     if key in names or len(names) == 1:
@@ -106,7 +122,7 @@ def only_field(place: str, names: Collection[str], key: str) -> str:
 
 def pick(
     shard: Shard, wanted: Wanted | None, left_out: Callable[[str, Unsupported], object]
-) -> dict[str, Parts]:
+) -> dict[str, ShardField]:
     """The wanted fields, or all that can be served. They must be equally long."""
     if wanted is None:
         unsupported = {n: one for n, one in shard.fields.items() if isinstance(one, Unsupported)}
@@ -117,26 +133,26 @@ def pick(
         wanted = {name: name for name in shard.fields if name not in unsupported}
     picked = {}
     for new_name, name in wanted.items():
-        parts = shard.fields.get(name)
-        if parts is None:
+        field = shard.fields.get(name)
+        if field is None:
             raise DataError(
                 f"{shard.name} has no field {name!r}. Pick among those that it has: "
                 f"{list_text(map(repr, shard.fields), 30)}."
             )
-        if isinstance(parts, DataError):
-            others = [other for other, found in shard.fields.items() if isinstance(found, list)]
+        if isinstance(field, DataError):
+            others = list(shard.usable)
             advice = f" To do without it, pass {argument('fields', others[:30])}." if others else ""
-            raise DataError(f"{parts}{advice}")
-        picked[new_name] = parts
+            raise DataError(f"{field}{advice}")
+        picked[new_name] = field
     if len(picked) > 1:
         _refuse_different_lengths(shard.name, picked, wanted)
     return picked
 
 
-def _refuse_different_lengths(name: str, picked: dict[str, Parts], wanted: Wanted) -> None:
+def _refuse_different_lengths(name: str, picked: dict[str, ShardField], wanted: Wanted) -> None:
     groups: dict[int, list[str]] = {}
-    for field, parts in picked.items():
-        groups.setdefault(rows_in(parts), []).append(wanted[field])
+    for new_name, field in picked.items():
+        groups.setdefault(field.rows, []).append(wanted[new_name])
     if len(groups) > 1:
         options = [
             f"\n  {argument('fields', names[:30])}{' and more' * (len(names) > 30)} for "

@@ -16,7 +16,7 @@ from ladle._opening.nested import NestedBuilder, Part, boundaries_of_shards, con
 from ladle._opening.padding import Padding
 from ladle._opening.pairing import ShardRows
 from ladle._opening.segments import IN_MEMORY, Segment, SegmentList, common_offsets
-from ladle._opening.shards import Parts, Shard, rows_in
+from ladle._opening.shards import Shard, ShardField
 from ladle._permutation import MAX_ROWS
 from ladle._storage.files import FileSet, Storage
 
@@ -50,20 +50,14 @@ class Stack:
         self.shard_rows = ShardRows()
         self.classes: list[tuple[str, Classes]] = []
 
-    def add(self, shard: Shard, fields: dict[str, Parts]) -> None:
-        shard_name, parts = shard.name, next(iter(fields.values()))
-        if shard.classes is not None:
-            self.classes.append((shard_name, shard.classes))
-        for stored, pad in shard.pads.items():
-            for name in (name for name in fields if fields[name] is shard.fields[stored]):
-                if self._pads.setdefault(name, pad).tobytes() != pad.tobytes():
-                    raise DataError(
-                        f"{shard_name} has {name!r} filled up with {pad}, but the packs before it "
-                        f"with {self._pads[name]}. Pack and save them with one pad_value."
-                    )
-        for stored in shard.masks:
-            self._masks |= {name for name in fields if fields[name] is shard.fields[stored]}
-        self._count(shard_name, rows := rows_in(parts))
+    def add(self, shard: Shard, fields: dict[str, ShardField]) -> None:
+        shard_name, first = shard.name, next(iter(fields.values()))
+        if (classes := shard.classes) is not None:
+            self.classes.append((shard_name, classes))
+        for name, field in fields.items():
+            self._add_meaning(shard_name, name, field)
+        parts, rows = first.parts, first.rows
+        self._count(shard_name, rows)
         self.shard_rows.append(shard_name, rows)
         if not rows:  # np.save of an empty list gives float64 (0,), whatever the others hold
             if (
@@ -83,7 +77,7 @@ class Stack:
                 "share, or open them separately."
             )
         for name, runs in self._runs.items():
-            for part in fields[name]:
+            for part in fields[name].parts:
                 if isinstance(part, Segment):
                     if not isinstance(segments := runs[-1], SegmentList):
                         runs.append(segments := self._segment_list(name))
@@ -101,6 +95,18 @@ class Stack:
                     runs[-1].append(part)
                 else:
                     runs.append([part])
+
+    def _add_meaning(self, shard_name: str, name: str, field: ShardField) -> None:
+        if field.meaning.is_mask:
+            self._masks.add(name)
+        pad = field.meaning.pad
+        if pad is None or not isinstance(field.parts[0], Segment):  # NestedBuilder pads lists
+            return
+        if self._pads.setdefault(name, pad).tobytes() != pad.tobytes():
+            raise DataError(
+                f"{shard_name} has {name!r} filled up with {pad}, but the packs before it "
+                f"with {self._pads[name]}. Pack and save them with one pad_value."
+            )
 
     def _count(self, shard_name: str, rows: int) -> None:
         self._length += rows
@@ -127,10 +133,11 @@ class Stack:
         only = (runs[0] for runs in self._runs.values() if len(runs) == 1)
         return [one for one in only if isinstance(one, SegmentList)]
 
-    def _begin(self, shard_name: str, fields: dict[str, Parts]) -> None:
+    def _begin(self, shard_name: str, fields: dict[str, ShardField]) -> None:
         self._first_name = shard_name
         self._by_file = self._open_options.row_per_file and shard_name != IN_MEMORY
-        for name, (first, *_) in fields.items():
+        for name, field in fields.items():
+            first = field.parts[0]
             has_axes = isinstance(first, Segment) and first.row_format.shape
             if self._by_file and self._padding.covers(name) and has_axes:
                 self.ragged.add(name)
