@@ -211,7 +211,7 @@ def test_a_wrong_length_at_any_level_names_the_file(tmp_path, node, length):
 
 
 def test_a_bad_offset_in_a_file_that_is_decompressed_whole_names_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("ladle._formats.arrow_chunks._MAX_DICTIONARY_BYTES", 0)
+    monkeypatch.setattr("ladle._formats.arrow.ipc_chunks._MAX_DICTIONARY_BYTES", 0)
     columns = {"x": [[1, 2], [3, 4]]}
     path = write_arrow(tmp_path / "bad.arrows", columns, stream=True, compression="lz4")
     data, good = path.read_bytes(), np.int32([0, 2, 4]).tobytes()  # too short for LZ4 to change

@@ -14,7 +14,7 @@ from making import assert_chunks_decode_with_gaps, assert_same, numbered, run_py
 
 import ladle
 from ladle._cli import main
-from ladle._formats import hdf5_chunks
+from ladle._formats.hdf5 import chunks as hdf5_chunks
 
 OURS = {
     "none": {},

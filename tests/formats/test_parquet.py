@@ -12,7 +12,8 @@ from making import assert_same, column, numbered, run_python, unpadded, write_ar
 
 import ladle
 from ladle._cli import main
-from ladle._formats import arrow_tables, parquet
+from ladle._formats.arrow import parquet
+from ladle._formats.arrow import tables as arrow_tables
 from ladle._storage import cache
 
 
@@ -96,8 +97,8 @@ def test_pyarrow_needs_little_more_memory_than_a_large_row_group_has(tmp_path):
     offsets = np.append(np.arange(0, 2**23, 2**15), 2**23 - 1).astype(np.int32)  # the last is short
     lists = pa.ListArray.from_arrays(offsets, np.zeros(2**23 - 1, np.uint8))
     code = """
-import sys, ladle, ladle._cli, ladle._formats.parquet, pyarrow
-ladle._formats.parquet._BATCH_VALUES = 2**15
+import sys, ladle, ladle._cli, ladle._formats.arrow.parquet, pyarrow
+ladle._formats.arrow.parquet._BATCH_VALUES = 2**15
 assert ladle.open(sys.argv[1], pad_value=0)["x_length"].sum() == 2**23 - 1
 assert not ladle._cli.main(["check", sys.argv[1], "--pad-value", "0"])
 print(pyarrow.default_memory_pool().max_memory())

@@ -11,7 +11,7 @@ from making import assert_chunks_decode_with_gaps, assert_same, column, numbered
 from zarr import codecs
 
 import ladle
-from ladle._formats import zarr_chunks
+from ladle._formats.zarr import chunks as zarr_chunks
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 

@@ -17,8 +17,8 @@ _MODULES = (
     "llmc",
     "idx",
     "tar",
-    "arrow",
-    "parquet",
+    "arrow.ipc",
+    "arrow.parquet",
     "hdf5",  # its signature need not be at the start, so it may belong to another format's values
 )
 

@@ -227,7 +227,7 @@ def _pandas_series(name: str | None, series: Any) -> Members:
 def _table(name: str | None, value: Any) -> Members:
     import pyarrow as pa
 
-    from ladle._formats.arrow_layouts import Memory, members_of
+    from ladle._formats.arrow.layouts import Memory, members_of
 
     is_column = isinstance(value, pa.Array | pa.ChunkedArray)
     table = pa.table({name or DEFAULT_FIELD: value} if is_column else value)

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from ladle._arrays import Index, starts_of
-from ladle._formats import arrow_tables, arrow_values
+from ladle._formats.arrow import tables, values
 from ladle._formats.chunks import MAX_CHUNK_BYTES, OpenFiles, too_large
 from ladle._formats.format import DataFile, Members
 from ladle._formats.layouts import BYTE, Decoded, Decoder, StoredFiles, Target
@@ -105,7 +105,7 @@ def compressed_members(file: DataFile, is_file: bool) -> Members | None:
 def _flattened(kind: Any) -> Iterator[Any]:
     """The types that have a node each, in their order."""
     yield getattr(kind, "storage_type", kind)
-    for child in arrow_tables.children(kind):
+    for child in tables.children(kind):
         yield from _flattened(child)
 
 
@@ -129,13 +129,13 @@ def _members(
         lengths, nulls = nodes[:, slice(*first_nodes[number : number + 2])].T
         nbytes = own[:, :, 1].sum(axis=1) * (_GUESSED_RATIO if is_regular else 1)
         leaves = [
-            arrow_tables.Leaf(lengths[at], nulls.sum(axis=0), np.minimum(nbytes, MAX_CHUNK_BYTES))
+            tables.Leaf(lengths[at], nulls.sum(axis=0), np.minimum(nbytes, MAX_CHUNK_BYTES))
             for at, kind in enumerate(kinds[number])
             if not kind.num_fields
         ]
         read = functools.partial(batches.table, OpenFiles(file), file.path)
-        columns.append(arrow_tables.Column(field, leaves, read, batches.with_path))
-    return arrow_tables.table_members(file.path, starts, columns)
+        columns.append(tables.StoredColumn(field, leaves, read, batches.with_path))
+    return tables.table_members(file.path, starts, columns)
 
 
 class _Batches(NamedTuple):
@@ -152,10 +152,10 @@ class _Batches(NamedTuple):
         return self._replace(path=path)
 
     def decode(self, chunks: range, files: StoredFiles, target: Target) -> Decoded:
-        tables = (self.table(files, target.place, chunk) for chunk in chunks)
-        parts = itertools.chain.from_iterable(one.column(0).chunks for one in tables)
+        decoded = (self.table(files, target.place, chunk) for chunk in chunks)
+        parts = itertools.chain.from_iterable(one.column(0).chunks for one in decoded)
         rows = range(self.starts[chunks.start], self.starts[chunks.stop])
-        return arrow_values.decoded(parts, self.path, rows, target)
+        return values.decoded(parts, self.path, rows, target)
 
     def table(self, files: StoredFiles, place: str, chunk: int | None) -> Any:
         """Reads a stream of this one batch, in which other columns' buffers stay zeros."""

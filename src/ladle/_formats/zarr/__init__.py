@@ -40,7 +40,7 @@ def sniff(file: DataFile) -> bool:
 
 def describe(file: DataFile) -> Members:
     with needs_extra("zarr", f"Reading {os.path.dirname(file.path)}"):
-        import ladle._formats.zarr_chunks  # noqa: F401
+        import ladle._formats.zarr.chunks  # noqa: F401
 
     members: Members = {}
     _add_node(file, "", os.path.basename(file.path), members)
@@ -97,7 +97,7 @@ def _children(file: DataFile, folder: str) -> Iterator[tuple[str, str]]:
 
 
 def _member(file: DataFile, prefix: str, keys: dict[str, Any]) -> Member | DataError:
-    from ladle._formats.zarr_chunks import array_layout
+    from ladle._formats.zarr.chunks import array_layout
 
     root, name = os.path.dirname(file.path), prefix[:-1] or None
     place = root if name is None else f"{root}, member {name!r},"

@@ -29,7 +29,7 @@ from ladle._formats.format import (
     damaged,
     usable,
 )
-from ladle._formats.hdf5_chunks import chunked_layout, load_plugins, require_filters
+from ladle._formats.hdf5.chunks import chunked_layout, load_plugins, require_filters
 from ladle._formats.layouts import ArrayLayout, ChunkedLayout, Layout, LibraryLayout, Member
 from ladle._paths import join_path
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ladle._arrays import Array, Index, starts_of
 from ladle._errors import DataError, argument
-from ladle._formats.arrow_layouts import is_list
+from ladle._formats.arrow.layouts import is_list
 from ladle._formats.layouts import NO_FILL, Decoded, Target
 
 _RowOf = Callable[[int], int]  # from a position in an array to its row in the file

@@ -36,23 +36,23 @@ def sniff(file: DataFile) -> bool:
 
 def describe(file: DataFile) -> Members:
     with needs_extra("arrow", f"Reading {file.path}"):
-        from ladle._formats import arrow_chunks, arrow_layouts
+        from ladle._formats.arrow import ipc_chunks, layouts
 
     with as_data_error(file.path):
-        if members := arrow_chunks.compressed_members(file, file.head.startswith(_FILE_MAGIC)):
+        if members := ipc_chunks.compressed_members(file, file.head.startswith(_FILE_MAGIC)):
             return members
-        with contextlib.suppress(arrow_layouts.NotInPlace):
+        with contextlib.suppress(layouts.NotInPlace):
             return _describe(file.path, Contents(file.source, file.stream, 0, file.size))
         with file.opener.derived(decompressed_arrow) as contents:
             return _describe(file.path, contents)
 
 
 def verify(file: DataFile, members: Members) -> Values:
-    from ladle._formats import arrow_layouts
+    from ladle._formats.arrow import layouts
 
     with as_data_error(file.path):
         for batch in _batches(python_file(file.stream), file.size):
-            yield from arrow_layouts.verified(batch, members)
+            yield from layouts.verified(batch, members)
 
 
 def decompressed_arrow(stream: IO[bytes], path: str, out: IO[bytes]) -> None:
@@ -127,18 +127,18 @@ def _batches(source: Any, size: int) -> Iterator[Any]:
 def _describe(path: str, contents: Contents) -> Members:
     import pyarrow as pa
 
-    from ladle._formats import arrow_layouts
+    from ladle._formats.arrow import layouts
 
     if isinstance(contents.stream, io.BufferedIOBase):  # a local file
         whole = pa.py_buffer(map_file(contents.stream.fileno(), 0, access=mmap.ACCESS_READ))
-        memory = arrow_layouts.Memory(whole, contents)
+        memory = layouts.Memory(whole, contents)
         source = pa.BufferReader(whole.slice(contents.start))
-        return arrow_layouts.members_of(path, _batches(source, contents.size), memory)
+        return layouts.members_of(path, _batches(source, contents.size), memory)
     try:
-        memory = arrow_layouts.Memory(whole := _metadata_only(contents), contents)
-        return arrow_layouts.members_of(path, _batches(pa.BufferReader(whole), len(whole)), memory)
+        memory = layouts.Memory(whole := _metadata_only(contents), contents)
+        return layouts.members_of(path, _batches(pa.BufferReader(whole), len(whole)), memory)
     except (pa.ArrowException, OSError, ValueError):  # it needed a body, as a compressed file does
-        raise arrow_layouts.NotInPlace from None
+        raise layouts.NotInPlace from None
 
 
 def _metadata_only(contents: Contents) -> Any:

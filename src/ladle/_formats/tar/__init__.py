@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ladle._errors import DataError
-from ladle._formats import gzipped, tar_index
+from ladle._formats import gzipped
 from ladle._formats.format import Contents, DataFile, Members, Values, usable
 from ladle._formats.layouts import (
     BYTE,
@@ -19,6 +19,7 @@ from ladle._formats.layouts import (
     NullableLayout,
     StringLayout,
 )
+from ladle._formats.tar import index as tar_index
 
 SUFFIXES: tuple[str, ...] = (".tar", ".tar.gz", ".tgz")
 _INT64 = np.dtype("<i8")

@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle._arrays import Index, starts_of
 from ladle._errors import needs_extra
-from ladle._formats.arrow import as_data_error, python_file
+from ladle._formats.arrow.ipc import as_data_error, python_file
 from ladle._formats.format import DataFile, Members, Values
 from ladle._formats.layouts import Decoded, Decoder, StoredFiles, Target
 
@@ -23,7 +23,7 @@ def sniff(file: DataFile) -> bool:
 
 def describe(file: DataFile) -> Members:
     with needs_extra("arrow", f"Reading {file.path}"):
-        from ladle._formats import arrow_tables
+        from ladle._formats.arrow import tables
 
     with as_data_error(file.path, "Parquet"):
         reader = _open(file.stream, None, buffer_size=_BUFFER_BYTES)
@@ -35,19 +35,19 @@ def describe(file: DataFile) -> Members:
             raise ValueError("its row groups do not add up to its number of rows")
         columns, leaf_numbers = [], iter(range(metadata.num_columns))
         for field in schema:
-            own = list(itertools.islice(leaf_numbers, arrow_tables.leaf_count(field.type)))
+            own = list(itertools.islice(leaf_numbers, tables.leaf_count(field.type)))
             leaves = [_statistics([groups[n].column(leaf) for n in numbers]) for leaf in own]
             paths = [metadata.schema.column(leaf).path for leaf in own]
-            leaves = [arrow_tables.Leaf(*one) for one in leaves]
+            leaves = [tables.Leaf(*one) for one in leaves]
             rows = _batch_rows(metadata.num_rows, sum(int(one.values.sum()) for one in leaves))
             read = functools.partial(_sample, reader, numbers, rows, field.name, paths)
             decoder = functools.partial(_RowGroups, metadata, numbers, starts, rows, field, paths)
-            columns.append(arrow_tables.Column(field, leaves, read, decoder))
-        return arrow_tables.table_members(file.path, starts, columns)
+            columns.append(tables.StoredColumn(field, leaves, read, decoder))
+        return tables.table_members(file.path, starts, columns)
 
 
 def verify(file: DataFile, members: Members) -> Values:
-    from ladle._formats import arrow_layouts
+    from ladle._formats.arrow import layouts
 
     with as_data_error(file.path, "Parquet"):
         reader = _open(file.stream, None)
@@ -57,7 +57,7 @@ def verify(file: DataFile, members: Members) -> Values:
             values = sum(group.column(leaf).num_values for leaf in range(group.num_columns))
             rows = min(_batch_rows(group.num_rows, values), _VERIFIED_ROWS)
             for batch in reader.iter_batches(rows, [number], use_threads=False):
-                yield from arrow_layouts.verified(batch, members)
+                yield from layouts.verified(batch, members)
 
 
 def _batch_rows(rows: int, values: int) -> int:
@@ -109,7 +109,7 @@ class _RowGroups(Decoder):
         self._has_nested_dictionary = str(field.type).find("dictionary<") > 0
 
     def decode(self, chunks: range, files: StoredFiles, target: Target) -> Decoded:
-        from ladle._formats import arrow_values
+        from ladle._formats.arrow import values
 
         reader = _open(files.stream(), self._metadata)
         numbers = self._numbers[chunks.start : chunks.stop]
@@ -120,4 +120,4 @@ class _RowGroups(Decoder):
             for some in ([[one] for one in numbers] if self._has_nested_dictionary else [numbers])
             for batch in reader.iter_batches(size, some, self._leaves, use_threads=False)
         )
-        return arrow_values.decoded(parts, self._path, rows, target)
+        return values.decoded(parts, self._path, rows, target)

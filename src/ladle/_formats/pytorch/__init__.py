@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ladle._arrays import DType, span_bytes
 from ladle._dtypes import as_dtype
 from ladle._errors import DataError
-from ladle._formats import pickles, zips
+from ladle._formats import zips
 from ladle._formats.format import (
     MAX_MEMBERS,
     PARSE_ERRORS,
@@ -22,7 +22,8 @@ from ladle._formats.format import (
     stored_values,
 )
 from ladle._formats.layouts import ArrayLayout, Member
-from ladle._formats.pickles import Global, Node, tuple_items
+from ladle._formats.pytorch import pickles
+from ladle._formats.pytorch.pickles import Global, Node, tuple_items
 
 SUFFIXES: tuple[str, ...] = (".pt", ".pth")
 _LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

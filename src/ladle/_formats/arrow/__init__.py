@@ -1,0 +1,1 @@
+"""The formats that pyarrow reads: Arrow IPC and Parquet."""
