@@ -18,6 +18,7 @@ from ladle._cli.terminal import echo
 from ladle._columns.chunked import chunked_columns
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.orientation import served_size
+from ladle._columns.walking import paths_of
 from ladle._dataset.dataset import Dataset
 from ladle._dtypes import as_dtype, kind_of
 from ladle._errors import DataError, count_text, list_text, size_text
@@ -66,9 +67,9 @@ def _check_pairs(dataset: Dataset, files: dict[str, Images], sizes: dict[str, In
         return 0
     paths, paired = {}, {}
     for name, images in files.items():
-        stored = images.column.paths_of(np.arange(len(images.thumbnails)))
+        stored = paths_of(images.column, np.arange(len(images.thumbnails)))
         row_of = {path: row for row, path in enumerate(stored)}
-        paths[name] = dataset._columns.by_name[name].paths_of(np.arange(len(dataset)))
+        paths[name] = paths_of(dataset._columns.by_name[name], np.arange(len(dataset)))
         paired[name] = sizes[name][[row_of[path] for path in paths[name]]]
     failed = _match_orientations(dataset, photos[0], paired)
     one, other = paired.values()

@@ -13,6 +13,7 @@ from ladle import _opening
 from ladle._arrays import Index
 from ladle._cli.data_arguments import DataArguments
 from ladle._columns.column import read_now
+from ladle._columns.walking import boundaries_of
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
 from ladle._fields import by_label
@@ -180,7 +181,7 @@ def describe_images(target: DataArguments, files: dict[str, Images]) -> dict[str
             "bytes": sum(_file_sizes(one)),
             "images": len(one.thumbnails),
         }
-    paths = [path for one in files.values() for path in one.column.boundaries()[0].paths]
+    paths = [path for one in files.values() for path in boundaries_of(one.column)[0].paths]
     report = {
         "rows": len(dataset),
         "bytes": sum(field["bytes"] for field in fields.values()),
@@ -202,6 +203,6 @@ def _file_sizes(images: Images) -> Iterator[int]:
     if (sizes := getattr(images.column.encoded, "sizes", None)) is not None:
         yield int(sizes.sum())
         return
-    for path in images.column.boundaries()[0].paths:
+    for path in boundaries_of(images.column)[0].paths:
         with contextlib.suppress(OSError):  # `check` reports it
             yield os.path.getsize(path)

@@ -12,6 +12,7 @@ from ladle._cli.images import describe_images, find_images
 from ladle._cli.terminal import echo, echo_table
 from ladle._columns.chunked import chunked_columns
 from ladle._columns.ragged import RaggedColumn
+from ladle._columns.walking import traits_of
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError, count_text, size_text
 from ladle._fields import Field, field_bytes, length_name
@@ -56,7 +57,7 @@ def _report(described: Described) -> dict[str, Any]:
     lengths = {length_name(name) for name, column in columns.by_name.items() if column.lengths}
     for name, column in columns.by_name.items():
         reasons = sorted(builder.unpacked.get(name, ()), reverse=True)
-        arrays = [one for each in chunked_columns(column.traits) for one in each.arrays]
+        arrays = [one for each in chunked_columns(traits_of(column)) for one in each.arrays]
         chunks = {"chunks": sum(len(one.starts) - 1 for one in arrays)} if arrays else {}
         if isinstance(column, RaggedColumn) and not column.file_rows:  # exact, not from a mean
             column = column.values

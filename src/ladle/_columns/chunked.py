@@ -12,8 +12,19 @@ import numpy as np
 from ladle._arrays import Allocate, Array, Index, PathFilter, join_starts, starts_of
 from ladle._columns.chunk_cache import ChunkCache
 from ladle._columns.chunk_files import ChunkFiles
-from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext, Traits
+from ladle._columns.column import (
+    ByteRanges,
+    Column,
+    Concatenator,
+    Input,
+    Merger,
+    ReadContext,
+    Traits,
+    input_column,
+)
 from ladle._columns.decoded import DecodedRows, Piece, rows_of
+from ladle._columns.links import Chunking
+from ladle._columns.stored import StoredColumn
 from ladle._columns.stored_bytes import bytes_of_files, joined, number_bytes
 from ladle._errors import DataError
 from ladle._fields import Field, field_bytes, widest_field
@@ -93,8 +104,10 @@ class _Task(NamedTuple):
     is_whole: bool
 
 
-class ChunkedColumn(Column):
+class ChunkedColumn(StoredColumn):
     """`unpack` decodes all of it into the cache, and returns a column that reads from there."""
+
+    inputs = ()
 
     def __init__(
         self, field: Field, arrays: Sequence[ChunkedArray], unpack: Callable[[Any], Column]
@@ -104,7 +117,7 @@ class ChunkedColumn(Column):
         self._first_chunks = starts_of([len(one.starts) - 1 for one in arrays])
         self._file_sets = tuple(dict.fromkeys(one.file_set for one in arrays))
         self.length, self.traits = int(self._starts[-1]), Traits(sources=(*self._file_sets, self))
-        self.merge_key = "chunked"
+        self.merger = Merger("chunked", ChunkedColumn._merge)
         self.lengths = _Lengths(self) if field._is_ragged else None
         self._cache, self._lock = ChunkCache[Decoded](), ForkSafeLock()
         self._unpacked: Column | None = None
@@ -113,23 +126,16 @@ class ChunkedColumn(Column):
         return vars(self) | {"_unpacked": None}
 
     def read(self, context: ReadContext) -> Array:
-        if context.readers.unpacks:
-            return self.unpacked().read(context)
         if not len(context.index):
             return np.empty([0, *(size or 0 for size in self.field.shape)], self.field.dtype)
         rows, slots = self.rows_for(context)
         return rows.read(slots, context)
 
     def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
-        if context.readers.unpacks:
-            return self.unpacked().read_fused(context, ops)
         if self.field._is_ragged or self.field.dtype.hasobject or not ops.is_native:
             return None
         rows, slots = self.rows_for(context)
         return rows.read(slots, context, ops)
-
-    def stored_rows(self, context: ReadContext) -> Any:
-        return self.unpacked().stored_rows(context) if context.readers.unpacks else None
 
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         zeros = np.zeros_like(rows.firsts)
@@ -149,12 +155,13 @@ class ChunkedColumn(Column):
     def chunking(self) -> Chunking:
         return Chunking(self._starts, field_bytes(self.field))
 
-    def merge(self, columns: Sequence["ChunkedColumn"], concatenator: Any) -> Column:
+    @staticmethod
+    def _merge(columns: Sequence["ChunkedColumn"], concatenator: Concatenator) -> Column:
         arrays = [one for column in columns for one in column.arrays]
         field = widest_field([column.field for column in columns])
         # Strings of a fixed width are widened to the longest.
         arrays = [one._replace(target=one.target._replace(dtype=field.dtype)) for one in arrays]
-        return ChunkedColumn(field, arrays, self._unpack)
+        return ChunkedColumn(field, arrays, columns[0]._unpack)
 
     def check_unchanged(self, also: PathFilter | None) -> None:
         """Its file sets are sources themselves."""
@@ -257,25 +264,22 @@ class ChunkedColumn(Column):
         return chunk.values.nbytes + chunk.values.size * self.field._object_bytes + 2**10
 
 
-class _Lengths(Column):
+class _Lengths(StoredColumn):
     field = Field(np.dtype(np.int64), ())
-    merge_key = "chunked lengths"
+    _values: ChunkedColumn = input_column(0)
 
     def __init__(self, values: ChunkedColumn) -> None:
-        self._values, self.length, self.traits = values, values.length, values.traits
+        self.inputs, self.length = [Input(values)], values.length
+        self.merger = Merger("chunked lengths", _Lengths._merge)
 
     def read(self, context: ReadContext) -> Array:
-        if context.readers.unpacks and (lengths := self._values.unpacked().lengths):
-            return lengths.read(context)
         if not len(context.index):
             return context.empty(self.field)
         rows, slots = self._values.rows_for(context)
         return rows.lengths(slots)
 
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        return self._values.byte_ranges(rows)
-
-    def merge(self, columns: Sequence["_Lengths"], concatenator: Any) -> Column:
+    @staticmethod
+    def _merge(columns: Sequence["_Lengths"], concatenator: Concatenator) -> Column:
         lengths: Column = concatenator.columns([one._values for one in columns]).lengths
         return lengths
 

@@ -3,30 +3,20 @@
 import copy
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from ladle._arrays import Allocate, Array, Index, PathFilter, join_starts
-from ladle._columns.spans import Spans
-from ladle._columns.stored_bytes import bytes_of_files, bytes_of_paths, number_bytes, value_bytes_of
-from ladle._fields import Field, RaggedField, field_bytes, pad_of
+from ladle._columns.links import SAME_ROWS, Link
+from ladle._fields import Field, RaggedField, pad_of
 from ladle._fused.ops import FusedOps
-from ladle._rowmaps import Runs, aranges
 from ladle._storage.files import FileSet
 from ladle._storage.reader import Ranges, Reader
 
-if TYPE_CHECKING:
-    from ladle._columns.chunked import ChunkedColumn
-    from ladle._columns.concat import Concatenator
-    from ladle._columns.strided import StridedColumn
-
 T = TypeVar("T")
-# For a chunked column, the offsets and sizes count its rows.
-ByteRanges = Iterable[tuple["FileSet | ChunkedColumn", Ranges]]
 
 _read_numbers = itertools.count()
-_SAMPLE_READ_BYTES, _SAMPLE_READ_ROWS = 2**22, 256
 
 
 class Boundaries(NamedTuple):
@@ -53,19 +43,11 @@ def file_count(*boundaries: Boundaries) -> int:
     return len(set().union(*(one.paths for one in boundaries)) - {""})
 
 
-class Chunking(NamedTuple):
-    """Which rows are decoded together."""
-
-    starts: Index | None  # None if a view has scattered them
-    row_bytes: int  # once decoded
-
-
 class Readers(NamedTuple):
     """Gives the Reader of each FileSet, along with whatever else a pass has prepared."""
 
     held: Mapping[object, Any] = {}  # a Reader by its FileSet, and DecodedRows by their column
     reads_ahead: bool = True  # False if the pass has prefetched the rows
-    unpacks: bool = False  # whether compressed chunks are read from the cache
 
     def __call__(self, files: FileSet) -> Reader:
         reader: Reader | None = self.held.get(files)
@@ -81,6 +63,10 @@ class Source(Protocol):
     def check_unchanged(self, also: PathFilter | None) -> None: ...
 
 
+# For a chunked column, the offsets and sizes count its rows.
+ByteRanges = Iterable[tuple[Source, Ranges]]
+
+
 class Traits(NamedTuple):
     is_slow: bool = False  # a row takes computation, not just a copy
     is_wrapped: bool = False  # reading runs the user's code, which may use the global generators
@@ -89,24 +75,51 @@ class Traits(NamedTuple):
     sources: tuple[Source, ...] = ()  # its file sets, chunked columns and wrapped datasets
 
     @classmethod
-    def union(cls, columns: Iterable["Column"]) -> "Traits":
-        *flags, sources = zip(*(column.traits for column in columns), strict=True)
+    def union(cls, each: Iterable["Traits"]) -> "Traits":
+        *flags, sources = zip(*each, strict=True)
         slow, wrapped, random, needs_child = map(any, flags)
         distinct = dict.fromkeys(source for some in sources for source in some)
         return cls(slow, wrapped, random, needs_child, tuple(distinct))
 
 
+class Input(NamedTuple):
+    column: "Column"
+    link: Link = SAME_ROWS
+
+
+def input_column(number: int) -> Any:
+    """An attribute for one of a column's inputs, which a copy of the column may have replaced."""
+    return property(lambda column: column.inputs[number].column)
+
+
+class Concatenator(Protocol):
+    """Remembers its results, so that what columns shared before, they still share after."""
+
+    def files(self, sets: Sequence[FileSet]) -> FileSet: ...
+
+    def columns(self, columns: Sequence["Column"]) -> Any: ...
+
+
+class Merger(NamedTuple):
+    """In a concatenation, neighbouring columns with equal keys become one."""
+
+    key: Hashable
+    merge: Callable[[Sequence[Any], Concatenator], "Column"]
+
+
 class Column(Protocol):
-    """One field of all rows. It is immutable, and pickles without its files' contents."""
+    """One field of all rows. It is immutable, and pickles without its files' contents.
+
+    Whatever else is known of it comes from following its inputs: see walking.py.
+    """
 
     field: Field
     length: int
-    traits: Traits
-    merge_key: Hashable = None  # in a concatenation, neighbours with equal keys are merged
+    inputs: Sequence[Input]  # the columns that it reads
+    traits: Traits = Traits()  # its own, without those of its inputs
     lengths: "Column | None" = None  # of the rows, if the field is variable-length
+    merger: Merger | None = None
     file_rows: Boundaries | None = None  # set when it is opened, if `boundaries` cannot tell
-    # How its image files pair with another field's: by their names, or in the order given.
-    pairing: Literal["by name", "in order"] | None = None
 
     def read(self, context: "ReadContext") -> Array:
         """An array for the context's rows. It need not be filled until `context.finish()`."""
@@ -114,52 +127,6 @@ class Column(Protocol):
     def read_fused(self, context: "ReadContext", ops: FusedOps) -> Array | None:
         """Like `read`, with `ops` applied during the copy. None if this column cannot do that."""
         return None
-
-    def stored_rows(self, context: "ReadContext") -> "tuple[StridedColumn, Index, Index] | None":
-        """If each variable-length row is one range of bytes: a column of all their values, and
-        the first value and the length of each of the context's rows."""
-        return None
-
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        """The bytes that reading these rows needs, for prefetching."""
-        return ()
-
-    def chunking(self) -> Chunking | None:
-        """None if it has no compressed chunks."""
-        return None
-
-    def boundaries(self) -> list[Boundaries]:
-        """Which file holds each row. For columns derived from others, their ColumnSet says."""
-        return []
-
-    def paths_of(self, index: Index) -> list[str]:
-        """Each row's image file, if it has a `pairing`."""
-        paths = self.boundaries()[0].paths
-        return [paths[row] for row in index.tolist()]
-
-    def spans(self, index: Index) -> Spans:
-        """What each row is made of. By default, rows have nothing in common."""
-        return Spans.within(self, index, 1)
-
-    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
-        """What identifies each row in a loader's state. Reads about `limit` bytes per row.
-
-        It never runs the user's code, and is empty for values that are only computed.
-        """
-        encoded: Column | None = getattr(self, "encoded", None)  # what images are decoded from
-        if encoded and self.pairing:
-            return _bytes_of_image_files(encoded, index, limit)
-        if encoded:
-            return encoded.stored_bytes(index, limit)
-        if self.traits.is_wrapped:
-            return [number_bytes(row) for row in index.tolist()]
-        if not self.traits.sources:
-            return [b""] * len(index)
-        return bytes_of_values(self, index, limit)
-
-    def merge(self, columns: Sequence[Any], concatenator: "Concatenator") -> "Column":
-        """One column with the rows of all of `columns`, which have this one's merge_key."""
-        raise TypeError("A column with a merge_key must define merge.")
 
 
 class ReadContext:
@@ -232,29 +199,3 @@ def read_now(
     values = column.read(context := ReadContext(index, seeds, readers=readers))
     context.finish()
     return values
-
-
-def bytes_of_values(column: Column, index: Index, limit: int) -> list[bytes]:
-    """Reads whole rows, until they have `limit` bytes for each of `index`. The rest are empty."""
-    found, left = list[bytes](), limit * len(index)
-    step = min(_SAMPLE_READ_BYTES // (field_bytes(column.field) + 1) + 1, _SAMPLE_READ_ROWS)
-    for slots in aranges(len(index), step):
-        rows: Iterable[Any] = read_now(column, index[slots])
-        if column.lengths:
-            lengths = read_now(column.lengths, index[slots]).tolist()
-            rows = (row[:length] for row, length in zip(rows, lengths, strict=True))
-        for row in rows:
-            found.append(value_bytes_of(row))
-            left -= len(found[-1])
-            if left < 0:
-                return found + [b""] * (len(index) - len(found))
-    return found
-
-
-def _bytes_of_image_files(paths: Column, index: Index, limit: int) -> list[bytes]:
-    """Each row is a whole file. Only remote ones are in a FileSet."""
-    for files in paths.traits.sources:
-        if isinstance(files, FileSet):
-            sizes = np.array([files.file(row).size for row in index.tolist()], np.int64)
-            return bytes_of_files(files, index, sizes, limit)
-    return bytes_of_paths(paths.paths_of(index), limit)

@@ -3,12 +3,15 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from ladle._arrays import Array, Batch, PathFilter
+from ladle._columns import walking
 from ladle._columns.chunked import chunked_columns
-from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits
+from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext
+from ladle._columns.walking import byte_ranges, replaced, traits_of
 from ladle._fields import Classes
 from ladle._fused.ops import FusedOps, apply_all_ops
 from ladle._rowmaps import Runs
@@ -29,9 +32,13 @@ class ColumnSet:
     ) -> None:
         self.by_name, self.classes = by_name, classes
         self.fields = {name: column.field for name, column in by_name.items()}
-        self.traits = Traits.union(by_name.values())
+        self.traits = traits_of(*by_name.values())
         self.boundaries = boundaries or functools.partial(boundaries_of, [*by_name.values()])
         self.all_files = self.boundaries  # only for their paths, so a join can answer faster
+        self._unpacked: ColumnSet | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_unpacked": None}
 
     def __len__(self) -> int:
         return next(iter(self.by_name.values())).length
@@ -60,7 +67,7 @@ class ColumnSet:
     def byte_ranges(self, rows: Runs) -> ByteRanges:
         by_source = collections.defaultdict(list)
         for column in self.by_name.values():
-            for source, ranges in column.byte_ranges(rows):
+            for source, ranges in byte_ranges(column, rows):
                 by_source[source].append(ranges)
         return [(source, np.concatenate(each)) for source, each in by_source.items()]
 
@@ -71,6 +78,18 @@ class ColumnSet:
                 source.reader()
         self.refuse_nulls()
         return self
+
+    def unpacked(self) -> "ColumnSet":
+        """The same columns, which read compressed chunks from the cache. It decodes them there."""
+        if self._unpacked is None:
+            swaps: dict[Column, Column] = {}
+            for column in chunked_columns(self.traits):
+                swaps[column] = plain = column.unpacked()
+                if column.lengths and plain.lengths:
+                    swaps[column.lengths] = plain.lengths
+            by_name = {name: replaced(one, swaps) for name, one in self.by_name.items()}
+            self._unpacked = ColumnSet(by_name, self.classes, self.boundaries)
+        return self._unpacked
 
     def refuse_nulls(self) -> None:
         for column in chunked_columns(self.traits):
@@ -95,5 +114,4 @@ def _at_own_sizes(column: Column, context: ReadContext) -> Array:
 
 
 def boundaries_of(columns: Iterable[Column]) -> list[Boundaries]:
-    each = ([column.file_rows] if column.file_rows else column.boundaries() for column in columns)
-    return [one for found in each for one in found]
+    return [one for column in columns for one in walking.boundaries_of(column)]

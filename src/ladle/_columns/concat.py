@@ -7,55 +7,73 @@ from typing import Any
 
 import numpy as np
 
-from ladle._arrays import Array, Index, groups, join_starts, starts_of
+from ladle._arrays import Array, Index, groups, starts_of
 from ladle._columns.column import (
     Boundaries,
-    ByteRanges,
-    Chunking,
     Column,
+    Concatenator,
+    Input,
     ReadContext,
-    Traits,
     file_count,
     read_now,
 )
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.spans import Spans
+from ladle._columns.links import NO_ROWS, Link
 from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError
-from ladle._fields import Classes, Field, RaggedField, field_bytes, widest_field
+from ladle._fields import Classes, Field, RaggedField, widest_field
 from ladle._fused.ops import FusedOps
 from ladle._fused.resampling import SIZE_ADVICE, Resampling
 from ladle._native import locate
 from ladle._rowmaps import Runs
 from ladle._storage.files import FileSet
 
-_PLAIN_CHUNK_BYTES = 2**18  # for a part that is not compressed, beside others that are
+
+class _Part(Link):
+    """The rows from `first` up to `end` are the input's."""
+
+    def __init__(self, first: int, end: int) -> None:
+        self._first, self._end = first, end
+
+    def runs(self, rows: Runs) -> Runs:
+        firsts = rows.firsts.clip(self._first, self._end)
+        ends = (rows.firsts + np.diff(rows.starts)).clip(self._first, self._end)
+        is_inside = firsts < ends
+        if not is_inside.any():
+            return NO_ROWS
+        return Runs(firsts[is_inside] - self._first, (ends - firsts)[is_inside])
+
+    def first_rows(self, index: Index) -> tuple[Index, Index]:
+        slots = np.flatnonzero((index >= self._first) & (index < self._end))
+        return slots, index[slots] - self._first
 
 
 class ConcatColumn(Column):
     """For columns that cannot be merged, such as images followed by arrays."""
 
     def __init__(self, parts: Sequence[Column]) -> None:
-        self._parts, self._starts = parts, starts_of([part.length for part in parts])
+        self._starts = starts_of([part.length for part in parts])
+        links = itertools.starmap(_Part, itertools.pairwise(self._starts.tolist()))
+        self.inputs = list(map(Input, parts, links))
         self.field = widest_field([part.field for part in parts])
-        self.length, self.traits = int(self._starts[-1]), Traits.union(parts)
+        self.length = int(self._starts[-1])
         if lengths := [part.lengths for part in parts if part.lengths]:
             self.lengths = ConcatColumn(lengths)
-        self.pairing = "in order" if all(part.pairing for part in parts) else None
 
     def _split(self, context: ReadContext) -> Iterator[tuple[Column, Index, ReadContext]]:
         for part, slots in groups(locate(self._starts, context.index)):
             first, end = self._starts[part : part + 2].tolist()
             # Shared, so that a wrapped part is still asked once for all of a row's fields.
             inner = context.shared((first, end), functools.partial(_part, context, slots, first))
-            yield self._parts[part], slots, inner
+            yield self.inputs[part].column, slots, inner
 
     def read(self, context: ReadContext) -> Array:
         found = [(slots, part.read(inner)) for part, slots, inner in self._split(context)]
         if self.field._is_unsized and context.is_single_row:
             return found[0][1]
-        for _, values in found if self.field._is_unsized else ():
-            self._check_size(values, self.field)
+        if self.field._is_unsized:
+            for _, values in found:
+                self._check_size(values, self.field)
         if isinstance(self.field, RaggedField):
             out = context.padded(self.field, max((one.shape[1] for _, one in found), default=0))
         else:
@@ -87,52 +105,13 @@ class ConcatColumn(Column):
                 f"{field.shape}. {SIZE_ADVICE}"
             )
 
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        firsts, lengths = rows.cut(self._starts)
-        for part, slots in groups(locate(self._starts, firsts)):
-            inner = Runs(firsts[slots] - self._starts[part], lengths[slots])
-            yield from self._parts[part].byte_ranges(inner)
-
-    def paths_of(self, index: Index) -> list[str]:
-        paths = np.empty(len(index), object)
-        for part, slots, inner in self._split(ReadContext(index)):
-            paths[slots] = part.paths_of(inner.index)
-        return list(paths)
-
-    def spans(self, index: Index) -> Spans:
-        each = self._split(ReadContext(index))
-        return Spans.concat([part.spans(inner.index).at(slots) for part, slots, inner in each])
-
-    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
-        found = np.empty(len(index), object)
-        for part, slots, inner in self._split(ReadContext(index)):
-            found[slots] = np.fromiter(part.stored_bytes(inner.index, limit), object)
-        return list(found)
-
-    def chunking(self) -> Chunking | None:
-        each = [part.chunking() for part in self._parts]
-        if not (known := [one for one in each if one]):
-            return None
-        row_bytes = max(
-            field_bytes(self.field) if None in each else 1, *(c.row_bytes for c in known)
-        )
-        starts, step = [], max(_PLAIN_CHUNK_BYTES // row_bytes, 1)
-        for part, one in zip(self._parts, each, strict=True):
-            own = one.starts if one else np.append(np.arange(0, part.length, step), part.length)
-            if own is None:
-                return Chunking(None, row_bytes)
-            starts.append(own)
-        return Chunking(join_starts(starts), row_bytes)
-
 
 def _part(context: ReadContext, slots: Index, first: int) -> ReadContext:
     seeds = None if context.seeds is None else context.seeds[slots]
     return context.for_rows(context.index[slots] - first, seeds)
 
 
-class Concatenator:
-    """Remembers its results, so that what columns shared before, they still share after."""
-
+class _Concatenator(Concatenator):
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
 
@@ -149,17 +128,21 @@ class Concatenator:
 
     def _concat(self, columns: Sequence[Column]) -> Column:
         # A read costs Python time per part, so neighbours of the same kind become one part.
-        runs = [
-            list(run) for _, run in itertools.groupby(columns, lambda c: c.merge_key or object())
-        ]
-        parts = [run[0].merge(run, self) if len(run) > 1 else run[0] for run in runs]
+        parts = []
+        for _, group in itertools.groupby(columns, _merge_key):
+            first, *others = run = list(group)
+            parts.append(first.merger.merge(run, self) if others and first.merger else first)
         return parts[0] if len(parts) == 1 else ConcatColumn(parts)
+
+
+def _merge_key(column: Column) -> Hashable:
+    return column.merger.key if column.merger else object()
 
 
 def concat_columns(sets: Sequence[ColumnSet], classes: Classes | None) -> ColumnSet:
     """Their fields must agree."""
     parts = [part for one in sets for part in one.parts or [one]]  # flattens nested calls
-    concatenator = Concatenator()
+    concatenator = _Concatenator()
     by_name = {n: concatenator.columns([part.by_name[n] for part in parts]) for n in sets[0].fields}
     columns = (column for part in parts for column in part.by_name.values())
     if all(isinstance(column, StridedColumn) and not column.file_rows for column in columns):

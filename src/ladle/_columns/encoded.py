@@ -1,5 +1,6 @@
 """A column of keys, read as a vocabulary's ids."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -7,25 +8,33 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import unknown_id
-from ladle._arrays import Array, Index
+from ladle._arrays import Array
 from ladle._columns.class_names import ClassNameColumn
-from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext
+from ladle._columns.column import (
+    Column,
+    Concatenator,
+    Input,
+    Merger,
+    ReadContext,
+    input_column,
+)
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.concat import Concatenator
-from ladle._columns.spans import Spans
 from ladle._dtypes import kind_of
 from ladle._fields import Classes, Field, RaggedField, by_label, pad_of
-from ladle._rowmaps import Runs
 
 _SAMPLED_CLASSES = 1000
 
 
 class EncodedColumn(Column):
+    _keys: Column = input_column(0)
+
     def __init__(self, keys: Column, vocab: Any, unknown: int | None) -> None:
-        self._keys, self._vocab, self._unknown = keys, vocab, unknown
+        self.inputs, self._vocab, self._unknown = [Input(keys)], vocab, unknown
         self.field = Field(np.dtype(np.int64), keys.field.shape)
-        self.length, self.traits = keys.length, keys.traits
-        self.merge_key = keys.merge_key and (keys.merge_key, keys.field, vocab, unknown)
+        self.length = keys.length
+        if keys.merger:
+            key = keys.merger.key, keys.field, vocab, unknown
+            self.merger = Merger(key, functools.partial(_merge, vocab, unknown))
         if isinstance(field := keys.field, RaggedField):
             pad = pad_of(field)[()]  # padding is not looked up: an integer is kept, else it is -1
             pad = np.array(pad if isinstance(pad, int | np.integer) else -1).astype(np.int64)
@@ -54,21 +63,12 @@ class EncodedColumn(Column):
         ids[is_key] = self._vocab.encode(keys[is_key], self._unknown)
         return ids
 
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        return self._keys.byte_ranges(rows)
 
-    def spans(self, index: Index) -> Spans:
-        return self._keys.spans(index)
-
-    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
-        return self._keys.stored_bytes(index, limit)
-
-    def chunking(self) -> Chunking | None:
-        return self._keys.chunking()
-
-    def merge(self, columns: Sequence["EncodedColumn"], concatenator: Concatenator) -> Column:
-        keys = concatenator.columns([column._keys for column in columns])
-        return EncodedColumn(keys, self._vocab, self._unknown)
+def _merge(
+    vocab: Any, unknown: int | None, columns: Sequence[Column], concatenator: Concatenator
+) -> Column:
+    keys = concatenator.columns([column.inputs[0].column for column in columns])
+    return EncodedColumn(keys, vocab, unknown)
 
 
 def is_vocabulary(value: Any) -> bool:
@@ -103,11 +103,8 @@ def encode_column(columns: ColumnSet, field: str, vocab: Any, unknown: int | Non
         )
     keys = columns.by_name[field]
     if columns.classes and is_label(columns, field) and dtype.kind in "iu":
-        keys = (
-            keys
-            if _has_only_labels(vocab, columns.classes) or keys.lengths
-            else ClassNameColumn(keys, columns.classes)
-        )
+        are_numbers = _has_only_labels(vocab, columns.classes) or keys.lengths
+        keys = keys if are_numbers else ClassNameColumn(keys, columns.classes)
     encoded = EncodedColumn(keys, vocab, unknown_id(unknown))
     classes = None if is_label(columns, field) else columns.classes  # they would now be wrong
     return ColumnSet(columns.by_name | {field: encoded}, classes, columns.boundaries)

@@ -12,12 +12,12 @@ from ladle._arrays import Array, Index
 from ladle._columns import orientation
 from ladle._columns.column import (
     PLAIN_READERS,
-    Boundaries,
-    ByteRanges,
-    Chunking,
     Column,
+    Input,
     ReadContext,
     Readers,
+    Traits,
+    input_column,
     read_now,
 )
 from ladle._columns.orientation import EncodedImages, Photo, masks_beside
@@ -26,7 +26,6 @@ from ladle._fields import Field
 from ladle._formats import images
 from ladle._fused.ops import FusedOps, run_kernel_ops
 from ladle._fused.resampling import SIZE_ADVICE, Plan, Resampling, Scale, Size
-from ladle._rowmaps import Runs
 
 _BANDS = {"RGB": 3, "L": 1}
 
@@ -39,6 +38,9 @@ class ImageColumn(EncodedImages):
     Without a size, the field has that of the row `first_row`.
     """
 
+    encoded: Column = input_column(0)
+    traits = Traits(is_slow=True)
+
     def __init__(
         self,
         encoded: Column,
@@ -49,10 +51,10 @@ class ImageColumn(EncodedImages):
         are_files: bool = False,
         upright: bool | None = None,
     ) -> None:
-        self.encoded, self.name_of, self._size, self.mode = encoded, name_of, size, mode
+        self.inputs, self.name_of, self._size, self.mode = [Input(encoded)], name_of, size, mode
         self._first_row, self._are_files, self._warned = first_row, are_files, set[str]()
         self._upright = upright
-        self.length, self.traits = encoded.length, encoded.traits._replace(is_slow=True)
+        self.length = encoded.length
         if size and mode in _BANDS:
             self.field = Field(np.dtype(np.uint8), (_BANDS[mode], *size), _is_decoded=True)
             return
@@ -71,15 +73,6 @@ class ImageColumn(EncodedImages):
         if ops.first is None or (isinstance(ops.first, Resampling) and not ops.first.channels_last):
             return self._read(context, ops._replace(first=None), ops.first)
         return None
-
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        return self.encoded.byte_ranges(rows)
-
-    def chunking(self) -> Chunking | None:
-        return self.encoded.chunking()
-
-    def boundaries(self) -> list[Boundaries]:
-        return self.encoded.boundaries()
 
     def _read(self, context: ReadContext, ops: FusedOps, resampling: Resampling | None) -> Array:
         field, rows = ops.stored, context.index.tolist()

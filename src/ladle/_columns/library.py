@@ -6,7 +6,8 @@ from typing import IO, Any, NamedTuple, cast
 import numpy as np
 
 from ladle._arrays import Array, Index, groups, starts_of
-from ladle._columns.column import Column, ReadContext, Traits
+from ladle._columns.column import ReadContext, Traits
+from ladle._columns.stored import StoredColumn
 from ladle._errors import DataError
 from ladle._fields import Field
 from ladle._formats.layouts import LibraryLayout
@@ -24,8 +25,10 @@ class LibraryArray(NamedTuple):
     layout: LibraryLayout
 
 
-class LibraryColumn(Column):
+class LibraryColumn(StoredColumn):
     """Each read opens its arrays again, so nothing is held open. With `is_whole`, each is a row."""
+
+    inputs = ()
 
     def __init__(
         self, field: Field, files: FileSet, arrays: Sequence[LibraryArray], is_whole: bool

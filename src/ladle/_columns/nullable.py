@@ -5,42 +5,59 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Array, Index
-from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits, read_now
+from ladle._columns.column import (
+    Boundaries,
+    Column,
+    Input,
+    ReadContext,
+    input_column,
+    read_now,
+)
+from ladle._columns.links import Buffer, Link
+from ladle._columns.stored import StoredColumn
 from ladle._errors import DataError
 from ladle._fields import Field, RaggedField
 from ladle._native import locate
 from ladle._rowmaps import Runs
 
 
-class BitColumn(Column):
-    """Part p has the rows from starts[p] on, and begins at bit first_bits[p] of `data`."""
+class _Bits(Link):
+    """Part p has the rows from starts[p] on, and begins at bit first_bits[p] of the input."""
 
-    field = Field(np.dtype(bool), ())
+    def __init__(self, starts: Index, first_bits: Index) -> None:
+        self._starts, self._shifts = starts, first_bits - starts[:-1]
 
-    def __init__(self, data: Column, starts: Index, first_bits: Index) -> None:
-        self._data, self._starts, self._shifts = data, starts, first_bits - starts[:-1]
-        self.length, self.traits = int(starts[-1]), data.traits
-
-    def _bits(self, index: Index) -> Index:
+    def of(self, index: Index) -> Index:
         return index + self._shifts[locate(self._starts, index)]
 
+    def runs(self, rows: Runs) -> Runs:
+        firsts, counts = rows.cut(self._starts)
+        bits = self.of(firsts)
+        return Runs(bits >> 3, ((bits & 7) + counts + 7) >> 3)
+
+
+class BitColumn(StoredColumn):
+    field = Field(np.dtype(bool), ())
+    _data: Column = input_column(0)
+
+    def __init__(self, data: Column, starts: Index, first_bits: Index) -> None:
+        self._bits = _Bits(starts, first_bits)
+        self.length, self.inputs = int(starts[-1]), [Input(data, self._bits)]
+
     def read(self, context: ReadContext) -> Array:
-        bits = self._bits(context.index)
+        bits = self._bits.of(context.index)
         return np.asarray(read_now(self._data, bits >> 3, context.readers) >> (bits & 7) & 1, bool)
 
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        firsts, counts = rows.cut(self._starts)
-        bits = self._bits(firsts)
-        return self._data.byte_ranges(Runs(bits >> 3, ((bits & 7) + counts + 7) >> 3))
 
-
-class NullableColumn(Column):
+class NullableColumn(StoredColumn):
     """A row that is not valid is `fill`. Its stored value may be anything, and is not read."""
 
+    _values: Column = input_column(0)
+    _valid: Column = input_column(1)
+
     def __init__(self, values: Column, valid: Column, fill: Any) -> None:
-        self._values, self._valid, self._fill = values, valid, fill
+        self.inputs, self._fill = [Input(values), Input(valid)], fill
         self.field, self.length = values.field, values.length
-        self.traits = Traits.union([values, valid])
         self.lengths = values.lengths and NullableColumn(values.lengths, valid, 0)
 
     def read(self, context: ReadContext) -> Array:
@@ -56,20 +73,19 @@ class NullableColumn(Column):
         out[valid] = values
         return out
 
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        return [*self._valid.byte_ranges(rows), *self._values.byte_ranges(rows)]
 
-
-class DictionaryColumn(Column):
+class DictionaryColumn(StoredColumn):
     """Part p has the rows from starts[p] on, and its dictionary is rows extents[p] of `values`."""
+
+    _codes: Column = input_column(0)
+    _values: Column = input_column(1)
 
     def __init__(
         self, codes: Column, values: Column, starts: Index, extents: Index, files: Boundaries
     ) -> None:
-        self._codes, self._values, self._starts = codes, values, starts
+        self.inputs, self._starts = [Input(codes), Input(values, Buffer(None))], starts
         self._extents, self._files = extents, files
         self.field, self.length = values.field, codes.length
-        self.traits = Traits.union([codes, values])
 
     def read(self, context: ReadContext) -> Array:
         codes = read_now(self._codes, context.index, context.readers).astype(np.int64)
@@ -82,6 +98,3 @@ class DictionaryColumn(Column):
             )
         distinct, slots = np.unique(firsts + codes, return_inverse=True)
         return read_now(self._values, distinct, context.readers).take(slots, axis=0)
-
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        return self._codes.byte_ranges(rows)

@@ -14,15 +14,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ladle._arrays import Array, Index
-from ladle._columns.column import Boundaries, Column, ReadContext, Readers
-from ladle._columns.concat import ConcatColumn
-from ladle._columns.view import ViewColumn
+from ladle._columns.column import Column, Input, ReadContext, Readers, input_column
+from ladle._columns.stored import StoredColumn
 from ladle._errors import DataError, argument
 from ladle._fields import Field
 from ladle._fused.ops import FusedOps
 from ladle._fused.resampling import Resampling, Size
-from ladle._native import locate
-from ladle._rowmaps import Runs
 
 if TYPE_CHECKING:  # it imports Pillow
     from ladle._formats.images import Header, Mode
@@ -161,12 +158,14 @@ def _sizes(field: Field) -> list[Size]:
     return list(itertools.pairwise(axes)) if field.dtype.kind not in "OSU" else []
 
 
-class MaskedImages(ViewColumn):
+class MaskedImages(Column):
     """The same images, which can look at other fields of their rows while they are read."""
 
+    _inner: Column = input_column(0)
+
     def __init__(self, images: Column, partners: Mapping[str, Column], first_row: int) -> None:
-        super().__init__(images, Runs([0], [images.length]))
-        self._partners, self.pairing = partners, images.pairing
+        self.inputs, self._partners = [Input(images)], partners
+        self.field, self.length = images.field, images.length
         if self.field._is_unsized:  # it has the size of its first image, which may now be turned
             context = ReadContext(np.array([first_row]))
             context.is_single_row = True
@@ -180,14 +179,14 @@ class MaskedImages(ViewColumn):
 
     def read(self, context: ReadContext) -> Array:
         if self.field == self._inner.field or context.is_single_row:
-            return super().read(context)
+            return self._inner.read(self._context(context))
         ops = FusedOps(self.field, self.field, first=Resampling(self.field, False))
         values = self.read_fused(context, ops)
         assert values is not None
         return values
 
-    def boundaries(self) -> list[Boundaries]:
-        return self._inner.boundaries()
+    def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
+        return self._inner.read_fused(self._context(context), ops)
 
 
 def with_masks(by_name: dict[str, Column], first_row: int = 0) -> dict[str, Column]:
@@ -216,18 +215,13 @@ def served_size(column: Column, row: int) -> Size:
 
 def _stored_row(column: Column, row: int) -> tuple[Column, int]:
     """Beneath all views and concatenations."""
-    index = np.array([row])
-    if isinstance(column, ViewColumn):
-        return _stored_row(column._inner, int(column._rows(index)[0]))
-    if isinstance(column, ConcatColumn):
-        part = int(locate(column._starts, index)[0])
-        return _stored_row(column._parts[part], row - int(column._starts[part]))
+    if not isinstance(column, EncodedImages | StoredColumn):
+        for inner, link in column.inputs:
+            if link.is_one_to_one and len(rows := link.first_rows(np.array([row]))[1]):
+                return _stored_row(inner, int(rows[0]))
     return column, row
 
 
 def _has_images(column: Column) -> bool:
-    if isinstance(column, ViewColumn):
-        return _has_images(column._inner)
-    if isinstance(column, ConcatColumn):
-        return any(map(_has_images, column._parts))
-    return isinstance(column, EncodedImages)
+    inputs = (inner for inner, link in column.inputs if link.is_one_to_one)
+    return isinstance(column, EncodedImages) or any(map(_has_images, inputs))

@@ -7,15 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle._arrays import Array, Index
-from ladle._columns.column import Boundaries, Chunking, Column, ReadContext, Traits
+from ladle._columns.column import Boundaries, Column, Input, ReadContext, Traits, input_column
 from ladle._columns.column_set import ColumnSet
+from ladle._columns.links import NO_ROWS, Chunking, Link, SpansOf
+from ladle._columns.ragged import RaggedColumn
 from ladle._columns.spans import Spans
-from ladle._columns.view import view_column
+from ladle._columns.stored import ComputedColumn
+from ladle._columns.strided import StridedColumn
+from ladle._columns.view import ViewColumn, view_column
 from ladle._errors import DataError, list_text
 from ladle._fields import Field, RaggedField, length_name, pad_of, value_bytes
 from ladle._native import kernel
 from ladle._order.packing import PackTable, Pieces
-from ladle._rowmaps import RowMap, aranges
+from ladle._rowmaps import RowMap, Runs, aranges
 from ladle._storage.reader import row_ranges
 from ladle._user_code.children import from_child
 
@@ -32,12 +36,30 @@ class _Layout(NamedTuple):
     padding: Index  # its length in each pack
 
 
-class _Packs:
-    """What the columns of one packed dataset share."""
+class _Packs(Link):
+    """What the columns of one packed dataset share. It links packs to their documents."""
 
-    def __init__(self, table: PackTable, documents: ColumnSet) -> None:
-        self.table, self.documents = table, documents
-        self.traits = documents.traits._replace(sources=(*documents.traits.sources, table))
+    is_one_to_one = False
+
+    def __init__(self, table: PackTable) -> None:
+        self.table = table
+
+    def runs(self, rows: Runs) -> Runs:
+        return NO_ROWS  # they are scattered
+
+    def first_rows(self, index: Index) -> tuple[Index, Index]:
+        pieces = self.table.pieces(index)
+        return np.arange(len(index)), pieces.documents[pieces.counts.cumsum() - pieces.counts]
+
+    def spans(self, index: Index, spans_of: SpansOf) -> Spans | None:
+        """The pieces of a document that is cut have no token in common, so they are left out."""
+        pieces = self.table.pieces(index)
+        is_whole = ~pieces.is_cut
+        slots = np.arange(len(index)).repeat(pieces.counts)[is_whole]
+        return spans_of(pieces.documents[is_whole]).at(slots) if len(slots) else None
+
+    def chunking(self, starts: Index, row_bytes: int) -> Chunking:
+        return Chunking(None, row_bytes)
 
     def layout(self, context: ReadContext) -> _Layout:
         return context.shared(self, lambda: self._layout(context))
@@ -68,18 +90,18 @@ class _Packs:
             )
         return skipped
 
-    def fill(self, context: ReadContext, outputs: list[tuple[str, Array]]) -> None:
+    def fill(self, context: ReadContext, outputs: list[tuple[str, Column, Array]]) -> None:
         """For documents that are not plain ranges of bytes. They are read whole, and padded."""
         pieces, inner, places, _ = self.layout(context)
-        names = [one for name, _ in outputs for one in (name, length_name(name))]
-        for some in self._parts(pieces, sum(out[:1].nbytes for _, out in outputs)):
+        for some in self._parts(pieces, sum(out[:1].nbytes for *_, out in outputs)):
             seeds = None if inner.seeds is None else inner.seeds[some]
             part = ReadContext(inner.index[some], seeds, readers=inner.readers)
-            batch = self.documents.read(part, names, {})
-            for name, out in outputs:
-                skipped = self.skipped(name, pieces, batch[length_name(name)], some)
+            read = [_with_lengths(column, part) for _, column, _ in outputs]
+            part.finish()
+            for (name, _, out), (documents, lengths) in zip(outputs, read, strict=True):
+                skipped = self.skipped(name, pieces, lengths, some)
                 each = (one.tolist() for one in (skipped, pieces.sizes[some], places[some]))
-                for values, first, size, place in zip(batch[name], *each, strict=True):
+                for values, first, size, place in zip(documents, *each, strict=True):
                     out[place : place + size] = values[first : first + size]
 
     def _parts(self, pieces: Pieces, value_bytes: int) -> Iterator[Index]:
@@ -90,10 +112,25 @@ class _Packs:
         yield from np.flatnonzero(pieces.is_cut)[:, None]
 
 
+def _with_lengths(column: Column, context: ReadContext) -> tuple[Array, Index]:
+    assert column.lengths is not None
+    return column.read(context), column.lengths.read(context)
+
+
+def _stored_rows(column: Column, context: ReadContext) -> tuple[StridedColumn, Index, Index] | None:
+    """None unless each document is one range of bytes."""
+    while isinstance(column, ViewColumn):
+        context = column.inner_context(context)
+        column = column.inner
+    return column.stored_rows(context) if isinstance(column, RaggedColumn) else None
+
+
 class PackedColumn(Column):
-    def __init__(self, packs: _Packs, name: str, field: RaggedField) -> None:
-        self._packs, self._name, self._inner = packs, name, packs.documents.by_name[name]
-        self.length, self.traits = len(packs.table), packs.traits
+    _inner: Column = input_column(0)
+
+    def __init__(self, packs: _Packs, name: str, documents: Column, field: RaggedField) -> None:
+        self._packs, self._name, self.inputs = packs, name, [Input(documents, packs)]
+        self.length, self.traits = len(packs.table), Traits(sources=(packs.table,))
         shape = (packs.table.size, *field.shape[1:])
         self.field = Field(
             field.dtype, shape, _object_bytes=field._object_bytes, _pad_value=pad_of(field)
@@ -104,8 +141,8 @@ class PackedColumn(Column):
         flat = out.reshape(len(out) * self.field.shape[0], *self.field.shape[1:])
         for pack in layout.padding.nonzero()[0].tolist():
             out[pack, -layout.padding[pack] :] = self.field._pad_value
-        if (stored := self._inner.stored_rows(layout.documents)) is None:
-            context.request(_Packs.fill, self._packs, (self._name, flat))
+        if (stored := _stored_rows(self._inner, layout.documents)) is None:
+            context.request(_Packs.fill, self._packs, (self._name, self._inner, flat))
             return out
         values, firsts, lengths = stored
         skipped = self._packs.skipped(self._name, layout.pieces, lengths, slice(None))
@@ -116,26 +153,8 @@ class PackedColumn(Column):
         context.readers(values.files).copy(ranges, out)
         return out
 
-    def spans(self, index: Index) -> Spans:
-        """The pieces of a document that is cut have no token in common, so they are left out."""
-        pieces = self._packs.table.pieces(index)
-        is_whole = ~pieces.is_cut
-        slots = np.arange(len(index)).repeat(pieces.counts)[is_whole]
-        if not len(slots):
-            return super().spans(index)
-        return self._inner.spans(pieces.documents[is_whole]).at(slots)
 
-    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
-        """Those of each pack's first document."""
-        pieces = self._packs.table.pieces(index)
-        firsts = pieces.counts.cumsum() - pieces.counts
-        return self._inner.stored_bytes(pieces.documents[firsts], limit)
-
-    def chunking(self) -> Chunking | None:
-        return (inner := self._inner.chunking()) and inner._replace(starts=None)
-
-
-class NumberingColumn(Column):
+class NumberingColumn(ComputedColumn):
     """Each token's position in its piece or, without `counts_up`, the number of its piece."""
 
     def __init__(self, packs: _Packs, counts_up: bool) -> None:
@@ -147,9 +166,6 @@ class NumberingColumn(Column):
         pieces, out = self._packs.layout(context).pieces, context.empty(self.field)
         kernel.number_tokens(pieces.sizes, pieces.counts, self._counts_up, out)
         return out
-
-    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
-        return [b""] * len(index)
 
 
 def pack_tables(traits: Traits) -> list[PackTable]:
@@ -166,9 +182,10 @@ def packed_columns(columns: ColumnSet, rows: RowMap, size: int, seed: int) -> Co
     )
     if not len(table):
         raise ValueError("There is nothing to pack: the dataset has no rows, or only empty ones.")
-    packs = _Packs(table, documents)
+    packs = _Packs(table)
     by_name: dict[str, Column] = {
-        name: PackedColumn(packs, name, one) for name, one in ragged.items()
+        name: PackedColumn(packs, name, documents.by_name[name], one)
+        for name, one in ragged.items()
     }
     by_name |= {POSITIONS: NumberingColumn(packs, True), SEGMENTS: NumberingColumn(packs, False)}
     packed = ColumnSet(by_name, None, functools.partial(_in_no_file, len(table)))
@@ -200,7 +217,8 @@ def _lengths(documents: ColumnSet, names: list[str]) -> Iterator[Index]:
     for index in aranges(len(documents), 256 if documents.traits.is_wrapped else 2**17):
         first, *others = documents.read(ReadContext(index), map(length_name, names), {}).values()
         for name, other in zip(names[1:], others, strict=True):
-            for at in np.flatnonzero(first != other)[:1]:
+            if (differs := first != other).any():
+                at = differs.argmax()
                 raise DataError(
                     f"Row {index[at]:,} has length {first[at]:,} in {names[0]!r}, but "
                     f"{other[at]:,} in {name!r}. Fields that are packed together need the same "

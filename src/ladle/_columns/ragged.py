@@ -9,16 +9,20 @@ from ladle._arrays import Array, Index, join_starts
 from ladle._columns.column import (
     PLAIN_READERS,
     Boundaries,
-    ByteRanges,
     Column,
+    Concatenator,
+    Input,
+    Merger,
     ReadContext,
     Readers,
-    Traits,
+    input_column,
     read_now,
 )
-from ladle._columns.concat import Concatenator
+from ladle._columns.links import Buffer
+from ladle._columns.stored import StoredColumn
 from ladle._columns.stored_bytes import bytes_in_ranges, has_unused_bytes
 from ladle._columns.strided import StridedColumn
+from ladle._columns.walking import boundaries_of
 from ladle._errors import DataError
 from ladle._fields import Field, RaggedField, value_bytes
 from ladle._fused.cropping import Cropping
@@ -30,7 +34,7 @@ from ladle._storage.reader import row_ranges
 BOUNDS = Field(np.dtype(np.int64), (2,))
 
 
-class LengthColumn(Column):
+class LengthColumn(StoredColumn):
     """Row i has the values from bounds[i][0] up to bounds[i][1], counted within its shard.
 
     Shard s has the rows from starts[s] on, and the values from shards[s] up to shards[s + 1]. If
@@ -38,14 +42,16 @@ class LengthColumn(Column):
     """
 
     field = Field(np.dtype(np.int64), ())
+    _bounds: Column = input_column(0)
 
     def __init__(
         self, bounds: Column, starts: Index, shards: Index, files: Boundaries, unit: int = 1
     ) -> None:
-        self._bounds, self.starts, self._shards = bounds, starts, shards
+        self.inputs, self.starts, self._shards = [Input(bounds)], starts, shards
         self.files, self._unit = files, unit
-        self.length, self.traits = bounds.length, bounds.traits
-        self.merge_key = ("lengths", unit) if isinstance(bounds, StridedColumn) else None
+        self.length = bounds.length
+        if isinstance(bounds, StridedColumn):
+            self.merger = Merger(("lengths", unit), LengthColumn._merge)
 
     def read(self, context: ReadContext) -> Array:
         return self.shared_extents(context)[1]
@@ -78,27 +84,28 @@ class LengthColumn(Column):
             return Runs([], [])
         return Runs(begins, lasts + lengths * self._unit - begins)
 
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        return self._bounds.byte_ranges(rows)
-
     def boundaries(self) -> list[Boundaries]:
         return [self.files]
 
-    def merge(self, columns: Sequence["LengthColumn"], concatenator: Concatenator) -> Column:
+    @staticmethod
+    def _merge(columns: Sequence["LengthColumn"], concatenator: Concatenator) -> Column:
         each: list[Any] = [column._bounds for column in columns]
         field = BOUNDS if len({one.field for one in each}) > 1 else None
         starts = join_starts([column.starts for column in columns])
         shards = join_starts([column._shards for column in columns])
         files = Boundaries.concat([column.files for column in columns])
-        bounds = each[0].merge(each, concatenator, field)
-        return LengthColumn(bounds, starts, shards, files, self._unit)
+        bounds = StridedColumn.merge(each, concatenator, field)
+        return LengthColumn(bounds, starts, shards, files, columns[0]._unit)
 
 
-class RaggedColumn(Column):
+class RaggedColumn(StoredColumn):
     """`values` has all rows' values, or their bytes. Its segment s begins with the row starts[s].
 
     The field has a fixed shape if the rows are equally long, but cannot be read as an array.
     """
+
+    values: Column = input_column(0)
+    _extents: LengthColumn = input_column(1)
 
     def __init__(
         self,
@@ -108,23 +115,23 @@ class RaggedColumn(Column):
         starts: Index,
         counts_bytes: bool = False,
     ) -> None:
-        self.field, self.values, self._extents, self._starts = field, values, extents, starts
-        self.length, self.traits = extents.length, Traits.union([values, extents])
+        self.field, self.length, self._starts = field, extents.length, starts
+        self.inputs = [Input(values, Buffer(extents.value_runs)), Input(extents)]
         self.lengths, self._counts_bytes = extents if field._is_ragged else None, counts_bytes
-        if isinstance(values, StridedColumn) and extents.merge_key:
-            self.merge_key = "ragged", extents.merge_key, counts_bytes, values.field
-        # If so, a row is one byte range.
-        self._is_copied = (
-            isinstance(values, StridedColumn) and values.is_plain and values.is_contiguous
-        )
+        self._copied: StridedColumn | None = None  # the values, if a row is one range of them
+        if isinstance(values, StridedColumn):
+            self._copied = values if values.is_plain and values.is_contiguous else None
+            if extents.merger:
+                key = "ragged", extents.merger.key, counts_bytes, values.field
+                self.merger = Merger(key, RaggedColumn._merge)
 
     def read(self, context: ReadContext) -> Array:
-        (firsts, lengths), values = self._extents.shared_extents(context), self.values
+        firsts, lengths = self._extents.shared_extents(context)
         if isinstance(self.field, RaggedField):
             out = context.padded(self.field, int(lengths.max(initial=0)))
         else:
             out = context.empty(self.field)
-        if self._is_copied and isinstance(values, StridedColumn):
+        if values := self._copied:
             slots = np.flatnonzero(lengths)
             ranges = row_ranges(firsts[slots], values.starts, values.segments, 0)
             ranges[:, 2] = lengths[slots] * value_bytes(self.field)
@@ -133,13 +140,15 @@ class RaggedColumn(Column):
         else:
             index = Runs(firsts, lengths)(np.arange(lengths.sum()))
             real = np.arange(out.shape[1]) < lengths[:, None]
-            out[real] = read_now(values, index, context.readers)
+            out[real] = read_now(self.values, index, context.readers)
         return out
 
     def stored_rows(self, context: ReadContext) -> tuple[StridedColumn, Index, Index] | None:
-        if not (self._is_copied and isinstance(self.values, StridedColumn) and self.values.length):
+        """If each row is one range of bytes: a column of all values, and the first value and the
+        length of each of the context's rows."""
+        if self._copied is None or not self._copied.length:
             return None
-        return self.values, *self._extents.shared_extents(context)
+        return self._copied, *self._extents.shared_extents(context)
 
     def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
         if not isinstance(ops.first, Cropping) or (stored := self.stored_rows(context)) is None:
@@ -151,9 +160,6 @@ class RaggedColumn(Column):
         ops.first.read(context.readers(values.files), files, offsets, lengths, out)
         return ops._replace(first=None).apply(out, context.allocate)
 
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        return self.values.byte_ranges(self._extents.value_runs(rows))
-
     def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
         stored = self.stored_rows(ReadContext(index))
         if stored is None or has_unused_bytes(self.field.dtype):
@@ -164,10 +170,11 @@ class RaggedColumn(Column):
         return bytes_in_ranges(values.files, ranges, limit)
 
     def boundaries(self) -> list[Boundaries]:
-        return [one._replace(starts=self._starts) for one in self.values.boundaries()]
+        return [one._replace(starts=self._starts) for one in boundaries_of(self.values)]
 
-    def merge(self, columns: Sequence["RaggedColumn"], concatenator: Concatenator) -> Column:
+    @staticmethod
+    def _merge(columns: Sequence["RaggedColumn"], concatenator: Concatenator) -> Column:
         values = concatenator.columns([column.values for column in columns])
         extents = concatenator.columns([column._extents for column in columns])
         starts = join_starts([column._starts for column in columns])
-        return RaggedColumn(self.field, values, extents, starts, self._counts_bytes)
+        return RaggedColumn(columns[0].field, values, extents, starts, columns[0]._counts_bytes)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ladle._arrays import Array
-from ladle._columns.column import Column, ReadContext
+from ladle._columns.column import Column, Input, ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._fields import Field
 
@@ -12,7 +12,8 @@ class RowColumn(Column):
     field = Field(np.dtype(object), ())
 
     def __init__(self, columns: ColumnSet) -> None:
-        self._columns, self.length, self.traits = columns, len(columns), columns.traits
+        self._columns, self.length = columns, len(columns)
+        self.inputs = list(map(Input, columns.by_name.values()))
 
     def read(self, context: ReadContext) -> Array:
         rows = np.empty(len(context.index), object)

@@ -3,20 +3,33 @@
 import numpy as np
 
 from ladle._arrays import Array, Index, starts_of
-from ladle._columns.column import ByteRanges, Chunking, Column, ReadContext, Traits, read_now
+from ladle._columns.column import (
+    Column,
+    Input,
+    ReadContext,
+    input_column,
+    read_now,
+)
+from ladle._columns.links import Buffer, Chunking
 from ladle._columns.ragged import LengthColumn
+from ladle._columns.stored import StoredColumn
+from ladle._columns.walking import chunking_of
 from ladle._errors import DataError
 from ladle._fields import Field
-from ladle._rowmaps import Runs, aranges
+from ladle._rowmaps import aranges
 
 
-class SparseColumn(Column):
+class SparseColumn(StoredColumn):
     """`extents` says which of the `indices` and `data` each row has."""
 
+    _extents: LengthColumn = input_column(0)
+    _indices: Column = input_column(1)
+    _data: Column = input_column(2)
+
     def __init__(self, width: int, extents: LengthColumn, indices: Column, data: Column) -> None:
-        self._extents, self._indices, self._data = extents, indices, data
+        values = Buffer(extents.value_runs)
+        self.inputs = [Input(extents), Input(indices, values), Input(data, values)]
         self.field, self.length = Field(data.field.dtype, (width,)), extents.length
-        self.traits = Traits.union([extents, indices, data])
         self._chunking: Chunking | None = None
 
     def read(self, context: ReadContext) -> Array:
@@ -41,13 +54,8 @@ class SparseColumn(Column):
             np.add.at(flat, places, read_now(self._data, stored, context.readers))
         return out
 
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        stored = self._extents.value_runs(rows)
-        values = [*self._indices.byte_ranges(stored), *self._data.byte_ranges(stored)]
-        return [*self._extents.byte_ranges(rows), *values]
-
     def chunking(self) -> Chunking | None:
-        inner = self._data.chunking() or self._indices.chunking()
+        inner = chunking_of(self._data) or chunking_of(self._indices)
         if self._chunking is None and inner is not None and inner.starts is not None:
             # Rows straddle the chunks of values, which wastes less if several are read together.
             value_bytes = self._data.field.dtype.itemsize + self._indices.field.dtype.itemsize

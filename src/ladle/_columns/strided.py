@@ -2,13 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ladle._arrays import Array, DType, Index, Shape, groups, join_starts, span_bytes, starts_of
-from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext, Traits
+from ladle._columns.column import (
+    Boundaries,
+    ByteRanges,
+    Concatenator,
+    Merger,
+    ReadContext,
+    Traits,
+)
 from ladle._columns.spans import Spans
+from ladle._columns.stored import StoredColumn
 from ladle._columns.stored_bytes import bytes_in_ranges, has_unused_bytes
 from ladle._fields import Field, widest_field
 from ladle._fused.cropping import Cropping
@@ -18,9 +26,6 @@ from ladle._native.interface import GatherRequest
 from ladle._rowmaps import Runs
 from ladle._storage.files import FileSet
 from ladle._storage.reader import row_ranges
-
-if TYPE_CHECKING:
-    from ladle._columns.concat import Concatenator
 
 _MAX_RANGES = 2**16
 
@@ -78,13 +83,13 @@ class RowFormat(NamedTuple):
         return stored if self.name is None else stored[self.name]
 
 
-class StridedColumn(Column):
+class StridedColumn(StoredColumn):
     """Segment s is (file, offset, stride), and has the rows from starts[s] up to starts[s + 1].
 
     They are stored as formats[format_of[s]].
     """
 
-    merge_key = "strided"
+    inputs = ()
 
     def __init__(
         self,
@@ -99,7 +104,7 @@ class StridedColumn(Column):
         self._formats, self._format_of = formats, format_of
         self.length, self.traits = int(starts[-1]), Traits(sources=(files,))
         self.is_plain = [*formats] == [RowFormat(field.dtype, field.shape)]  # so a read is a copy
-        self._row_bytes = formats[0].nbytes
+        self._row_bytes, self.merger = formats[0].nbytes, _MERGER
 
     @property
     def is_contiguous(self) -> bool:
@@ -202,10 +207,10 @@ class StridedColumn(Column):
         paths = [names[number] for number in self.segments[:, 0].tolist()]
         return [Boundaries(paths, self.starts)]
 
+    @staticmethod
     def merge(
-        self,
         columns: Sequence["StridedColumn"],
-        concatenator: "Concatenator",
+        concatenator: Concatenator,
         field: Field | None = None,
     ) -> "StridedColumn":
         formats = list(dict.fromkeys(one for column in columns for one in column._formats))
@@ -230,6 +235,9 @@ class StridedColumn(Column):
         formats = [one._replace(shape=(length, *one.shape)) for one in self._formats]
         field = Field(self.field.dtype, (length, *self.field.shape))
         return StridedColumn(field, self.files, starts, segments, formats, self._format_of[found])
+
+
+_MERGER = Merger("strided", StridedColumn.merge)
 
 
 def _gather(files: FileSet, context: ReadContext, requests: list[GatherRequest]) -> None:

@@ -6,28 +6,40 @@ from collections.abc import Sequence
 import numpy as np
 
 from ladle._arrays import Array, Index, starts_of
-from ladle._columns.column import ByteRanges, Column, ReadContext, read_now
-from ladle._columns.concat import Concatenator
+from ladle._columns.column import (
+    Column,
+    Concatenator,
+    Input,
+    Merger,
+    ReadContext,
+    input_column,
+    read_now,
+)
+from ladle._columns.links import Buffer
 from ladle._columns.ragged import BOUNDS, LengthColumn
+from ladle._columns.stored import StoredColumn
 from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError
 from ladle._fields import Field, widest_field
 from ladle._native import locate
-from ladle._rowmaps import Runs
 from ladle._storage.reader import row_ranges
 
 _VIEW_BYTES, _INLINE_BYTES = 16, 12
 
 
-class StringColumn(Column):
+class StringColumn(StoredColumn):
     """`extents` says which bytes of `data` each row has."""
+
+    _data: StridedColumn = input_column(0)
+    _extents: LengthColumn = input_column(1)
 
     def __init__(
         self, field: Field, data: StridedColumn, extents: LengthColumn, is_text: bool
     ) -> None:
-        self.field, self._data, self._extents, self._is_text = field, data, extents, is_text
-        self.length, self.traits = extents.length, data.traits
-        self.merge_key = extents.merge_key and ("strings", is_text)
+        self.field, self.length, self._is_text = field, extents.length, is_text
+        self.inputs = [Input(data, Buffer(extents.value_runs)), Input(extents)]
+        if extents.merger:
+            self.merger = Merger(("strings", is_text), StringColumn._merge)
 
     def read(self, context: ReadContext) -> Array:
         firsts, sizes = self._extents.extents(context.index, context.readers)
@@ -52,29 +64,28 @@ class StringColumn(Column):
             ) from None
         return np.fromiter(values, object, len(values))
 
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        extents = self._extents
-        return [*extents.byte_ranges(rows), *self._data.byte_ranges(extents.value_runs(rows))]
-
-    def merge(self, columns: Sequence["StringColumn"], concatenator: Concatenator) -> Column:
+    @staticmethod
+    def _merge(columns: Sequence["StringColumn"], concatenator: Concatenator) -> Column:
         data = concatenator.columns([column._data for column in columns])
         extents = concatenator.columns([column._extents for column in columns])
-        return StringColumn(widest_field([c.field for c in columns]), data, extents, self._is_text)
+        field = widest_field([column.field for column in columns])
+        return StringColumn(field, data, extents, columns[0]._is_text)
 
 
-class ViewBounds(Column):
+class ViewBounds(StoredColumn):
     """The bounds, as offsets in a file, that Arrow's string views stand for.
 
     Part p has the rows from starts[p] on, its views at offsets[p], and the data buffers[p].
     """
 
     field = BOUNDS
+    _views: Column = input_column(0)
 
     def __init__(self, views: Column, starts: Index, offsets: Index, buffers: list[Index]) -> None:
-        self._views, self._starts, self._offsets = views, starts, offsets
+        self.inputs, self._starts, self._offsets = [Input(views)], starts, offsets
         self._first_buffers = starts_of([len(one) for one in buffers])
         self._buffers = np.concatenate([*buffers, [(0, -1)]])  # the last stands for a missing one
-        self.length, self.traits = views.length, views.traits
+        self.length = views.length
 
     def read(self, context: ReadContext) -> Array:
         index, part = context.index, locate(self._starts, context.index)
@@ -86,6 +97,3 @@ class ViewBounds(Column):
         inline = self._offsets[part] + (index - self._starts[part]) * _VIEW_BYTES + 4
         begins = np.where(sizes <= _INLINE_BYTES, inline, outside)
         return np.column_stack([begins, begins + sizes])
-
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        return self._views.byte_ranges(rows)

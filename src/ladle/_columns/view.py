@@ -1,23 +1,43 @@
 """A view's field as a column, so that datasets can be joined by row."""
 
+import numpy as np
+
 from ladle._arrays import Array, Index, starts_of
-from ladle._columns.column import Boundaries, ByteRanges, Chunking, Column, ReadContext
+from ladle._columns.column import Boundaries, Column, Input, ReadContext, input_column
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.spans import Spans
-from ladle._columns.strided import StridedColumn
+from ladle._columns.links import Chunking, Link
 from ladle._fused.ops import FusedOps
 from ladle._native import locate
 from ladle._rowmaps import RowMap, Runs, digest_of, is_scattered, runs_of, starts_in_view
 
 
-class ViewColumn(Column):
-    def __init__(self, inner: Column, rows: RowMap) -> None:
-        self._inner, self._rows = inner, rows
-        self.field, self.length, self.traits = inner.field, len(rows), inner.traits
-        self.lengths = inner.lengths and ViewColumn(inner.lengths, rows)
-        self.pairing = "in order" if inner.pairing else None
+class _Selection(Link):
+    def __init__(self, rows: RowMap) -> None:
+        self._rows = rows
 
-    def _context(self, context: ReadContext) -> ReadContext:
+    def runs(self, rows: Runs) -> Runs:
+        return runs_of(self._rows, rows)
+
+    def first_rows(self, index: Index) -> tuple[Index, Index]:
+        return np.arange(len(index)), self._rows(index)
+
+    def salt(self) -> bytes:
+        return digest_of(self._rows)
+
+    def chunking(self, starts: Index, row_bytes: int) -> Chunking:
+        rows = self._rows
+        return Chunking(None if is_scattered(rows) else starts_in_view(starts, rows), row_bytes)
+
+
+class ViewColumn(Column):
+    inner: Column = input_column(0)
+
+    def __init__(self, inner: Column, rows: RowMap) -> None:
+        self.inputs, self._rows = [Input(inner, _Selection(rows))], rows
+        self.field, self.length = inner.field, len(rows)
+        self.lengths = inner.lengths and ViewColumn(inner.lengths, rows)
+
+    def inner_context(self, context: ReadContext) -> ReadContext:
         """Shared, so that a wrapped dataset is still asked once for all of a row's fields."""
         rows = self._rows
         return context.shared(
@@ -25,34 +45,10 @@ class ViewColumn(Column):
         )
 
     def read(self, context: ReadContext) -> Array:
-        return self._inner.read(self._context(context))
+        return self.inner.read(self.inner_context(context))
 
     def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
-        return self._inner.read_fused(self._context(context), ops)
-
-    def stored_rows(self, context: ReadContext) -> tuple[StridedColumn, Index, Index] | None:
-        return self._inner.stored_rows(self._context(context))
-
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        return self._inner.byte_ranges(runs_of(self._rows, rows))
-
-    def paths_of(self, index: Index) -> list[str]:
-        return self._inner.paths_of(self._rows(index))
-
-    def spans(self, index: Index) -> Spans:
-        return self._inner.spans(self._rows(index))
-
-    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
-        found, view = self._inner.stored_bytes(self._rows(index), limit), digest_of(self._rows)
-        return [one and view + one for one in found]
-
-    def chunking(self) -> Chunking | None:
-        if (inner := self._inner.chunking()) is None or inner.starts is None:
-            return inner
-        rows = self._rows
-        return inner._replace(
-            starts=None if is_scattered(rows) else starts_in_view(inner.starts, rows)
-        )
+        return self.inner.read_fused(self.inner_context(context), ops)
 
 
 def view_column(column: Column, rows: RowMap) -> Column:

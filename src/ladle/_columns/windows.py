@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ladle._arrays import Array, Index, starts_of
-from ladle._columns.column import Boundaries, ByteRanges, Chunking, Column, ReadContext
+from ladle._columns.column import Boundaries, Column, Input, ReadContext, input_column
 from ladle._columns.column_set import ColumnSet
+from ladle._columns.links import Chunking, Link, SpansOf
 from ladle._columns.spans import Spans
 from ladle._columns.stored_bytes import number_bytes
 from ladle._columns.strided import StridedColumn
@@ -19,22 +20,46 @@ _SCANNED_ROWS, _MAX_RUNS = 2**18, 2**28
 
 
 @dataclass(frozen=True, eq=False)
-class Windows:
+class Windows(Link):
     """Run r of consecutive rows begins at row firsts[r], and has the windows from starts[r] on."""
 
     firsts: Index
     starts: Index
     length: int
     stride: int
+    source: Column | None = None  # the column that they are taken from, once this is its link
 
-    def first_rows(self, index: Index) -> Index:
+    is_one_to_one = False
+
+    def _firsts(self, index: Index) -> Index:
         run = locate(self.starts, index)
         return self.firsts[run] + (index - self.starts[run]) * self.stride
+
+    def runs(self, rows: Runs) -> Runs:
+        firsts, counts = rows.cut(self.starts)
+        return Runs(self._firsts(firsts), (counts - 1) * self.stride + self.length)
+
+    def first_rows(self, index: Index) -> tuple[Index, Index]:
+        return np.arange(len(index)), self._firsts(index)
+
+    def salt(self) -> bytes:
+        return number_bytes(self.length)
+
+    def spans(self, index: Index, spans_of: SpansOf) -> Spans:
+        """The input's rows may overlap too, which shows at a window's two ends."""
+        firsts = self._firsts(index)
+        ends = [spans_of(rows) for rows in (firsts, firsts + self.length - 1)]
+        return Spans.concat([Spans.within(self.source, firsts, self.length), *ends])
+
+    def chunking(self, starts: Index, row_bytes: int) -> Chunking:
+        covered = Runs(self.firsts, np.diff(self.starts) * self.stride)
+        own = np.unique(-(-starts_in_view(starts, covered) // self.stride))
+        return Chunking(own, row_bytes * self.stride)
 
     def context_of_rows(self, context: ReadContext) -> ReadContext:
         steps = np.arange(self.length)
         seeds = None if context.seeds is None else (context.seeds[:, None] ^ steps).reshape(-1)
-        rows = context.for_rows((self.first_rows(context.index)[:, None] + steps).ravel(), seeds)
+        rows = context.for_rows((self._firsts(context.index)[:, None] + steps).ravel(), seeds)
         rows.is_single_row = False
         return rows
 
@@ -63,39 +88,16 @@ class Windows:
 class WindowColumn(Column):
     """Windows that are read row by row, since they are not one range of bytes."""
 
+    _inner: Column = input_column(0)
+
     def __init__(self, inner: Column, windows: Windows) -> None:
-        self._inner, self._windows = inner, windows
+        self.inputs, self._windows = [Input(inner, replace(windows, source=inner))], windows
         self.field = replace(inner.field, shape=(windows.length, *inner.field.shape))
-        self.length, self.traits = int(windows.starts[-1]), inner.traits
+        self.length = int(windows.starts[-1])
 
     def read(self, context: ReadContext) -> Array:
         rows = context.shared(self._windows, lambda: self._windows.context_of_rows(context))
         return self._inner.read(rows).reshape(len(context.index), *self.field.shape)
-
-    def byte_ranges(self, rows: Runs) -> ByteRanges:
-        windows = self._windows
-        firsts, counts = rows.cut(windows.starts)
-        lengths = (counts - 1) * windows.stride + windows.length
-        return self._inner.byte_ranges(Runs(windows.first_rows(firsts), lengths))
-
-    def spans(self, index: Index) -> Spans:
-        """The inner rows may overlap too, which shows at a window's two ends."""
-        firsts, length = self._windows.first_rows(index), self._windows.length
-        ends = [self._inner.spans(rows) for rows in (firsts, firsts + length - 1)]
-        return Spans.concat([Spans.within(self._inner, firsts, length), *ends])
-
-    def stored_bytes(self, index: Index, limit: int) -> list[bytes]:
-        """Those of each window's first row."""
-        found = self._inner.stored_bytes(self._windows.first_rows(index), limit)
-        return [one and number_bytes(self._windows.length) + one for one in found]
-
-    def chunking(self) -> Chunking | None:
-        if (inner := self._inner.chunking()) is None or inner.starts is None:
-            return inner
-        stride = self._windows.stride
-        covered = Runs(self._windows.firsts, np.diff(self._windows.starts) * stride)
-        starts = np.unique(-(-starts_in_view(inner.starts, covered) // stride))
-        return Chunking(starts, inner.row_bytes * stride)
 
 
 def window_columns(columns: ColumnSet, rows: RowMap, length: int, stride: int) -> ColumnSet:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ladle._arrays import Index
 from ladle._columns.column_set import ColumnSet
+from ladle._columns.walking import chunking_of
 from ladle._fields import field_bytes
 from ladle._order.chunks import ChunkSource
 from ladle._rowmaps import RowMap, Runs, aranges, runs_of, starts_in_view
@@ -16,7 +17,7 @@ _MAX_SORTED_ROWS = 2**28  # a view that is not made of slices takes 8 bytes per 
 
 def chunk_sources(columns: ColumnSet, rows: RowMap, lengths: Sequence[int]) -> list[ChunkSource]:
     """One for each consecutive part of the view. Empty if the chunk order does not apply."""
-    each = [(column.chunking(), field_bytes(column.field)) for column in columns.by_name.values()]
+    each = [(chunking_of(column), field_bytes(column.field)) for column in columns.by_name.values()]
     chunked = sorted((one for one, _ in each if one), key=lambda one: -one.row_bytes)
     starts = [one.starts for one in chunked if one.starts is not None]
     if not chunked or len(starts) < len(chunked):

@@ -324,6 +324,9 @@ class Dataset:
     def _view(self, rows: RowMap) -> "Dataset":
         return Dataset(self._columns, compose(rows, self._rows))
 
+    def _unpacked(self) -> "Dataset":
+        return Dataset(self._columns.unpacked(), self._rows)
+
     def _row_bytes(self, names: Iterable[str] | None = None) -> int:
         return sum(field_bytes(self._columns.fields[name]) for name in names or self._names)
 

@@ -13,6 +13,7 @@ from ladle._arrays import Index
 from ladle._columns.column import Column
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.stored_bytes import joined
+from ladle._columns.walking import stored_bytes
 from ladle._errors import DataError
 from ladle._fields import length_name
 from ladle._native import locate
@@ -132,7 +133,7 @@ def _rows_by_file(rows: RowMap, starts: Index, source_starts: Sequence[int]) -> 
 
 def _digest(column: Column, index: Index) -> str:
     """Empty if the column stores nothing."""
-    found = column.stored_bytes(index, min(_SAMPLE_BYTES // len(index), _ROW_BYTES))
+    found = stored_bytes(column, index, min(_SAMPLE_BYTES // len(index), _ROW_BYTES))
     return hashlib.sha256(joined(found)).hexdigest()[:12] if any(found) else ""
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from ladle._arrays import Array, Index
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.spans import Spans
+from ladle._columns.walking import spans_of
 from ladle._rowmaps import RowMap, Runs, runs_of
 from ladle._splitmix import splitmix64
 
@@ -36,7 +37,7 @@ def refuse_overlaps(
         labels = np.arange(len(parts)).repeat([len(one) for one in each])
     index = rows(positions)
     for name in names[:_MAX_FIELDS]:
-        spans = columns.by_name[name].spans(index)
+        spans = spans_of(columns.by_name[name], index)
         if _is_shared(spans, labels):
             field = columns.fields[name]
             if field._pad_value is not None:

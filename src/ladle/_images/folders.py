@@ -11,6 +11,7 @@ from ladle._arrays import starts_of
 from ladle._columns.column import Column
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.encoded import is_vocabulary
+from ladle._columns.stored import Pairing
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.decoding_images import ImageMode, image_options
 from ladle._errors import DataError, count_text, list_text
@@ -74,9 +75,9 @@ def open_images(
     spec: Any = folder if source is None else source
     spec = spec.tolist() if hasattr(spec, "tolist") else spec
     root, files, is_listed = find_images(spec, has_classes, storage_options)
-    encoded, paths = _encoded([file for some in files.values() for file in some])
+    listed = [file for some in files.values() for file in some]
+    encoded, paths = _encoded(listed, "in order" if is_listed else "by name")
     image = ImageColumn(encoded, paths.__getitem__, sides, mode, are_files=True, upright=upright)
-    image.pairing = "in order" if is_listed else "by name"
     sorting = sorting_of(spec, len(paths))
     if None in files:
         if classes is not None:
@@ -104,14 +105,14 @@ def _dataset(columns: ColumnSet, sorting: Sorting) -> Dataset:
     return Dataset(columns)
 
 
-def _encoded(files: list[tuple[Any, str]]) -> tuple[Column, Paths]:
+def _encoded(files: list[tuple[Any, str]], pairing: Pairing) -> tuple[Column, Paths]:
     paths = Paths(path for _, path in files)
     are_local = {isinstance(system, LocalFileSystem) for system, _ in files}
     if len(are_local) > 1:
         raise ValueError("Open local images and URLs separately, and use ladle.concat.")
     if all(are_local):
-        return LocalPaths(paths), paths
-    return RemoteBytes(paths, [system.file(path) for system, path in files]), paths
+        return LocalPaths(paths, pairing), paths
+    return RemoteBytes(paths, pairing, [system.file(path) for system, path in files]), paths
 
 
 def _labels(names: list[str], vocab: Any) -> tuple[Classes, dict[str, int]]:

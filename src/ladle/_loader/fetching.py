@@ -6,8 +6,10 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ladle._arrays import Allocate, Batch, Index
-from ladle._columns.column import ReadContext, Readers
+import numpy as np
+
+from ladle._arrays import Allocate, Array, Batch, Index
+from ladle._columns.column import PLAIN_READERS, ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.rows import RowColumn
 from ladle._fork import delaying_forks
@@ -55,20 +57,26 @@ class Fetcher:
         window_buffers: BufferPool | None = None,
     ) -> None:
         self.data, self.pipeline, self.allocate, self.config = data, pipeline, allocate, config
-        self.columns = data._dataset._columns
+        self._dataset = dataset = data._dataset._unpacked() if config.unpacks else data._dataset
+        self.columns, self._read_from = data._dataset._columns, dataset._columns
         if config.reads_items:
-            self.columns = ColumnSet({ITEMS: self.columns.items or RowColumn(self.columns)})
+            self._read_from = ColumnSet({ITEMS: self.columns.items or RowColumn(self._read_from)})
         self._transformer = Transformer(pipeline)
-        self._plain = Readers(unpacks=config.unpacks)
         self._thread = thread = threading.local()  # has the Readers of its current read
         size = config.schedule.size
-        self._order = config.order.build(data, config.epoch, size, lambda: thread.readers)
+
+        def read_lengths(index: Index, name: str) -> Array:
+            # These seeds are the same on all ranks, so they sort a wrapped dataset identically.
+            return np.asarray(dataset._read(index, [name], index, thread.readers)[name])
+
+        self._order = config.order.build(data, config.epoch, size, read_lengths)
         self._seed_key = derive_key(Purpose.ROW_SEEDS, config.order.seed, config.epoch)
         plan, name = config.prefetch, config.weight_by
-        self._weights = name and TokenWeights(data._dataset, name, config.schedule, self._seed_key)
-        self.prefetcher = plan and BlockPrefetcher(
-            plan, self._order, data._dataset, config.schedule, window_buffers
-        )
+        schedule = config.schedule
+        self._weights = TokenWeights(dataset, name, schedule, self._seed_key) if name else None
+        self.prefetcher: BlockPrefetcher | None = None
+        if plan is not None:
+            self.prefetcher = BlockPrefetcher(plan, self._order, dataset, schedule, window_buffers)
 
     def note_delivered(self, steps: int) -> None:
         """No step before this one will be fetched again."""
@@ -114,12 +122,12 @@ class Fetcher:
 
     def _read_steps(self, steps: range, allocate: Allocate) -> Iterable[Batch]:
         schedule, prefetcher = self.config.schedule, self.prefetcher
-        readers = self._plain
+        readers = PLAIN_READERS
 
         def read(rows: Index, keys: Batch) -> Batch:
             context = ReadContext(rows, keys[SEED], allocate, readers)
             field_ops = self.pipeline.field_ops(keys[SEED])
-            return self.columns.read(context, self.columns.fields, field_ops) | keys
+            return self._read_from.read(context, self._read_from.fields, field_ops) | keys
 
         try:
             first, end = steps.start * schedule.size, steps.stop * schedule.size
@@ -133,11 +141,11 @@ class Fetcher:
                 theirs = (
                     readers
                     if prefetcher and self.config.prefetch and self.config.prefetch.is_chunked
-                    else self._plain
+                    else PLAIN_READERS
                 )
                 self._weights.reweigh(keys[WEIGHT], steps, ends, self._order.rows_at, theirs)
             del self._thread.readers
-            rows = self.data._dataset._rows(keys[INDEX])
+            rows = self._dataset._rows(keys[INDEX])
             if not self.pipeline.reads_by_batch:
                 return _split(read(rows, keys), ends)
         except Exception:

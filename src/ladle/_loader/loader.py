@@ -362,8 +362,7 @@ class Loader:
         config, plan, unpacks = self._ordering.config, None, self._ordering.unpacks
         chunked = chunked_columns(self._dataset._columns.traits)
         if unpacks:  # here, so that worker processes find it done
-            for column in chunked:
-                column.unpacked()
+            self._dataset._unpacked()
         elif self._ordering.is_sequential and (chunked or not self._pipeline.reads_parts_of_rows):
             workers = self._worker_config
             order = config.build(self._data, epoch, schedule.size)

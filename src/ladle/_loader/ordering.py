@@ -9,7 +9,6 @@ import numpy as np
 
 from ladle._arguments import checked_int, checked_seed
 from ladle._arrays import Array, Index
-from ladle._columns.column import Readers
 from ladle._columns.packed import pack_tables
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.sampled import Sampled, Weighted
@@ -41,15 +40,15 @@ class OrderConfig(NamedTuple):
         data: Loadable,
         epoch: int,
         global_batch_size: int,
-        readers: Callable[[], Readers] = Readers,
+        read_lengths: Callable[[Index, str], Array] | None = None,
     ) -> Order:
         order = data._order(self.shuffle, self.seed, epoch)
         if (name := self.bucket_by) is None:
             return order
 
         def lengths_of(index: Index) -> Array:
-            # These seeds are the same on all ranks, so they sort a wrapped dataset identically.
-            return np.asarray(data._dataset._read(index, [name], index, readers())[name])
+            assert read_lengths is not None, "It is needed for rows, but not for windows."
+            return read_lengths(index, name)
 
         key = derive_key(Purpose.BUCKETS, self.seed, epoch) if self.shuffle else None
         return BucketOrder(order, len(data), global_batch_size, key, name, lengths_of)

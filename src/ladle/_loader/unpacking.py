@@ -1,6 +1,7 @@
 """Decides whether a pass reads compressed chunks from the cache, where they are decoded once."""
 
 from ladle._columns.chunked import chunked_columns
+from ladle._columns.walking import chunking_of
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError, size_text
 from ladle._order.chunks import ChunkSizes
@@ -17,7 +18,7 @@ def needs_unpacking(dataset: Dataset, shuffle: Shuffle, is_weighted: bool) -> bo
     if not arrays or isinstance(shuffle, ChunkSizes):
         return False
     size = sum(one.total for one in arrays)
-    each = [column.chunking() for column in dataset._columns.by_name.values()]
+    each = [chunking_of(column) for column in dataset._columns.by_name.values()]
     is_in_order = not is_scattered(dataset._rows) and all(c.starts is not None for c in each if c)
     if shuffle is False and ((is_in_order and not is_weighted) or size <= _SMALL_BYTES):
         return False

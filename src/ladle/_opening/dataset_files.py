@@ -7,6 +7,7 @@ import numpy as np
 
 from ladle._columns.column import Boundaries
 from ladle._columns.column_set import ColumnSet, boundaries_of
+from ladle._columns.walking import pairing_of
 from ladle._dataset.dataset import Dataset
 from ladle._native import locate
 from ladle._opening.pairing import FieldFiles, ShardRows, Sorting
@@ -45,7 +46,7 @@ def _select_alike(one: Dataset, other: Dataset) -> bool:
 
 def _field_files(name: str, dataset: Dataset) -> FieldFiles:
     columns, rows = dataset._columns, dataset._rows
-    are_images = any(one.pairing for one in columns.by_name.values())
+    are_images = any(pairing_of(one) for one in columns.by_name.values())
     if not isinstance(rows, Runs) or not (shards := _whole_files(_boundaries(columns), rows)):
         unnamed = ShardRows([("a dataset", len(dataset))])
         return FieldFiles(name, unnamed, is_listed=True, are_images=are_images)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ladle._columns.walking import pairing_of, paths_of
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
 from ladle._opening.pairing import name_keys
@@ -52,14 +53,14 @@ def _unclear_order(first: _Files, other: _Files, order: list[int], unnamed: str)
 
 
 def _image_column(dataset: Dataset) -> Any:
-    return next((one for one in dataset._columns.by_name.values() if one.pairing), None)
+    return next((one for one in dataset._columns.by_name.values() if pairing_of(one)), None)
 
 
 def _files(field: str, dataset: Dataset) -> _Files:
     column, rows = _image_column(dataset), dataset._rows
     is_whole = isinstance(rows, Runs) and len(rows.firsts) == 1 and len(rows) == column.length
-    names = column.paths_of(rows(np.arange(len(rows))))
-    is_ordered = column.pairing == "in order" or not is_whole
+    names = paths_of(column, rows(np.arange(len(rows))))
+    is_ordered = pairing_of(column) == "in order" or not is_whole
     return _Files(field, names, is_ordered, column.field._is_mask)
 
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from ladle._arguments import wanted_fields
 from ladle._arrays import Array, Index
-from ladle._columns.column import Boundaries, Column, ReadContext
+from ladle._columns.column import Boundaries, ReadContext
 from ladle._columns.column_set import ColumnSet
+from ladle._columns.stored import StoredColumn
 from ladle._columns.wrapped_bytes import wrapped_bytes
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
@@ -55,8 +56,10 @@ def wrap(
     return Dataset(columns)
 
 
-class _ItemColumn(Column):
+class _ItemColumn(StoredColumn):
     """The dataset's own items."""
+
+    inputs = ()
 
     def __init__(self, rows: WrappedRows, field: Field) -> None:
         self._rows, self.field, self.length, self.traits = rows, field, rows.length, rows.traits

@@ -1,0 +1,62 @@
+"""How a column's rows map to those of a column that it is made from."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ladle._arrays import Index
+from ladle._columns.spans import Spans
+from ladle._rowmaps import Runs
+
+NO_ROWS = Runs([], [])
+
+SpansOf = Callable[[Index], Spans]
+
+
+class Chunking(NamedTuple):
+    """Which rows are decoded together."""
+
+    starts: Index | None  # None if a view has scattered them
+    row_bytes: int  # once decoded
+
+
+class Link:
+    """Each row is made from the input's row of the same number. Subclasses map them otherwise."""
+
+    is_one_to_one = True  # whether a row is made from exactly one of the input's
+
+    def runs(self, rows: Runs) -> Runs:
+        """The input's rows that reading these rows needs, for prefetching."""
+        return rows
+
+    def first_rows(self, index: Index) -> tuple[Index, Index]:
+        """The slots in `index` of the rows that come from the input, and their first rows there."""
+        return np.arange(len(index)), index
+
+    def salt(self) -> bytes:
+        """What a loader's state must know of the mapping, beyond the rows' bytes."""
+        return b""
+
+    def spans(self, index: Index, spans_of: SpansOf) -> Spans | None:
+        """`spans_of` gives those of the input's rows. None if no row comes from the input."""
+        slots, rows = self.first_rows(index)
+        return spans_of(rows).at(slots) if len(slots) else None
+
+    def chunking(self, starts: Index, row_bytes: int) -> Chunking:
+        """Takes the input's."""
+        return Chunking(starts, row_bytes)
+
+
+SAME_ROWS = Link()
+
+
+class Buffer(Link):
+    """To a part of a stored column's encoding, such as the values of its lists."""
+
+    def __init__(self, runs: Callable[[Runs], Runs] | None) -> None:
+        """Without `runs`, it is not prefetched."""
+        self._runs = runs
+
+    def runs(self, rows: Runs) -> Runs:
+        return self._runs(rows) if self._runs else NO_ROWS
