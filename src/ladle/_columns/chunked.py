@@ -12,18 +12,10 @@ import numpy as np
 from ladle._arrays import Allocate, Array, Index, PathFilter, join_starts, starts_of
 from ladle._columns.chunk_cache import ChunkCache
 from ladle._columns.chunk_files import ChunkFiles
-from ladle._columns.column import (
-    ByteRanges,
-    Column,
-    Concatenator,
-    Input,
-    Merger,
-    ReadContext,
-    Traits,
-    input_column,
-)
+from ladle._columns.column import Column, Concatenator, Input, Merger, ReadContext, input_column
 from ladle._columns.decoded import DecodedRows, Piece, rows_of
 from ladle._columns.links import Chunking
+from ladle._columns.sources import ByteRanges, Traits
 from ladle._columns.stored import StoredColumn
 from ladle._columns.stored_bytes import bytes_of_files, joined, number_bytes
 from ladle._errors import DataError

@@ -10,7 +10,8 @@ import numpy as np
 from ladle._arrays import Array, Batch, PathFilter
 from ladle._columns import walking
 from ladle._columns.chunked import chunked_columns
-from ladle._columns.column import Boundaries, ByteRanges, Column, ReadContext
+from ladle._columns.column import Boundaries, Column, ReadContext
+from ladle._columns.sources import ByteRanges
 from ladle._columns.walking import byte_ranges, replaced, traits_of
 from ladle._fields import Classes
 from ladle._fused.ops import FusedOps, apply_all_ops

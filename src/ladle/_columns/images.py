@@ -10,17 +10,9 @@ import numpy as np
 
 from ladle._arrays import Array, Index
 from ladle._columns import orientation
-from ladle._columns.column import (
-    PLAIN_READERS,
-    Column,
-    Input,
-    ReadContext,
-    Readers,
-    Traits,
-    input_column,
-    read_now,
-)
+from ladle._columns.column import Column, Input, ReadContext, input_column, read_now
 from ladle._columns.orientation import EncodedImages, Photo, masks_beside
+from ladle._columns.sources import PLAIN_READERS, Readers, Traits
 from ladle._errors import DataError
 from ladle._fields import Field
 from ladle._formats import images

@@ -6,7 +6,8 @@ from typing import IO, Any, NamedTuple, cast
 import numpy as np
 
 from ladle._arrays import Array, Index, groups, starts_of
-from ladle._columns.column import ReadContext, Traits
+from ladle._columns.column import ReadContext
+from ladle._columns.sources import Traits
 from ladle._columns.stored import StoredColumn
 from ladle._errors import DataError
 from ladle._fields import Field

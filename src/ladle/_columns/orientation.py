@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ladle._arrays import Array, Index
-from ladle._columns.column import Column, Input, ReadContext, Readers, input_column
+from ladle._columns.column import Column, Input, ReadContext, input_column
+from ladle._columns.sources import Readers
 from ladle._columns.stored import StoredColumn
 from ladle._errors import DataError, argument
 from ladle._fields import Field

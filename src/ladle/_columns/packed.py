@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle._arrays import Array, Index
-from ladle._columns.column import Boundaries, Column, Input, ReadContext, Traits, input_column
+from ladle._columns.column import Boundaries, Column, Input, ReadContext, input_column
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.links import NO_ROWS, Chunking, Link, SpansOf
 from ladle._columns.ragged import RaggedColumn
+from ladle._columns.sources import Traits
 from ladle._columns.spans import Spans
 from ladle._columns.stored import ComputedColumn
 from ladle._columns.strided import StridedColumn

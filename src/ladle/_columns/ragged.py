@@ -7,18 +7,17 @@ import numpy as np
 
 from ladle._arrays import Array, Index, join_starts
 from ladle._columns.column import (
-    PLAIN_READERS,
     Boundaries,
     Column,
     Concatenator,
     Input,
     Merger,
     ReadContext,
-    Readers,
     input_column,
     read_now,
 )
 from ladle._columns.links import Buffer
+from ladle._columns.sources import PLAIN_READERS, Readers
 from ladle._columns.stored import StoredColumn
 from ladle._columns.stored_bytes import bytes_in_ranges, has_unused_bytes
 from ladle._columns.strided import StridedColumn

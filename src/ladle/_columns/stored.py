@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from ladle._arrays import Index
-from ladle._columns.column import Boundaries, ByteRanges, Column, read_now
+from ladle._columns.column import Boundaries, Column, read_now
 from ladle._columns.links import Chunking
+from ladle._columns.sources import ByteRanges
 from ladle._columns.spans import Spans
 from ladle._columns.stored_bytes import value_bytes_of
 from ladle._fields import field_bytes

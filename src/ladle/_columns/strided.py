@@ -7,14 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle._arrays import Array, DType, Index, Shape, groups, join_starts, span_bytes, starts_of
-from ladle._columns.column import (
-    Boundaries,
-    ByteRanges,
-    Concatenator,
-    Merger,
-    ReadContext,
-    Traits,
-)
+from ladle._columns.column import Boundaries, Concatenator, Merger, ReadContext
+from ladle._columns.sources import ByteRanges, Traits
 from ladle._columns.spans import Spans
 from ladle._columns.stored import StoredColumn
 from ladle._columns.stored_bytes import bytes_in_ranges, has_unused_bytes

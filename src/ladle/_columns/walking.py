@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle._arrays import Index, join_starts
-from ladle._columns.column import Boundaries, ByteRanges, Column, Input, Traits
+from ladle._columns.column import Boundaries, Column, Input
 from ladle._columns.links import SAME_ROWS, Chunking
+from ladle._columns.sources import ByteRanges, Traits
 from ladle._columns.spans import Spans
 from ladle._columns.stored import Pairing, StoredColumn
 from ladle._fields import field_bytes

@@ -14,10 +14,11 @@ from numpy.typing import ArrayLike
 from ladle._arguments import checked_choice, checked_int, checked_seed, field_names, function
 from ladle._arrays import Array, Batch, Index
 from ladle._batches import as_rows
-from ladle._columns.column import PLAIN_READERS, ReadContext, Readers, file_count
+from ladle._columns.column import ReadContext, file_count
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.encoded import encode_column
 from ladle._columns.packed import packed_columns
+from ladle._columns.sources import PLAIN_READERS, Readers
 from ladle._columns.windows import window_columns
 from ladle._dataset import by_file, splitting
 from ladle._dataset.chunk_sources import chunk_sources

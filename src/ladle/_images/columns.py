@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ladle._arrays import Array, Index, starts_of
-from ladle._columns.column import Boundaries, ReadContext, Traits
+from ladle._columns.column import Boundaries, ReadContext
+from ladle._columns.sources import Traits
 from ladle._columns.stored import ComputedColumn, Pairing, StoredColumn
 from ladle._columns.stored_bytes import bytes_of_files, bytes_of_paths
 from ladle._fields import Field

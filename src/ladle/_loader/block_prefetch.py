@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Index
-from ladle._columns.column import ByteRanges, Readers
 from ladle._columns.decoded import DecodedRows
+from ladle._columns.sources import ByteRanges, Readers
 from ladle._dataset.dataset import Dataset
 from ladle._fields import field_bytes
 from ladle._fork import delaying_forks

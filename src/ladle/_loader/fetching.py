@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle._arrays import Allocate, Array, Batch, Index
-from ladle._columns.column import PLAIN_READERS, ReadContext
+from ladle._columns.column import ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.rows import RowColumn
+from ladle._columns.sources import PLAIN_READERS
 from ladle._fork import delaying_forks
 from ladle._loader.block_prefetch import BlockPrefetcher
 from ladle._loader.buffers import BufferPool

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Array, Index
-from ladle._columns.column import Readers
+from ladle._columns.sources import Readers
 from ladle._dataset.dataset import Dataset
 from ladle._dtypes import kind_of
 from ladle._errors import DataError

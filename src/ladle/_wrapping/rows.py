@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ladle._arrays import Array, Batch, Index, PathFilter
-from ladle._columns.column import ReadContext, Traits
+from ladle._columns.column import ReadContext
+from ladle._columns.sources import Traits
 from ladle._errors import DataError
 from ladle._user_code import children
 from ladle._wrapping import items, probing, ranges

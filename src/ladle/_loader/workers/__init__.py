@@ -5,7 +5,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 from ladle._arguments import checked_choice, checked_int
-from ladle._columns.column import Traits
+from ladle._columns.sources import Traits
 from ladle._loader.fetching import Fetcher, group_bytes
 from ladle._loader.output import OutputConverter
 from ladle._loader.transforming import BatchGroup
