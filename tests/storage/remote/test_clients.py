@@ -18,7 +18,7 @@ import pytest
 from botocore.exceptions import CredentialRetrievalError
 from fsspec.implementations.memory import MemoryFileSystem
 from making import assert_same, column, npy_bytes, numbered
-from s3_server import Proxy
+from s3_server import SECRET, Proxy
 
 import ladle
 from ladle._storage.remote import retrying, signed_requests
@@ -54,6 +54,26 @@ def test_ranges_are_signed_once_and_sent_without_botocore(
     )
     ds[3999]
     assert "Credential=renewed/" in proxy.log[-1].headers["Authorization"]
+
+
+def test_ranges_are_signed_for_the_region_that_s3_redirects_to(bucket, proxy, sent_by_botocore):
+    rows, moved = bucket.put_shards(1, 4000), (301, {"x-amz-bucket-region": "eu-west-3"})
+    proxy.fault = lambda one: None if "/eu-west-3/" in one.headers["Authorization"] else moved
+    assert_same(ladle.open(f"{bucket.url}/0.npy")[:], {"data": rows})
+    assert {one.method for one in sent_by_botocore} == {"HEAD"}
+
+
+def test_ranges_carry_the_headers_that_the_options_ask_for(bucket, proxy, sent_by_botocore):
+    rows = bucket.put_shards(1, 4000)
+    own_key = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32}
+    options = {"key": "any", "secret": SECRET, "token": "session", "requester_pays": True}
+    options["s3_additional_kwargs"] = own_key
+    assert_same(ladle.open(f"{bucket.url}/0.npy", storage_options=options)[:], {"data": rows})
+    assert {one.method for one in sent_by_botocore} == {"HEAD"}
+    for request in ranges_in(proxy):
+        assert request.headers["x-amz-request-payer"] == "requester"
+        assert request.headers["X-Amz-Security-Token"] == "session"
+        assert "x-amz-server-side-encryption-customer-key-MD5" in request.headers
 
 
 def test_the_server_refuses_a_wrong_signature(bucket):

@@ -72,7 +72,8 @@ def retried(name: str, request: Callable[[], T]) -> T:
         try:
             return request()
         except Exception as error:
-            (cause, fatal), requested = _diagnose(name, error), _retry_after(error)
+            cause, fatal = _diagnose(name, error)
+            requested = _retry_after(error)
             if lacks_credentials(error) and attempt + 1 < _KEY_ATTEMPTS:
                 fatal = None
         if fatal:
@@ -136,14 +137,17 @@ def _http_status(error: Exception) -> tuple[int, str]:
             return int(status), code if code.isalpha() else ""
         # As aiohttp, Azure, the Hugging Face Hub and gcsfs keep it.
         found = [getattr(one, "status", None), getattr(response, "status_code", None)]
-        found += [getattr(one, "code", None)] if type(one).__name__ == "HttpError" else []
+        if type(one).__name__ == "HttpError":
+            found.append(getattr(one, "code", None))
         for status in found:
             if isinstance(status, int):
                 return status, ""
     # gcsfs raises these two as a plain OSError and ValueError.
     if str(error).startswith("Forbidden: "):
         return 403, ""
-    return 401 * ("invalid authentication credentials" in str(error)), ""
+    if "invalid authentication credentials" in str(error):
+        return 401, ""
+    return 0, ""
 
 
 def _retry_after(error: Exception) -> float:
@@ -153,7 +157,9 @@ def _retry_after(error: Exception) -> float:
         headers = getattr(response, "headers", None) or {}
         if isinstance(response, dict):
             headers = response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
-        for text in [value for name, value in headers.items() if name.lower() == "retry-after"]:
+        for name, text in headers.items():
+            if name.lower() != "retry-after":
+                continue
             with contextlib.suppress(ValueError):
                 return max(0.0, float(text))
             with contextlib.suppress(ValueError):

@@ -5,9 +5,10 @@ epoch a third longer.
 """
 
 import contextlib
+import io
+import json
 import os
 import re
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -22,48 +23,20 @@ _CA_BUNDLE = "REQUESTS_CA_BUNDLE"
 _AMAZON = re.compile(r"s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 
 
-class _NotSent(BaseException):
-    """Stops botocore just before it sends a request, past its handlers for failures."""
-
-
 class _Client:
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        import botocore.config
         import botocore.session
         import s3fs
 
         fs = s3fs.S3FileSystem(**settings)  # only to apply fsspec's config; it does not connect
-        # botocore's retries would multiply ladle's attempts.
-        config: dict[str, Any] = {
-            "max_pool_connections": CONNECTIONS,
-            "retries": {"total_max_attempts": 1},
-        }
-        config |= {"connect_timeout": fs.connect_timeout, "read_timeout": fs.read_timeout}
-        config |= fs.config_kwargs | ({"signature_version": botocore.UNSIGNED} if fs.anon else {})
-        config.pop("connector_args", None)  # which are for aiohttp
-        options = {
-            "aws_access_key_id": fs.key,
-            "aws_secret_access_key": fs.secret,
-            "aws_session_token": fs.token,
-            "endpoint_url": fs.endpoint_url,
-        }
-        given = {name: value for name, value in options.items() if value is not None}
         session = botocore.session.Session(**fs.kwargs)
-        self._client = session.create_client(
-            "s3",
-            config=botocore.config.Config(**config),
-            **{"use_ssl": fs.use_ssl} | fs.client_kwargs | given,
-        )
+        self._client = session.create_client("s3", config=_config(fs), **_client_options(fs))
+        self._client.meta.events.register("before-send.s3.GetObject", _echo_unless_ranged)
         self._extra_arguments = fs.s3_additional_kwargs | fs.req_kw
-        self.address, self._thread = str(self._client.meta.endpoint_url), threading.local()
-        self._client.meta.events.register(
-            "before-send.s3.GetObject", _stop_if_signing(self._thread)
-        )
-        # botocore's own order of precedence.
-        choices = [fs.client_kwargs.get("verify"), session.get_config_variable("ca_bundle")]
-        verify = next((one for one in choices if one is not None), None)
-        verify = os.getenv(_CA_BUNDLE, True) if verify is None else verify
-        self._requests = SignedRequests(verify, (config["connect_timeout"], config["read_timeout"]))
+        self.address = str(self._client.meta.endpoint_url)
+        config = self._client.meta.config
+        timeouts = config.connect_timeout, config.read_timeout
+        self._requests = SignedRequests(_verify(fs, session), timeouts)
 
     @contextlib.contextmanager
     def get(self, key: str, byte_range: str) -> Iterator[tuple[Mapping[str, str], Any]]:
@@ -81,43 +54,74 @@ class _Client:
     def _sign(self, key: str) -> Signed | None:
         from botocore.utils import get_environ_proxies
 
-        (bucket, _, name), config = key.partition("/"), self._client.meta.config
-        if (
-            config.proxies
-            or config.client_cert
-            or get_environ_proxies(self.address).keys() - {"no"}
-        ):
+        config = self._client.meta.config
+        has_proxy = config.proxies or get_environ_proxies(self.address).keys() - {"no"}
+        if has_proxy or config.client_cert:
             return None
-        self._thread.is_signing = True
-        try:
-            self.call("get_object", Bucket=bucket, Key=name)["Body"].close()
-        except _NotSent as stopped:
-            request = stopped.args[0]
-            headers = {
-                k: v.decode() if isinstance(v, bytes) else v for k, v in request.headers.items()
-            }
-            return Signed(request.url, headers)
-        finally:
-            self._thread.is_signing = False
-        return None
+        bucket, _, name = key.partition("/")
+        echo = self.call("get_object", Bucket=bucket, Key=name)["Body"]
+        return Signed(**json.load(echo))
 
     def call(self, method: str, **arguments: Any) -> Any:
         meta = self._client.meta
-        accepted = meta.service_model.operation_model(
-            meta.method_to_api_mapping[method]
-        ).input_shape
-        extra = {
-            name: value for name, value in self._extra_arguments.items() if name in accepted.members
-        }
-        return getattr(self._client, method)(**extra | arguments)
+        operation = meta.service_model.operation_model(meta.method_to_api_mapping[method])
+        accepted = operation.input_shape.members
+        extra = {name: value for name, value in self._extra_arguments.items() if name in accepted}
+        return getattr(self._client, method)(**(extra | arguments))
 
 
-def _stop_if_signing(thread: threading.local) -> Any:
-    def handler(request: Any, **_: Any) -> None:
-        if getattr(thread, "is_signing", False):
-            raise _NotSent(request)
+def _echo_unless_ranged(request: Any, **_: Any) -> Any:
+    """Answers a GetObject that has no range with its own signed URL and headers, as JSON.
 
-    return handler
+    botocore documents that a handler of before-send may answer in place of the server.
+    generate_presigned_url would not do: it signs for the client's region even after a redirect,
+    and does not return the headers that it signed, as for requester pays or a customer's key.
+    """
+    from botocore.awsrequest import AWSResponse
+
+    if "Range" in request.headers:
+        return None
+    headers = {
+        name: value.decode() if isinstance(value, bytes) else value
+        for name, value in request.headers.items()
+    }
+    body = json.dumps({"url": request.url, "headers": headers}).encode()
+    return AWSResponse(request.url, 200, {}, io.BytesIO(body))
+
+
+def _config(fs: Any) -> Any:
+    import botocore.config
+
+    config = {
+        "max_pool_connections": CONNECTIONS,
+        "retries": {"total_max_attempts": 1},  # botocore's would multiply ladle's attempts
+        "connect_timeout": fs.connect_timeout,
+        "read_timeout": fs.read_timeout,
+        **fs.config_kwargs,
+    }
+    if fs.anon:
+        config["signature_version"] = botocore.UNSIGNED
+    config.pop("connector_args", None)  # which are for aiohttp
+    return botocore.config.Config(**config)
+
+
+def _client_options(fs: Any) -> dict[str, Any]:
+    options = {
+        "aws_access_key_id": fs.key,
+        "aws_secret_access_key": fs.secret,
+        "aws_session_token": fs.token,
+        "endpoint_url": fs.endpoint_url,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    return {"use_ssl": fs.use_ssl, **fs.client_kwargs, **given}
+
+
+def _verify(fs: Any, session: Any) -> bool | str:
+    """Whether to check certificates, or a CA bundle, in botocore's own order of precedence."""
+    verify: bool | str | None = fs.client_kwargs.get("verify")
+    if verify is None:
+        verify = session.get_config_variable("ca_bundle")
+    return os.getenv(_CA_BUNDLE, True) if verify is None else verify
 
 
 def _is_same_service(one: str, other: str) -> bool:
@@ -149,7 +153,9 @@ class S3Store(Store):
         bucket, slash, start = prefix.partition("/")
         if not slash:
             raise ValueError(f"{name} has no bucket, or a wildcard in it. Name one bucket.")
-        query = {"Bucket": bucket, "Prefix": start} | ({} if deep else {"Delimiter": "/"})
+        query = {"Bucket": bucket, "Prefix": start}
+        if not deep:
+            query["Delimiter"] = "/"
         found = {}
         while True:
             page = self._retry(name, lambda fs: fs.call("list_objects_v2", **query))

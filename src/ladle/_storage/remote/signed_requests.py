@@ -44,20 +44,23 @@ class SignedRequests:
         self, key: str, byte_range: str, sign: Sign
     ) -> Iterator[http.client.HTTPResponse | None]:
         """None if botocore should try: it follows redirects, renews keys and explains refusals."""
-        if self.refusals >= _MAX_REFUSALS or (signed := self._fresh(key, sign)) is None:
+        signed = self._fresh(key, sign) if self.refusals < _MAX_REFUSALS else None
+        if signed is None:
             yield None
             return
         url = urlsplit(signed.url)
-        target = signed.url.removeprefix(origin := f"{url.scheme}://{url.netloc}")
+        origin = f"{url.scheme}://{url.netloc}"
+        target = signed.url.removeprefix(origin)
         connection, response = self._send(origin, target, signed.headers | {"Range": byte_range})
         try:
             if response.status >= 500 or response.status in RETRYABLE_STATUSES:
                 raise HttpError(response.status, dict(response.headers))
             if response.status in (200, 206):
                 self.refusals = 0
+                yield response
             else:
                 self._signed.pop(key, None)
-            yield response if response.status in (200, 206) else None
+                yield None
         finally:
             if response.length == 0 and not response.will_close:
                 self._idle[origin].append(connection)
@@ -70,7 +73,9 @@ class SignedRequests:
         if expiry < time.time():
             if len(self._signed) > _MAX_SIGNED:
                 self._signed.clear()
-            self._signed[key] = time.time() + _FRESH_SECONDS, (signed := sign(key))
+            expiry = time.time() + _FRESH_SECONDS
+            signed = sign(key)
+            self._signed[key] = expiry, signed
         return signed
 
     def _send(
@@ -91,7 +96,8 @@ class SignedRequests:
                     raise
 
     def _connect(self, origin: str) -> http.client.HTTPConnection:
-        (scheme, _, host), (connect_timeout, read_timeout) = origin.partition("://"), self._timeouts
+        scheme, _, host = origin.partition("://")
+        connect_timeout, read_timeout = self._timeouts
         connection = http.client.HTTPConnection(host, timeout=connect_timeout)
         if scheme == "https":
             self._context = self._context or _tls_context(self._verify)

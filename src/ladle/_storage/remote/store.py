@@ -47,8 +47,13 @@ class Version(NamedTuple):
 
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> "Version":
-        tag, time = (next((str(info[k]) for k in ks if info.get(k)), "") for ks in (_TAGS, _TIMES))
-        return cls(int(info["size"]), tag.strip('"'), "" if tag else time)
+        tag = _first_value(info, _TAGS)
+        time = "" if tag else _first_value(info, _TIMES)
+        return cls(int(info["size"]), tag.strip('"'), time)
+
+
+def _first_value(info: Mapping[str, Any], names: tuple[str, ...]) -> str:
+    return next((str(info[name]) for name in names if info.get(name)), "")
 
 
 class RemoteFile(NamedTuple):
@@ -122,7 +127,8 @@ class Store:
 
     def _without_secrets(self) -> dict[str, Any]:
         """The attributes that differ for a store that was unpickled without its secrets."""
-        url, (options, credentials, unknown) = self._public_url(), public_options(self._options)
+        url = self._public_url()
+        options, credentials, unknown = public_options(self._options)
         left_out = [f"storage_options[{name!r}]" for name in credentials + unknown]
         if self._url_parts or url.text != self._url.text:
             left_out.append("URL's login or query")
@@ -158,13 +164,16 @@ class Store:
         listing: tuple[str, bool] | None = None,
     ) -> RemoteFile:
         """In its key, placeholders stand for the URL's login and query, which the store keeps."""
-        listing = listing and (self._hidden(listing[0], url), listing[1])
+        if listing is not None:
+            prefix, deep = listing
+            listing = self._hidden(prefix, url), deep
         return RemoteFile(self, self._hidden(key, url), path, version, listing)
 
     def _hidden(self, key: str, url: Url) -> str:
         for part in (url.query, url.login):
             if part and part in key:
-                self._url_parts[placeholder := f"\0{secrets.token_hex(8)}\0"] = part
+                placeholder = f"\0{secrets.token_hex(8)}\0"
+                self._url_parts[placeholder] = part
                 key = key.replace(part, placeholder)
         return key
 
@@ -202,12 +211,14 @@ class Store:
             fs.invalidate_cache()
             return fs.find(folder, maxdepth=None if deep else 1, detail=True)
 
-        found, versions = self._retry(name, find), {}
-        for key, info in found.items():
+        versions = {}
+        for key, info in self._retry(name, find).items():
             if info["type"] == "file" and key.startswith(prefix):
                 # A listing may format times differently from `info`, which later checks use.
-                listed = Version.of(info)
-                versions[key] = listed if listed.tag else self.version(key, name) or listed
+                version = Version.of(info)
+                if not version.tag:
+                    version = self.version(key, name) or version
+                versions[key] = version
         return versions
 
     def read(self, file: RemoteFile, start: int, stop: int, size: int) -> Parts:
@@ -218,7 +229,8 @@ class Store:
 
         def next_part(fs: Any) -> bytes:
             nonlocal parts
-            source, parts = parts or self._parts(fs, file, start, stop, size), None
+            source = parts or self._parts(fs, file, start, stop, size)
+            parts = None  # so that a retry makes a new request
             data = next(source, b"")
             if len(data) != min(size, stop - start):
                 source.close()

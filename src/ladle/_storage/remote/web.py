@@ -46,8 +46,8 @@ class WebStore(Store):
         try:
             if _version_in(reply) != file.version:
                 raise Changed
-            described = reply.headers.get("Content-Range"), reply.content_length
-            check_range(*described, range(start, stop), file.size)
+            content_range = reply.headers.get("Content-Range")
+            check_range(content_range, reply.content_length, range(start, stop), file.size)
             for at in range(start, stop, size):
                 yield sync(fs.loop, reply.content.readexactly, min(size, stop - at))
         finally:
@@ -57,7 +57,8 @@ class WebStore(Store):
 async def _request(fs: Any, url: str, start: int, stop: int) -> Any:
     ours = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
     settings = fs.kwargs | {"headers": {**fs.kwargs.get("headers", {}), **ours}}
-    reply = await (await fs.set_session()).get(fs.encode_url(url), **settings)
+    session = await fs.set_session()
+    reply = await session.get(fs.encode_url(url), **settings)
     if start or reply.status != 416:  # 416 at offset 0 means an empty file
         reply.raise_for_status()
     return reply
