@@ -1,8 +1,8 @@
 """Views as maps from a view's row numbers to its source's."""
 
+import abc
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 import numpy as np
 
@@ -21,25 +21,56 @@ _RUN_SAMPLES = 2**14
 _HASHED_ROWS = 2**20
 
 
-class RowMap(Protocol):
-    depth: int  # nesting depth of the maps inside it
-    steps: int  # maximum number of maps that a row goes through
+class RowMap(abc.ABC):
+    depth = 0  # nesting depth of the maps inside it
+    steps = 1  # maximum number of maps that a row goes through
+    is_listed = False  # whether it holds an array of all its rows
 
+    @abc.abstractmethod
     def __len__(self) -> int: ...
 
+    @abc.abstractmethod
     def __call__(self, index: Index) -> Index:
         """Map the rows. It never modifies `index`, but may return it."""
 
+    @abc.abstractmethod
     def definition(self) -> Iterator[Index]:
         """The numbers that define it, the first of which tells its kind. States store a digest."""
+
+    def stages(self) -> list["RowMap"]:
+        """The maps that it applies in turn."""
+        return [self]
+
+    def as_runs(self) -> "Runs | None":
+        """Its runs of consecutive rows, if they are known without mapping every row."""
+        return None
+
+    def is_identity(self, length: int) -> bool:
+        """Whether it is known to be all of a source of that length, in order."""
+        return False
+
+    def runs_of(self, view: "Runs") -> "Runs":
+        """The source rows of a view of this map, as runs of consecutive rows."""
+        if not len(view):
+            return view
+        found = [Runs(self(view(index)), np.ones_like(index)) for index in aranges(len(view))]
+        return _concat_runs(found, [0] * len(found))
+
+    def starts_in_view(self, starts: Index) -> Index:
+        """Where it passes from one part of its source to another. `starts` divides the source."""
+        found, before = [], -1
+        for index in aranges(len(self)):
+            parts = locate(starts, self(index))
+            found.append(index[np.diff(parts, prepend=before) != 0])
+            before = parts[-1]
+        return np.concatenate([*found, [len(self)]])
 
 
 def digest_of(rows: RowMap) -> bytes:
     """Of all its rows or, if there are too many, of its definition."""
+    parts = map(rows, aranges(len(rows))) if len(rows) <= _HASHED_ROWS else rows.definition()
     digest = hashlib.sha256()
-    for numbers in (
-        map(rows, aranges(len(rows))) if len(rows) <= _HASHED_ROWS else rows.definition()
-    ):
+    for numbers in parts:
         digest.update(np.ascontiguousarray(numbers, "<i8").data)
     return digest.digest()
 
@@ -50,10 +81,8 @@ def aranges(length: int, size: int = _ARANGE_ROWS) -> Iterator[Index]:
         yield np.arange(first, min(first + size, length), dtype=np.int64)
 
 
-class Runs:
+class Runs(RowMap):
     """Ranges of consecutive rows, one after another."""
-
-    depth, steps = 0, 1
 
     def __init__(self, firsts: Sequence[int] | Index, lengths: Sequence[int] | Index) -> None:
         has_rows = np.asarray(lengths) > 0
@@ -76,6 +105,21 @@ class Runs:
     def definition(self) -> Iterator[Index]:
         yield from (np.array([-1, len(self.firsts)]), self.firsts, self.starts)
 
+    def as_runs(self) -> "Runs":
+        return self
+
+    def is_identity(self, length: int) -> bool:
+        return len(self.firsts) == 1 and len(self) == length
+
+    def runs_of(self, view: "Runs") -> "Runs":
+        firsts, lengths = view.cut(self.starts)
+        return Runs(self(firsts), lengths)
+
+    def starts_in_view(self, starts: Index) -> Index:
+        firsts, lengths = self.cut(starts)
+        begins_part = np.diff(locate(starts, firsts), prepend=-1) != 0
+        return np.append(starts_of(lengths)[:-1][begins_part], len(self))
+
     def cut(self, at: Index) -> tuple[Index, Index]:
         """Split the runs before each of the ascending rows `at`. Returns (firsts, lengths)."""
         ends = self.firsts + np.diff(self.starts)
@@ -86,8 +130,8 @@ class Runs:
         return self(starts[:-1]), np.diff(starts)
 
 
-class Listed:
-    depth, steps = 0, 1
+class Listed(RowMap):
+    is_listed = True
 
     def __init__(self, rows: Index) -> None:
         self._rows = rows
@@ -102,10 +146,8 @@ class Listed:
         yield from (np.array([-2, len(self)]), self._rows)
 
 
-class Stepped:
+class Stepped(RowMap):
     """A slice with a step."""
-
-    depth, steps = 0, 1
 
     def __init__(self, span: range) -> None:
         self._span = span
@@ -120,10 +162,8 @@ class Stepped:
         yield np.array([-3, len(self), self._span.start, self._span.step])
 
 
-class Shuffled:
+class Shuffled(RowMap):
     """A seeded permutation of range(length)."""
-
-    depth, steps = 0, 1
 
     def __init__(self, length: int, key: int) -> None:
         self._length, self._key = length, key
@@ -138,13 +178,11 @@ class Shuffled:
         yield np.array([-4, self._length, *divmod(self._key, 2**32)])
 
 
-class _Composed:
+class _Composed(RowMap):
     """Maps applied in turn. They are kept in one list, so views of views do not nest."""
 
     def __init__(self, view: RowMap, of: RowMap) -> None:
-        self._maps: list[RowMap] = []
-        for side in (view, of):
-            self._maps += side._maps if type(side) is _Composed else [side]
+        self._maps = view.stages() + of.stages()
         self.depth = max(one.depth for one in self._maps) + 1
         self.steps = view.steps + of.steps
 
@@ -161,8 +199,11 @@ class _Composed:
         for one in self._maps:
             yield from one.definition()
 
+    def stages(self) -> list[RowMap]:
+        return self._maps
 
-class _Joined:
+
+class _Joined(RowMap):
     def __init__(self, maps: Sequence[RowMap], shifts: Sequence[int]) -> None:
         self._maps, self._shifts = maps, shifts
         self._starts = starts_of([len(one) for one in maps])
@@ -186,34 +227,18 @@ class _Joined:
 
 def compose(view: RowMap, of: RowMap) -> RowMap:
     """The map that applies `view` and then `of`, for a view of a view."""
-    if isinstance(view, Runs) and isinstance(of, Runs):
-        return runs_of(of, view)
-    listed = isinstance(view, Listed) or isinstance(of, Listed)
-    return _maybe_materialize(_Composed(view, of), listed)
+    runs = view.as_runs()
+    if runs is not None and of.as_runs() is not None:
+        return of.runs_of(runs)
+    return _maybe_materialize(_Composed(view, of), force=view.is_listed or of.is_listed)
 
 
 def runs_of(rows: RowMap, view: Runs) -> Runs:
-    """The source rows of a view of `rows`, as runs of consecutive rows."""
-    if isinstance(rows, Runs):
-        firsts, lengths = view.cut(rows.starts)
-        return Runs(rows(firsts), lengths)
-    found = [Runs(rows(view(index)), np.ones_like(index)) for index in aranges(len(view))]
-    return _concat_runs(found or [view], [0] * max(len(found), 1))
+    return rows.runs_of(view)
 
 
 def starts_in_view(starts: Index, rows: RowMap) -> Index:
-    """Where the view passes from one part of its source to another. `starts` divides the source."""
-    if isinstance(rows, Runs):
-        firsts, lengths = rows.cut(starts)
-        return np.append(
-            starts_of(lengths)[:-1][np.diff(locate(starts, firsts), prepend=-1) != 0], len(rows)
-        )
-    found, before = [], -1
-    for index in aranges(len(rows)):
-        parts = locate(starts, rows(index))
-        found.append(index[np.diff(parts, prepend=before) != 0])
-        before = parts[-1]
-    return np.concatenate([*found, [len(rows)]])
+    return rows.starts_in_view(starts)
 
 
 def _concat_runs(runs: Sequence[Runs], shifts: Sequence[int]) -> Runs:
@@ -227,9 +252,8 @@ def is_scattered(rows: RowMap) -> bool:
     """Whether adjacent rows of the view are mostly far apart in the source, based on a sample."""
     if len(rows) < 2:
         return False
-    index = np.arange(_SCATTER_SAMPLES, dtype=np.int64) * max(
-        (len(rows) - 1) // _SCATTER_SAMPLES, 1
-    )
+    spacing = max((len(rows) - 1) // _SCATTER_SAMPLES, 1)
+    index = np.arange(_SCATTER_SAMPLES, dtype=np.int64) * spacing
     index = index[index < len(rows) - 1]
     return bool(np.median(np.abs(rows(index + 1) - rows(index))) > _NEAR_ROWS)
 
@@ -249,12 +273,12 @@ def share_in_runs(rows: RowMap, length: int) -> float:
 
 def join(maps: Sequence[RowMap], shifts: Sequence[int]) -> RowMap:
     """Concatenate the maps, adding shifts[i] to the results of maps[i]."""
-    runs = [one for one in maps if isinstance(one, Runs)]
+    runs = [found for one in maps if (found := one.as_runs()) is not None]
     if len(runs) == len(maps):
         return _concat_runs(runs, shifts)
     joined = _Joined(maps, shifts)
-    computed_rows = sum(len(one) for one in maps if not isinstance(one, Listed))
-    return _maybe_materialize(joined, computed_rows <= _CHEAP_ROWS)
+    computed_rows = sum(len(one) for one in maps if not one.is_listed)
+    return _maybe_materialize(joined, force=computed_rows <= _CHEAP_ROWS)
 
 
 def _maybe_materialize(rows: RowMap, force: bool) -> RowMap:

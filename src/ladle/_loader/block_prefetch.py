@@ -16,9 +16,8 @@ from ladle._fields import field_bytes
 from ladle._fork import delaying_forks
 from ladle._loader.buffers import BufferPool, Slabs
 from ladle._loader.prefetch_plan import SLICES, PrefetchPlan
-from ladle._order.blocks import WindowSpan
 from ladle._order.epoch import step_positions
-from ladle._order.order import Order
+from ladle._order.order import Order, WindowSpan
 from ladle._order.schedule import Schedule
 from ladle._rowmaps import Runs, runs_of
 from ladle._storage.extents import ExtentReader, HeldBytes

@@ -5,12 +5,12 @@ so it is a fair sample even of sorted files. A lane is a block's slot in its win
 positions take one row from each lane in turn, and one pass over the lanes is called a round.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ladle._arrays import Index, groups
-from ladle._order.order import Order
+from ladle._order.order import Order, WindowSpan
 from ladle._permutation import permute
 from ladle._splitmix import splitmix64
 
@@ -41,8 +41,12 @@ class BlockSizes(NamedTuple):
             window = block * min(max(lanes, _MIN_LANES), _MAX_LANES)
         return cls(block, window)
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self, sources: object = ()) -> dict[str, Any]:
+        """Like `order`, it takes the arguments of ChunkSizes's, and ignores the chunks."""
         return {"shuffle": "block", **self._asdict()}
+
+    def order(self, length: int, key: int, source: object) -> "BlockShuffle":
+        return BlockShuffle(length, self, key)
 
 
 def power_of_two_below(number: int) -> int:
@@ -51,7 +55,8 @@ def power_of_two_below(number: int) -> int:
 
 class BlockShuffle(Order):
     def __init__(self, length: int, sizes: BlockSizes, key: int) -> None:
-        self._length, self._sizes, self.block = length, sizes, min(sizes.block_size, length)
+        self._length, self._sizes = length, sizes
+        self.block = min(sizes.block_size, length)
         self.lanes = min(sizes.window_size // sizes.block_size, length // self.block, 2**31)
         self.window = self.lanes * self.block
         # Spare rows, which do not fill a round, come last. The last window takes other leftovers.
@@ -66,10 +71,12 @@ class BlockShuffle(Order):
         if len(positions) >= 4 * self.lanes and (rows := self._grid(positions)) is not None:
             return rows
         rounds, lanes = _divmod(positions, self.lanes)
-        first, last = (self._window_of_round(int(pick(rounds))) for pick in (np.min, np.max))
+        first = self._window_of_round(int(rounds.min()))
+        last = self._window_of_round(int(rounds.max()))
         if first == last:
             return self._in_window(first, rounds, lanes)
-        windows = np.minimum(rounds // self.block, self.window_count - 1) + (rounds == self._rounds)
+        windows = np.minimum(rounds // self.block, self.window_count - 1)
+        windows[rounds == self._rounds] = self.window_count
         rows = np.empty_like(positions)
         for window, slots in groups(windows):
             rows[slots] = self._in_window(window, rounds[slots], lanes[slots])
@@ -78,8 +85,8 @@ class BlockShuffle(Order):
     def fingerprint(self) -> dict[str, Any]:
         return self._sizes.fingerprint()
 
-    def windows(self, first: int, last: int) -> list["WindowSpan"]:
-        return [WindowSpan(0, 0, 0, self._length, self, first, min(last, self._length - 1))]
+    def windows(self, first: int, last: int) -> list[WindowSpan]:
+        return [WindowSpan.of_single_source(self, self._length, first, last)]
 
     def window_at(self, position: int) -> int:
         return min(position // self.window, self.window_count - 1)
@@ -94,7 +101,8 @@ class BlockShuffle(Order):
         window = self._window_of_round(first)
         if window != self._window_of_round(last) or (positions[1:] - positions[:-1] != 1).any():
             return None
-        size, (firsts, offsets) = self._size(window), self._all_blocks(window)
+        size = self._size(window)
+        firsts, offsets = self._all_blocks(window)
         turns = permute(np.arange(first, last + self.lanes) % size, size, self._round_key)
         within = np.lib.stride_tricks.sliding_window_view(turns, self.lanes)
         rows: Index = within + (firsts + offsets)
@@ -111,7 +119,9 @@ class BlockShuffle(Order):
 
     def _window_of_round(self, round_: int) -> int:
         """The spare rows count as an extra window."""
-        return min(round_ // self.block, self.window_count - 1) + (round_ == self._rounds)
+        if round_ == self._rounds:
+            return self.window_count
+        return min(round_ // self.block, self.window_count - 1)
 
     def _in_window(self, window: int, rounds: Index, lanes: Index) -> Index:
         if window == self.window_count:
@@ -144,7 +154,8 @@ class BlockShuffle(Order):
     def _blocks(self, window: int, lanes: Index) -> tuple[Index, Index]:
         """For each lane, the first row of its stratum, and its block's offset in that stratum."""
         key = splitmix64(self._lane_key, np.array([window])).item()
-        strata, early = permute(lanes.copy(), self.lanes, key), self.window_count - 1
+        strata = permute(lanes.copy(), self.lanes, key)
+        early = self.window_count - 1  # the windows before the last, which takes the leftovers
         blocks = np.full(len(strata), early)
         if window < early:
             blocks = permute((strata + window) % early, early, self._block_key)
@@ -154,41 +165,13 @@ class BlockShuffle(Order):
 
     def runs(self, window: int, lanes: Index) -> tuple[Index, Index]:
         """The first rows and the lengths of the contiguous runs that these lanes read."""
-        (strata, offsets), size = self._blocks(window, lanes), self._size(window)
+        strata, offsets = self._blocks(window, lanes)
+        size = self._size(window)
         wrapped = np.maximum(offsets + size - self._rounds, 0)
         begins = np.append((strata + offsets) % self._length, strata)
         sizes = np.append(size - wrapped, wrapped)
         wrapped = np.maximum(begins + sizes - self._length, 0)
         return np.append(begins, 0), np.append(sizes - wrapped, wrapped.sum())
-
-
-class Windowed(Order, Protocol):
-    """An order that goes through its rows one shuffle window at a time."""
-
-    window: int  # in rows, roughly
-    window_count: int
-
-    def window_at(self, position: int) -> int: ...
-
-    def window_start(self, window: int) -> int: ...
-
-    def runs(self, window: int, lanes: Index) -> tuple[Index, Index]: ...
-
-
-class WindowSpan(NamedTuple):
-    """Positions `first` to `last` in the block shuffle of one cycle through one source."""
-
-    source: int
-    cycle: int
-    first_row: int  # of the source, in the dataset
-    share: int  # the source's positions per epoch
-    blocks: Windowed
-    first: int
-    last: int
-
-    @property
-    def windows(self) -> range:
-        return range(self.blocks.window_at(self.first), self.blocks.window_at(self.last) + 1)
 
 
 def _divmod(values: Index, divisor: int) -> tuple[Index, Index]:

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Array, Index
-from ladle._order.blocks import WindowSpan
-from ladle._order.order import Order
+from ladle._order.order import Order, WindowSpan
 from ladle._permutation import Purpose, derive_key, permute
 
 _POOL_BATCHES = 128
@@ -48,7 +47,8 @@ class BucketOrder(Order):
         for number in range(int(pools.min()), int(pools.max()) + 1):
             if (pool := self._kept.get(number)) is None:
                 pool = self._pool(number)
-                self._kept = dict([*self._kept.items(), (number, pool)][-_KEPT_POOLS:])
+                latest = [*self._kept.items(), (number, pool)][-_KEPT_POOLS:]
+                self._kept = dict(latest)  # a new dict, since other threads may be reading
             inside = pools == number
             rows[inside] = pool[positions[inside] - number * self._pool_rows]
         return rows

@@ -8,17 +8,17 @@ Its rows are divided into equal lanes, and consecutive positions take one row fr
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ladle._arrays import Index, groups, starts_of
 from ladle._native import locate
-from ladle._order.blocks import WindowSpan, power_of_two_below
-from ladle._order.order import Order
+from ladle._order.blocks import power_of_two_below
+from ladle._order.order import Order, WindowSpan
 from ladle._permutation import permute, sorted_by_hash
-from ladle._rowmaps import Runs, runs_of
+from ladle._rowmaps import Runs
 from ladle._splitmix import splitmix64
 
 _LANE_BITS = 10
@@ -58,7 +58,8 @@ class ChunkSizes(NamedTuple):
         length, row_bytes = int(longest.starts[-1]), longest.row_bytes
         if block is None:
             block = max(min(_MAX_BLOCK_BYTES // row_bytes, length // (16 * _USUAL_BLOCKS)), 1)
-            block = block if window is None else min(block, max(window // _USUAL_BLOCKS, 1))
+            if window is not None:
+                block = min(block, max(window // _USUAL_BLOCKS, 1))
         if window is None:
             size = _USUAL_BLOCKS * row_bytes * length // (len(longest.block_starts(block)) - 1)
             size = min(max(size, _MIN_WINDOW_BYTES), _MAX_WINDOW_BYTES) // len(sources)
@@ -74,10 +75,14 @@ class ChunkSizes(NamedTuple):
             digest.update(numbers.astype("<i8").tobytes())
         return {"shuffle": "chunk", **self._asdict(), "chunks": digest.hexdigest()[:16]}
 
+    def order(self, length: int, key: int, source: Callable[[], ChunkSource]) -> "ChunkShuffle":
+        return ChunkShuffle(source(), self, key)
+
 
 class ChunkShuffle(Order):
     def __init__(self, source: ChunkSource, sizes: ChunkSizes, key: int) -> None:
-        starts, self._source, self._sizes = source.block_starts(sizes.block_size), source, sizes
+        self._source, self._sizes = source, sizes
+        starts = source.block_starts(sizes.block_size)
         count, self._length = len(starts) - 1, int(starts[-1])
         self.window_count = windows = min(-(-self._length // sizes.window_size), count)
         self.window = -(-self._length // windows)  # on average
@@ -96,11 +101,12 @@ class ChunkShuffle(Order):
         self._latest: tuple[int, int, Index, Index] | None = None
 
     def rows_at(self, positions: Index) -> Index:
-        first, last = (self.window_at(int(pick(positions))) for pick in (np.min, np.max))
+        first, last = self.window_at(int(positions.min())), self.window_at(int(positions.max()))
         if first == last:
             positions = self._in_window(first, positions)
-        for window, slots in groups(locate(self._starts, positions)) if first < last else ():
-            positions[slots] = self._in_window(window, positions[slots])
+        else:
+            for window, slots in groups(locate(self._starts, positions)):
+                positions[slots] = self._in_window(window, positions[slots])
         rows = self._rows(positions)
         return rows if self._source.rows is None else self._source.rows[rows]
 
@@ -108,7 +114,7 @@ class ChunkShuffle(Order):
         return self._sizes.fingerprint([self._source])
 
     def windows(self, first: int, last: int) -> list[WindowSpan]:
-        return [WindowSpan(0, 0, 0, self._length, self, first, min(last, self._length - 1))]
+        return [WindowSpan.of_single_source(self, self._length, first, last)]
 
     def window_at(self, position: int) -> int:
         return min(int(np.searchsorted(self._starts, position, "right")), self.window_count) - 1
@@ -130,7 +136,7 @@ class ChunkShuffle(Order):
     def runs(self, window: int, lanes: Index) -> tuple[Index, Index]:
         """The first rows and the lengths of the runs that these lanes read, in stored order."""
         firsts, sizes = (one[lanes] for one in self._lanes(window))
-        runs = runs_of(self._rows, Runs(firsts, sizes))
+        runs = self._rows.runs_of(Runs(firsts, sizes))
         order = np.argsort(runs.firsts)
         runs = Runs(runs.firsts[order], np.diff(runs.starts)[order])
         if self._source.rows is None:
@@ -148,7 +154,8 @@ class ChunkShuffle(Order):
 
     def _in_window(self, window: int, positions: Index) -> Index:
         first, end = self._starts[window : window + 2].tolist()
-        rounds, lanes = (end - first) // self.lanes, positions & (self.lanes - 1)
+        rounds = (end - first) // self.lanes
+        lanes = positions & (self.lanes - 1)  # the remainder, as their number is a power of two
         if (latest := self._latest) is None or latest[0] != window:
             key = splitmix64(self._row_key, np.array([window])).item()
             drawn = splitmix64(key, np.arange(self.lanes)) % np.uint64(rounds)

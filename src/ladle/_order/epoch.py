@@ -7,8 +7,8 @@ import numpy as np
 
 from ladle._arrays import Batch, Index
 from ladle._native import kernel
-from ladle._order.blocks import BlockShuffle, BlockSizes
-from ladle._order.chunks import ChunkShuffle, ChunkSizes, ChunkSource
+from ladle._order.blocks import BlockSizes
+from ladle._order.chunks import ChunkSizes, ChunkSource
 from ladle._order.order import Order
 from ladle._order.schedule import Schedule
 from ladle._permutation import Purpose, derive_key, permute
@@ -40,11 +40,9 @@ def shuffled_order(
     chunks: Callable[[], Sequence[ChunkSource]],
 ) -> Order:
     key = derive_key(Purpose.SHUFFLE, seed, epoch)
-    if isinstance(shuffle, ChunkSizes):
-        return ChunkShuffle(chunks()[0], shuffle, key)
-    if isinstance(shuffle, BlockSizes):
-        return BlockShuffle(length, shuffle, key)
-    return PermutationOrder(length, key if shuffle else None)
+    if isinstance(shuffle, bool):
+        return PermutationOrder(length, key if shuffle else None)
+    return shuffle.order(length, key, lambda: chunks()[0])
 
 
 def row_seeds(seed_key: int, positions: Index) -> Index:
@@ -60,6 +58,7 @@ def step_positions(
     weights = np.empty(ends[-1], np.float32)
     kernel.expand_spans(spans, seed_key, positions, seeds, weights)
     boundaries = map(schedule.boundary, range(steps.start, steps.stop + 1))
-    if (shared := order.share_out(positions, boundaries, ends)) is not positions:
+    shared = order.share_out(positions, boundaries, ends)
+    if shared is not positions:
         seeds[:] = row_seeds(seed_key, shared)
     return shared, {WEIGHT: weights, SEED: seeds}, ends

@@ -11,10 +11,9 @@ import numpy as np
 
 from ladle._arrays import Index, groups
 from ladle._native import kernel
-from ladle._order.blocks import BlockShuffle, BlockSizes, Windowed, WindowSpan
-from ladle._order.chunks import ChunkShuffle, ChunkSizes, ChunkSource
+from ladle._order.chunks import ChunkSource
 from ladle._order.epoch import Shuffle
-from ladle._order.order import Order
+from ladle._order.order import Order, Windowed, WindowSpan
 from ladle._permutation import MAX_ROWS, Purpose, derive_key
 from ladle._splitmix import splitmix64
 
@@ -64,15 +63,11 @@ class MixtureOrder(Order):
         return positions
 
     def fingerprint(self) -> dict[str, Any]:
-        shuffle, lengths_and_counts = self._shuffle, self._sources[:, [2, 0]].T.ravel().tolist()
+        lengths_and_counts = self._sources[:, 2].tolist() + self._sources[:, 0].tolist()
         digest = hashlib.sha256(" ".join(map(str, lengths_and_counts)).encode()).hexdigest()
-        keys: dict[str, Any] = {"shuffle": shuffle}
-        if not isinstance(shuffle, bool):
-            keys = (
-                shuffle.fingerprint(self._chunks)
-                if isinstance(shuffle, ChunkSizes)
-                else shuffle.fingerprint()
-            )
+        if isinstance(self._shuffle, bool):
+            return {"shuffle": self._shuffle, "mixture": digest[:16]}
+        keys = self._shuffle.fingerprint(self._chunks)
         return keys | {"mixture": digest[:16]}
 
     def _by_blocks(self, positions: Index, sizes: tuple[int, int]) -> Index:
@@ -84,9 +79,8 @@ class MixtureOrder(Order):
         sources = np.searchsorted(starts, positions, "right") - 1
         # Handling a source separately pays off only if it has many positions within one cycle.
         in_call = np.minimum(np.bincount(sources, minlength=len(counts)), self._sources[:, 2])
-        sources_or_rest = np.where(
-            in_call >= (0 if self._chunks else _MANY_ROWS), np.arange(len(counts)), -1
-        )[sources]
+        is_separate = in_call >= (0 if self._chunks else _MANY_ROWS)
+        sources_or_rest = np.where(is_separate[sources], sources, -1)
         for source, slots in groups(sources_or_rest):
             if source < 0:
                 turns = positions[slots] - starts[sources[slots]]
@@ -112,11 +106,8 @@ class MixtureOrder(Order):
             _, _, length, _, cycle, key = self._sources[source].view(np.uint64).tolist()
             cycles = np.array([(cycle + lap) % 2**64], np.uint64)
             cycle_key = splitmix64(key, cycles).item()
-            if isinstance(self._shuffle, ChunkSizes):
-                latest = lap, ChunkShuffle(self._chunks[source], self._shuffle, cycle_key)
-            else:
-                assert isinstance(self._shuffle, BlockSizes)
-                latest = lap, BlockShuffle(length, self._shuffle, cycle_key)
+            assert not isinstance(self._shuffle, bool)
+            latest = lap, self._shuffle.order(length, cycle_key, lambda: self._chunks[source])
             self._latest[source] = latest
         return latest[1]
 
@@ -133,6 +124,6 @@ class MixtureOrder(Order):
             begin = min(max(drawn + first * count // total - lap * length, 0), end)
             blocks = self._blocks(source, lap)
             # A source that fits in one window has the same window in every cycle.
-            cycle = lap * (blocks.window_count > 1)
+            cycle = lap if blocks.window_count > 1 else 0
             found.append(WindowSpan(source, cycle, first_row, count, blocks, begin, end))
         return found

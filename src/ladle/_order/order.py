@@ -1,12 +1,9 @@
 """The Order protocol: from the positions of one epoch to row numbers."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ladle._arrays import Index
-
-if TYPE_CHECKING:
-    from ladle._order.blocks import WindowSpan
 
 
 class Order(Protocol):
@@ -31,3 +28,39 @@ class Order(Protocol):
     def windows(self, first: int, last: int) -> list["WindowSpan"]:
         """Under a block shuffle, roughly the windows that these positions use, for prefetching."""
         return []
+
+
+class Windowed(Order, Protocol):
+    """An order that goes through its rows one shuffle window at a time."""
+
+    window: int  # in rows, roughly
+    window_count: int
+
+    def window_at(self, position: int) -> int: ...
+
+    def window_start(self, window: int) -> int: ...
+
+    def runs(self, window: int, lanes: Index) -> tuple[Index, Index]: ...
+
+
+class WindowSpan(NamedTuple):
+    """Positions `first` to `last` in the block shuffle of one cycle through one source."""
+
+    source: int
+    cycle: int
+    first_row: int  # of the source, in the dataset
+    share: int  # the source's positions per epoch
+    blocks: Windowed
+    first: int
+    last: int
+
+    @classmethod
+    def of_single_source(cls, blocks: Windowed, length: int, first: int, last: int) -> "WindowSpan":
+        last = min(last, length - 1)
+        return cls(
+            source=0, cycle=0, first_row=0, share=length, blocks=blocks, first=first, last=last
+        )
+
+    @property
+    def windows(self) -> range:
+        return range(self.blocks.window_at(self.first), self.blocks.window_at(self.last) + 1)

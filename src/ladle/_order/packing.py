@@ -42,17 +42,17 @@ class PackTable:
         # The size of each document's last piece, plus `size` if it has others.
         self._lasts = np.empty(documents, np.min_scalar_type(2 * size))
         self._measure(lengths)
-        parts = (self._sizes(index) for index in aranges(documents, _AT_ONCE))
         histogram = np.zeros(min(size, int(self._lasts.max(initial=0))) + 1, np.int64)
-        for sizes in parts:
-            histogram += np.bincount(sizes, minlength=len(histogram))
+        for index in aranges(documents, _AT_ONCE):
+            histogram += np.bincount(self._sizes(index), minlength=len(histogram))
         self._lay_out(self._by_size(histogram), *_best_fit_decreasing(histogram, size))
 
     def __len__(self) -> int:
         return int(self._full_starts[-1]) + len(self._starts) - 1
 
     def _measure(self, lengths: Iterable[Index]) -> None:
-        digest, done = hashlib.sha256(np.array([self.size, self._key], "<u8").tobytes()), 0
+        digest = hashlib.sha256(np.array([self.size, self._key], "<u8").tobytes())
+        done = 0
         cut, counts = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         for some in lengths:
             digest.update(some.astype("<i8").tobytes())
@@ -71,10 +71,13 @@ class PackTable:
     def _by_size(self, histogram: Index) -> Array:
         """A counting sort of the shuffled documents, longest first."""
         count = len(self._lasts)
-        found, places = np.empty(count, np.min_scalar_type(count)), count - np.cumsum(histogram)
+        found = np.empty(count, np.min_scalar_type(count))
+        places = count - np.cumsum(histogram)  # where the next document of each size goes
         for positions in aranges(count, _AT_ONCE):
-            sizes = self._sizes(documents := permute(positions, count, self._key))
-            order, counts = np.argsort(sizes, kind="stable"), np.bincount(sizes, None, len(places))
+            documents = permute(positions, count, self._key)
+            sizes = self._sizes(documents)
+            order = np.argsort(sizes, kind="stable")
+            counts = np.bincount(sizes, minlength=len(places))
             shifts = np.repeat(places - starts_of(counts)[:-1], counts)
             found[shifts + np.arange(len(order))] = documents[order]
             places += counts
@@ -99,7 +102,8 @@ class PackTable:
 
     def pieces(self, packs: Index) -> Pieces:
         packs = permute(packs.copy(), len(self), self._order_key)
-        is_full = packs >= (shared := len(self._starts) - 1)
+        shared = len(self._starts) - 1  # the packs of last pieces, which come first
+        is_full = packs >= shared
         own = np.where(is_full, 0, packs)
         firsts = self._starts[own].astype(np.int64)
         counts = np.where(is_full, 1, self._starts[own + 1].astype(np.int64) - firsts)
@@ -123,8 +127,9 @@ def _best_fit_decreasing(histogram: Index, size: int) -> tuple[list[_Placement],
     """Each document goes to the fullest pack that it fits. Equal packs are handled together."""
     placements, packs = list[_Placement](), 0
     runs = list[tuple[int, int, int]]()  # of equal packs: their room, the first, and their number
-    for length in np.flatnonzero(histogram[1:])[::-1].tolist():
-        length, left = length + 1, int(histogram[length + 1])
+    lengths = np.flatnonzero(histogram[1:]) + 1
+    for length in reversed(lengths.tolist()):
+        left = int(histogram[length])
         while left:
             at = bisect.bisect_left(runs, (length,))
             room, first, count = runs.pop(at) if at < len(runs) else (size, packs, left)

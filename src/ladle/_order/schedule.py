@@ -22,7 +22,7 @@ START = Position()
 def share(rows: int, parts: int, part: int) -> tuple[int, int]:
     """The start and size of one of the parts that np.array_split would return."""
     size, larger = divmod(rows, parts)
-    return part * size + min(part, larger), size + (part < larger)
+    return part * size + min(part, larger), size + 1 if part < larger else size
 
 
 class Schedule:

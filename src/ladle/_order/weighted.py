@@ -33,11 +33,10 @@ class Line(Protocol):
 class WeightedLine(Line):
     def __init__(self, weights: Array, is_shuffled: bool) -> None:
         count = len(weights)
-        rows = (
-            _locally_shuffled(count)
-            if is_shuffled
-            else np.arange(count, dtype=np.min_scalar_type(count))
-        )
+        if is_shuffled:
+            rows = _locally_shuffled(count)
+        else:
+            rows = np.arange(count, dtype=np.min_scalar_type(count))
         self._rows = rows = rows[weights[rows] > 0]  # so that rounding cannot reach the others
         self._starts = np.append(0, np.cumsum(weights[rows] / weights.max()))
         self.width = float(self._starts[-1])
@@ -80,7 +79,8 @@ def _locally_shuffled(count: int) -> Array:
 
 
 def _digest(first: Array, second: Array) -> str:
-    (digest := hashlib.sha256(first.data)).update(second.data)
+    digest = hashlib.sha256(first.data)
+    digest.update(second.data)
     return digest.hexdigest()[:16]
 
 
