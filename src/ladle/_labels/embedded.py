@@ -107,10 +107,12 @@ class EmbeddedStore:
         else:
             ids = index.find(keys)
         rest = np.flatnonzero(ids < 0)
-        ids[rest] = _stored_ids(txn, others := [keys[at] for at in rest.tolist()])
+        others = [keys[at] for at in rest.tolist()]
+        ids[rest] = _stored_ids(txn, others)
         # An id never changes, and each transaction checks that the store still has it.
         if index is None and len(found) < _STALE_LABELS:
-            found.update((k, n) for k, n in zip(others, ids[rest].tolist(), strict=True) if n >= 0)
+            pairs = zip(others, ids[rest].tolist(), strict=True)
+            found.update((key, id_) for key, id_ in pairs if id_ >= 0)
         self._found = found if index is None else None
         return ids
 
@@ -125,11 +127,13 @@ class EmbeddedStore:
 
     def _index(self, txn: Transaction) -> HashIndex | None:
         """The hash index, if it was built from a prefix of this key log."""
+        path = f"{self.where}-index"
         try:
-            status = os.stat(path := f"{self.where}-index")
+            status = os.stat(path)
         except OSError:
             return None
-        if (signature := (status.st_ino, status.st_size, status.st_mtime_ns)) != self._loaded[0]:
+        signature = status.st_ino, status.st_size, status.st_mtime_ns
+        if signature != self._loaded[0]:
             self._loaded = signature, HashIndex.load(path)
         if (index := self._loaded[1]) is None:
             return None

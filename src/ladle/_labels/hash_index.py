@@ -58,24 +58,22 @@ class HashIndex:
     def load(cls, path: str) -> "HashIndex | None":
         try:
             with open(path, "rb", opener=open_file) as stream:
-                file, data = (
-                    LocalFile.of(os.fspath(path), os.fstat(stream.fileno())),
-                    stream.read(_HEADER_BYTES),
-                )
+                file = LocalFile.of(os.fspath(path), os.fstat(stream.fileno()))
+                data = stream.read(_HEADER_BYTES)
             magic, version, identity, labels, tail, slots, overflow = _HEADER.unpack_from(data)
         except (OSError, struct.error):
             return None
         size = _HEADER_BYTES + (slots + _PROBES + overflow) * _SLOT.itemsize
         if (magic, version, size) != (_MAGIC, _VERSION, file.size):
             return None
-        return cls(
-            LogState(identity, labels, data[_HEADER.size : _HEADER.size + tail]), slots, file
-        )
+        state = LogState(identity, labels, data[_HEADER.size : _HEADER.size + tail])
+        return cls(state, slots, file)
 
     def _read(self, firsts: Index, count: int) -> Array:
         """`count` slots from each of `firsts` on."""
         size, reader = count * _SLOT.itemsize, self._files.reader()
-        words, starts = np.empty((len(firsts) * count, _WORDS), "<u8"), np.array([0, self._length])
+        words = np.empty((len(firsts) * count, _WORDS), "<u8")
+        starts = np.array([0, self._length])
         segments = np.array([[0, _HEADER_BYTES, _SLOT.itemsize]])
         if not reader.gather(firsts, [(starts, segments, size, words)]):
             reader.copy(row_ranges(firsts, starts, segments, size), words)
@@ -91,7 +89,8 @@ class HashIndex:
             return ids
         # The wanted entries have id 0, so where the keys match, the XOR leaves just the stored id.
         xor = probed ^ wanted.repeat(_PROBES, 0)
-        hits = np.flatnonzero(xor[:, 0] | xor[:, 1] | xor[:, 2] << np.uint64(32) == 0)
+        key_differences = xor[:, 0] | xor[:, 1] | (xor[:, 2] << np.uint64(32))
+        hits = np.flatnonzero(key_differences == 0)
         ids[hits // _PROBES] = xor[hits, 2] >> np.uint64(32)
         return ids
 
@@ -152,10 +151,13 @@ def write(file: BinaryIO, state: LogState, batches: Iterable[Array]) -> None:
     file.flush()
     data = map_file(file.fileno(), size)
     table = np.frombuffer(data, "<u8", offset=_HEADER_BYTES).reshape(-1, _WORDS)
-    ordered = _in_slot_order(batches, slots)
-    overflow = sum(file.write(_insert(table, slots, batch).tobytes()) for batch in ordered)
+    overflow = 0
+    for batch in _in_slot_order(batches, slots):
+        overflowed = _insert(table, slots, batch)
+        file.write(overflowed.tobytes())  # after the table
+        overflow += len(overflowed)
     data.flush()
-    numbers = state.labels, len(state.tail), slots, overflow // _SLOT.itemsize
+    numbers = state.labels, len(state.tail), slots, overflow
     file.seek(0)
     file.write(_HEADER.pack(_MAGIC, _VERSION, state.identity, *numbers) + state.tail)
 

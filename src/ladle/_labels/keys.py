@@ -29,11 +29,10 @@ key_text = _short_repr.repr
 
 def flatten_keys(keys: Any) -> tuple[list[Any], Shape]:
     """Return the keys as a flat list, and their shape."""
-    if isinstance(keys, str | bytes | bytearray) or not (
-        isinstance(keys, Iterable) or hasattr(keys, "__array__")
-    ):
+    is_array = hasattr(keys, "__array__")
+    if isinstance(keys, str | bytes | bytearray) or not (is_array or isinstance(keys, Iterable)):
         raise TypeError(f"Keys must be in a list or an array: pass [{key_text(keys)}].")
-    if not hasattr(keys, "__array__"):
+    if not is_array:
         listed = list(keys)
         return listed, (len(listed),)
     array = np.asarray(keys)
@@ -119,8 +118,11 @@ def _serialize_one(given: Any) -> bytes:
         else:
             kind, value = _BYTES, key
         if _UUID_PATTERN.fullmatch(value) and value in (value.lower(), value.upper()):
-            flags = _UPPER * (value != value.lower()) + _NO_DASHES * (len(value) == 32)
-            kind = _UUID_TEXT + flags + _AS_BYTES * (kind == _BYTES)
+            kind = _UUID_TEXT | _AS_BYTES if kind == _BYTES else _UUID_TEXT
+            if value != value.lower():
+                kind |= _UPPER
+            if len(value) == 32:
+                kind |= _NO_DASHES
             value = binascii.unhexlify(value.replace(b"-", b""))
     if len(value) > MAX_KEY_BYTES:
         what = "An integer key" if kind == _INT else f"The key {key_text(key)}"
@@ -141,7 +143,7 @@ def _serialize_canonical_uuids(keys: list[Any], as_bytes: bool) -> list[bytes] |
     if text.translate(None, b"0123456789abcdef") != dashes * 4:
         return None
     serialized = np.empty((count, 17), np.uint8)
-    serialized[:, 0] = _UUID_TEXT + _AS_BYTES * as_bytes
+    serialized[:, 0] = _UUID_TEXT | _AS_BYTES if as_bytes else _UUID_TEXT
     values = binascii.unhexlify(text.translate(None, b"-"))
     serialized[:, 1:] = np.frombuffer(values, np.uint8).reshape(count, 16)
     listed: list[bytes] = serialized.view("V17").ravel().tolist()

@@ -106,7 +106,7 @@ class LmdbFile:
     def transaction(self, new_keys: int = 0) -> Iterator[Transaction]:
         """Without `new_keys`, it only reads."""
         with _mutex, ExitStack() as stack, self._explaining():
-            descriptor = self._lock(stack, bool(new_keys))
+            descriptor = self._lock(stack, write=new_keys > 0)
             reader, version = self._reader(descriptor)
             if new_keys:
                 with self._writing(descriptor, reader.size, new_keys) as txn:
@@ -122,7 +122,8 @@ class LmdbFile:
                     ) from None
 
     def _reader(self, descriptor: int) -> tuple[LmdbReader, FileVersion]:
-        version = FileVersion.of(status := os.fstat(descriptor))
+        status = os.fstat(descriptor)
+        version = FileVersion.of(status)
         if not stat.S_ISREG(status.st_mode) or version.size < _HEADER_BYTES:
             raise (foreign_error(self.path) if self._latest is None else gone_error(self.path))
         known, earlier = self._latest or (None, None)
@@ -181,8 +182,10 @@ class LmdbFile:
         # Readers could starve a writer, so everyone holds a second lock while waiting for the
         # first. Only fairness depends on that lock, so its file may be missing.
         with ExitStack() as waiting:
-            with suppress(OSError):  # NFS gives an exclusive lock only to a writable descriptor
-                lock_file(_descriptor(waiting, f"{self.path}-gate", os.O_RDWR | os.O_CREAT * write))
+            # NFS gives an exclusive lock only to a writable descriptor.
+            flags = os.O_RDWR | os.O_CREAT if write else os.O_RDWR
+            with suppress(OSError):
+                lock_file(_descriptor(waiting, f"{self.path}-gate", flags))
             try:
                 lock_file(descriptor, shared=not write)
             except OSError as error:

@@ -38,10 +38,10 @@ class LmdbReader:
         latest = max(first, self._meta(first[0]), key=lambda meta: meta[-1])
         self._page_size, self._entries, self._root, last_page, self._number = latest
         self.size = (last_page + 1) * self._page_size
-        is_same = earlier is not None and earlier._number == self._number
         # By page number: the least key below each child, and the children.
-        self._branches: dict[int, tuple[list[bytes], list[int]]]
-        self._branches = earlier._branches if earlier and is_same else {}
+        self._branches: dict[int, tuple[list[bytes], list[int]]] = {}
+        if earlier is not None and earlier._number == self._number:
+            self._branches = earlier._branches
 
     def _meta(self, offset: int) -> tuple[int, ...]:
         data = read_at(self._descriptor, _META.size, offset)
@@ -60,7 +60,8 @@ class LmdbReader:
         try:
             for _ in range(_MAX_DEPTH):
                 if branch := branches.get(number):
-                    number = branch[1][bisect.bisect_right(branch[0], key, 1) - 1]
+                    keys, children = branch
+                    number = children[bisect.bisect_right(keys, key, 1) - 1]
                     continue
                 page = self._read(number * self._page_size, self._page_size)
                 own_number, flags, end = _PAGE.unpack_from(page)
@@ -83,16 +84,17 @@ class LmdbReader:
         self, page: bytes, offsets: memoryview, key: bytes, default: bytes | None
     ) -> bytes | None:
         # Searching the bytes is faster than bisecting. A match counts only if a node begins there.
-        pattern, at = len(key).to_bytes(2, "little") + key, -1
+        pattern = len(key).to_bytes(2, "little") + key  # a node has these from its byte 6 on
+        at = -1
         while (at := page.find(pattern, at + 1)) >= 0:
-            listed = page.find(
-                (at - 6 & 0xFFFF).to_bytes(2, "little"), _PAGE.size, _PAGE.size + offsets.nbytes
-            )
+            offset = ((at - 6) & 0xFFFF).to_bytes(2, "little")
+            listed = page.find(offset, _PAGE.size, _PAGE.size + offsets.nbytes)
             if listed >= 0 and (listed % 2 == 0 or at - 6 in offsets):
                 break
         if at < 0:
             return default
-        (size, flags, _), start = _NODE.unpack_from(page, at - 6), at + len(pattern)
+        size, flags, _ = _NODE.unpack_from(page, at - 6)
+        start = at + len(pattern)
         if not flags & _IS_OVERFLOW:
             return page[start : start + size]
         number = int.from_bytes(page[start : start + 8], "little")

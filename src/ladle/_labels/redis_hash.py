@@ -55,7 +55,8 @@ class RedisHash:
 
     def keys_of(self, ids: Index) -> dict[int, Key]:
         wanted, found = set(ids.tolist()), {}
-        for field, id_ in self._entries(_CALL_KEYS) if wanted else ():
+        entries = self._entries(_CALL_KEYS) if wanted else ()
+        for field, id_ in entries:
             if id_ in wanted:
                 found[id_] = _key(field)
                 if len(found) == len(wanted):

@@ -85,18 +85,11 @@ class Server:
                     raise DataError(
                         f"{subject} is not a hash, and was not modified. Check the name."
                     ) from None
-                if (
-                    isinstance(error, redis.exceptions.NoPermissionError)
-                    or "NOPERM" in str(error)
-                    or "ACL" in str(error)
-                    or "can't run this command" in str(error)
-                ):
+                if _is_denied(error):
                     raise PermissionError(
                         f"{subject} could not be used. Redis says: {error}. {_RIGHTS}"
                     ) from None
-                is_replica = isinstance(error, redis.ReadOnlyError) or re.search(
-                    "READONLY|MASTERDOWN", str(error)
-                )
+                is_replica = _is_from_replica(error)
                 if is_replica:  # after a failover, a new connection reaches the new primary
                     client.connection_pool.disconnect(inuse_connections=False)
                 if not is_replica or time.monotonic() > deadline:
@@ -128,6 +121,16 @@ class Server:
         if (policy := settings.get("maxmemory-policy", "")).startswith("allkeys"):
             risks.append(f"{policy} can evict it (set maxmemory-policy noeviction)")
         return risks
+
+
+def _is_denied(error: Exception) -> bool:
+    says_so = re.search("NOPERM|ACL|can't run this command", str(error)) is not None
+    return says_so or isinstance(error, redis.exceptions.NoPermissionError)
+
+
+def _is_from_replica(error: Exception) -> bool:
+    says_so = re.search("READONLY|MASTERDOWN", str(error)) is not None
+    return says_so or isinstance(error, redis.ReadOnlyError)
 
 
 def _pool(url: str) -> redis.ConnectionPool:

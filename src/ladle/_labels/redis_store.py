@@ -30,7 +30,8 @@ class RedisStore:
     serialize = staticmethod(serialize)
 
     def __init__(self, url: str, name: str, seen: tuple[bytes, int, bytes] | None = None) -> None:
-        self._server, self._key = Server(url), _KEY_PREFIX + name.encode("utf-8", "surrogatepass")
+        self._server = Server(url)
+        self._key = _KEY_PREFIX + name.encode("utf-8", "surrogatepass")
         self.where = f"{name!r} at {self._server.where}"
         self._seen = LogState(*seen) if seen else LogState.new()
         if seen is None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ladle._labels.redis_store import RedisStore
 
 _PICKLE_VERSION = 2
+_REDIS_SCHEMES = "redis:/", "rediss:/", "valkey:/", "valkeys:/"  # a Path keeps only one slash
 
 
 class Vocab:
@@ -48,9 +49,7 @@ class Vocab:
         if not isinstance(location, str | os.PathLike):
             raise TypeError(f"location must be a path or a URL, not {type(location).__name__}.")
         location = os.fspath(location)
-        if "://" in location or location.lower().startswith(
-            ("redis:/", "rediss:/", "valkey:/", "valkeys:/")
-        ):
+        if "://" in location or location.lower().startswith(_REDIS_SCHEMES):
             name = _checked_str("name", "default" if name is None else name)
             self._store = _make_store("redis", location, name)
         elif name is not None:
@@ -124,7 +123,8 @@ class Vocab:
         unknown = unknown_id(unknown)
         listed, shape = flatten_keys(keys)
         ids = self._deduplicated(self._store.find, listed)
-        if len(missing := np.flatnonzero(ids < 0)):
+        missing = np.flatnonzero(ids < 0)
+        if len(missing):
             if unknown is None:
                 raise self._unknown_key(checked_key(listed[missing[0]]), len(missing), len(ids))
             ids[missing] = unknown
