@@ -1,38 +1,25 @@
-"""Runs the benchmark's parts, and exits with 1 if a target is missed."""
+"""Runs the benchmark. Exits with 1 on a fall from the recorded ratios, a wrong value or a crash."""
 
 import argparse
-import importlib
+import os
 import re
+import signal
 import sys
-import tempfile
+import time
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
-from benchmarks.entrants import ENTRANTS
-from benchmarks.report import Targets, machine
+from benchmarks import effort
+from benchmarks.entrants import DEFAULT_ENTRANTS, ENTRANTS
+from benchmarks.parts import PARTS, Measurement, Settings, run_part
+from benchmarks.record import Record
+from benchmarks.report import machine, processor
 from benchmarks.workloads import WORKLOAD_NAMES
 from ladle._native import KERNEL_NAME
 
-PARTS = (
-    "throughput",
-    "copying",
-    "formats",
-    "compressed",
-    "format_rivals",
-    "scale",
-    "million_files",
-    "vision",
-    "user_code",
-    "images",
-    "labels",
-    "labels_sharded",
-    "sequences",
-    "packing",
-    "sorted_classes",
-    "cold",
-    "remote",
-)
+MINUTES, FULL_MINUTES = 10, 90
+MEMORY_GB, FULL_MEMORY_GB = 10, 18
 
 
 def names_among(known: Collection[str], text: str) -> list[str]:
@@ -44,50 +31,106 @@ def names_among(known: Collection[str], text: str) -> list[str]:
         raise argparse.ArgumentTypeError(f"{error} is not one of {', '.join(known)}") from None
 
 
-def main() -> int:
+def _parse(parts: dict[str, list[Measurement]]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument(
+    add = parser.add_argument
+    add("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    add("--full", action="store_true", help="every rival, workload and size, which takes hours")
+    add("--trial", action="store_true", help=argparse.SUPPRESS)
+    add("--record", action="store_true", help="save the ratios as this processor's record")
+    add(
+        "--record-file",
+        type=Path,
+        default=Path(__file__).with_name("recorded.json"),
+        help="where the records are (benchmarks/recorded.json)",
+    )
+    add(
+        "--memory-gb",
+        type=float,
+        help=f"each part's cap, with its data on a tmpfs ({MEMORY_GB}; --full: {FULL_MEMORY_GB})",
+    )
+    add(
         "--dir",
         type=Path,
         default=Path("/dev/shm"),
-        help="where up to 12 GB of data goes meanwhile; a tmpfs keeps it warm (%(default)s)",
+        help="where the data goes meanwhile; a tmpfs keeps it warm (%(default)s)",
     )
-    parser.add_argument(
+    add(
         "--disk",
         type=Path,
         default=Path("build"),
-        help="a real disk, for the data of the parts cold and million_files (%(default)s)",
+        help="a real disk, for the data of the storage part (%(default)s)",
     )
-    parser.add_argument(
+    add(
         "--out",
         type=Path,
         default=Path("build/benchmarks"),
-        help="where the throughput and format_rivals parts save their results (%(default)s)",
+        help="where throughput and format_rivals save their results (%(default)s)",
     )
-    group = parser.add_argument_group("for the throughput part")
-    for name, known in {"workloads": WORKLOAD_NAMES, "entrants": ENTRANTS}.items():
-        group.add_argument(
-            f"--{name}",
-            type=partial(names_among, known),
-            default=tuple(known),
-            metavar="A,B",
-            help=f"only these of {', '.join(known)}",
-        )
+    filters = {
+        "only": ("measurements", [one.name for part in parts.values() for one in part]),
+        "workloads": ("workloads in throughput", WORKLOAD_NAMES),
+        "entrants": ("loaders in throughput", ENTRANTS),
+    }
+    for name, (what, known) in filters.items():
+        text = f"only these {what}: {', '.join(known)}"
+        add(f"--{name}", type=partial(names_among, known), metavar="A,B", help=text)
     arguments = parser.parse_args()
-    options = {"throughput": ("workloads", "entrants", "out"), "format_rivals": ("out",)}
-    if unknown := set(arguments.parts) - set(PARTS):
+    if unknown := set(arguments.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()!r}")
+    if not any(_chosen(parts[name], arguments) for name in arguments.parts or parts):
+        parser.error("nothing is left to run: a measurement may need --full, or another part")
+    return arguments
+
+
+def _chosen(part: list[Measurement], arguments: argparse.Namespace) -> list[Measurement]:
+    available = [one for one in part if arguments.full or not one.only_full]
+    return [one for one in available if not arguments.only or one.name in arguments.only]
+
+
+def _settings(arguments: argparse.Namespace, record: Record) -> Settings:
+    gigabytes = arguments.memory_gb or (FULL_MEMORY_GB if arguments.full else MEMORY_GB)
+    return Settings(
+        memory_folder=arguments.dir.resolve(),
+        disk_folder=arguments.disk.resolve(),
+        memory_bytes=int(gigabytes * 1e9),
+        seconds=60 * (FULL_MINUTES if arguments.full else MINUTES),
+        record=None if arguments.record else record,
+        options={
+            "workloads": arguments.workloads or list(WORKLOAD_NAMES),
+            "entrants": arguments.entrants
+            or (list(ENTRANTS) if arguments.full else DEFAULT_ENTRANTS),
+            "out": arguments.out,
+        },
+    )
+
+
+def main(parts: dict[str, list[Measurement]]) -> int:
+    arguments = _parse(parts)
+    level = "full" if arguments.full else "default"
+    os.environ[effort.VARIABLE] = f"{level} trial" if arguments.trial else level
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the data is deleted
+    record = Record(arguments.record_file, os.environ[effort.VARIABLE], processor())
     print(f"{machine()}, Python {sys.version.split()[0]}, {KERNEL_NAME} kernel")
-    targets = Targets()
-    for part in arguments.parts or PARTS:
-        parent = (arguments.disk if part in ("cold", "million_files") else arguments.dir).resolve()
-        parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="ladle-bench-", dir=parent) as root:
-            run = importlib.import_module(f"benchmarks.{part}").run
-            run(Path(root), targets, **{one: vars(arguments)[one] for one in options.get(part, ())})
-    return 0 if targets.print() else 1
+    if not arguments.record:
+        print(record.describe())
+    failures = []
+    for name in arguments.parts or parts:
+        if not (measurements := _chosen(parts[name], arguments)):
+            continue
+        print(f"\n# {name}")
+        began = time.perf_counter()
+        outcome = run_part(measurements, _settings(arguments, record))
+        if arguments.record:
+            record.save(outcome.figures)
+        record.print(outcome.figures)
+        print(f"\nThe part {name} took {time.perf_counter() - began:.0f} s.", flush=True)
+        falls = [f"{one.what} fell" for one in outcome.figures if record.has_fallen(one)]
+        failures += [f"{name}: {failure}" for failure in outcome.failures + falls]
+    for failure in failures:
+        print(f"FAILED {failure}")
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(PARTS))

@@ -3,8 +3,8 @@
 import itertools
 import mmap
 import os
+import shutil
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,19 +17,27 @@ from unittest import mock
 import numpy as np
 
 import ladle
-from benchmarks.limits import anonymous_bytes, bytes_from_disk, drop_cache, memory_limit
+from benchmarks.effort import IS_FULL, IS_TRIAL, repeats, sized
+from benchmarks.limits import (
+    anonymous_bytes,
+    bytes_from_disk,
+    can_limit_page_cache,
+    drop_cache,
+    memory_limit,
+)
+from benchmarks.processes import in_fresh_process
 from benchmarks.report import Targets, table
 from benchmarks.rows import read_ahead
-from benchmarks.scale import in_fresh_process, median_seconds
+from benchmarks.scale import median_seconds
 from benchmarks.workloads import IMAGES, TABULAR, Workload
 from ladle._loader.prefetch_plan import PrefetchPlan
 from ladle._native import tuning
 from ladle._storage.local import LocalReader
 
-SMALL_ROWS = replace(TABULAR, rows=16_000_000, files=64)
-LARGE_ROWS = replace(IMAGES, rows=27_000, files=32)
+SMALL_ROWS = replace(TABULAR, rows=sized(16_000_000), files=64)
+LARGE_ROWS = replace(IMAGES, rows=sized(27_000), files=32)
 LIMIT = 2**30  # a quarter of either
-ROUNDS, SECONDS = 3, 4.0
+ROUNDS, SECONDS = repeats(3, 3), 0.2 if IS_TRIAL else 4.0
 
 # Yields how many rows it has just delivered, and perhaps their batch.
 Reader = Callable[[Workload, Path], Iterator[tuple[float, dict | None]]]
@@ -43,11 +51,6 @@ class Run(NamedTuple):
     cpu_seconds_per_gb: float
 
 
-def _row_bytes(workload: Workload) -> int:
-    dtype, shape = workload.fields["data"]
-    return np.dtype(dtype).itemsize * int(np.prod(shape))
-
-
 def in_sequence(workload: Workload, folder: Path, threads: int) -> Iterator[tuple[float, None]]:
     def read(path: Path) -> int:
         buffer = bytearray(2**20)
@@ -57,7 +60,7 @@ def in_sequence(workload: Workload, folder: Path, threads: int) -> Iterator[tupl
 
     with ThreadPoolExecutor(threads) as pool:
         for size in pool.map(read, sorted(folder.iterdir())):
-            yield size / _row_bytes(workload), None
+            yield size / workload.row_bytes, None
 
 
 def plain_memmaps(
@@ -104,10 +107,10 @@ def _run(read: Reader, workload: Workload, folder: Path, seconds: float, limit: 
         from_disk, cpu = bytes_from_disk() - before, time.process_time() - cpu
     for one in filter(None, [*kept, batch]):
         workload.check(one)
-    if from_disk < 0.5 * rows * _row_bytes(workload):
+    if from_disk < 0.5 * rows * workload.row_bytes:
         raise AssertionError(f"{folder} was not read from a disk")
     rates = [workload.rows / 8 / (end - start) for start, end in itertools.pairwise(marks)]
-    wanted = rows * _row_bytes(workload)
+    wanted = rows * workload.row_bytes
     return Run(rows / elapsed, from_disk / wanted, rates, private, cpu * 1e9 / wanted)
 
 
@@ -129,7 +132,7 @@ def _compare(
             name,
             f"{run.rate / 1e3:,.1f}",
             " to ".join(f"{pick(runs[name]).rate / 1e3:,.1f}" for pick in (min, max)),
-            f"{run.rate * _row_bytes(workload) / 1e6:,.0f}",
+            f"{run.rate * workload.row_bytes / 1e6:,.0f}",
             f"{run.amplification:,.2f}x",
             f"{run.cpu_seconds_per_gb:,.2f}",
         ]
@@ -139,21 +142,23 @@ def _compare(
     return medians
 
 
-def _block_shuffle(folder: Path, targets: Targets) -> None:
+def _block_shuffle(folder: Path, limit: int | None, targets: Targets) -> None:
     readers = {f"in sequence, {n} at once": partial(in_sequence, threads=n) for n in (1, 2, 4)}
     readers["ladle"] = partial(with_ladle, shuffle="block")
-    readers["ladle, plain reads"] = partial(with_ladle, shuffle="block", mmap=False)
-    for limit, where in ((None, "no limit"), (LIMIT, "1 GiB limit")):
-        title = f"A block-shuffled epoch of 256-byte rows, {where}"
-        runs = _compare(title, readers, SMALL_ROWS, folder, np.inf, limit)
-        fastest = max(run.rate for name, run in runs.items() if "sequence" in name)
-        what = f"cold block shuffle over a sequential read, {where}"
-        targets.at_least(what, 100 * runs["ladle"].rate / fastest, 70, "%")
-        one_stream = runs["ladle"].rate / runs["in sequence, 1 at once"].rate
-        targets.at_least(f"cold block shuffle over one stream, {where}", one_stream, 1)
-        cpu = runs["ladle"].cpu_seconds_per_gb
-        targets.under(f"cold block shuffle's CPU time, {where}", cpu, 0.8, " s/GB")
-    _report_steadiness("block", runs["ladle"], targets)
+    if IS_FULL:
+        readers["ladle, plain reads"] = partial(with_ladle, shuffle="block", mmap=False)
+    where = "1 GiB limit" if limit else "no limit"
+    title = f"A block-shuffled epoch of 256-byte rows, {where}"
+    runs = _compare(title, readers, SMALL_ROWS, folder, np.inf, limit)
+    ours = runs["ladle"]
+    fastest = max(run.rate for name, run in runs.items() if "sequence" in name)
+    what = f"cold block shuffle over a sequential read, {where}"
+    targets.at_least(what, ours.rate / fastest, 0.7)
+    one_stream = runs["in sequence, 1 at once"].rate
+    targets.at_least(f"cold block shuffle over one stream, {where}", ours.rate / one_stream, 1)
+    targets.under(f"cold block shuffle's CPU time, {where}", ours.cpu_seconds_per_gb, 0.8, " s/GB")
+    if limit:
+        _report_steadiness("block", ours, targets)
 
 
 def _report_steadiness(shuffle: str, run: Run, targets: Targets) -> None:
@@ -163,9 +168,9 @@ def _report_steadiness(shuffle: str, run: Run, targets: Targets) -> None:
     ]
     table(f"By eighth of an epoch, {shuffle} shuffle, 1 GiB limit", ["", *"12345678"], rows)
     halves = [statistics.harmonic_mean(run.rates_by_eighth[n : n + 4]) for n in (0, 4)]
-    targets.at_least(
-        f"{shuffle} shuffle: second half's rate over first", halves[1] / halves[0], 0.8
-    )
+    # Not recorded as a ratio: a faster start would lower it.
+    share = 100 * halves[1] / halves[0]
+    targets.at_least(f"{shuffle} shuffle: second half's rate over first", share, 80, "%")
     growth = max(run.private_by_eighth[4:]) / max(run.private_by_eighth[:4])
     targets.under(f"{shuffle} shuffle: second half's private memory over first", growth, 1.2)
 
@@ -182,7 +187,7 @@ def _global_shuffle(workload: Workload, folder: Path, least: float, targets: Tar
         "ladle": partial(with_ladle, shuffle=True),
         "ladle, plain reads": partial(with_ladle, shuffle=True, mmap=False),
     }
-    what = f"{_row_bytes(workload):,}-byte rows"
+    what = f"{workload.row_bytes:,}-byte rows"
     runs = _compare(
         f"Global shuffle of {what}, 1 GiB limit", readers, workload, folder, SECONDS, LIMIT
     )
@@ -219,18 +224,29 @@ def _cost_when_warm(folder: Path, shuffle: bool | str) -> float:
     return 100 * (seconds["with"] / seconds["without"] - 1)
 
 
-def run(root: Path, targets: Targets) -> None:
-    with tempfile.TemporaryDirectory(prefix="ladle-bench-", dir=root) as scratch:
-        folder = SMALL_ROWS.write(Path(scratch))
-        _block_shuffle(folder, targets)
-        _global_shuffle(SMALL_ROWS, folder, 3, targets)
-        readers = {"ladle": partial(with_ladle, shuffle=True)}
-        title = "A globally shuffled epoch of 256-byte rows that fit in memory, from cold"
-        _compare(title, readers, SMALL_ROWS, folder, np.inf, None)
-        for shuffle in (True, "block"):
-            cost = in_fresh_process(_cost_when_warm, folder, shuffle)
-            targets.under(f"read-ahead's cost when warm, shuffle={shuffle}", cost, 5, "%")
-    folder = LARGE_ROWS.write(root)
+def _small_rows_in_memory(folder: Path, targets: Targets) -> None:
+    title = "A globally shuffled epoch of 256-byte rows that fit in memory, from cold"
+    _compare(title, {"ladle": partial(with_ladle, shuffle=True)}, SMALL_ROWS, folder, np.inf, None)
+    for shuffle in (True, "block"):
+        cost = in_fresh_process(_cost_when_warm, folder, shuffle)
+        targets.under(f"read-ahead's cost when warm, shuffle={shuffle}", cost, 5, "%")
+
+
+def _large_rows(folder: Path, targets: Targets) -> None:
     _global_shuffle(LARGE_ROWS, folder, 3, targets)
-    epoch = in_fresh_process(_run, readers["ladle"], LARGE_ROWS, folder, np.inf, LIMIT)
+    read = partial(with_ladle, shuffle=True)
+    epoch = in_fresh_process(_run, read, LARGE_ROWS, folder, np.inf, LIMIT)
     _report_steadiness("global", epoch, targets)
+
+
+def run(root: Path, targets: Targets) -> None:
+    folder = SMALL_ROWS.write(root)
+    if not IS_FULL:
+        _block_shuffle(folder, LIMIT if can_limit_page_cache() else None, targets)
+        return
+    for limit in (None, LIMIT):
+        _block_shuffle(folder, limit, targets)
+    _global_shuffle(SMALL_ROWS, folder, 3, targets)
+    _small_rows_in_memory(folder, targets)
+    shutil.rmtree(folder)
+    _large_rows(LARGE_ROWS.write(root), targets)

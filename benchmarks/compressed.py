@@ -17,17 +17,20 @@ import torch
 import zarr
 
 import ladle
+from benchmarks.effort import IS_FULL, choose, repeats, sized
 from benchmarks.limits import anonymous_bytes
+from benchmarks.processes import in_preloaded_process
 from benchmarks.report import Targets, figure, table
-from benchmarks.scale import in_fresh_process
 from benchmarks.workloads import SMALL, TABULAR, Workload
 
 # 1 GB each. No row repeats within a chunk, and the values are whole numbers below 32.
 WORKLOADS = [
-    replace(TABULAR, rows=4_000_000, patterns=65_537, levels=32),
-    replace(SMALL, rows=333_000, patterns=8191, levels=32),
+    replace(TABULAR, rows=sized(4_000_000), patterns=65_537, levels=32),
+    replace(SMALL, rows=sized(333_000), patterns=8191, levels=32),
 ]
-CHUNK_BYTES, ROUNDS, SECONDS = 2**20, 3, 3.0
+CHUNK_BYTES, ROUNDS, SECONDS = 2**20, repeats(3, 3), 3.0
+# Compressing takes far longer than reading, so a default run reads copies of one smaller file.
+FILES = choose(8, 1)
 
 
 def _chunk_rows(workload: Workload) -> int:
@@ -130,15 +133,19 @@ def _by_row(name: str, path: Path, workload: Workload, workers: int) -> Iterator
     return iter(torch.utils.data.DataLoader(_Rows(name, path, workload.rows), 8, True, **options))
 
 
-def _with_ladle(name: str, path: Path, workload: Workload, copies: int = 1) -> Iterator[np.ndarray]:
-    loader = ladle.Loader(ladle.open([path] * copies), workload.batch_size, shuffle="block")
+def _with_ladle(name: str, path: Path, workload: Workload, listed: int = 1) -> Iterator[np.ndarray]:
+    """Reads the file and its copies, each of them `listed` times."""
+    dataset = ladle.open(sorted(path.parent.iterdir()) * listed)
+    loader = ladle.Loader(dataset, workload.batch_size, shuffle="block")
+    loader.set_epoch(0)  # or a second loader warns that it repeats the first
     return (batch["data"] for batch in loader)
 
 
-def _run(read: Callable, name: str, path: Path, workload: Workload) -> tuple[float, int]:
+def _run(
+    read: Callable, name: str, path: Path, workload: Workload, is_sampled: bool = False
+) -> tuple[float, int]:
     """Rows per second, from before the file is opened, and the growth of private memory."""
     before, began, rows, peak, kept = anonymous_bytes(), time.perf_counter(), 0, 0, []
-    is_sampled = getattr(read, "func", None) is _by_row
     batches = read(name, path, workload)
     if is_sampled:
         next(batches)
@@ -162,39 +169,56 @@ def _twice(*arguments: Any) -> tuple[float, float]:
     return _run(*arguments)[0], _run(*arguments)[0]
 
 
-def _memory(name: str, path: Path, workload: Workload, targets: Targets) -> list[str]:
+def _memory(name: str, path: Path, workload: Workload, targets: Targets) -> None:
     state = ladle.Loader(ladle.open([path] * 10), 1, shuffle="block").state_dict()
-    window = state["window_size"] * workload.row_bytes
-    peaks = [
-        in_fresh_process(_run, partial(_with_ladle, copies=copies), name, path, workload)[1]
-        for copies in (1, 10)
+    windows = 2 * state["window_size"] * workload.row_bytes
+    for gigabytes in (1, 10):
+        read = partial(_with_ladle, listed=gigabytes)
+        _, peak = in_preloaded_process(_run, read, name, path, workload)
+        what = f"{name}, {gigabytes} GB: memory beyond two windows"
+        targets.under(what, (peak - windows) / 1e6, 100, " MB")
+
+
+def _best_by_row(name: str, path: Path, workload: Workload) -> float:
+    readers = [partial(_by_row, workers=count) for count in (0, 2)]
+    sample = partial(_run, is_sampled=True)
+    return max(in_preloaded_process(sample, read, name, path, workload)[0] for read in readers)
+
+
+def write_copies(name: str, workload: Workload, folder: Path, files: int) -> Path:
+    """Returns the first of the files, each of which holds the workload."""
+    folder.mkdir()
+    KINDS[name].write(first := folder / "rows-0", workload)
+    copy = shutil.copytree if first.is_dir() else shutil.copy
+    for number in range(1, files):
+        copy(first, folder / f"rows-{number}")
+    return first
+
+
+def _compare(name: str, path: Path, workload: Workload, targets: Targets) -> list[str]:
+    """A read in sequence has a steady rate, so it is timed on the first file alone."""
+    readers = [_with_ladle, *(partial(_in_sequence, chunks=n) for n in (1, 16))]
+    turns = [
+        [in_preloaded_process(_twice, one, name, path, workload) for one in readers]
+        for _ in range(ROUNDS)
     ]
-    targets.under(f"{name}: memory beyond two windows", (max(peaks) - 2 * window) / 1e6, 100, " MB")
-    return [name, *(f"{size / 1e6:,.0f}" for size in (2 * window, *peaks))]
+    (ours_first, *theirs_first), (ours, *theirs) = np.median(turns, axis=0).T
+    title, ratio = f"{name}, {workload.name}", ours / max(theirs)
+    targets.at_least(f"{title}: over a sequential read", ratio, KINDS[name].target)
+    figures = ours / 1e3, max(theirs) / 1e3, ratio, ours_first / max(theirs_first)
+    by_row = figure(_best_by_row(name, path, workload) / 1e3) if IS_FULL else ""
+    return [title, *map(figure, figures), by_row]
 
 
 def run(root: Path, targets: Targets) -> None:
-    rates, memory = [], []
-    for (name, kind), workload in itertools.product(KINDS.items(), WORKLOADS):
-        (folder := root / "data").mkdir()
-        kind.write(path := folder / "rows", workload)
-        readers = [_with_ladle, *(partial(_in_sequence, chunks=n) for n in (1, 16))]
-        turns = [
-            [in_fresh_process(_twice, one, name, path, workload) for one in readers]
-            for _ in range(ROUNDS)
-        ]
-        (ours_first, *theirs_first), (ours, *theirs) = np.median(turns, axis=0).T
-        by_row = max(
-            in_fresh_process(_run, partial(_by_row, workers=n), name, path, workload)[0]
-            for n in (0, 2)
-        )
-        ratio = ours / max(theirs)
-        targets.at_least(f"{name}, {workload.name}: over a sequential read", ratio, kind.target)
-        figures = ours / 1e3, max(theirs) / 1e3, ratio, ours_first / max(theirs_first), by_row / 1e3
-        rates.append([f"{name}, {workload.name}", *map(figure, figures)])
-        if workload is WORKLOADS[0] and "automatic" not in name:
-            memory.append(_memory(name, path, workload, targets))
-        shutil.rmtree(folder)
+    rows = []
+    names = [name for name in KINDS if IS_FULL or "automatic" not in name]
+    for name, whole in itertools.product(names, choose(WORKLOADS[:1], WORKLOADS)):
+        workload = replace(whole, rows=whole.rows // FILES)
+        path = write_copies(name, workload, root / "data", FILES)
+        rows.append(_compare(name, path, workload, targets))
+        if IS_FULL and whole is WORKLOADS[0] and "automatic" not in name:
+            _memory(name, path, workload, targets)
+        shutil.rmtree(path.parent)
     header = ["", "ladle", "in sequence", "ratio", "in a first epoch", "DataLoader by row"]
-    table("Compressed chunks, k rows/s", header, rates)
-    table("Private memory, MB", ["", "two windows", "1 GB", "10 GB"], memory)
+    table("Compressed chunks, k rows/s", header, rows)

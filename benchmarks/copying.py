@@ -35,6 +35,6 @@ def run(root: Path, targets: Targets) -> None:
             rates.setdefault(name, []).append(figure(result.rate / 1e3))
         chosen, best = results.pop(CHOSEN).rate, max(one.rate for one in results.values())
         what = f"{workload.name}: the chosen copy method over the best"
-        targets.at_least(what, 100 * chosen / best, 90, "%")
+        targets.at_least(what, chosen / best, 0.9)
     header = ["", *(workload.name for workload in WORKLOADS)]
     table("Copy methods, k rows/s", header, [[name, *each] for name, each in rates.items()])

@@ -73,3 +73,5 @@ ENTRANTS = {
     "LitData": _library("litdata", "workers", shuffles_globally=False),
     LIMIT: Entrant("memcpy:epochs"),
 }
+# The fastest rival that converts the data, and the loop that a user would write.
+DEFAULT_ENTRANTS = ("ladle", "TensorDict", "row loop")

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -13,13 +12,12 @@ from unittest import mock
 import numpy as np
 
 import ladle.torch
-from benchmarks import compressed, formats, rivals
+from benchmarks import compressed, formats
 from benchmarks import format_readers as readers
 from benchmarks.entrants import WORKER_COUNTS
 from benchmarks.loaders import Epoch
-from benchmarks.race import Build, Plan, Result, race
+from benchmarks.race import Build, Plan, Result, best_of_each, race
 from benchmarks.report import Targets, figure, machine, table
-from benchmarks.throughput import best_of_each
 from benchmarks.workloads import SMALL, Workload
 
 PLAN = Plan(rounds=9, turn_seconds=0.25, heat_seconds=0.25, whole_epochs=True, start_method="fork")
@@ -160,13 +158,13 @@ def _save(raced: dict[str, dict[str, Result]], out: Path) -> None:
 
 
 def run(root: Path, targets: Targets, out: Path) -> None:
-    rivals.keep_caches_in(root)
     raced = {}
-    with mock.patch.dict(os.environ, LADLE_CACHE_DIR=str(root / "cache")):  # for the tars' indexes
-        for name in UNCOMPRESSED | COMPRESSED:
-            if name in COMPRESSED:
-                raced[name] = _compressed(name, COMPRESSIBLE, root)
-            else:
-                raced[name] = _uncompressed(name, SMALL, root)
-            _save(raced, out)
+    for name in UNCOMPRESSED | COMPRESSED:
+        if name in COMPRESSED:
+            raced[name] = _compressed(name, COMPRESSIBLE, root)
+        else:
+            raced[name] = _uncompressed(name, SMALL, root)
+        ratio = raced[name]["ladle"].rate / raced[name]["rival"].rate
+        targets.ratio(f"{name}: over the fastest rival", ratio)
+        _save(raced, out)
     _print(raced)

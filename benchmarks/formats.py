@@ -1,6 +1,5 @@
 """Each format that is read in place, against the same rows as .npy and against DataLoader."""
 
-import itertools
 import math
 import shutil
 import struct
@@ -19,17 +18,16 @@ import safetensors.numpy
 import torch
 
 import ladle
-from benchmarks import rivals
+from benchmarks.effort import IS_FULL, choose, sized
 from benchmarks.entrants import WORKER_COUNTS
 from benchmarks.loaders import Epoch, data_loader, ladle_epochs
-from benchmarks.race import Plan, race
+from benchmarks.race import Plan, best_of_each, race
 from benchmarks.report import Targets, figure, table
-from benchmarks.throughput import best_of_each
 from benchmarks.workloads import SMALL, TABULAR, Workload
 from ladle._formats import npy
 
-PLAN = Plan(rounds=15, turn_seconds=0.25, heat_seconds=0.5, whole_epochs=True, start_method="fork")
-BATCH_ROWS, SHARDS = 1000, 1000
+PLAN = Plan(rounds=choose(7, 15), turn_seconds=0.25, heat_seconds=0.5, whole_epochs=True)
+BATCH_ROWS, SHARDS = 1000, sized(1000)
 _OPEN = """
 import resource, sys, time, h5py, pyarrow, ladle
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
@@ -154,18 +152,32 @@ def check(workload: Workload, batch: dict) -> np.ndarray:
 
 
 def _rates(workload: Workload, names: list[str], root: Path) -> dict[str, float]:
+    """Of these formats, of .npy, and in a full run of a DataLoader over two of them."""
     paths = sorted(workload.write(root).iterdir())
     folders = {name: write(name, map(np.load, paths), root) for name in names}
-    builds = {name: partial(with_ladle, name, workload, folders[name]) for name in names}
+    builds = {
+        name: partial(with_ladle, name, workload, folder)
+        for name, folder in {".npy": workload.folder(root), **folders}.items()
+    }
     for name, build in {"HDF5": _over_h5py, "Arrow": _over_datasets}.items():
-        for workers in WORKER_COUNTS if name in names else ():
-            builds[f"DataLoader over {name}/{workers}"] = partial(
-                build, workload, folders[name], workers
-            )
+        if IS_FULL and name in names:
+            for workers in WORKER_COUNTS:
+                setting = f"DataLoader over {name}/{workers}"
+                builds[setting] = partial(build, workload, folders[name], workers)
     results = best_of_each(race(builds, partial(check, workload), workload.rows, PLAN))
-    for folder in (workload.folder(root), *folders.values()):
+    for folder in folders.values():
         shutil.rmtree(folder)
     return {name: result.rate for name, result in results.items()}
+
+
+def _compare(workload: Workload, names: list[str], root: Path, targets: Targets) -> None:
+    rates = _rates(workload, names, root)
+    for name in names:
+        targets.at_least(f"{workload.name}: {name} over .npy", rates[name] / rates[".npy"], 0.85)
+        if (rival := f"DataLoader over {name}") in rates:
+            targets.at_least(f"{workload.name}: ladle over {rival}", rates[name] / rates[rival], 20)
+    rows = [[name, figure(rate / 1e3)] for name, rate in rates.items()]
+    table(f"Formats, {workload.name}", ["", "k rows/s"], rows)
 
 
 def _open_seconds(folder: Path) -> float:
@@ -175,32 +187,27 @@ def _open_seconds(folder: Path) -> float:
     return float(printed[0])
 
 
-def run(root: Path, targets: Targets) -> None:
-    rivals.keep_caches_in(root)
-    cells: dict[str, list[str]] = {}
-    for workload in (TABULAR, SMALL):
-        # A tar takes 1 KiB for each tabular row, so it races .npy by itself, on a tenth of them.
-        apart = ["tar"] * (workload is TABULAR)
-        races = [(workload, [name for name in FORMATS if name not in apart])]
-        races += [(replace(workload, rows=workload.rows // 10), [".npy", name]) for name in apart]
-        for number, (rows, names) in enumerate(races):
-            rates = _rates(rows, names, root)
-            for name, rate in itertools.islice(rates.items(), number, None):
-                what, ratio = f"{workload.name}: {name} over .npy", rate / rates[".npy"]
-                if (raced := name.removeprefix("DataLoader over ")) != name:
-                    ratio = rates[raced] / rate
-                    targets.at_least(f"{workload.name}: ladle over {name}", ratio, 20)
-                elif name != ".npy":
-                    targets.at_least(what, ratio, 0.85)
-                cells.setdefault(name, []).append(f"{figure(rate / 1e3)} ({figure(ratio)}x)")
+def _opening(root: Path, targets: Targets) -> None:
     shard = TABULAR.contents(np.arange(math.ceil(2.5 * BATCH_ROWS)))["data"]
     for name in FORMATS:
         folder = write(name, [shard[:25] if name == "tar" else shard] * SHARDS, root)
-        first, second = _open_seconds(folder), _open_seconds(folder)
-        targets.under(
-            f"opening {SHARDS:,} {name} shards", second if name == "tar" else first, 2, " s"
-        )
-        cells[name].append(f"{first:.2f}, then {second:.2f}" if name == "tar" else f"{first:.2f}")
+        what = f"opening {SHARDS:,} {name} shards"
+        if name == "tar":
+            print(f"\nIndexing {SHARDS:,} tar shards took {_open_seconds(folder):.2f} s.")
+        targets.under(what, _open_seconds(folder), 2, " s")
         shutil.rmtree(folder)
-    header = ["", "tabular, k rows/s", "small, k rows/s", f"Seconds to open {SHARDS:,} shards"]
-    table("Formats", header, [[name, *each, ""][:4] for name, each in cells.items()])
+
+
+def run(root: Path, targets: Targets) -> None:
+    # In two groups, since each format is another copy of the data in memory.
+    for names in (
+        ["safetensors", "torch.save", "HDF5", "Arrow"],
+        ["Megatron", "llm.c", "MNIST idx"],
+    ):
+        for workload in choose([SMALL], [TABULAR, SMALL]):
+            _compare(workload, names, root, targets)
+    _compare(SMALL, ["tar"], root, targets)
+    if IS_FULL:
+        # A tar takes 1 KiB for each tabular row, so it has a tenth of them.
+        _compare(replace(TABULAR, rows=TABULAR.rows // 10), ["tar"], root, targets)
+        _opening(root, targets)

@@ -1,13 +1,12 @@
 """Rows a second onto a GPU, against DataLoader and against the bare copy from pinned memory.
 
-It needs only NumPy and PyTorch, and exits with 1 if a target is missed.
+It needs only NumPy and PyTorch, and exits with 1 on a wrong value.
 """
 
 import argparse
 import os
 import shutil
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -112,7 +111,7 @@ def measure(workload: Workload, root: Path, device: str, seconds: float) -> dict
     return rates
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOAD_NAMES)}")
     parser.add_argument("--device", default="cuda", help="cpu only tries the script (%(default)s)")
@@ -136,8 +135,8 @@ def main() -> int:
             f"{workload.name} over DataLoader", rates["ladle"] / rates["DataLoader, pinned"], 1
         )
     print(f"\nCopy methods: {'; '.join(chosen_methods())}")
-    return 0 if targets.print() else 1
+    table("Targets", ["", "measured", "target", ""], [one.cells() for one in targets.figures])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

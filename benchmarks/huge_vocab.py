@@ -13,9 +13,9 @@ import numpy as np
 
 import ladle
 from benchmarks.labels_vocab import look_up_rates, uuids
-from benchmarks.race import private_bytes
+from benchmarks.processes import in_fresh_process
 from benchmarks.report import machine
-from benchmarks.scale import in_fresh_process
+from benchmarks.usage import private_bytes
 
 _PER_ADD = 20_000_000  # each add rebuilds the index
 

@@ -2,51 +2,42 @@
 
 import ctypes
 import random
-import shutil
 import tarfile
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 import torchvision
 import webdataset
-from PIL import Image
-from sklearn.datasets import load_sample_images
 from torchvision import transforms
 from torchvision.transforms import v2
 
 import ladle
-from benchmarks import torchvision_oracle
+from benchmarks.effort import IS_FULL, choose, sized
+from benchmarks.entrants import WORKER_COUNTS
 from benchmarks.loaders import Epoch, data_loader, ladle_epochs
-from benchmarks.race import Plan, race
+from benchmarks.photos import (
+    BATCH,
+    SIDE,
+    check_photos,
+    imagenet_recipe,
+    labelled_photos,
+    rows_and_labels,
+    write_photos,
+)
+from benchmarks.race import Plan, best_of_each, print_rates, race
 from benchmarks.report import Targets
-from benchmarks.throughput import WORKER_COUNTS, best_of_each, print_rates
-from benchmarks.vision import rows_and_labels
 from benchmarks.workloads import MEAN, STD
-from ladle.transforms import Normalize, RandomCrop, RandomFlip, RandomResizedCrop
+from ladle.transforms import RandomCrop
 
-SIDE, BATCH, SHARDS, GREY = 224, 32, 8, 16  # every 16th photo is grey, so that it can be checked
-VOLUMES, VOLUME_SIDE, PATCH_SIDE, PATCHES = 64, 160, 32, 16_384
+SMALL_PHOTOS, LARGE_PHOTOS, SHARDS = sized(choose(3200, 6400)), sized(1600), 8
+VOLUMES, VOLUME_SIDE, PATCH_SIDE, PATCHES = max(sized(64), 4), 160, 32, 16_384
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-PLAN = Plan(rounds=7, turn_seconds=2.5, heat_seconds=1.5)
-
-
-@cache
-def _mosaic() -> Image.Image:
-    """Two real photographs, tiled, so that a large image has as much detail per pixel."""
-    one, other = load_sample_images().images
-    return Image.fromarray(np.tile(np.hstack([one, other]), (4, 2, 1)))
-
-
-def write_photos(folder: Path, count: int, width: int, height: int) -> None:
-    folder.mkdir()
-    for number in range(count):
-        left, top = number * 37 % 900, number * 11 % 427
-        photo = _mosaic().crop((left, top, left + width, top + height))
-        photo = photo if number % GREY else photo.convert("L").convert("RGB")
-        photo.save(folder / f"{number:05}.jpg", quality=90)
+PLAN = Plan(rounds=choose(5, 7), turn_seconds=choose(1.0, 2.5), heat_seconds=choose(0.6, 1.5))
+# torchvision's two decoders and sets of transforms. The second is the faster.
+STYLES = choose(["v2"], ["Pillow", "v2"])
 
 
 def write_shards(photos: Path, folder: Path) -> None:
@@ -60,23 +51,12 @@ def write_shards(photos: Path, folder: Path) -> None:
     label.unlink()
 
 
-def check_photos(batch: dict | list) -> np.ndarray:
-    images, numbers = rows_and_labels(batch)
-    pixels = images[..., ::8, ::8] * np.reshape(STD, (3, 1, 1)) + np.reshape(MEAN, (3, 1, 1))
-    is_grey = np.ptp(pixels, axis=1).max(axis=(1, 2)) < 1e-3
-    if images.shape[1:] != (3, SIDE, SIDE) or (is_grey != (numbers % GREY == 0)).any():
-        raise AssertionError("an image or a label is wrong")
-    return numbers
-
-
 def _with_recipe(dataset: ladle.Dataset) -> Epoch:
-    recipe = [RandomResizedCrop(SIDE), RandomFlip(), Normalize(MEAN, STD)]
-    return ladle_epochs(dataset, BATCH, transform=recipe)
+    return ladle_epochs(dataset, BATCH, transform=imagenet_recipe())
 
 
 def from_files(folder: Path) -> Epoch:
-    images = ladle.open_images(folder)
-    return _with_recipe(ladle.open({"image": images, "label": np.arange(len(images))}))
+    return _with_recipe(labelled_photos(folder))
 
 
 def from_shards(folder: Path) -> Epoch:
@@ -159,7 +139,13 @@ def check_patches(batch: dict | list) -> np.ndarray:
 
 
 def _compare(
-    title: str, ours: Callable, rivals: dict, check: Callable, rows: int, targets: Targets
+    title: str,
+    ours: Callable,
+    rivals: dict,
+    check: Callable,
+    rows: int,
+    targets: Targets,
+    plan: Plan = PLAN,
 ) -> None:
     """`rivals` has each one's builder, which takes a number of workers, and the target."""
     builds = {"ladle": ours} | {
@@ -167,35 +153,46 @@ def _compare(
         for name, (build, _) in rivals.items()
         for workers in WORKER_COUNTS
     }
-    print_rates(title, results := best_of_each(race(builds, check, rows, PLAN)))
+    print_rates(title, results := best_of_each(race(builds, check, rows, plan)))
     for name, (_, least) in rivals.items():
         targets.at_least(f"{title} over {name}", results["ladle"].rate / results[name].rate, least)
 
 
-def run(root: Path, targets: Targets) -> None:
-    (root / "files").mkdir()
-    for count, width, height, least in ((6400, 500, 375, (2, 1.5)), (1600, 1600, 1200, (2.5, 1.4))):
-        write_photos(photos := root / "files" / "photos", count, width, height)
-        size = np.mean([path.stat().st_size for path in photos.iterdir()])
-        rivals = {
-            "torchvision, Pillow": (partial(torchvision_files, photos, "Pillow"), least[0]),
-            "torchvision v2": (partial(torchvision_files, photos, "v2"), least[1]),
-        }
-        title = f"{width} x {height} JPEGs of {size / 1e3:.0f} kB"
-        _compare(title, partial(from_files, photos), rivals, check_photos, count, targets)
-        if width == 500:
-            torchvision_oracle.compare_resizing(photos / "00001.jpg", targets)
-            write_shards(photos, shards := root / "shards")
-            rivals = {
-                f"webdataset, {style}": (partial(webdataset_shards, shards, style), 2)
-                for style in ("Pillow", "torchvision v2")
-            }
-            _compare(
-                "tar shards", partial(from_shards, shards), rivals, check_photos, count, targets
-            )
-        shutil.rmtree(photos)
-    (volumes := root / "volumes").mkdir()
+def _files(
+    root: Path, count: int, size: tuple[int, int], least: dict[str, float], targets: Targets
+) -> Path:
+    (parent := root / f"{size[0]}-wide").mkdir()  # ImageFolder wants a folder for each class
+    write_photos(photos := parent / "photos", count, *size)
+    rivals = {
+        f"torchvision, {style}": (partial(torchvision_files, photos, style), least[style])
+        for style in STYLES
+    }
+    title = f"{size[0]} x {size[1]} JPEGs"
+    _compare(title, partial(from_files, photos), rivals, check_photos, count, targets)
+    return photos
+
+
+def _shards(photos: Path, folder: Path, targets: Targets) -> None:
+    write_shards(photos, folder)
+    rivals = {
+        f"webdataset, {style}": (partial(webdataset_shards, folder, style), 2) for style in STYLES
+    }
+    ours = partial(from_shards, folder)
+    _compare("tar shards", ours, rivals, check_photos, SMALL_PHOTOS, targets)
+
+
+def _patches(folder: Path, targets: Targets) -> None:
+    folder.mkdir()
     for number in range(VOLUMES):
-        np.save(volumes / f"{number:02}.npy", _volume(number))
-    rivals = {"memmap DataLoader": (partial(memmap_patches, volumes), 3)}
-    _compare("patches", partial(ladle_patches, volumes), rivals, check_patches, PATCHES, targets)
+        np.save(folder / f"{number:02}.npy", _volume(number))
+    ours = partial(ladle_patches, folder)
+    rivals = {"memmap DataLoader": (partial(memmap_patches, folder), 3)}
+    _compare("patches", ours, rivals, check_patches, PATCHES, targets, choose(Plan(), PLAN))
+
+
+def run(root: Path, targets: Targets) -> None:
+    photos = _files(root, SMALL_PHOTOS, (500, 375), {"Pillow": 2, "v2": 1.5}, targets)
+    _shards(photos, root / "shards", targets)
+    if IS_FULL:
+        _files(root, LARGE_PHOTOS, (1600, 1200), {"Pillow": 2.5, "v2": 1.4}, targets)
+    _patches(root / "volumes", targets)

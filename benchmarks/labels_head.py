@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from benchmarks.effort import IS_FULL, choose, repeats, sized
+from benchmarks.processes import in_fresh_process, in_preloaded_process
 from benchmarks.report import Targets, table
-from benchmarks.scale import in_fresh_process
 from ladle.torch import SampledSoftmax
 
 FAR_ID = 112_378_570
-SEEDS = (0, 1, 2)
+SEEDS = range(repeats(1, 3))
+TIMED_CLASSES = sized(choose(200_000, 10**6))
 
 Step = Callable[[torch.Tensor, torch.Tensor], None]
 
@@ -50,7 +52,9 @@ def _peak_on_far_ids() -> float:
     return int(peak[1]) * 1024 / 1e6
 
 
-def _step_seconds(classes: int = 10**6, dim: int = 128, batch: int = 256) -> dict[str, float]:
+def _step_seconds(
+    classes: int = TIMED_CLASSES, dim: int = 128, batch: int = 256
+) -> dict[str, float]:
     torch.manual_seed(0)
     source, head = SampledSoftmax(dim, negatives=0), SampledSoftmax(dim)
     with torch.no_grad():
@@ -62,7 +66,7 @@ def _step_seconds(classes: int = 10**6, dim: int = 128, batch: int = 256) -> dic
     full = dense_step(layer, torch.optim.SGD(layer.parameters(), 0.1))
     steps = {"full": full, "sampled": head_step(head)}
     seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for name in ["full", *["sampled"] * 8] * 5:
+    for name in ["full", *["sampled"] * 8] * repeats(5, 5):
         features = torch.randn(batch, dim, requires_grad=True)
         ids = torch.randint(classes, (batch,))
         began = time.perf_counter()
@@ -74,7 +78,7 @@ def _step_seconds(classes: int = 10**6, dim: int = 128, batch: int = 256) -> dic
 class Clusters:
     """Noisy points around a centre for each class, so close that they overlap."""
 
-    CLASSES, DIM, NOISE, BATCH, STEPS = 5000, 32, 0.9, 128, 2000
+    CLASSES, DIM, NOISE, BATCH, STEPS = 5000, 32, 0.9, 128, sized(2000)
 
     def __init__(self, seed: int, skew: float) -> None:
         self._random = np.random.default_rng(seed)
@@ -114,9 +118,9 @@ def _accuracies(seed: int, skew: float) -> dict[str, float]:
 def cost(targets: Targets) -> None:
     peak = in_fresh_process(_peak_on_far_ids)
     targets.under("head: peak memory on ids near 112 million", peak, 1000, " MB")
-    seconds = in_fresh_process(_step_seconds)
+    seconds = in_preloaded_process(_step_seconds)
     rows = [[name, f"{1000 * value:,.1f}"] for name, value in seconds.items()]
-    table("A step of 256 rows, 1M classes of width 128", ["softmax", "ms"], rows)
+    table(f"A step of 256 rows, {TIMED_CLASSES:,} classes of width 128", ["softmax", "ms"], rows)
     targets.at_least(
         "head: a step, against a full softmax", seconds["full"] / seconds["sampled"], 20
     )
@@ -132,3 +136,9 @@ def accuracy(targets: Targets) -> None:
         what = f"head: accuracy lost by 10% sampling, {classes} classes, worst seed"
         targets.under(what, max(gaps), 1, " points")
     table("Accuracy, %", ["classes", *runs[0]], rows)
+
+
+def run(root: Path, targets: Targets) -> None:
+    cost(targets)
+    if IS_FULL:
+        accuracy(targets)

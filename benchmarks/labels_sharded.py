@@ -12,12 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 
+from benchmarks.effort import IS_FULL, choose, sized
 from benchmarks.labels_head import FAR_ID, SEEDS, Clusters, head_step
-from benchmarks.race import private_bytes
 from benchmarks.report import Targets, table
+from benchmarks.usage import private_bytes
 from ladle.torch import SampledSoftmax
 
 RANKS, DIM, BATCH = 4, 128, 256
+FEW, MANY = sized(100_000), sized(choose(500_000, 4_000_000))  # classes
 
 
 def _as_rank(job: Callable, store: str, rank: int, ranks: int, *arguments: Any) -> Any:
@@ -79,19 +81,21 @@ def _accuracy(seed: int) -> float:
     return 100 * (head.predict(features) == ids).double().mean().item()
 
 
-def run(root: Path, targets: Targets) -> None:
-    ((whole, _),) = _on_ranks(1, _cost, 4_000_000)
-    few, many = (_on_ranks(RANKS, _cost, classes) for classes in (100_000, 4_000_000))
-    rows = [
-        ["unsharded, 4M classes", f"{whole:,.0f}", ""],
-        *(
-            [f"sharded, {name} classes", f"{max(one)[0]:,.0f}", f"{one[0][1]:,.0f}"]
-            for name, one in (("100k", few), ("4M", many))
-        ),
-    ]
+def _memory_and_traffic(targets: Targets) -> None:
+    ((whole, _),) = _on_ranks(1, _cost, MANY)
+    rows, megabytes, sent = [[f"unsharded, {MANY:,} classes", f"{whole:,.0f}", ""]], {}, {}
+    for classes in (FEW, MANY):
+        ranks = _on_ranks(RANKS, _cost, classes)
+        megabytes[classes], sent[classes] = max(ranks)[0], ranks[0][1]
+        cells = f"{megabytes[classes]:,.0f}", f"{sent[classes]:,.0f}"
+        rows.append([f"sharded, {classes:,} classes", *cells])
     table(f"Width {DIM}, {RANKS} ranks", ["", "MB per rank", "kB sent per step"], rows)
-    targets.under("sharded head: a rank's share of the memory", 100 * max(many)[0] / whole, 30, "%")
-    targets.under("sharded head: traffic at 4M classes over 100k", many[0][1] / few[0][1], 1.05)
+    targets.under("sharded head: a rank's share of the memory", megabytes[MANY] / whole, 0.3)
+    what = f"sharded head: traffic at {MANY:,} classes over {FEW:,}"
+    targets.under(what, sent[MANY] / sent[FEW], 1.05)
+
+
+def _accuracies(targets: Targets) -> None:
     scores = [[sum(_on_ranks(n, _accuracy, seed)) / n for n in (1, RANKS)] for seed in SEEDS]
     rows = [
         [str(seed), *(f"{one:.2f}" for one in pair)]
@@ -101,3 +105,9 @@ def run(root: Path, targets: Targets) -> None:
     targets.under(
         "sharded head: accuracy lost, worst seed", max(a - b for a, b in scores), 0.5, " points"
     )
+
+
+def run(root: Path, targets: Targets) -> None:
+    _memory_and_traffic(targets)
+    if IS_FULL:
+        _accuracies(targets)

@@ -10,15 +10,17 @@ from pathlib import Path
 import numpy as np
 
 import ladle
-from benchmarks.race import private_bytes
+from benchmarks.effort import choose, sized
+from benchmarks.processes import in_fresh_process
 from benchmarks.report import Targets, table
-from benchmarks.scale import in_fresh_process
+from benchmarks.usage import private_bytes
 from tests.redis_server import redis_process
 
-LABELS = 10**7
+LABELS = sized(choose(10**6, 10**7))
+LOOK_UPS = sized(choose(300, 1000))  # batches
 BATCH = 1024
 # Hash tables double just after 1,048,576 labels, so both sides of that are measured.
-REDIS_SIZES = (600_000, 10**6, 1_100_000, 3 * 10**6, 6 * 10**6, LABELS)
+REDIS_SIZES = choose([600_000], [600_000, 10**6, 1_100_000, 3 * 10**6, 6 * 10**6, 10**7])
 PLAIN_HASH = "uuid_to_index"
 
 LookUp = Callable[[list[str]], object]
@@ -67,7 +69,7 @@ def _open_and_use(path: Path) -> tuple[float, float]:
     vocab = ladle.Vocab(path)
     vocab.encode(first)
     seconds = time.perf_counter() - began
-    look_up_rates({"Vocab": vocab.encode}, LABELS, 1000)
+    look_up_rates({"Vocab": vocab.encode}, LABELS, LOOK_UPS)
     ids = np.random.default_rng(1).integers(LABELS, size=BATCH)
     if vocab.decode(ids) != uuids(ids):
         raise AssertionError("decode gave other keys")
@@ -87,7 +89,7 @@ def _beside_a_dict(path: Path) -> tuple[dict[str, dict[str, float]], float]:
     own = np.array(list(held), object)
     cases = {"new strings": uuids, "the dict's own strings": lambda ids: own[ids].tolist()}
     return {
-        case: look_up_rates(look_ups, LABELS, 1000, keys) for case, keys in cases.items()
+        case: look_up_rates(look_ups, LABELS, LOOK_UPS, keys) for case, keys in cases.items()
     }, megabytes
 
 
@@ -104,9 +106,9 @@ def embedded(root: Path, targets: Targets) -> None:
         for case, pair in rates.items()
     ]
     rows.append(["private MB", f"{megabytes:,.0f}", f"{dict_megabytes:,.0f}"])
-    title = f"10M UUIDs in {on_disk:,.0f} MB of files, added at {adding:,.0f}/s"
+    title = f"{LABELS:,} UUIDs in {on_disk:,.0f} MB of files, added at {adding:,.0f}/s"
     table(title, ["", "Vocab", "dict"], rows)
-    targets.under("embedded vocabulary: private memory, 10M labels", megabytes, 100, " MB")
+    targets.under(f"embedded vocabulary: private memory, {LABELS:,} labels", megabytes, 100, " MB")
     targets.under("embedded vocabulary: open, and a first look-up", seconds, 0.1, " s")
     for case, pair in rates.items():
         what = f"embedded vocabulary: rate against a dict, {case}"
@@ -129,7 +131,7 @@ def on_redis(targets: Targets) -> None:
             warnings.filterwarnings("ignore", "Redis at .* can lose")
             vocab = ladle.Vocab(server.url)
         look_ups = {"Vocab": vocab.encode, "HMGET": lambda keys: plain.hmget(PLAIN_HASH, keys)}
-        for labels in REDIS_SIZES:
+        for labels in map(sized, REDIS_SIZES):
             for ids in _id_batches(len(vocab), labels, 10_000):
                 plain.hset(PLAIN_HASH, mapping=dict(zip(uuids(ids), ids.tolist(), strict=True)))
             _grow(vocab, labels)
@@ -137,13 +139,18 @@ def on_redis(targets: Targets) -> None:
                 (one.info("memory")["used_memory"] - before) / labels
                 for one, before in zip((client, plain), empty, strict=True)
             )
-            rates = look_up_rates(look_ups, labels, 200)
+            rates = look_up_rates(look_ups, labels, sized(200))
             sizes.append(ours)
-            speeds.append(rates["Vocab"] / min(120_000, rates["HMGET"] / 2))
+            speeds.append(rates["Vocab"] / rates["HMGET"])
             figures = [f"{rate:,.0f}" for rate in rates.values()]
             rows.append([f"{labels:,}", f"{ours:.1f}", f"{theirs:.1f}", *figures])
     header = ["labels", "Vocab, bytes", "plain hash, bytes", "Vocab, look-ups/s", "HMGET"]
     table("UUIDs in Redis: bytes per label (a plain hash cannot decode)", header, rows)
     targets.under("Redis vocabulary: a UUID, both ways, worst size", max(sizes), 55, " bytes")
-    what = "Redis vocabulary: rate over the lesser of 120,000/s and half of HMGET's, worst size"
-    targets.at_least(what, min(speeds), 1)
+    what = "Redis vocabulary: rate over HMGET's, worst size"
+    targets.at_least(what, min(speeds), 0.5)
+
+
+def run(root: Path, targets: Targets) -> None:
+    embedded(root, targets)
+    on_redis(targets)

@@ -1,8 +1,8 @@
-"""Time and peak memory, for the whole process, to open a million files and read a first batch."""
+"""Time and peak memory, for the whole process, to open many files and read a first batch."""
 
 import io
+import os
 import re
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 import ladle
+from benchmarks.effort import IS_FULL, choose, sized
+from benchmarks.processes import in_fresh_process
 from benchmarks.report import Targets, table
-from benchmarks.scale import in_fresh_process
 
-FILES = 10**6
+FILES = sized(choose(50_000, 10**6))
 
 
 def write(folder: Path) -> None:
@@ -36,6 +37,16 @@ def _open(source: Any, options: dict[str, Any]) -> tuple[float, float]:
     return seconds, int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6
 
 
+def _read_headers(folder: Path) -> float:
+    """The seconds to list the files and read each one's first bytes, without parsing them."""
+    began = time.perf_counter()
+    for name in "xy":
+        for entry in os.scandir(folder / name):
+            with open(entry, "rb", buffering=0) as file:
+                file.read(128)
+    return time.perf_counter() - began
+
+
 def measure(folder: Path, targets: Targets) -> None:
     cases = {
         "a glob": (f"{folder}/*/*.npy", {}),
@@ -47,12 +58,16 @@ def measure(folder: Path, targets: Targets) -> None:
     }
     results = {name: in_fresh_process(_open, *case) for name, case in cases.items()}
     rows = [[name, f"{seconds:.1f}", f"{peak:.0f}"] for name, (seconds, peak) in results.items()]
-    table("A million .npy files", ["", "seconds", "peak MB"], rows)
-    targets.under("a million files: opening", max(one[0] for one in results.values()), 20, " s")
-    targets.under("a million files: memory", max(one[1] for one in results.values()), 300, " MB")
+    table(f"{FILES:,} .npy files", ["", "seconds", "peak MB"], rows)
+    times, peaks = zip(*results.values(), strict=True)
+    # The fastest of each, since any one of them may have had to wait for the disk.
+    loop = min(_read_headers(folder) for _ in cases)
+    targets.ratio(f"{FILES:,} files: opening, over a loop that reads headers", loop / min(times))
+    if IS_FULL:
+        targets.under("a million files: opening", max(times), 20, " s")
+        targets.under("a million files: memory", max(peaks), 300, " MB")
 
 
 def run(root: Path, targets: Targets) -> None:
-    with tempfile.TemporaryDirectory(dir=root) as folder:
-        write(Path(folder))
-        measure(Path(folder), targets)
+    write(root)
+    measure(root, targets)

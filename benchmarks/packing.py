@@ -11,14 +11,16 @@ import numpy as np
 import pyarrow as pa
 
 import ladle
+from benchmarks.effort import IS_FULL, choose, sized
+from benchmarks.entrants import WORKER_COUNTS
 from benchmarks.loaders import Epoch, data_loader, ladle_epochs
-from benchmarks.race import race
+from benchmarks.race import best_of_each, print_rates, race
 from benchmarks.report import Targets
-from benchmarks.throughput import WORKER_COUNTS, best_of_each, print_rates
 from benchmarks.workloads import SMALL, TABULAR, Workload
 from ladle.transforms import Cast
 
-LENGTH, BATCH_SIZE, VOCABULARY, CLASSES, ROWS = 2048, 16, 50_257, 1000, 1_280_000
+LENGTH, BATCH_SIZE, VOCABULARY, CLASSES, ROWS = 2048, 16, 50_257, 1000, sized(1_280_000)
+RIVAL_PACKS = sized(25_000)
 
 
 def _lengths(count: int) -> np.ndarray:
@@ -27,7 +29,7 @@ def _lengths(count: int) -> np.ndarray:
 
 
 def _set_up(root: Path, targets: Targets) -> None:
-    lengths = _lengths(10**7)
+    lengths = _lengths(sized(10**7))
     np.save(root / "many.npy", np.append(0, lengths.cumsum()))
     with open(root / "many.bin", "wb") as stream:
         stream.truncate(2 * int(lengths.sum()))  # sparse, since packing reads no tokens
@@ -36,12 +38,12 @@ def _set_up(root: Path, targets: Targets) -> None:
     slots = len(documents.pack(LENGTH)) * LENGTH
     targets.under("packing ten million documents", time.perf_counter() - began, 5, " s")
     targets.under("padding in packs", 100 * (1 - lengths.sum() / slots), 1, "%")
-    tracemalloc.start()
-    documents.pack(LENGTH)
-    targets.under(
-        "peak memory per document", tracemalloc.get_traced_memory()[1] / 1e7, 16, " bytes"
-    )
-    tracemalloc.stop()
+    if IS_FULL:
+        tracemalloc.start()
+        documents.pack(LENGTH)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        targets.under("peak memory per document", peak / len(lengths), 16, " bytes")
 
 
 def _packs(root: Path) -> ladle.Dataset:
@@ -73,18 +75,20 @@ def _check_tokens(batch: dict) -> np.ndarray:
 
 
 def _rates(root: Path, targets: Targets) -> None:
-    lengths = _lengths(400_000)
+    lengths = _lengths(sized(400_000))
     np.save(root / "offsets.npy", np.append(0, lengths.cumsum()))
     np.save(root / "tokens.npy", np.resize(np.arange(VOCABULARY, dtype=np.uint16), lengths.sum()))
     # The rival gets a fifth of the packs, which is enough to time it, as int32 and int16.
-    stored = _packs(root)[:25_000]
+    stored = _packs(root)[:RIVAL_PACKS]
     dtypes = {"data": "i4", "position_ids": "i2", "segment_ids": "i2"}
     lists = {
         n: pa.FixedSizeListArray.from_arrays(stored[n].astype(t).ravel(), LENGTH)
         for n, t in dtypes.items()
     }
     datasets.disable_progress_bars()
-    datasets.Dataset(pa.table(lists | {"row": np.arange(25_000)})).save_to_disk(root / "packed")
+    datasets.Dataset(pa.table(lists | {"row": np.arange(RIVAL_PACKS)})).save_to_disk(
+        root / "packed"
+    )
     builds = {"ladle": partial(_with_packs, root), "plain windows": partial(_with_windows, root)}
     builds |= {f"Hugging Face/{n}": partial(_with_hugging_face, root, n) for n in WORKER_COUNTS}
     print_rates("Packs of 2,048 tokens", results := best_of_each(race(builds, _check_tokens, None)))
@@ -111,7 +115,7 @@ def _check_sampled(workload: Workload, batch: dict) -> np.ndarray:
 
 
 def _balancing(root: Path, targets: Targets) -> None:
-    for workload in (replace(one, rows=ROWS) for one in (TABULAR, SMALL)):
+    for workload in (replace(one, rows=ROWS) for one in choose([TABULAR], [TABULAR, SMALL])):
         folder = workload.write(root)
         if workload.name == "tabular":
             dataset, began = _labelled(folder), time.perf_counter()
@@ -123,8 +127,8 @@ def _balancing(root: Path, targets: Targets) -> None:
         }
         results = race(builds, partial(_check_sampled, workload), ROWS)
         print_rates(f"Balanced classes, {workload.name}", results)
-        share = 100 * results["ladle"].rate / results["plain shuffle"].rate
-        targets.at_least(f"balanced over a plain shuffle, {workload.name}", share, 70, "%")
+        share = results["ladle"].rate / results["plain shuffle"].rate
+        targets.at_least(f"balanced over a plain shuffle, {workload.name}", share, 0.7)
 
 
 def run(root: Path, targets: Targets) -> None:

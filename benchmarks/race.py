@@ -9,21 +9,21 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
-from benchmarks.usage import MemoryPeak, cpu_seconds, family, private_bytes, settle
-
-__all__ = ["Build", "Check", "Plan", "Result", "private_bytes", "race", "time_alone"]
+from benchmarks.effort import IS_TRIAL, choose
+from benchmarks.report import figure, table
+from benchmarks.usage import MemoryPeak, cpu_seconds, family, settle
 
 # Sets a loader up, converting the data if it must. The result gives one epoch each call.
 Build = Callable[[], Callable[[], Iterable[dict]]]
 Check = Callable[[dict], np.ndarray]
 
-ROUNDS, TURN_SECONDS, CHECK_SECONDS = 5, 1.0, 4.0
+_CHECK_SECONDS = 0.1 if IS_TRIAL else choose(1.0, 4.0)
 # Uncounted, at the start of each turn: it uses up what was prefetched while the others ran.
 _LEAD_SECONDS = 0.06
 _SHORT_EPOCH_SECONDS = 1.5
@@ -31,12 +31,12 @@ _SHORT_EPOCH_SECONDS = 1.5
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    rounds: int = ROUNDS
-    turn_seconds: float = TURN_SECONDS
-    # If set, a loader's settings ("loader/setting") run heats this long, and the best goes on.
-    heat_seconds: float = 0.0
+    rounds: int = 5
+    turn_seconds: float = choose(0.4, 1.0)
+    # A loader's settings ("loader/setting") run heats this long, and the best goes on.
+    heat_seconds: float = choose(0.3, 1.0)
     whole_epochs: bool = False  # where they are short
-    start_method: str = "spawn"
+    start_method: str = "forkserver"
 
 
 @dataclass
@@ -124,7 +124,7 @@ def _run(
 ) -> None:
     import torch  # noqa: F401  (every loader needs it, so none is charged for it)
 
-    multiprocessing.set_start_method("fork", force=True)  # Linux's default, not our spawn
+    multiprocessing.set_start_method("fork", force=True)  # Linux's default, not our fork server
     pipe.send(None)
     pipe.recv()
     began = time.perf_counter()
@@ -235,6 +235,8 @@ def race(
     `own_checks` has a `check` and `rows` for each loader whose batches differ from the others'.
     """
     plan, own_checks, runners = plan or Plan(), own_checks or {}, {}
+    if IS_TRIAL:
+        plan = replace(plan, rounds=1, turn_seconds=0.05, heat_seconds=0.05)
     with ExitStack() as stack:
         for name, build in builds.items():
             runner = _Runner(
@@ -243,13 +245,36 @@ def race(
             runners[name] = stack.enter_context(closing(runner))
             runner.start()
             runner.result.setting = name.partition("/")[2]
-        if plan.heat_seconds:
-            runners = _winners(runners, plan.heat_seconds)
+        runners = _winners(runners, plan.heat_seconds)
         for runner in runners.values():
             runner.watched_turn(plan.turn_seconds)
         for _, runner in itertools.product(range(plan.rounds), runners.values()):
             rate, cpu = runner.turn(plan.turn_seconds)
             runner.result.rates.append(rate)
             runner.result.cpu_seconds_a_row.append(cpu)
-        _verify_side_by_side(runners.values(), CHECK_SECONDS)
+        _verify_side_by_side(runners.values(), _CHECK_SECONDS)
     return {name: runner.result for name, runner in runners.items()}
+
+
+def best_of_each(results: dict[str, Result]) -> dict[str, Result]:
+    """Of a loader's settings, named "loader/setting", keeps the fastest."""
+    best: dict[str, Result] = {}
+    for name, result in results.items():
+        loader = name.partition("/")[0]
+        best[loader] = max(best.get(loader, result), result, key=lambda one: one.rate)
+    return best
+
+
+def print_rates(title: str, results: dict[str, Result]) -> None:
+    rows = [
+        [
+            name,
+            figure(result.rate / 1e3),
+            f"{figure(min(result.rates) / 1e3)} to {figure(max(result.rates) / 1e3)}",
+            f"{results['ladle'].rate / result.rate:.2f}x",
+            f"{result.first_batch_seconds:.2f}",
+            f"{result.peak_private_bytes / 1e6:,.0f}",
+        ]
+        for name, result in results.items()
+    ]
+    table(title, ["", "k rows/s", "range", "ladle is", "first batch, s", "private MB"], rows)

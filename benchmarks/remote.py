@@ -22,16 +22,17 @@ import s3fs
 from botocore.config import Config
 
 import ladle
+from benchmarks.effort import IS_FULL, IS_TRIAL, choose, repeats
 from benchmarks.latency import delayed
+from benchmarks.processes import in_fresh_process
 from benchmarks.report import Targets, table
-from benchmarks.scale import in_fresh_process
 from tests.making import free_port, npy_bytes
 from tests.s3_server import KEY, SECRET, Server, environment, running
 
-OBJECTS, ROWS, WIDTH = 32, 2**17, 64  # 1 GiB of 256-byte rows
+OBJECTS, ROWS, WIDTH = 2 if IS_TRIAL else 32, 2**17, 64  # 1 GiB of 256-byte rows
 BATCH = 1024
 LATENCY = 0.02
-TURNS = 3
+TURNS = repeats(1, 3)
 BUCKET = "rows"
 MIB = 2**20
 
@@ -47,8 +48,6 @@ def _object(number: int) -> np.ndarray:
 @contextlib.contextmanager
 def _server(root: Path) -> Iterator[Server]:
     port = free_port()
-    if not shutil.which("weed"):
-        raise SystemExit("The remote part needs SeaweedFS's `weed` on PATH.")
     user = {"name": "bench", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
     (root / "s3.json").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
     command = ["weed", "server", f"-dir={root}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
@@ -117,12 +116,13 @@ def _blocks_by_botocore() -> float:
     return time.process_time() - began
 
 
-RIVALS = {
+_FASTEST = {"boto3, 8 threads, whole objects": (_by_boto3, 8, 32 * MIB)}
+_OTHERS = {
     "s3fs get, 32 objects at once": (_by_s3fs, 32, 0),
     "boto3, 32 threads, 8 MiB ranges": (_by_boto3, 32, 8 * MIB),
     "boto3, 16 threads, 16 MiB ranges": (_by_boto3, 16, 16 * MIB),
-    "boto3, 8 threads, whole objects": (_by_boto3, 8, 32 * MIB),
 }
+RIVALS = choose(_FASTEST, _OTHERS | _FASTEST)
 COLD, WARM, LOCAL = "ladle, empty cache", "ladle, second epoch", "ladle, local files"
 STREAMED = "ladle, cache of three quarters of the data"
 STREAMED_LONG = "the same, with blocks of 1 MiB"
@@ -159,8 +159,8 @@ def _epochs(source: str, count: int, block_size: int | None = None) -> list[floa
     return [*seconds, used]
 
 
-def _turn(folder: Path) -> tuple[dict[str, float], float]:
-    """Each entrant's seconds, and ladle's CPU time with a small cache over botocore's."""
+def _turn(folder: Path) -> tuple[dict[str, float], float | None]:
+    """Each entrant's seconds, and in a full run ladle's CPU time over botocore's."""
 
     def empty_folder() -> None:
         shutil.rmtree(folder, ignore_errors=True)
@@ -173,6 +173,8 @@ def _turn(folder: Path) -> tuple[dict[str, float], float]:
     seconds[LOCAL] = in_fresh_process(_epochs, str(folder), 2)[1]
     empty_folder()
     seconds[COLD], seconds[WARM], _ = in_fresh_process(_epochs, f"s3://{BUCKET}/", 2)
+    if not IS_FULL:
+        return seconds, None
     for name, block_size in ((STREAMED, None), (STREAMED_LONG, MIB // (4 * WIDTH))):
         empty_folder()
         with mock.patch.dict(os.environ, LADLE_CACHE_MAX_GB="0.8"):
@@ -181,6 +183,9 @@ def _turn(folder: Path) -> tuple[dict[str, float], float]:
 
 
 def run(root: Path, targets: Targets) -> None:
+    if not shutil.which("weed"):
+        print("\nS3 is NOT MEASURED: that needs SeaweedFS's `weed` on PATH.")
+        return
     with _server(root) as server, delayed(server.port, LATENCY) as port:
         _upload(server)
         settings = environment(Server(port).endpoint) | {"LADLE_CACHE_DIR": str(root / "local")}
@@ -199,5 +204,8 @@ def run(root: Path, targets: Targets) -> None:
         ],
     )
     targets.at_least("a cold epoch from S3 over a parallel download", medians[COLD] / best, 0.7)
-    targets.at_least("the same, with a cache smaller than the data", medians[STREAMED] / best, 0.5)
-    targets.under("its CPU time over botocore's for the same ranges", statistics.median(cpu), 0.6)
+    if IS_FULL:
+        what = "the same, with a cache smaller than the data"
+        targets.at_least(what, medians[STREAMED] / best, 0.5)
+        what = "its CPU time over botocore's for the same ranges"
+        targets.under(what, statistics.median(cpu), 0.6)

@@ -1,4 +1,4 @@
-"""The throughput part's figures, as JSON and as the manual's tables."""
+"""The figures of `throughput`, as JSON and as the manual's tables."""
 
 import json
 import platform
@@ -70,12 +70,19 @@ def _tables(record: dict) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def _version(package: str | None) -> str | None:
+    try:
+        return metadata.version(package) if package else None
+    except metadata.PackageNotFoundError:  # as when ladle runs from PYTHONPATH
+        return None
+
+
 def write(out: Path, results: dict[str, dict[str, Result]], waiting: dict[str, Waiting]) -> None:
     record = {
         "machine": f"{machine()}, Python {platform.python_version()}, {KERNEL_NAME} kernel",
         "entrants": {
             name: {
-                "version": entrant.package and metadata.version(entrant.package),
+                "version": _version(entrant.package),
                 "shuffles_globally": entrant.shuffles_globally,
             }
             for name, entrant in ENTRANTS.items()

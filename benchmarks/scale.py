@@ -1,32 +1,27 @@
 """What must not grow with the data: memory, descriptors, and the cost of a batch."""
 
 import itertools
-import multiprocessing
 import os
 import resource
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import ladle
-from benchmarks.race import Plan, private_bytes, race
+from benchmarks.effort import choose, sized
+from benchmarks.processes import in_fresh_process
+from benchmarks.race import Plan, race
 from benchmarks.report import Targets
+from benchmarks.usage import private_bytes
 from benchmarks.workloads import IMAGES, TABULAR, Workload
 
 TEN_BILLION = 10**10
-
-
-def in_fresh_process(function: Callable, *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def median_seconds(calls: dict[str, Callable[[], object]], turns: int = 300) -> dict[str, float]:
@@ -98,7 +93,7 @@ def _cost_of_many_ranks(folder: Path) -> float:
 def _cost_of_growth(root: Path, targets: Targets) -> None:
     from benchmarks.loaders import with_ladle  # not above: torch would count as private memory
 
-    start = replace(TABULAR, rows=1_000_000)  # already far beyond the processor's cache
+    start = replace(TABULAR, rows=sized(1_000_000))  # already far beyond the processor's cache
     sizes = {
         "start": start,
         "rows": replace(start, rows=10 * start.rows),
@@ -110,7 +105,7 @@ def _cost_of_growth(root: Path, targets: Targets) -> None:
             for name, size in sizes.items()
         }
         checks = {name: (size.check, size.rows) for name, size in sizes.items()}
-        results = race(builds, start.check, start.rows, Plan(rounds=15), checks)
+        results = race(builds, start.check, start.rows, Plan(rounds=choose(5, 15)), checks)
     for name in ("rows", "files"):
         what = (
             f"cost of a row at {getattr(sizes[name], name):,} {name} over {getattr(start, name):,}"
@@ -120,14 +115,15 @@ def _cost_of_growth(root: Path, targets: Targets) -> None:
 
 def run(root: Path, targets: Targets) -> None:
     _cost_of_growth(root, targets)
-    for workload in (replace(TABULAR, rows=500_000), TABULAR, IMAGES):
+    fewer_rows = replace(TABULAR, rows=TABULAR.rows // 10)
+    for workload in choose([TABULAR], [fewer_rows, TABULAR, IMAGES]):
         megabytes = in_fresh_process(_epoch_memory, workload.write(root), workload.batch_size)
         what = f"private memory, {workload.name}, {workload.rows:,} rows"
         targets.under(what, megabytes, 100, " MB")
     megabytes, last_over_first = in_fresh_process(_ten_billion_rows, root)
     targets.under("private memory, ten billion rows", megabytes, 100, " MB")
     targets.under("ten billion rows: last batch over first", last_over_first, 1.05)
-    many = replace(TABULAR, rows=500_000, files=10_000)
+    many = replace(TABULAR, rows=sized(500_000), files=sized(10_000))
     seconds = in_fresh_process(_many_files, many, many.write(root))
     targets.under("open 10,000 files (then an epoch, under ulimit -n 64)", seconds, 2, " s")
     ratio = in_fresh_process(_cost_of_many_ranks, TABULAR.write(root))

@@ -13,14 +13,15 @@ import torch
 
 import ladle
 import ladle.torch
+from benchmarks.effort import IS_TRIAL, sized
+from benchmarks.entrants import WORKER_COUNTS
 from benchmarks.loaders import Epoch, ladle_epochs, mapped_shards
-from benchmarks.race import race
+from benchmarks.race import best_of_each, print_rates, race
 from benchmarks.report import Targets, table
-from benchmarks.throughput import WORKER_COUNTS, best_of_each, print_rates
 from benchmarks.workloads import SMALL, TABULAR, Workload
 
-SQUAD_ROWS, BATCH_SIZE = 30_000, 64
-TOKENS, WINDOW, VOCABULARY = 2**28, 1024, 50_257
+SQUAD_ROWS, BATCH_SIZE = sized(30_000), 64
+TOKENS, WINDOW, VOCABULARY = 2**24 if IS_TRIAL else 2**28, 1024, 50_257
 SOURCES = 100
 
 
@@ -146,7 +147,7 @@ def _token_windows(root: Path, targets: Targets) -> None:
 
 
 def _bucketing(targets: Targets) -> None:
-    lengths = np.random.default_rng(0).integers(1, 401, 100_000)
+    lengths = np.random.default_rng(0).integers(1, 401, sized(100_000))
     dataset = ladle.open(
         np.ones(lengths.sum(), "i4"), offsets=np.cumsum([0, *lengths]), pad_value=0
     )
@@ -179,8 +180,8 @@ def _mixtures(root: Path, targets: Targets) -> None:
         }
         results = race(builds, workload.check, workload.rows)
         print_rates(f"A mix of {SOURCES} sources, {workload.name}", results)
-        share = 100 * results["ladle"].rate / results["concatenation"].rate
-        targets.at_least(f"a mix over its concatenation, {workload.name}", share, 70, "%")
+        share = results["ladle"].rate / results["concatenation"].rate
+        targets.at_least(f"a mix over its concatenation, {workload.name}", share, 0.7)
 
 
 def run(root: Path, targets: Targets) -> None:

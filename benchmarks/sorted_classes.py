@@ -10,9 +10,10 @@ import torch
 
 import ladle
 import ladle.torch
+from benchmarks.effort import repeats, sized
 from benchmarks.report import Targets, table
 
-ROWS, WIDTH, CLUSTERS, BATCH_SIZE, SEEDS = 2_000_000, 64, 4, 512, 3
+ROWS, WIDTH, CLUSTERS, BATCH_SIZE, SEEDS = sized(2_000_000), 64, 4, 512, repeats(3, 3)
 
 
 def _rows_of(label: int, count: int, seed: int) -> np.ndarray:

@@ -1,27 +1,24 @@
 """The five workloads: shuffled epochs to torch tensors, from a warm cache."""
 
-import multiprocessing
 import shutil
 import tempfile
 from collections.abc import Callable, Collection
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import loaders, memcpy, results, rivals
+from benchmarks import loaders, memcpy, results
 from benchmarks.conversion import disk_bytes
-from benchmarks.entrants import ENTRANTS, LIMIT, WORKER_COUNTS
-from benchmarks.race import Plan, Result, race, time_alone
-from benchmarks.report import Targets, figure, table
+from benchmarks.effort import choose
+from benchmarks.entrants import ENTRANTS, LIMIT
+from benchmarks.processes import in_preloaded_process
+from benchmarks.race import Plan, Result, best_of_each, race, time_alone
+from benchmarks.report import Targets, table
 from benchmarks.waiting import STEP_SECONDS, Waiting, waiting
 from benchmarks.workloads import WORKLOAD_NAMES, WORKLOADS, Workload
 
-__all__ = ["LOADERS", "TARGETS", "WORKER_COUNTS", "best_of_each", "measure", "print_rates", "run"]
-
-# Each process is forked from one that has imported every library, so none is charged for imports.
 PLAN = Plan(
-    rounds=15, turn_seconds=0.5, heat_seconds=0.25, whole_epochs=True, start_method="forkserver"
+    rounds=choose(7, 15), turn_seconds=choose(0.3, 0.5), heat_seconds=0.25, whole_epochs=True
 )
 LOADERS = {
     setting: build for name, one in ENTRANTS.items() for setting, build in one.builds(name).items()
@@ -39,15 +36,6 @@ TARGETS = {
     ("tabular-32", "row loop"): 3,
 }
 MOST_WAITING_PERCENT = 2
-
-
-def best_of_each(results: dict[str, Result]) -> dict[str, Result]:
-    """Of a loader's settings, named "loader/setting", keeps the fastest."""
-    best: dict[str, Result] = {}
-    for name, result in results.items():
-        loader = name.partition("/")[0]
-        best[loader] = max(best.get(loader, result), result, key=lambda one: one.rate)
-    return best
 
 
 def _by_bytes_delivered(copied: Result) -> Result:
@@ -86,25 +74,9 @@ def measure(workload: Workload, root: Path, entrants: dict[str, Callable]) -> di
     return best
 
 
-def print_rates(title: str, results: dict[str, Result]) -> None:
-    rows = [
-        [
-            name,
-            figure(result.rate / 1e3),
-            f"{figure(min(result.rates) / 1e3)} to {figure(max(result.rates) / 1e3)}",
-            f"{results['ladle'].rate / result.rate:.2f}x",
-            f"{result.first_batch_seconds:.2f}",
-            f"{result.peak_private_bytes / 1e6:,.0f}",
-        ]
-        for name, result in results.items()
-    ]
-    table(title, ["", "k rows/s", "range", "ladle is", "first batch, s", "private MB"], rows)
-
-
 def _waiting(workload: Workload, root: Path) -> Waiting:
     build = partial(loaders.with_ladle, workload, workload.write(root), root)
-    with ProcessPoolExecutor(1, multiprocessing.get_context(PLAN.start_method)) as pool:
-        return pool.submit(waiting, build, workload.check).result()
+    return in_preloaded_process(waiting, build, workload.check)
 
 
 def _score(workload: str, raced: dict[str, Result], targets: Targets) -> None:
@@ -114,15 +86,8 @@ def _score(workload: str, raced: dict[str, Result], targets: Targets) -> None:
 
 
 def run(
-    root: Path,
-    targets: Targets,
-    workloads: Collection[str] = WORKLOAD_NAMES,
-    entrants: Collection[str] = ENTRANTS,
-    out: Path | None = None,
+    root: Path, targets: Targets, workloads: Collection[str], entrants: Collection[str], out: Path
 ) -> None:
-    rivals.keep_caches_in(root)
-    modules = [ENTRANTS[name].module for name in entrants]
-    multiprocessing.set_forkserver_preload([__name__, *modules])
     raced, waited = {}, {}
     later = list(workloads)
     while later:
@@ -144,5 +109,4 @@ def run(
         # A tmpfs shares the RAM with the next workload's copies.
         if workload.folder(root) not in {WORKLOAD_NAMES[one].folder(root) for one in later}:
             shutil.rmtree(workload.folder(root))
-        if out:
-            results.write(out, raced, waited)
+        results.write(out, raced, waited)

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 import ladle
+from benchmarks.effort import choose
 from benchmarks.loaders import Epoch, data_loader, ladle_epochs
-from benchmarks.race import Plan, race
+from benchmarks.race import Plan, print_rates, race
 from benchmarks.report import Targets
 from benchmarks.rows import normalised
-from benchmarks.throughput import print_rates
 from benchmarks.workloads import SMALL
 
 PLAN = Plan(whole_epochs=True)  # so that starting each pass's workers is counted
@@ -80,7 +80,7 @@ def run(root: Path, targets: Targets) -> None:
     targets.at_least(f'{title}, over executor="thread"', ratio, 0.7)
 
     builds = {"ladle": partial(detection, True), "DataLoader": partial(detection, False)}
-    results = race(builds, check_detection, DETECTION_ROWS, Plan(turn_seconds=2))
+    results = race(builds, check_detection, DETECTION_ROWS, Plan(turn_seconds=choose(0.8, 2)))
     print_rates(title := "wrap, detection, 2 workers", results)
     ours, theirs = results.values()
     targets.at_least(f"{title}, over DataLoader", ours.rate / theirs.rate, 1)

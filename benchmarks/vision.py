@@ -1,6 +1,5 @@
 """Augmentation of arrays, and wrapped datasets, against torchvision in a DataLoader."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -11,18 +10,18 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 import ladle
-from benchmarks import torchvision_oracle
+from benchmarks.effort import IS_FULL, choose
+from benchmarks.entrants import WORKER_COUNTS
 from benchmarks.loaders import Epoch, data_loader, indexed_epochs, ladle_epochs
-from benchmarks.race import race
+from benchmarks.photos import rows_and_labels
+from benchmarks.race import Plan, best_of_each, print_rates, race
 from benchmarks.report import Targets
 from benchmarks.rows import mapped_shards, normalised
-from benchmarks.throughput import WORKER_COUNTS, best_of_each, print_rates
 from benchmarks.workloads import MEAN, SMALL, STD
 from ladle.transforms import Normalize, RandomCrop, RandomFlip
 
-
-def rows_and_labels(batch: dict | list) -> list[np.ndarray]:
-    return [np.asarray(part) for part in (batch.values() if isinstance(batch, dict) else batch)][:2]
+# A batch that is augmented a row at a time takes a tenth of a second or more.
+SLOW_PLAN = Plan(turn_seconds=1.0, heat_seconds=1.0)
 
 
 class Samples(torch.utils.data.Dataset):
@@ -104,41 +103,42 @@ def wrapped(folder: Path, style: str, workers: int) -> Epoch:
     return ladle_epochs(dataset, SMALL.batch_size, workers=workers)
 
 
-def _ratio(title: str, builds: dict[str, Callable], check: Callable, rows: int) -> float:
-    """ladle's rate over that of the loader named after it."""
-    results = best_of_each(race(builds, check, rows))
+def _augmenting(folder: Path, targets: Targets) -> None:
+    builds = {"ladle": partial(fused, folder)}
+    builds |= {f"batched NumPy/{n}": partial(batched, folder, n) for n in WORKER_COUNTS}
+    if IS_FULL:
+        builds |= {
+            f"DataLoader/{style} {workers}": partial(per_sample, folder, style, workers)
+            for style in ("PIL", "tensors")
+            for workers in WORKER_COUNTS
+        }
+    results = best_of_each(race(builds, check_augmented, SMALL.rows))
+    print_rates(title := "flip, crop and normalise", results)
+    for rival, least in {"DataLoader": 30, "batched NumPy": 1}.items():
+        if rival in results:
+            ratio = results["ladle"].rate / results[rival].rate
+            targets.at_least(f"{title} over {rival}", ratio, least)
+
+
+def _wrapping(folder: Path, style: str, workers: int, targets: Targets) -> None:
+    builds = {
+        "ladle": partial(wrapped, folder, style, workers),
+        "DataLoader": partial(per_sample, folder, style, workers),
+    }
+    if style == "PIL":
+        title = f"wrap, augmenting, {workers} workers"
+        results = race(builds, check_augmented, SMALL.rows, SLOW_PLAN)
+    else:
+        title = f"wrap, plain, {workers} workers"
+        results = race(builds, check_plain, SMALL.rows)
     print_rates(title, results)
-    ours, rival, *_ = results.values()
-    return ours.rate / rival.rate
+    ratio = results["ladle"].rate / results["DataLoader"].rate
+    targets.at_least(f"{title} over DataLoader", ratio, 1)
 
 
 def run(root: Path, targets: Targets) -> None:
-    torchvision_oracle.compare(targets)
-
-    small = SMALL.write(root)
-    builds = {"ladle": partial(fused, small)} | {
-        f"DataLoader/{style} {workers}": partial(per_sample, small, style, workers)
-        for style in ("PIL", "tensors")
-        for workers in WORKER_COUNTS
-    }
-    builds |= {f"batched NumPy/{n}": partial(batched, small, n) for n in WORKER_COUNTS}
-    title, results = (
-        "flip, crop and normalise",
-        best_of_each(race(builds, check_augmented, SMALL.rows)),
-    )
-    print_rates(title, results)
-    for rival, least in {"DataLoader": 30, "batched NumPy": 1}.items():
-        targets.at_least(
-            f"{title} over {rival}", results["ladle"].rate / results[rival].rate, least
-        )
-
-    for style, check in {"PIL": check_augmented, "plain": check_plain}.items():
+    folder = SMALL.write(root)
+    _augmenting(folder, targets)
+    for style in choose(["plain"], ["PIL", "plain"]):  # plain rows show the loader's own cost
         for workers in (0, 2):
-            builds = {
-                "ladle": partial(wrapped, small, style, workers),
-                "DataLoader": partial(per_sample, small, style, workers),
-            }
-            title = f"wrap, {'augmenting' if style == 'PIL' else style}, {workers} workers"
-            targets.at_least(
-                f"{title} over DataLoader", _ratio(title, builds, check, SMALL.rows), 1
-            )
+            _wrapping(folder, style, workers, targets)

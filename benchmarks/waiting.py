@@ -4,11 +4,12 @@ import itertools
 import time
 from dataclasses import dataclass
 
+from benchmarks.effort import sized
 from benchmarks.race import Build, Check
 
 # A short step on a GPU, all of it spent in Python. Longer ones leave the loader more time.
 STEP_SECONDS = 0.01
-STEPS = 420  # over two epochs of the image workloads, so that an epoch's start counts
+STEPS = sized(420)  # over two epochs of the image workloads, so that an epoch's start counts
 
 
 @dataclass(frozen=True)

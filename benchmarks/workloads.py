@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.effort import sized
+
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -86,11 +88,11 @@ _SQUAD = {
     "y2s": ("int32", ()),
     "ids": ("int32", ()),
 }
-TABULAR = Workload("tabular", {"data": ("float32", (64,))}, 5_000_000, 500, 1024)
-SMALL = Workload("small", {"data": ("uint8", (3, 32, 32))}, 200_000, 200, 256)
-IMAGES = Workload("images", _IMAGE, 13_000, 16, 64)
-IMAGES_F32 = Workload("images-f32", _IMAGE, 13_000, 16, 64, normalise=True)
-SQUAD = Workload("squad", _SQUAD, 30_000, 0, 64)
+TABULAR = Workload("tabular", {"data": ("float32", (64,))}, sized(5_000_000), 500, 1024)
+SMALL = Workload("small", {"data": ("uint8", (3, 32, 32))}, sized(200_000), 200, 256)
+IMAGES = Workload("images", _IMAGE, sized(13_000), 16, 64)
+IMAGES_F32 = Workload("images-f32", _IMAGE, sized(13_000), 16, 64, normalise=True)
+SQUAD = Workload("squad", _SQUAD, sized(30_000), 0, 64)
 WORKLOADS = (TABULAR, SMALL, IMAGES, IMAGES_F32, SQUAD)
 TABULAR_32 = replace(TABULAR, name="tabular-32", batch_size=32)
 WORKLOAD_NAMES = {workload.name: workload for workload in (TABULAR_32, *WORKLOADS)}
