@@ -33,7 +33,8 @@ from ladle._loader.workers.threads import ThreadWorkers
 from ladle._order.epoch import ROW_KEYS, SEED
 from ladle._order.schedule import START, LastBatch, Position, Schedule
 from ladle._transforms import draws
-from ladle._transforms.pipeline import Pipeline, Transform
+from ladle._transforms.pipeline import Pipeline
+from ladle._transforms.stages import Transform
 
 _OWN_PER_COPY = ("_ordering", "_worker_config", "_replay_check")
 

@@ -62,6 +62,7 @@ class Transformer:
                 done.append(batch if store is None else store(batch))
                 draws.append(counts)
                 nbytes += bytes_of(batch)
+                del batch, finished  # so that the next one reuses this memory, while it is cached
                 if nbytes > max_bytes:
                     break
         except Exception as raised:

@@ -25,6 +25,7 @@ _REOPENED_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | getattr(os, "O_DI
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _ADVICE_BYTES = 2**17  # Linux caps each fadvise at the device's read-ahead size, by default this
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _F_RDADVISE, _HOST_VM_INFO, _HOST_VM_INFO_COUNT = 44, 2, 15  # from macOS's headers
 
 MAPPING_LOCKS_FILE = False  # whether a mapped file cannot be truncated, replaced or deleted
@@ -177,6 +178,13 @@ def reopen_files(offsets: dict[int, int]) -> None:
             os.lseek(own, offset, os.SEEK_SET)
             os.dup2(own, descriptor, os.get_inheritable(descriptor))
             os.close(own)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning each batch's temporary arrays, whose pages then fault again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it allows
+        mallopt(_M_TRIM_THRESHOLD, 2**27)
 
 
 def readiness(pipes: Sequence[Any]) -> Callable[[float | None], list[Any]]:

@@ -188,6 +188,10 @@ def reopen_files(offsets: dict[int, int]) -> None:
     """Windows cannot fork."""
 
 
+def keep_freed_memory() -> None:
+    """Its allocator has no such setting."""
+
+
 def readiness(pipes: Sequence[Any]) -> Callable[[float | None], list[Any]]:
     return functools.partial(multiprocessing.connection.wait, pipes)
 

@@ -14,7 +14,7 @@ from ladle._loader.collating import Collate, Output
 from ladle._loader.dataloader_arguments import explain_dataloader_arguments
 from ladle._loader.output import OutputConverter
 from ladle._order.schedule import LastBatch
-from ladle._transforms.pipeline import Transform
+from ladle._transforms.stages import Transform
 from ladle.torch._cuda import CudaConverter
 from ladle.torch._tensors import TensorConverter, as_tensors, moved
 

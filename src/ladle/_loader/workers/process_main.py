@@ -16,7 +16,7 @@ from ladle._loader.fetching import Fetcher, PassConfig
 from ladle._loader.ordering import Loadable
 from ladle._loader.transforming import BatchGroup, Transformer
 from ladle._loader.workers.shared_memory import Loan, Packed
-from ladle._platform import readiness
+from ladle._platform import keep_freed_memory, readiness
 from ladle._transforms.pipeline import Pipeline
 from ladle._user_code import global_variables
 from ladle._user_code.children import flush_output
@@ -60,6 +60,7 @@ Request = Task | bytes | None
 
 def serve(work: Work | None, pipes: Sequence[Connection], blocks: Sequence[memoryview]) -> None:
     """Answers each request with its result or an exception. Never returns."""
+    keep_freed_memory()
     worker = _Worker(work, blocks)
     wait = readiness(pipes)
     try:

@@ -14,6 +14,8 @@ from ladle._loader.workers.threads import ThreadWorkers
 class ProcessWorkers(ThreadWorkers):
     """Workers read and transform. `release` gets the pool when the pass has ended."""
 
+    in_flight_bytes = CHANNELS * ThreadWorkers.in_flight_bytes  # so that groups are no smaller
+
     def __init__(
         self,
         fetcher: Fetcher,

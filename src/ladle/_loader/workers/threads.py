@@ -8,18 +8,18 @@ from ladle._loader.transforming import BatchGroup
 from ladle._threads import Future, ThreadPool
 
 SPARE_GROUPS = 2  # in flight, beyond one per thread
-_IN_FLIGHT_BYTES = 2**25  # for all groups together, unless single batches are larger
 
 
 class ThreadWorkers:
     """Serves one pass. With no workers, the caller runs `fetch` itself."""
 
+    in_flight_bytes = 2**25  # for all groups together, unless single batches are larger
     takes_groups = True  # of several steps
 
     def __init__(self, fetcher: Fetcher, converter: OutputConverter, workers: int) -> None:
         self.fetcher, self.converter, self.process = fetcher, converter, os.getpid()
         self.in_flight = workers + SPARE_GROUPS if workers else 0
-        max_bytes = _IN_FLIGHT_BYTES // max(self.in_flight, 4)
+        max_bytes = self.in_flight_bytes // max(self.in_flight, 4)
         fetcher.config = fetcher.config._replace(max_bytes=max_bytes)
         self._threads = ThreadPool(workers, keep_alive=True)
 
