@@ -9,10 +9,10 @@ from ladle._dataset.concat import concat
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.mixture import mix
 from ladle._errors import DataError
-from ladle._images.folders import open_images
 from ladle._labels.compact import compact
 from ladle._labels.vocab import Vocab
 from ladle._loader.loader import Loader
+from ladle._media_folders.images import open_images
 from ladle._opening import open as open
 from ladle._wrapping import wrap
 

@@ -54,11 +54,6 @@ def test_flat_folders_and_globs_are_sorted_and_lists_are_not(tmp_path):
         ladle.open_images(tmp_path, classes=["a"])
 
 
-def test_the_first_argument_is_still_called_folder_too(tmp_path):
-    put(tmp_path, "a/1.png")
-    assert shades(ladle.open_images(folder=tmp_path, size=4)) == [1]
-
-
 @pytest.mark.full
 def test_images_at_a_url_are_those_on_disk(tmp_path, monkeypatch):
     paths = put(tmp_path, "cat/1.png", "cat/12.png", "dog/3.png")

@@ -17,13 +17,13 @@ from ladle._cli.images import Images, encoded_fields, find_images, joined, surve
 from ladle._cli.terminal import echo
 from ladle._columns.chunked import chunked_columns
 from ladle._columns.column_set import ColumnSet
-from ladle._columns.orientation import served_size
 from ladle._columns.walking import paths_of
 from ladle._dataset.dataset import Dataset
 from ladle._dtypes import as_dtype, kind_of
 from ladle._errors import DataError, count_text, list_text, size_text
 from ladle._fields import length_name
 from ladle._formats.format import DEFAULT_FIELD, OpenOptions
+from ladle._media.images.masks import served_size
 from ladle._opening.files import open_data_file
 from ladle._opening.listing import FileSystem, is_manifest, read_manifest
 from ladle._paths import join_path

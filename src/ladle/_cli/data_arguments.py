@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, get_args
 
 from ladle._arrays import DType, Shape
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.decoding_images import ImageMode
 from ladle._dtypes import as_dtype
 from ladle._formats.format import OpenOptions
+from ladle._media.images.orientation import ImageMode
 from ladle._opening import Described, checked_options, describe
 from ladle._paths import with_slashes
 

@@ -3,30 +3,32 @@
 import collections
 import contextlib
 import io
-import os
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from ladle import _opening
 from ladle._arrays import Index
 from ladle._cli.data_arguments import DataArguments
-from ladle._columns.column import read_now
 from ladle._columns.walking import boundaries_of
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
-from ladle._fields import by_label
+from ladle._fields import Field, by_label
 from ladle._formats import foreign
-from ladle._fused.resampling import Plan, Scale
-from ladle._images.folders import open_images
+from ladle._media.decoded import DecodedColumn
+from ladle._media.files import FileBytes
+from ladle._media.images.masks import image_origins
+from ladle._media.images.orientation import ImageMode
+from ladle._media_folders.finding import has_files
+from ladle._media_folders.images import image_medium, open_images
 from ladle._opening.specs import FileSystems, path_or_url
 from ladle._platform import default_workers
-from ladle._progress import progress
+from ladle._progress import Advance, progress
 from ladle._rowmaps import aranges
 from ladle._threads import parallel_map
 
-_SAMPLED, _DECODED_AT_ONCE = 32, 256
+_SAMPLED, _DECODED_AT_ONCE, _SIZED_AT_ONCE = 32, 256, 4096
 _USUAL_SUFFIXES = (".jpg", ".jpeg", ".png")
 
 
@@ -35,13 +37,14 @@ class Images(NamedTuple):
 
     thumbnails: Dataset
     field: str
-    mode: Any
+    mode: ImageMode
     paths: str | list[str] | None = None  # as given, if they are files
     upright: bool | None = None
 
     @property
-    def column(self) -> Any:
-        return self.thumbnails._columns.by_name[self.field]
+    def column(self) -> DecodedColumn:
+        served = self.thumbnails._columns.by_name[self.field]
+        return next(image_origins(served, np.zeros(1, np.int64))).column
 
 
 def find_images(target: DataArguments) -> dict[str, Images]:
@@ -55,7 +58,7 @@ def find_images(target: DataArguments) -> dict[str, Images]:
             continue
         if all(_has_images(path, target.mode is not None) for path in paths):
             mode = "mask" if name in ("mask", "masks") else target.mode or "RGB"
-            given = paths if paths[1:] or mode == "mask" else paths[0]  # a list has no classes
+            given = paths if len(paths) > 1 or mode == "mask" else paths[0]  # a list has no classes
             upright = None if mode == "mask" else target.upright
             thumbnails = open_images(given, 8, upright=upright)
             found[name] = Images(thumbnails, "image", mode, given, upright)
@@ -73,14 +76,15 @@ def _has_images(path: str, are_expected: bool) -> bool:
     except OSError:
         return False
     try:
-        from ladle._formats.images import readable_suffixes
-        from ladle._images.finding import has_images
+        medium = image_medium()
     except ModuleNotFoundError:
         if any(one.lower().endswith(_USUAL_SUFFIXES) for one in listed):
             raise
         return False
-    known = foreign.SUFFIXES + readable_suffixes()
-    return (are_expected or all(one.lower().endswith(known) for one in listed)) and has_images(path)
+    known = foreign.SUFFIXES + medium.suffixes
+    if not are_expected and not all(one.lower().endswith(known) for one in listed):
+        return False
+    return has_files(path, medium)
 
 
 def encoded_fields(dataset: Dataset, mode: Any) -> dict[str, Images]:
@@ -90,9 +94,9 @@ def encoded_fields(dataset: Dataset, mode: Any) -> dict[str, Images]:
     for name in names:
         if isinstance(first := dataset._read(np.zeros(1, np.int64), [name])[name][0], bytes):
             with contextlib.suppress(ModuleNotFoundError):
-                from ladle._formats.images import header
+                from ladle._media.images.decoding import format_of
 
-                if header(io.BytesIO(first)):
+                if format_of(io.BytesIO(first)):
                     found[name] = Images(dataset.decode_images(name, 8), name, mode or "RGB")
     return found
 
@@ -127,20 +131,18 @@ class Survey(NamedTuple):
     sizes: Index  # the height and width of each row, or zeros for a fault
 
 
-def survey(images: Images, rows: Index, advance: Any = None) -> Survey:
-    """Decodes these rows. A JPEG is decoded at its smallest scale, which still reads all of it."""
-    column, found = images.column, Survey(collections.Counter(), [], np.zeros((len(rows), 2), int))
+def survey(images: Images, rows: Index, advance: Advance | None = None) -> Survey:
+    """Decodes these rows."""
+    from ladle._media.images.codec import ImageCodec  # imports Pillow
 
-    def examine(row: int) -> Any:
+    column, codec = images.column, ImageCodec(None, images.mode, images.upright)
+    found = Survey(collections.Counter(), [], np.zeros((len(rows), 2), int))
+
+    def examine(row: int) -> Field | str:
         try:
-            value = read_now(column.encoded, np.array([row]))[0]
-            values, size, *_ = column.decode(
-                value, row, images.mode, lambda size: Plan([Scale(1, 1)], False, (1, 1))
-            )
+            return codec.examine(column.encoded_row(row))
         except DataError as error:
             return str(error)
-        bands = {"mask": (), "RGB": (3,)}.get(images.mode, values.shape[2:])
-        return values.dtype.name, (*bands, *size)
 
     for part in aranges(len(rows), _DECODED_AT_ONCE):
         each = parallel_map(examine, rows[part].tolist(), default_workers())
@@ -148,8 +150,8 @@ def survey(images: Images, rows: Index, advance: Any = None) -> Survey:
             if isinstance(one, str):
                 found.faults.append(one)
             else:
-                found.kinds[one] += 1
-                found.sizes[at] = one[1][-2:]
+                found.kinds[one.dtype.name, one.shape] += 1
+                found.sizes[at] = one.shape[-2:]
         if advance:
             advance(len(part))
     return found
@@ -178,7 +180,7 @@ def describe_images(target: DataArguments, files: dict[str, Images]) -> dict[str
         fields[name] = {
             "dtype": "/".join(sorted({dtype for dtype, _ in kinds})),
             "shape": tuple(each[0] if len(set(each)) == 1 else None for each in sides),
-            "bytes": sum(_file_sizes(one)),
+            "bytes": _total_size(one),
             "images": len(one.thumbnails),
         }
     paths = [path for one in files.values() for path in boundaries_of(one.column)[0].paths]
@@ -199,10 +201,7 @@ def describe_images(target: DataArguments, files: dict[str, Images]) -> dict[str
     return report
 
 
-def _file_sizes(images: Images) -> Iterator[int]:
-    if (sizes := getattr(images.column.encoded, "sizes", None)) is not None:
-        yield int(sizes.sum())
-        return
-    for path in boundaries_of(images.column)[0].paths:
-        with contextlib.suppress(OSError):  # `check` reports it
-            yield os.path.getsize(path)
+def _total_size(images: Images) -> int:
+    """Without the files that cannot be read, which `check` reports."""
+    files = cast(FileBytes, images.column.encoded)
+    return sum(int(files.sizes(rows).sum()) for rows in aranges(files.length, _SIZED_AT_ONCE))

@@ -10,6 +10,7 @@ import numpy as np
 from ladle._arrays import Allocate, Array, Index, join_starts
 from ladle._columns.links import SAME_ROWS, Link
 from ladle._columns.sources import PLAIN_READERS, Readers, Traits
+from ladle._errors import DataError
 from ladle._fields import Field, RaggedField, pad_of
 from ladle._fused.ops import FusedOps
 from ladle._storage.files import FileSet
@@ -90,10 +91,16 @@ class Column(Protocol):
         return None
 
 
+class RowFailure(NamedTuple):
+    slot: int  # the row's place in the outermost read
+    error: DataError
+
+
 class ReadContext:
     """One read of the rows `index`, which are in range. Under a loader, each has a seed."""
 
     is_single_row = False  # as for ds[i], so an image need not have its field's size
+    _outer_slots: Index | None = None  # each row's place in the outermost read, if that differs
 
     def __init__(
         self,
@@ -107,6 +114,7 @@ class ReadContext:
         self._shared: dict[Hashable, Any] = {}
         self._requests: dict[tuple[Any, Any, ReadContext], list[Any]] = {}
         self._callbacks: list[Callable[[], object]] = []
+        self.failures: list[RowFailure] = []  # shared with the inner contexts
 
     def empty(self, field: Field) -> Array:
         return self.allocate((len(self.index), *field.shape), field.dtype)
@@ -120,11 +128,24 @@ class ReadContext:
             out.reshape(-1).view(np.uint8).fill(0)
         return out
 
-    def for_rows(self, index: Index, seeds: Index | None = None) -> "ReadContext":
-        """The context for an inner column. It is finished together with this one."""
+    def for_rows(
+        self, index: Index, seeds: Index | None = None, slots: Index | None = None
+    ) -> "ReadContext":
+        """The context for an inner column. It is finished together with this one.
+
+        `slots` has each inner row's place among this context's rows, unless they are the same.
+        """
         inner = copy.copy(self)
         inner.index, inner.seeds, inner._shared = index, seeds, {}
+        if slots is not None:
+            inner._outer_slots = slots if self._outer_slots is None else self._outer_slots[slots]
         return inner
+
+    def report(self, slot: int, error: DataError) -> None:
+        """Notes that one row is bad, so that the others can still be read. `finish` raises."""
+        if self._outer_slots is not None:
+            slot = int(self._outer_slots[slot])
+        self.failures.append(RowFailure(slot, error))
 
     def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
         """A value that is computed once for all the columns that ask for it."""
@@ -144,6 +165,8 @@ class ReadContext:
 
     def finish(self) -> None:
         try:
+            if self.failures:
+                raise min(self.failures, key=lambda one: one.slot).error
             for (fill, source, context), requests in self._requests.items():
                 fill(source, context, requests)
             for callback in self._callbacks:
@@ -151,6 +174,7 @@ class ReadContext:
         finally:  # reference cycles would keep the batch's memory from being reused
             self._requests.clear()
             self._callbacks.clear()
+            self.failures.clear()
 
 
 def read_now(

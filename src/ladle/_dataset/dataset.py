@@ -22,13 +22,14 @@ from ladle._columns.sources import PLAIN_READERS, Readers
 from ladle._columns.windows import window_columns
 from ladle._dataset import by_file, splitting
 from ladle._dataset.chunk_sources import chunk_sources
-from ladle._dataset.decoding_images import ImageMode, decoded_images
 from ladle._dataset.identity import Identity, identify
 from ladle._dataset.overlaps import refuse_overlaps
 from ladle._dataset.sampled import Sampled, Weighted, balanced_line, weighted_line
 from ladle._dataset.saving import save
 from ladle._errors import count_text, list_text, size_text
 from ladle._fields import Classes, Field, field_bytes, length_name, value_bytes
+from ladle._media.images.columns import decoded_images
+from ladle._media.images.orientation import ImageMode
 from ladle._order.chunks import ChunkSource
 from ladle._order.epoch import Shuffle, shuffled_order
 from ladle._order.order import Order

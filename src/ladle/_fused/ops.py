@@ -19,6 +19,8 @@ from ladle._native.interface import TYPES, KernelOps
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _NO_GEOMETRY, _NO_SCALE = np.empty(0, np.int64), np.empty(0, np.float64)
 
+FirstStage = Resampling | Cropping | CroppedLengths
+
 
 class FusedOps(NamedTuple):
     """A crop and flip, then a conversion of values. Each method returns the ops with one more
@@ -34,7 +36,7 @@ class FusedOps(NamedTuple):
     channels_last: bool | None = None  # None until something depends on it
     is_cropped: bool = False
     is_transposed: bool = False  # the stored channels are last, and the result's are first
-    first: Resampling | Cropping | CroppedLengths | None = None
+    first: FirstStage | None = None
     keeps_sizes: bool = False  # and does nothing else: each image is read at its own size
 
     @classmethod

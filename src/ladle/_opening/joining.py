@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from ladle._columns.column import Boundaries, Column
 from ladle._columns.column_set import ColumnSet, boundaries_of
 from ladle._columns.encoded import is_label
-from ladle._columns.orientation import with_masks
 from ladle._columns.view import view_boundaries, view_column
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
 from ladle._fields import Classes, length_name
+from ladle._media.images.masks import with_masks
 from ladle._opening.shards import only_field
 
 

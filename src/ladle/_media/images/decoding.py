@@ -4,21 +4,20 @@ import contextlib
 import io
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ladle._arrays import Array
 from ladle._errors import needs_extra
-from ladle._formats import jpeg, tiff
-from ladle._formats.image_errors import MAX_PIXELS, UNCHANGED, TooLarge, Unservable, check_size
+from ladle._fused.resampling import Size
+from ladle._media.images import jpeg, tiff
+from ladle._media.images.errors import MAX_PIXELS, UNCHANGED, TooLarge, Unservable, check_size
+from ladle._media.images.orientation import Header, ImageMode
 
 with needs_extra("images", "Decoding images"):
     import simplejpeg
     from PIL import Image, UnidentifiedImageError
-
-Mode = Literal["RGB", "L", "mask", "unchanged"]
-Size = tuple[int, int]  # height, width
 
 # Pillow runs Ghostscript for the first, and only pretends to read the others.
 _NOT_IMAGES = ("EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
@@ -31,17 +30,8 @@ _PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}  # by colour type
 _NETPBM = re.compile(rb"P([2356])" + rb"(?:\s|#[^\r\n]*[\r\n])+(\d+)" * 3 + rb"\s")
 
 
-class Header(NamedTuple):
-    stored_size: Size
-    orientation: int  # EXIF's: 1 is upright, and from 5 on the axes are swapped
-
-    @property
-    def upright_size(self) -> Size:
-        return self.stored_size[::-1] if self.orientation > 4 else self.stored_size
-
-
 class Request(NamedTuple):
-    mode: Mode
+    mode: ImageMode
     # Given the image's size: the largest factor by which a JPEG may be decoded smaller, and the
     # number of its lines that are used.
     needs: Callable[[Size], tuple[int, int]]
@@ -72,10 +62,10 @@ def readable_suffixes() -> tuple[str, ...]:
     return (*known, ".avif")
 
 
-def header(source: Any) -> tuple[str, Size] | None:
-    """The format and size, from a path or a stream. None if it is no image that Pillow knows."""
+def format_of(source: Any) -> str | None:
+    """From a path or a stream. None if it is no image that Pillow knows."""
     with contextlib.suppress(Exception), Image.open(source, formats=readable_formats()) as image:
-        return image.format or "", (image.height, image.width)
+        return image.format
     return None
 
 
@@ -113,8 +103,9 @@ def decode(data: bytes, request: Request) -> Pixels:
         values = _oriented(values, orientation)
     if factor == 1:
         return Pixels(values, (values.shape[0], values.shape[1]))
-    steps = zip(_STEPS.get(orientation, (1, 1)), values.shape, size, strict=False)
-    top, left = ((reduced - side / factor) * (step < 0) for step, reduced, side in steps)
+    down, across = _STEPS.get(orientation, (1, 1))
+    top = values.shape[0] - size[0] / factor if down < 0 else 0
+    left = values.shape[1] - size[1] / factor if across < 0 else 0
     return Pixels(values, size, factor, (top, left))
 
 
@@ -163,7 +154,8 @@ def _is_rotated(data: bytes) -> bool:
 def _orientation(image: Image.Image) -> int:
     """1, for upright, if the EXIF data is missing or damaged."""
     with contextlib.suppress(Exception):
-        return found if (found := int(image.getexif().get(_ORIENTATION, 1))) in range(9) else 1
+        found = int(image.getexif().get(_ORIENTATION, 1))
+        return found if found in range(9) else 1
     return 1
 
 
@@ -198,7 +190,8 @@ def _imagecodecs() -> Any:
 
 def _netpbm(data: bytes, header: re.Match[bytes]) -> Array:
     kind, width, height, largest = map(int, header.groups())
-    shape, size = (height, width, 3 if kind in (3, 6) else 1), 1 + (largest > 255)
+    shape = height, width, 3 if kind in (3, 6) else 1
+    size = 2 if largest > 255 else 1
     count = height * width * shape[2]
     if kind > 3:
         values = np.frombuffer(data, f">u{size}", count, header.end())
@@ -211,10 +204,10 @@ def _converted(image: Image.Image, data: bytes, request: Request) -> Array:
     """To 8-bit RGB or grey."""
     image.load()
     is_deep = image.mode[0] == "I" or _declares_16_bits(image, data)
-    return _in_mode(_without_transparency(_as_bytes(image)), is_deep, request)
+    return _in_mode(_without_transparency(_as_bytes(image)), request, was_16_bits=is_deep)
 
 
-def _in_mode(image: Image.Image, was_16_bits: bool, request: Request) -> Array:
+def _in_mode(image: Image.Image, request: Request, *, was_16_bits: bool) -> Array:
     if was_16_bits and np.asarray(image.convert("L")).max() < 64:
         request.warn(
             "has 16-bit values that use 14 bits or fewer, so few of its levels are left in 8. "
@@ -267,7 +260,7 @@ def _without_transparency(image: Image.Image) -> Image.Image:
 
 def _tiff(data: bytes, request: Request) -> Pixels:
     if request.mode in ("RGB", "L") and (plain := _plain_tiff(data)):
-        return Pixels(_in_mode(plain, False, request), (plain.height, plain.width))
+        return Pixels(_in_mode(plain, request, was_16_bits=False), (plain.height, plain.width))
     with tiff.opened(data) as file:
         if request.mode == "unchanged":
             values = file.stored()
@@ -276,7 +269,7 @@ def _tiff(data: bytes, request: Request) -> Pixels:
         else:
             colours, was_16_bits = file.colours(request.warn)
             image = Image.fromarray(colours[..., 0] if colours.shape[2] == 1 else colours)
-            values = _in_mode(image, was_16_bits, request)
+            values = _in_mode(image, request, was_16_bits=was_16_bits)
         values = _oriented(values, request.orientation(Header(file.size, file.orientation)))
     return Pixels(values, (values.shape[0], values.shape[1]))
 

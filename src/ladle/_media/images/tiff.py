@@ -9,7 +9,7 @@ import numpy as np
 
 from ladle._arrays import Array
 from ladle._errors import needs_extra
-from ladle._formats.image_errors import UNCHANGED, Unservable, check_size
+from ladle._media.images.errors import UNCHANGED, Unservable, check_size
 
 with needs_extra("images", "Decoding images"):
     from PIL import Image
@@ -97,7 +97,7 @@ class Tiff:
             cause = "its bands differ in depth"
         elif bands is None or _is_unusual_ycbcr(page) or page.samplesperpixel < bands:
             cause = f"its colours are {getattr(page.photometric, 'name', 'of an unknown kind')}"
-        elif page.imagedepth > 1 or (bands == 1 and planes > 1 + self.has_alpha):
+        elif page.imagedepth > 1 or (bands == 1 and planes > (2 if self.has_alpha else 1)):
             cause = f"it has {planes:,} bands or pages, and does not say which are colours"
         else:
             return bands

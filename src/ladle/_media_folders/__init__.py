@@ -1,0 +1,1 @@
+"""Opens files that are one row each, such as images, with one folder per class."""
