@@ -108,5 +108,5 @@ def test_an_unknown_dtype_spoils_only_its_own_tensor(tmp_path):
 
 @pytest.mark.parametrize("module", FORMATS, ids=lambda module: module.__name__)
 def test_every_format_follows_the_protocol(module):
-    assert all(suffix == suffix.lower() for suffix in module.SUFFIXES)
+    assert all(suffix == suffix.lower() for suffix in module.LISTING.suffixes)
     assert all(callable(getattr(module, name)) for name in ("sniff", "describe", "verify"))

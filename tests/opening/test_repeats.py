@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from making import npy_bytes, numbered, unpadded
 
 import ladle
-from ladle._formats import npy, raw
+from ladle._formats import npy
+from ladle._formats.sidecars import SIDECAR
 from ladle._native import _kernel, kernel
 from ladle._paths import Paths
 
@@ -64,7 +65,7 @@ def test_padded_rows_and_structured_fields_repeat_too(tmp_path):
     [
         (lambda path: os.truncate(path, 150), "cut short"),
         (lambda path: path.write_bytes(path.read_bytes() + b"more"), "after its array"),
-        (lambda path: path.with_suffix(f".npy{raw.SIDECAR}").write_text("{"), "not describe"),
+        (lambda path: path.with_suffix(f".npy{SIDECAR}").write_text("{"), "not describe"),
     ],
 )
 @pytest.mark.parametrize("pattern", ["", "*.npy"])

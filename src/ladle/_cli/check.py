@@ -23,9 +23,10 @@ from ladle._dtypes import as_dtype, kind_of
 from ladle._errors import DataError, count_text, list_text, size_text
 from ladle._fields import length_name
 from ladle._formats.format import DEFAULT_FIELD, OpenOptions
+from ladle._formats.saved.manifest import is_manifest, read_manifest
 from ladle._media.images.masks import served_size
 from ladle._opening.files import open_data_file
-from ladle._opening.listing import FileSystem, is_manifest, read_manifest
+from ladle._opening.listing import FileSystem
 from ladle._paths import join_path
 from ladle._progress import Advance, progress
 

@@ -10,7 +10,7 @@ from ladle._arrays import Array, Batch, DType, Shape
 from ladle._dtypes import is_ml_float
 from ladle._fields import Field, RaggedField, length_name, pad_of
 from ladle._formats import npy
-from ladle._formats.manifest import SavedField
+from ladle._formats.saved.manifest import SavedField
 
 _BYTE, _INT64 = np.dtype(np.uint8), np.dtype(np.int64)
 _LONGEST = 2**62

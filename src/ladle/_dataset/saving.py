@@ -12,7 +12,7 @@ from ladle._arrays import Batch, Index
 from ladle._columns.column_set import ColumnSet
 from ladle._dataset.field_writers import FieldWriter
 from ladle._fields import Field, field_bytes, length_name
-from ladle._formats import manifest
+from ladle._formats.saved import manifest
 from ladle._platform import locked
 from ladle._progress import Advance, progress
 from ladle._storage.remote.urls import is_url

@@ -1,10 +1,13 @@
 """The registry of file formats."""
 
 import importlib
+import os
 
 from ladle._errors import DataError, argument
-from ladle._formats import foreign, gzipped, idx, megatron, npy, raw, tar
+from ladle._formats import foreign, gzipped, huggingface, megatron, npy, raw, saved, sidecars
+from ladle._formats.folders import ListingRules, Rank
 from ladle._formats.format import DataFile, Format, Members
+from ladle._formats.search import searches
 
 # Tried in this order.
 _MODULES = (
@@ -23,18 +26,32 @@ _MODULES = (
 )
 
 FORMATS: list[Format] = [importlib.import_module(f"{__name__}.{name}") for name in _MODULES]
-HEADER_SUFFIXES = tuple(suffix for one in FORMATS for suffix in one.SUFFIXES)
-NUMPY_SUFFIXES = (".npy", ".npz")
+_GZIPPED = [one for one in FORMATS if any(end.endswith(".gz") for end in one.LISTING.suffixes)]
+
+# These modules have listing rules too. All rules apply in this order.
+_LISTED = (*FORMATS, raw, saved, huggingface, sidecars, gzipped, foreign)
+_RULES: list[ListingRules] = [module.LISTING for module in _LISTED]
+SEARCHES = {with_raw: searches(_RULES, with_raw) for with_raw in (False, True)}
+FOLDER_SUFFIXES = tuple(suffix for one in _RULES for suffix in one.folder_suffixes)
+HIDDEN_NAMES = {name for one in _RULES for name in one.hidden_names}
+OPTIONAL_SUFFIXES = tuple(suffix for one in _RULES for suffix in one.optional_suffixes)
+_INDEX_NAMES = {name for one in _RULES for name in one.index_names}
 
 
-def folder_suffixes(with_raw: bool) -> list[tuple[str, ...]]:
-    """Which files to list in a folder: those of the first group that it has any of.
+def suffixes_of(*ranks: Rank) -> tuple[str, ...]:
+    return tuple(suffix for one in _RULES if one.rank in ranks for suffix in one.suffixes)
 
-    Model weights and metadata are often stored beside NumPy data, and are not more rows.
-    """
-    others = tuple(suffix for suffix in HEADER_SUFFIXES if suffix not in NUMPY_SUFFIXES)
-    first = [NUMPY_SUFFIXES + raw.SUFFIXES] if with_raw else [NUMPY_SUFFIXES, raw.SUFFIXES]
-    return [*first, others, foreign.SUFFIXES]  # the last, so that they are refused by name
+
+def has_header(path: str) -> bool:
+    """Whether the name says that the file describes itself, and so needs no sidecar."""
+    suffixes = suffixes_of(Rank.NUMPY, Rank.BINARY)
+    return path.lower().endswith(suffixes) or os.path.basename(path) in _INDEX_NAMES
+
+
+def display_name(path: str) -> str:
+    """The path of a file, or of the folder that it stands for."""
+    folder, name = os.path.split(path)
+    return folder if name in _INDEX_NAMES else path
 
 
 def find_format(file: DataFile) -> Format:
@@ -42,11 +59,13 @@ def find_format(file: DataFile) -> Format:
         return raw
     if npy.sniff(file):
         return npy
-    if not file.size and (not file.may_be_raw or file.path.lower().endswith(NUMPY_SUFFIXES)):
+    if not file.size and (
+        not file.may_be_raw or file.path.lower().endswith(suffixes_of(Rank.NUMPY))
+    ):
         raise DataError(f"{file.path} is empty (0 bytes). Copy or write it again, or remove it.")
     foreign.refuse_by_signature(file)
-    if gzipped.is_gzipped(file) and not (idx.sniff(file) or tar.sniff(file)):
-        upload = ", and upload it without Content-Encoding: gzip" * ("://" in file.path)
+    if gzipped.is_gzipped(file) and not any(one.sniff(file) for one in _GZIPPED):
+        upload = ", and upload it without Content-Encoding: gzip" if "://" in file.path else ""
         foreign.refuse(
             file, "gzipped, but neither a tar nor an idx file", f"Decompress it{upload}."
         )
@@ -58,16 +77,16 @@ def find_format(file: DataFile) -> Format:
         raise DataError(
             f"{file.path} is not a .npy file, and has no other header that ladle knows. If it "
             f"holds raw values, pass {argument('dtype')} and {argument('shape')} (of one row), or "
-            f"describe it in {file.path}{raw.SIDECAR}."
+            f"describe it in {file.path}{sidecars.SIDECAR}."
         )
     megatron.refuse_other_dtype(file)
     return raw
 
 
 def describe(file: DataFile) -> Members:
+    if saved.sniff(file):  # its manifest describes each file, so the user's options do not apply
+        return saved.describe(file)
     members = find_format(file).describe(file)
-    return (
-        raw.with_options(members, file)
-        if file.may_be_raw or file.options.row_shape is not None
-        else members
-    )
+    if file.may_be_raw or file.options.row_shape is not None:
+        return raw.with_options(members, file)
+    return members

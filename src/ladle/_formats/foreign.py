@@ -7,6 +7,7 @@ import re
 from typing import NoReturn
 
 from ladle._errors import DataError, argument
+from ladle._formats.folders import ListingRules, Rank
 from ladle._formats.format import DataFile
 
 _CONVERT = "Load it with {}, and save the arrays with np.save."
@@ -38,14 +39,17 @@ _SIGNATURE = re.compile(b"|".join(b"(?:%s)" % one[0] for one in _SIGNATURES), re
 _TFRECORD = "a TFRecord file", _CONVERT.format("tf.data.TFRecordDataset")
 _PICKLE = "a pickle, which ladle never runs", "If you trust it: " + _CONVERT.format("pickle")
 _CSV = "a CSV file", _TEXT
+_COMPRESSED = ".zst", ".lz4"
 _BY_SUFFIX = {
     (".csv", ".tsv"): _CSV,
     (".jsonl", ".ndjson"): ("a JSON Lines file", _TEXT),
     (".tfrecord", ".tfrecords"): _TFRECORD,
     (".pkl", ".pickle"): _PICKLE,
-    (".zst", ".lz4"): ("compressed by zstd or LZ4", _UNPACK),
+    _COMPRESSED: ("compressed by zstd or LZ4", _UNPACK),
 }
-SUFFIXES = (".wav", ".flac", ".jpg", ".jpeg", ".png", *sum(_BY_SUFFIX, ())[:-2])
+SUFFIXES: tuple[str, ...] = (".wav", ".flac", ".jpg", ".jpeg", ".png")
+SUFFIXES += tuple(one for some in _BY_SUFFIX if some != _COMPRESSED for one in some)
+LISTING = ListingRules(SUFFIXES, Rank.FOREIGN)
 
 
 def refuse_by_signature(file: DataFile) -> None:
@@ -70,8 +74,9 @@ def refuse_by_guess(file: DataFile) -> None:
 
 
 def refuse(file: DataFile, what: str, advice: str) -> NoReturn:
-    raw = f" To serve its bytes as they are, pass {argument('offset')}." * file.may_be_raw
-    raise DataError(f"{file.path} is {what}, and ladle cannot read that. {advice}{raw}")
+    if file.may_be_raw:
+        advice += f" To serve its bytes as they are, pass {argument('offset')}."
+    raise DataError(f"{file.path} is {what}, and ladle cannot read that. {advice}")
 
 
 def _is_tfrecord(file: DataFile) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ladle._arrays import Array, DType, Shape, span_bytes
 from ladle._errors import DataError
+from ladle._formats.folders import ListingRules
 from ladle._formats.layouts import BYTE, ArrayLayout, Member
 
 DEFAULT_FIELD = "data"  # for an array that has no name
@@ -63,8 +64,11 @@ class Contents(NamedTuple):
 
 
 class Opener(Protocol):
-    def sibling(self, path: str) -> AbstractContextManager["DataFile"]:
+    def sibling(self, path: str, dtype: DType | None = None) -> AbstractContextManager["DataFile"]:
         """Another file that this one refers to. Raises DataError if it is missing."""
+
+    def describe(self, sibling: "DataFile") -> "Members":
+        """Its members, whichever format it is in."""
 
     def size(self, path: str) -> int | None:
         """None if there is no such file."""
@@ -117,7 +121,7 @@ Values = Iterator[tuple[str | None, Array]]
 class Format(Protocol):
     """A module with these four names."""
 
-    SUFFIXES: tuple[str, ...]  # lower case, for finding its files in a folder
+    LISTING: ListingRules  # for finding its files in a folder
 
     def sniff(self, file: DataFile) -> bool:
         """Whether the file is in this format, or claims to be."""

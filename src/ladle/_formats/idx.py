@@ -7,6 +7,7 @@ import struct
 import numpy as np
 
 from ladle._formats import gzipped, npy
+from ladle._formats.folders import ListingRules
 from ladle._formats.format import (
     DataFile,
     Members,
@@ -18,7 +19,8 @@ from ladle._formats.format import (
 from ladle._formats.layouts import ArrayLayout, Member
 
 _NAMES = [f"{mark}idx{axes}-ubyte" for mark in "-." for axes in (1, 2, 3, 4)]
-SUFFIXES: tuple[str, ...] = tuple(name + gz for name in _NAMES for gz in ("", ".gz"))
+SUFFIXES = tuple(name + gz for name in _NAMES for gz in ("", ".gz"))
+LISTING = ListingRules(SUFFIXES)
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 

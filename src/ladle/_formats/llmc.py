@@ -5,10 +5,11 @@ import struct
 import numpy as np
 
 from ladle._formats import foreign, npy
+from ladle._formats.folders import ListingRules
 from ladle._formats.format import DataFile, Members, damaged, stored_values
 from ladle._formats.layouts import ArrayLayout, Member
 
-SUFFIXES: tuple[str, ...] = ()  # a folder's .bin files are listed as possible raw data
+LISTING = ListingRules()  # a folder's .bin files are listed as possible raw data
 _HEADER_BYTES = 1024
 _TOKENS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # by magic: the version, and the dtype
 _OTHERS = {20240522: "evaluation set", 20240326: "model", 20240328: "tokenizer"}

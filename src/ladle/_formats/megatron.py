@@ -8,16 +8,29 @@ import numpy as np
 
 from ladle._arrays import DType
 from ladle._errors import DataError, argument
+from ladle._formats.folders import Found, ListingRules
 from ladle._formats.format import DataFile, Members, Values, damaged, read_values, usable
 from ladle._formats.layouts import BYTE, ArrayLayout, Layout, ListLayout, Member
+from ladle._formats.sidecars import has_sidecar
 
-SUFFIXES: tuple[str, ...] = ()  # in a folder, an index is found through its .bin file
 INDEX, TOKENS = ".idx", ".bin"
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9xQBQ")  # the version, the dtype's code and the number of sequences
 # Forks disagree on which of 6 and 7 is float32, so for those the size of the tokens decides.
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _STEP = 2**19
+
+
+def _select_indexes(found: Found) -> None:
+    """An index is found through its tokens, which are listed as possible raw data."""
+    for tokens in [path for path in found.paths if path.endswith(TOKENS)]:
+        index = tokens.removesuffix(TOKENS) + INDEX
+        if found.system.size(index) is not None and not has_sidecar(found.system, tokens):
+            found.paths.remove(tokens)
+            found.paths.add(index)
+
+
+LISTING = ListingRules(select=_select_indexes, optional_suffixes=(INDEX,))
 
 
 def sniff(file: DataFile) -> bool:

@@ -11,6 +11,7 @@ from ladle._dtypes import is_ml_float
 from ladle._errors import DataError, count_text, size_text
 from ladle._fork import ForkSafeLock
 from ladle._formats import literal
+from ladle._formats.folders import ListingRules, Rank
 from ladle._formats.format import (
     PARSE_ERRORS,
     DataFile,
@@ -20,7 +21,8 @@ from ladle._formats.format import (
 )
 from ladle._formats.layouts import ArrayLayout, Layout, Member
 
-SUFFIXES: tuple[str, ...] = (".npy",)
+SUFFIXES = (".npy",)
+LISTING = ListingRules(SUFFIXES, Rank.NUMPY)
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 2**20
 WARNING_FILTERS = ForkSafeLock()  # two threads in catch_warnings can leave every warning ignored

@@ -8,10 +8,12 @@ import numpy as np
 
 from ladle._errors import DataError, size_text
 from ladle._formats import npy, sparse, zarr, zips
+from ladle._formats.folders import ListingRules, Rank
 from ladle._formats.format import DataFile, Members, Values, read_values, usable
 from ladle._formats.layouts import ArrayLayout, Deflated, Member
 
-SUFFIXES: tuple[str, ...] = (".npz",)
+SUFFIXES = (".npz",)
+LISTING = ListingRules(SUFFIXES, Rank.NUMPY)
 _MAX_INFLATION = 1032  # deflate cannot do better
 
 

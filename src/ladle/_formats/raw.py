@@ -1,28 +1,25 @@
-"""Headerless files, as np.memmap and ndarray.tofile write them, and their sidecars."""
+"""Headerless files, as np.memmap and ndarray.tofile write them."""
 
 import dataclasses
-import json
 import math
-from typing import IO, Any
 
 import numpy as np
 
-from ladle._dtypes import ML_FLOATS, as_dtype, is_ml_float
+from ladle._dtypes import is_ml_float
 from ladle._errors import DataError, argument, count_text, size_text
 from ladle._formats import npy
+from ladle._formats.folders import ListingRules, Rank
 from ladle._formats.format import (
-    PARSE_ERRORS,
     DataFile,
     Members,
-    checked_shape,
     stored_values,
     usable,
 )
 from ladle._formats.layouts import ArrayLayout, Layout, Member
+from ladle._formats.sidecars import SIDECAR
 
-SUFFIXES: tuple[str, ...] = (".bin", ".dat", ".raw")
-SIDECAR = ".conf"
-_MAX_SIDECAR_BYTES = 2**20
+SUFFIXES = (".bin", ".dat", ".raw")
+LISTING = ListingRules(SUFFIXES, Rank.RAW)
 
 verify = stored_values
 
@@ -30,35 +27,6 @@ verify = stored_values
 def sniff(file: DataFile) -> bool:
     """Without an offset, a file is raw only if no format recognises it."""
     return file.options.offset is not None
-
-
-def parse_sidecar(stream: IO[bytes], name: str) -> tuple[ArrayLayout, int | None]:
-    """The array, and its offset if the sidecar states one."""
-    text = stream.read(_MAX_SIDECAR_BYTES + 1)
-    try:
-        if len(text) > _MAX_SIDECAR_BYTES:
-            raise ValueError("it is over the limit of 1 MiB")
-        return _sidecar_layout(keys := json.loads(text)), keys.get("offset")
-    except PARSE_ERRORS as error:
-        raise DataError(
-            f"{name} does not describe an array: {str(error)[:200]}. It should be JSON such as "
-            '{"shape": [1000, 64], "dtype": "float32"}.'
-        ) from None
-
-
-def _sidecar_layout(keys: Any) -> ArrayLayout:
-    if not isinstance(keys, dict) or not keys.get("dtype") or "shape" not in keys:
-        raise ValueError('"shape" or "dtype" is missing')
-    name = keys["dtype"]
-    dtype = as_dtype(name) if str(name) in ML_FLOATS else np.lib.format.descr_to_dtype(name)
-    if dtype.hasobject or not dtype.itemsize:
-        raise ValueError(f"dtype {dtype} has no fixed size")
-    shape = [keys["shape"]] if isinstance(keys["shape"], int) else keys["shape"]
-    # np.memmap has these two arguments as well, and ignoring either would serve wrong rows.
-    offset, order = keys.get("offset", 0), keys.get("order", "C")
-    if type(offset) is not int or offset < 0 or order not in ("C", "F"):
-        raise ValueError('"offset" must be a number of bytes, and "order" either "C" or "F"')
-    return ArrayLayout(dtype.base, checked_shape(shape, dtype), offset, order == "F")
 
 
 def describe(file: DataFile) -> Members:
@@ -89,11 +57,13 @@ def describe(file: DataFile) -> Members:
     rows, left_over = divmod(size - offset, row_bytes)
     one_row = options.shape_is_whole and options.row_shape is not None
     if left_over or (one_row and rows != 1):
+        after = " after its offset" if offset else ""
+        whole = ", the whole file" if one_row else ""
         raise DataError(
-            f"{name} holds {size - offset:,} bytes{' after its offset' * (offset > 0)}: "
+            f"{name} holds {size - offset:,} bytes{after}: "
             f"{count_text(rows, 'row')} of {options.dtype} {row_shape} and {size_text(left_over)} "
             f"over. Either it is cut short, or {argument('dtype')} or {argument('shape')} (of one "
-            f"row{', the whole file' * one_row}) is wrong."
+            f"row{whole}) is wrong."
         )
     shape = row_shape if one_row else (rows, *row_shape)
     return {None: Member([ArrayLayout(options.dtype, shape, offset)])}

@@ -5,6 +5,7 @@ from typing import Any
 
 from ladle._dtypes import as_dtype
 from ladle._errors import DataError, size_text
+from ladle._formats.folders import ListingRules
 from ladle._formats.format import (
     PARSE_ERRORS,
     DataFile,
@@ -16,7 +17,8 @@ from ladle._formats.format import (
 )
 from ladle._formats.layouts import ArrayLayout, Member
 
-SUFFIXES: tuple[str, ...] = (".safetensors",)
+SUFFIXES = (".safetensors",)
+LISTING = ListingRules(SUFFIXES)
 _MAX_HEADER_BYTES = 100_000_000  # as in the format's own library
 _NUMBERS = {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)}
 _DTYPES = _NUMBERS | {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8"}

@@ -15,12 +15,12 @@ from ladle._dtypes import as_dtype
 from ladle._errors import argument
 from ladle._formats import sparse
 from ladle._formats.format import OpenOptions
+from ladle._formats.objects import flattened
 from ladle._opening import ragged
 from ladle._opening.builder import ColumnBuilder
 from ladle._opening.dataset_files import note_sorting
 from ladle._opening.image_pairs import paired
 from ladle._opening.joining import joined_set
-from ladle._opening.objects import flattened
 from ladle._opening.padding import Padding, with_lengths
 from ladle._opening.pairing import warn_of_unclear_order
 from ladle._opening.shards import Wanted

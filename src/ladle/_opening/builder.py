@@ -14,7 +14,6 @@ from ladle._formats.format import OpenOptions, Unsupported
 from ladle._opening.dataset_files import files_of_datasets
 from ladle._opening.joining import joined_column
 from ladle._opening.listing import FileSystem, Listing
-from ladle._opening.objects import object_shard
 from ladle._opening.padding import Padding
 from ladle._opening.pairing import FieldFiles, FileGroups, ShardRows, distinct, refuse_misaligned
 from ladle._opening.repeats import Repeats
@@ -23,6 +22,7 @@ from ladle._opening.specs import (
     FileSystems,
     is_item,
     items_of,
+    object_shard,
     read_shard,
     sorting_of,
     spec_text,

@@ -5,10 +5,12 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from ladle import _formats
+from ladle._arrays import DType
 from ladle._errors import DataError
-from ladle._formats import raw
-from ladle._formats.format import HEAD_BYTES, Contents, DataFile, Derive, OpenOptions
-from ladle._opening.listing import FileSystem, has_sidecar, visible_entries
+from ladle._formats.format import HEAD_BYTES, Contents, DataFile, Derive, Members, OpenOptions
+from ladle._formats.sidecars import SIDECAR, has_sidecar, parse_sidecar
+from ladle._opening.listing import FileSystem, visible_entries
 from ladle._paths import join_path
 from ladle._storage import cache
 from ladle._storage.derived import open_derived
@@ -22,9 +24,10 @@ def open_data_file(system: FileSystem, path: str, options: OpenOptions) -> Itera
     with system.open(path) as (file, stream):
         sidecar = None
         if has_sidecar(system, path):
-            with system.open(path + raw.SIDECAR) as (_, text):
-                sidecar, offset = raw.parse_sidecar(text, path + raw.SIDECAR)
-            options = options if options.offset is not None else options._replace(offset=offset)
+            with system.open(path + SIDECAR) as (_, text):
+                sidecar, offset = parse_sidecar(text, path + SIDECAR)
+            if options.offset is None:
+                options = options._replace(offset=offset)
         head, opener = stream.read(HEAD_BYTES), _Opener(system, file)
         yield DataFile(path, file.size, stream, head, options, sidecar, file, opener)
 
@@ -33,12 +36,17 @@ class _Opener(NamedTuple):
     system: FileSystem
     file: LocalFile | RemoteFile
 
-    def sibling(self, path: str) -> contextlib.AbstractContextManager[DataFile]:
+    def sibling(
+        self, path: str, dtype: DType | None = None
+    ) -> contextlib.AbstractContextManager[DataFile]:
         if self.system.size(path) is None:
             raise DataError(
                 f"{self.file.path} refers to {path}, which is missing. Copy that file there too."
             )
-        return open_data_file(self.system, path, OpenOptions())
+        return open_data_file(self.system, path, OpenOptions(dtype))
+
+    def describe(self, sibling: DataFile) -> Members:
+        return _formats.describe(sibling)
 
     def size(self, path: str) -> int | None:
         return self.system.size(path)
@@ -58,8 +66,8 @@ class _Opener(NamedTuple):
 
     @contextlib.contextmanager
     def derived(self, derive: Derive) -> Iterator[Contents]:
-        with open_derived(CachedArray(self.file, None, 0, 0, None, None, derive)) as (
-            entry,
-            stream,
-        ):
+        array = CachedArray(
+            self.file, None, offset=0, nbytes=0, deflated=None, fortran_shape=None, derive=derive
+        )
+        with open_derived(array) as (entry, stream):
             yield Contents(entry, stream, cache.HEADER_BYTES, entry.nbytes)

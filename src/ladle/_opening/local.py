@@ -11,8 +11,9 @@ import stat
 from collections.abc import Hashable, Iterator
 
 from ladle._errors import DataError
-from ladle._formats.raw import SIDECAR
-from ladle._opening.listing import WILDCARD, Entries, FileSystem, Kind, OpenFile, with_any_case
+from ladle._formats.folders import Entries
+from ladle._formats.sidecars import SIDECAR
+from ladle._opening.listing import WILDCARD, FileSystem, Kind, OpenFile, with_any_case
 from ladle._paths import Paths
 from ladle._platform import open_file
 from ladle._storage.local import LocalFile

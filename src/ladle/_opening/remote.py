@@ -6,8 +6,10 @@ import re
 from collections.abc import Hashable, Iterator
 
 from ladle._errors import DataError
-from ladle._formats import HEADER_SUFFIXES, megatron, raw, zarr
-from ladle._opening.listing import WILDCARD, Entries, FileSystem, Kind, OpenFile, with_any_case
+from ladle._formats import FOLDER_SUFFIXES, HIDDEN_NAMES, OPTIONAL_SUFFIXES, has_header
+from ladle._formats.folders import Entries
+from ladle._formats.sidecars import SIDECAR
+from ladle._opening.listing import WILDCARD, FileSystem, Kind, OpenFile, with_any_case
 from ladle._paths import Paths
 from ladle._storage.remote.store import RemoteFile, Store, Version
 from ladle._storage.remote.stream import open_remote
@@ -39,8 +41,8 @@ class RemoteFileSystem(FileSystem):
             if version := self._own_version(path):
                 self._files[path] = self._store.file(url, self._key, path, version)
                 # A header needs no sidecar, and a signature is valid for one object only.
-                if url.query or path.lower().endswith(HEADER_SUFFIXES):
-                    self._files[path + raw.SIDECAR] = None
+                if url.query or has_header(path):
+                    self._files[path + SIDECAR] = None
                 return "file"
             if url.protocol in WEB:
                 raise FileNotFoundError(errno.ENOENT, "No such file", path)
@@ -63,7 +65,8 @@ class RemoteFileSystem(FileSystem):
     def _list(self, name: str, wild: str) -> None:
         """`wild` is the URL from its first wildcard on."""
         prefix, shown = (one.removesuffix(wild) if wild else f"{one}/" for one in (self._key, name))
-        deep = "/" in wild or "**" in wild or not with_any_case(wild)[1] or wild.endswith(".zarr")
+        may_match_folders = not with_any_case(wild)[1] or wild.endswith(FOLDER_SUFFIXES)
+        deep = "/" in wild or "**" in wild or may_match_folders
         versions = self._store.list(prefix, deep, name)
         is_cheap = len(versions) <= _PAGE and all(one.tag for one in versions.values())
         root = self._root = shown.rpartition("/")[0]
@@ -71,8 +74,7 @@ class RemoteFileSystem(FileSystem):
         self._roots = _folder_of(shown), _folder_of(prefix)
         for key, version in versions.items():
             folder, _, leaf = (path := shown + key.removeprefix(prefix)).rpartition("/")
-            is_zarr = leaf in (*zarr.METADATA, zarr.ATTRIBUTES)
-            if "/." not in (folder if is_zarr else path)[len(root) :]:
+            if "/." not in (folder if leaf in HIDDEN_NAMES else path)[len(root) :]:
                 entries = self._folder(folder, root)
                 if leaf:  # consoles create an empty object to represent a folder
                     listing = (prefix, deep) if is_cheap else None
@@ -111,11 +113,14 @@ class RemoteFileSystem(FileSystem):
         is_listed = self._listed is not None and self._listed.fullmatch(path)
         root, key_root = self._roots
         if not is_listed and path not in self._files and path.startswith(root):
-            version, key = None, key_root + path.removeprefix(root)
-            is_optional = path.endswith((raw.SIDECAR, megatron.INDEX))  # see _own_version
-            with contextlib.suppress(*[PermissionError] * is_optional):
+            key = key_root + path.removeprefix(root)
+            try:
                 version = self._store.version(key, path)
-            self._files[path] = version and self._store.file(self._url, key, path, version)
+            except PermissionError:
+                if not path.endswith(OPTIONAL_SUFFIXES):  # see _own_version
+                    raise
+                version = None
+            self._files[path] = self._store.file(self._url, key, path, version) if version else None
         return self._files.get(path)
 
     def size(self, path: str) -> int | None:

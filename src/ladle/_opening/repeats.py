@@ -9,8 +9,9 @@ import numpy as np
 from ladle._arrays import Index
 from ladle._formats import npy
 from ladle._formats.format import HEAD_BYTES
+from ladle._formats.sidecars import has_sidecar
 from ladle._native import fallback, kernel
-from ladle._opening.listing import FileSystem, has_sidecar
+from ladle._opening.listing import FileSystem
 from ladle._opening.segments import Segment
 from ladle._opening.shards import Parts, ShardField
 from ladle._opening.stacking import Stack, Template

@@ -8,17 +8,17 @@ from typing import Any, Protocol
 
 from ladle import _formats
 from ladle._dataset.dataset import Dataset
-from ladle._formats import zarr
+from ladle._formats import objects
 from ladle._formats.format import OpenOptions
+from ladle._formats.objects import is_object, is_series_of_paths, zarr_path
 from ladle._opening.files import open_data_file
-from ladle._opening.listing import FileSystem, Listing, is_manifest, list_files, natural_key
+from ladle._opening.listing import FileSystem, Listing, list_files, natural_key
 from ladle._opening.local import LocalFileSystem, absolute
-from ladle._opening.objects import is_object, is_series_of_paths, zarr_path
 from ladle._opening.pairing import Sorting
 from ladle._opening.remote import RemoteFileSystem
-from ladle._opening.saved import saved_shard
 from ladle._opening.segments import IN_MEMORY
 from ladle._opening.shards import Shard, shard_of
+from ladle._storage.local import LocalFile
 from ladle._storage.remote.s3 import S3Store
 from ladle._storage.remote.store import Store
 from ladle._storage.remote.urls import WEB, Url, is_url
@@ -76,11 +76,13 @@ class FileSystems:
 
 
 def read_shard(system: FileSystem, path: str, options: OpenOptions) -> Shard:
-    if is_manifest(path):
-        return saved_shard(system, path, options)
     with open_data_file(system, path, options) as file:
-        name = os.path.dirname(path) if zarr.is_metadata(path) else path
-        return shard_of(name, file.source, _formats.describe(file), options)
+        members = _formats.describe(file)
+        return shard_of(_formats.display_name(path), file.source, members, options)
+
+
+def object_shard(value: Any) -> Shard:
+    return shard_of(IN_MEMORY, None, objects.describe(value, LocalFile.of), OpenOptions())
 
 
 def is_path(spec: Any) -> bool:
@@ -118,8 +120,10 @@ def has_own_order(spec: Any) -> bool:
 
 def sorting_of(spec: Any, files: int) -> Sorting:
     """Why ladle, and not the user, chose the order of its files. None if it did not."""
-    if is_path(spec) or is_object(spec):
-        return "found" if is_path(spec) else None
+    if is_path(spec):
+        return "found"
+    if is_object(spec):
+        return None
     if has_own_order(spec):
         return None if len(spec) == files else "found"
     if code := getattr(spec, "gi_code", None):

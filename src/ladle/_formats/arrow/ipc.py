@@ -13,10 +13,12 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ladle._errors import needs_extra
+from ladle._formats.folders import ListingRules
 from ladle._formats.format import Contents, DataFile, Members, Values, damaged
 from ladle._platform import map_file
 
-SUFFIXES: tuple[str, ...] = (".arrow", ".arrows", ".feather", ".ipc")
+SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
+LISTING = ListingRules(SUFFIXES)
 _FILE_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
 
 

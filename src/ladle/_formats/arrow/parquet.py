@@ -7,14 +7,31 @@ from typing import IO, Any
 import numpy as np
 
 from ladle._arrays import Index, starts_of
-from ladle._errors import needs_extra
+from ladle._errors import DataError, needs_extra
 from ladle._formats.arrow.ipc import as_data_error, python_file
+from ladle._formats.folders import Folder, ListingRules
 from ladle._formats.format import DataFile, Members, Values
 from ladle._formats.layouts import Decoded, Decoder, StoredFiles, Target
 
-SUFFIXES: tuple[str, ...] = (".parquet", ".parq", ".pq")
+SUFFIXES = (".parquet", ".parq", ".pq")
 _FIRST_ROWS, _VERIFIED_ROWS, _BUFFER_BYTES = 256, 4096, 2**16
 _BATCH_VALUES = 2**20  # pyarrow needs ten bytes or more for each value that it is decoding
+_UNCOMMITTED = "_temporary"  # where Spark leaves the files of failed tasks
+_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+
+
+def _visit(folder: Folder) -> None:
+    for log, table in _TABLE_LOGS.items():
+        if log in folder.entries.folders:
+            raise DataError(
+                f"{folder.path} is a {table} table, whose files may include deleted and outdated "
+                "rows. Export its current rows to plain Parquet files."
+            )
+    if _UNCOMMITTED in folder.subfolders:
+        folder.subfolders.remove(_UNCOMMITTED)
+
+
+LISTING = ListingRules(SUFFIXES, visit=_visit)
 
 
 def sniff(file: DataFile) -> bool:

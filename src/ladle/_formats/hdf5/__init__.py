@@ -18,6 +18,7 @@ from ladle._arrays import Array, DType
 from ladle._errors import DataError, argument, needs_extra
 from ladle._formats import sparse
 from ladle._formats.chunks import decoded_values
+from ladle._formats.folders import ListingRules
 from ladle._formats.format import (
     MAX_MEMBERS,
     READ_BYTES,
@@ -33,7 +34,8 @@ from ladle._formats.hdf5.chunks import chunked_layout, load_plugins, require_fil
 from ladle._formats.layouts import ArrayLayout, ChunkedLayout, Layout, LibraryLayout, Member
 from ladle._paths import join_path
 
-SUFFIXES: tuple[str, ...] = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat")
+SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat")
+LISTING = ListingRules(SUFFIXES)
 UNSUPPORTED = "made of references or variable-length numbers"
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _ERRORS = (OSError, RuntimeError, KeyError, ValueError, OverflowError)  # h5py's, for damage

@@ -10,6 +10,7 @@ from ladle._arrays import DType, span_bytes
 from ladle._dtypes import as_dtype
 from ladle._errors import DataError
 from ladle._formats import zips
+from ladle._formats.folders import ListingRules
 from ladle._formats.format import (
     MAX_MEMBERS,
     PARSE_ERRORS,
@@ -25,7 +26,8 @@ from ladle._formats.layouts import ArrayLayout, Member
 from ladle._formats.pytorch import pickles
 from ladle._formats.pytorch.pickles import Global, Node, tuple_items
 
-SUFFIXES: tuple[str, ...] = (".pt", ".pth")
+SUFFIXES = (".pt", ".pth")
+LISTING = ListingRules(SUFFIXES)
 _LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _PICKLE = "data.pkl"
 _STORAGES = {

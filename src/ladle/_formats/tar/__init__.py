@@ -8,6 +8,7 @@ import numpy as np
 
 from ladle._errors import DataError
 from ladle._formats import gzipped
+from ladle._formats.folders import ListingRules
 from ladle._formats.format import Contents, DataFile, Members, Values, usable
 from ladle._formats.layouts import (
     BYTE,
@@ -21,7 +22,8 @@ from ladle._formats.layouts import (
 )
 from ladle._formats.tar import index as tar_index
 
-SUFFIXES: tuple[str, ...] = (".tar", ".tar.gz", ".tgz")
+SUFFIXES = (".tar", ".tar.gz", ".tgz")
+LISTING = ListingRules(SUFFIXES)
 _INT64 = np.dtype("<i8")
 
 

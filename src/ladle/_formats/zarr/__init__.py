@@ -9,6 +9,7 @@ from typing import Any
 from ladle._errors import DataError, needs_extra
 from ladle._formats import sparse
 from ladle._formats.chunks import decoded_values
+from ladle._formats.folders import Folder, ListingRules
 from ladle._formats.format import (
     MAX_MEMBERS,
     PARSE_ERRORS,
@@ -23,19 +24,33 @@ from ladle._formats.layouts import ChunkedLayout, Member
 from ladle._formats.npy import WARNING_FILTERS
 from ladle._paths import join_path
 
-SUFFIXES: tuple[str, ...] = ()
 METADATA = ("zarr.json", ".zarray", ".zgroup")
 ATTRIBUTES = ".zattrs"
 _MAX_METADATA_BYTES = 2**26
 _MAX_DEPTH = 64
 
 
-def is_metadata(path: str) -> bool:
-    return os.path.basename(path) in METADATA
+def _claim_store(folder: Folder) -> None:
+    if names := [name for name in METADATA if name in folder.entries.files]:
+        folder.claim([max(names)])  # version 3, in a store that has both
+
+
+def _skip_chunks(folder: Folder) -> None:
+    if any(name in folder.entries.files for name in METADATA):
+        folder.subfolders = []
+
+
+LISTING = ListingRules(
+    visit=_claim_store,
+    protect=_skip_chunks,
+    index_names=METADATA,
+    folder_suffixes=(".zarr",),
+    hidden_names=(*METADATA, ATTRIBUTES),
+)
 
 
 def sniff(file: DataFile) -> bool:
-    return is_metadata(file.path)
+    return os.path.basename(file.path) in METADATA
 
 
 def describe(file: DataFile) -> Members:

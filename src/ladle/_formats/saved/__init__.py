@@ -1,4 +1,4 @@
-"""Opens the folder that Dataset.save wrote."""
+"""The folder that Dataset.save wrote: a manifest, and .npy files that are verified one by one."""
 
 import dataclasses
 import math
@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ladle import _formats
 from ladle._arrays import Array
 from ladle._dtypes import as_dtype
 from ladle._errors import DataError, argument, count_text
-from ladle._formats import manifest
-from ladle._formats.format import OpenOptions, usable
+from ladle._formats.folders import Folder, ListingRules, Rank
+from ladle._formats.format import DataFile, Members, Opener, usable
 from ladle._formats.layouts import (
     BYTE,
     ArrayLayout,
@@ -24,24 +23,45 @@ from ladle._formats.layouts import (
     NullableLayout,
     StringLayout,
 )
-from ladle._opening.files import open_data_file
-from ladle._opening.listing import FileSystem, read_manifest
-from ladle._opening.shards import Shard, ShardField, field_of
+from ladle._formats.saved import manifest
 from ladle._paths import join_path
 
 _INT64 = np.dtype(np.int64)
 
 
-def saved_shard(system: FileSystem, path: str, options: OpenOptions) -> Shard:
-    saved, folder = read_manifest(system, path), os.path.dirname(path)
-    if options.row_per_file:
+def _claim_dataset(folder: Folder) -> None:
+    if manifest.NAME not in folder.files:
+        return
+    path = join_path(folder.path, manifest.NAME)
+    own = manifest.read_manifest(folder.system, path).files
+    if others := {*folder.subfolders, *folder.data}.difference(own):
+        raise DataError(
+            f"{join_path(folder.path, max(others))} is not part of the dataset saved in its "
+            f"folder, so its rows would be left out. Move it elsewhere, or open {path} for the "
+            "saved dataset alone."
+        )
+    folder.claim([manifest.NAME])
+
+
+LISTING = ListingRules(rank=Rank.NUMPY, visit=_claim_dataset, index_names=(manifest.NAME,))
+
+
+def sniff(file: DataFile) -> bool:
+    return file.path.endswith(manifest.NAME) and manifest.is_manifest(file.path)
+
+
+def describe(file: DataFile) -> Members:
+    path, folder = file.path, os.path.dirname(file.path)
+    file.stream.seek(0)
+    saved = manifest.parse(file.stream, file.size, path)
+    if file.options.row_per_file:
         raise DataError(
             f"{folder} is a saved dataset of many rows. Leave out {argument('row_per_file', True)}."
         )
-    fields: dict[str, ShardField | DataError] = {}
+    members: Members = {}
     for name, field in saved.fields.items():
         try:
-            parts = _layouts(system, folder, field)
+            parts = _layouts(file.opener, folder, field)
             if sum(part.rows for part in parts) != saved.rows:
                 raise ValueError
             pad = _pad(field, parts[0])
@@ -52,9 +72,8 @@ def saved_shard(system: FileSystem, path: str, options: OpenOptions) -> Shard:
             ) from None
         # The manifest does not say which field the classes are for, if none is named "label".
         classes = saved.classes if name == "label" or "label" not in saved.fields else None
-        member = Member(parts, Meaning(classes, pad, is_mask=bool(field.mask)))
-        fields[name] = field_of(folder, None, None, member, options)
-    return Shard(folder, fields, is_unnamed=False)
+        members[name] = Member(parts, Meaning(classes, pad, is_mask=bool(field.mask)))
+    return members
 
 
 def _pad(field: manifest.SavedField, layout: Layout) -> Array | None:
@@ -71,15 +90,15 @@ def _pad(field: manifest.SavedField, layout: Layout) -> Array | None:
     return np.array(pad, object)
 
 
-def _layouts(system: FileSystem, folder: str, field: manifest.SavedField) -> list[Layout]:
+def _layouts(opener: Opener, folder: str, field: manifest.SavedField) -> list[Layout]:
     """Raises ValueError if the files do not go together."""
 
     def arrays(name: str, dtype: Any = None) -> list[ArrayLayout]:
         path = join_path(folder, name)
-        if name == manifest.NAME or system.size(path) is None:
+        if name == manifest.NAME or opener.size(path) is None:
             raise DataError(f"{path} is missing from its saved dataset. Copy or save it again.")
-        with open_data_file(system, path, OpenOptions(dtype and as_dtype(dtype))) as file:
-            layouts = usable(_formats.describe(file))[None].layouts
+        with opener.sibling(path, as_dtype(dtype) if dtype else None) as file:
+            layouts = usable(opener.describe(file))[None].layouts
         found = [one for one in layouts if isinstance(one, ArrayLayout)]
         if len(found) < len(layouts):
             raise ValueError

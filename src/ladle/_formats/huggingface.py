@@ -1,24 +1,26 @@
 """The folders that Hugging Face datasets writes, which hold more than the dataset's own files."""
 
 import json
-from collections.abc import Callable, Collection
 
 from ladle._errors import DataError, list_text, source_text
+from ladle._formats.folders import Folder, ListingRules
 from ladle._formats.format import PARSE_ERRORS, damaged
 from ladle._paths import join_path
 
 _SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
+_MAX_JSON_BYTES = 2**26
 
 
-def listed_files(
-    folder: str, names: Collection[str], read: Callable[[str], bytes]
-) -> list[str] | None:
-    """The dataset's files, without those that `map` has cached. None for any other folder."""
-    name = _SPLITS if _SPLITS in names else _STATE if _STATE in names else _INFO
+def _claim_dataset(folder: Folder) -> None:
+    """Lists the dataset's files, without those that `map` has cached."""
+    names = {*folder.files, *folder.subfolders}
     if _SPLITS not in names and _INFO not in names:
-        return None
+        return
+    name = next(one for one in (_SPLITS, _STATE, _INFO) if one in names)
+    path = join_path(folder.path, name)
     try:
-        keys = json.loads(read(path := join_path(folder, name)))
+        with folder.system.open(path) as (file, stream):
+            keys = json.loads(stream.read(min(file.size, _MAX_JSON_BYTES)))
         splits = list(keys.get("splits") or ()) if name != _STATE else []
         if name == _STATE:
             files = [str(one["filename"]) for one in keys["_data_files"]]
@@ -29,17 +31,21 @@ def listed_files(
         if len(splits) > 1 and (name == _SPLITS or files):
             one = splits[0] if name == _SPLITS else _glob_of(splits[0], files)
             raise DataError(
-                f"{folder} holds the splits {list_text(map(repr, splits))}, which would be mixed. "
-                f"Open one at a time: {source_text(join_path(folder, one))}"
+                f"{folder.path} holds the splits {list_text(map(repr, splits))}, which would be "
+                f"mixed. Open one at a time: {source_text(join_path(folder.path, one))}"
             )
     except (*PARSE_ERRORS, AttributeError) as error:
         raise damaged(path, "Hugging Face datasets", error) from None
     if missing := [one for one in files if one not in names]:
         raise DataError(
-            f"{join_path(folder, missing[0])} is missing, though {path} lists it. Copy or save "
-            "the dataset again."
+            f"{join_path(folder.path, missing[0])} is missing, though {path} lists it. Copy or "
+            "save the dataset again."
         )
-    return [join_path(folder, one) for one in files] or None
+    if files:
+        folder.claim(files)
+
+
+LISTING = ListingRules(visit=_claim_dataset)
 
 
 def _glob_of(split: str, files: list[str]) -> str:

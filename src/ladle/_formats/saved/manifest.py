@@ -7,6 +7,7 @@ from typing import IO, Any, NamedTuple
 
 from ladle._dtypes import ML_FLOATS
 from ladle._errors import DataError
+from ladle._formats.folders import Files
 from ladle._formats.format import checked_shape
 from ladle._formats.layouts import BYTE
 
@@ -61,6 +62,15 @@ def write(folder: str, manifest: Manifest) -> None:
         json.dump(keys, stream, indent=1)
         stream.flush()
         os.fsync(stream.fileno())
+
+
+def is_manifest(path: str) -> bool:
+    return os.path.basename(path) == NAME
+
+
+def read_manifest(system: Files, path: str) -> Manifest:
+    with system.open(path) as (file, stream):
+        return parse(stream, file.size, path)
 
 
 def parse(stream: IO[bytes], size: int, path: str) -> Manifest:

@@ -1,0 +1,79 @@
+"""The members of pandas, Polars and Arrow tables and columns."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ladle._errors import DataError, needs_extra
+from ladle._formats.format import DEFAULT_FIELD, Members, Unsupported
+from ladle._formats.layouts import ArrayLayout, Member
+from ladle._formats.objects.arrays import are_strings, lazy_layout
+
+_FRAME = "The DataFrame or Series"
+
+
+def pandas_members(value: Any) -> Members:
+    if value.ndim == 2:
+        return _joined(_pandas_series(str(name), series) for name, series in value.items())
+    return _pandas_series(None, value)
+
+
+def polars_members(value: Any) -> Members:
+    if hasattr(value, "columns"):
+        return _joined(_polars_series(series.name, series) for series in value)
+    return _polars_series(DEFAULT_FIELD, value)
+
+
+def _joined(columns: Iterable[Members]) -> Members:
+    members: Members = {}
+    for name, found in (one for column in columns for one in column.items()):
+        if name in members:
+            raise DataError(
+                f"A DataFrame passed to ladle.open has two columns named {name!r}. Rename one."
+            )
+        members[name] = found
+    return members
+
+
+def _polars_series(name: str, series: Any) -> Members:
+    with needs_extra("arrow", "A Polars source"):
+        import pyarrow as pa
+    if not series.dtype.is_object():  # of which Arrow would get the addresses
+        with contextlib.suppress(pa.ArrowInvalid):
+            return arrow_members(name, series.to_arrow())
+    return {name: Unsupported.member(_FRAME, name, f"of the dtype {series.dtype!s:.60}")}
+
+
+def _pandas_series(name: str | None, series: Any) -> Members:
+    if isinstance(series.dtype, np.dtype) and not series.dtype.hasobject:
+        return {name: Member([ArrayLayout.in_memory(series.to_numpy())])}
+    objects = np.array(series.to_numpy(object))
+    objects[np.asarray(series.isna())] = None
+    if are_strings(objects):
+        return {name: Member([lazy_layout(objects, objects.dtype)])}
+    if len(objects) and isinstance(objects[0], np.ndarray):  # pyarrow takes only flat ones
+        if any(map(np.ma.is_masked, objects)):  # np.stack would serve the hidden values
+            return {name: Unsupported.member(_FRAME, name, "made of masked arrays")}
+        with contextlib.suppress(ValueError):
+            if not (stacked := np.stack(list(objects))).dtype.hasobject:
+                return {name: Member([ArrayLayout.in_memory(stacked)])}
+    with needs_extra("arrow", f"A pandas column of {series.dtype}"):
+        import pyarrow as pa
+    try:
+        return arrow_members(name, pa.array(series, from_pandas=True))
+    except (pa.ArrowException, OverflowError):
+        what = "made of mixed objects" if series.dtype == object else f"of the dtype {series.dtype}"
+        return {name: Unsupported.member(_FRAME, name, what)}
+
+
+def arrow_members(name: str | None, value: Any) -> Members:
+    import pyarrow as pa
+
+    from ladle._formats.arrow.layouts import Memory, members_of
+
+    is_column = isinstance(value, pa.Array | pa.ChunkedArray)
+    table = pa.table({name or DEFAULT_FIELD: value} if is_column else value)
+    batches = table.to_batches() or [pa.RecordBatch.from_pylist([], table.schema)]
+    return members_of("The table passed to ladle.open", batches, Memory())
