@@ -18,7 +18,7 @@ from ladle._columns.strided import StridedColumn
 from ladle._columns.strings import StringColumn, ViewBounds
 from ladle._columns.windows import Windows
 from ladle._errors import DataError, argument
-from ladle._fields import Field, common_field, field_bytes
+from ladle._fields import Field, common_field, field_bytes, pad_of
 from ladle._formats import layouts, sparse
 from ladle._formats.format import OpenOptions
 from ladle._formats.layouts import ANY_LENGTH, BYTE, ArrayLayout, BitLayout, Meaning
@@ -220,7 +220,8 @@ def _unpacked(column: ChunkedColumn) -> Column:
             numbers[id(storage)] = files.add(storage)
         return numbers[id(storage)]
 
-    parts = [Part(place, None, layout) for place, layout in cache_entries(column)]
+    meaning = Meaning(pad=pad_of(column.field) if column.lengths else None)
+    parts = [Part(place, None, layout, meaning=meaning) for place, layout in cache_entries(column)]
     unpacked = NestedBuilder("", files, file_number, Padding(None)).column(parts)
     files.reader()
     return unpacked

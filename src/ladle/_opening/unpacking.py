@@ -12,10 +12,10 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from ladle._arrays import Array, starts_of
+from ladle._arrays import starts_of
 from ladle._columns.chunked import ChunkedArray, ChunkedColumn
 from ladle._columns.column import Column
-from ladle._fields import RaggedField, pad_of
+from ladle._fields import RaggedField
 from ladle._formats.layouts import (
     BYTE,
     ArrayLayout,
@@ -113,5 +113,4 @@ def _layout(column: Column, array: ChunkedArray, advance: Advance) -> Layout:
         values = ListLayout.fixed(values, strings // per_value if field._is_ragged else rows, shape)
     if not isinstance(field, RaggedField):
         return values
-    pad: Array = pad_of(field)
-    return ListLayout(rows, next_array(_INT64, rows + 1).as_bounds(), values, values.rows, pad=pad)
+    return ListLayout(rows, next_array(_INT64, rows + 1).as_bounds(), values, values.rows)
