@@ -29,8 +29,8 @@ FORMATS: list[Format] = [importlib.import_module(f"{__name__}.{name}") for name 
 _GZIPPED = [one for one in FORMATS if any(end.endswith(".gz") for end in one.LISTING.suffixes)]
 
 # These modules have listing rules too. All rules apply in this order.
-_LISTED = (*FORMATS, raw, saved, huggingface, sidecars, gzipped, foreign)
-_RULES: list[ListingRules] = [module.LISTING for module in _LISTED]
+_OTHERS = raw, saved, huggingface, sidecars, gzipped, foreign
+_RULES: list[ListingRules] = [one.LISTING for one in FORMATS] + [one.LISTING for one in _OTHERS]
 SEARCHES = {with_raw: searches(_RULES, with_raw) for with_raw in (False, True)}
 FOLDER_SUFFIXES = tuple(suffix for one in _RULES for suffix in one.folder_suffixes)
 HIDDEN_NAMES = {name for one in _RULES for name in one.hidden_names}

@@ -57,7 +57,7 @@ class Folder:
         self.subfolders, self.data, self.required, self.is_claimed = [], [], names, True
 
 
-class Found(NamedTuple):
+class Candidates(NamedTuple):
     """The files that one rank's search of a folder or a glob has listed."""
 
     system: Files
@@ -73,7 +73,7 @@ class ListingRules(NamedTuple):
     visit: Callable[[Folder], None] | None = None
     protect: Callable[[Folder], None] | None = None
     # Changes the paths that were found, at any rank, as when two of them hold the same rows.
-    select: Callable[[Found], None] | None = None
+    select: Callable[[Candidates], None] | None = None
     index_names: tuple[str, ...] = ()  # of files that stand for their whole folder
     # What a file system at a URL must know beforehand:
     folder_suffixes: tuple[str, ...] = ()  # a glob with one of these is for folders

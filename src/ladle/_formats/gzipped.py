@@ -7,14 +7,14 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, cast
 
-from ladle._formats.folders import Found, ListingRules
+from ladle._formats.folders import Candidates, ListingRules
 from ladle._formats.format import HEAD_BYTES, Contents, DataFile, damaged
 
 _MAGIC = b"\x1f\x8b\x08"
 _HEAD_SOURCE_BYTES = 2**13
 
 
-def _drop_copies(found: Found) -> None:
+def _drop_copies(found: Candidates) -> None:
     found.paths.difference_update([f"{path}.gz" for path in found.paths])
 
 

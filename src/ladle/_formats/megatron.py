@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle._arrays import DType
 from ladle._errors import DataError, argument
-from ladle._formats.folders import Found, ListingRules
+from ladle._formats.folders import Candidates, ListingRules
 from ladle._formats.format import DataFile, Members, Values, damaged, read_values, usable
 from ladle._formats.layouts import BYTE, ArrayLayout, Layout, ListLayout, Member
 from ladle._formats.sidecars import has_sidecar
@@ -21,7 +21,7 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 1
 _STEP = 2**19
 
 
-def _select_indexes(found: Found) -> None:
+def _select_indexes(found: Candidates) -> None:
     """An index is found through its tokens, which are listed as possible raw data."""
     for tokens in [path for path in found.paths if path.endswith(TOKENS)]:
         index = tokens.removesuffix(TOKENS) + INDEX

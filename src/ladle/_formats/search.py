@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from ladle._errors import DataError, list_text, source_text
-from ladle._formats.folders import Files, Folder, Found, ListingRules, Rank
+from ladle._formats.folders import Candidates, Files, Folder, ListingRules, Rank
 from ladle._paths import Paths, join_path
 
 
@@ -40,7 +40,7 @@ class Search:
             Rank.RAW in self._ranks or all(path.endswith(self.suffixes) for path in paths)
         ):
             return paths  # no rule applies, and there may be millions
-        found = Found(system, source, rank, set(paths))
+        found = Candidates(system, source, rank, set(paths))
         for rules in self._rules:
             if rules.select:
                 rules.select(found)
@@ -48,7 +48,7 @@ class Search:
             self._refuse_several_formats(found)
         return Paths(found.paths)
 
-    def _refuse_several_formats(self, found: Found) -> None:
+    def _refuse_several_formats(self, found: Candidates) -> None:
         examples = sorted(filter(None, (one.example(found.paths) for one in self._own)))
         if len(examples) > 1:
             pattern = join_path(found.source, f"*{os.path.splitext(examples[0])[1]}")

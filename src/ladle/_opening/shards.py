@@ -155,7 +155,7 @@ def _refuse_different_lengths(name: str, picked: dict[str, ShardField], wanted: 
         groups.setdefault(field.rows, []).append(wanted[new_name])
     if len(groups) > 1:
         options = [
-            f"\n  {argument('fields', names[:30])}{' and more' * (len(names) > 30)} for "
+            f"\n  {argument('fields', names[:30])}{' and more' if len(names) > 30 else ''} for "
             f"{count_text(rows, 'row')}"
             for rows, names in groups.items()
         ]

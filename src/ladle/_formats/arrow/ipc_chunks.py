@@ -134,7 +134,7 @@ def _members(
             if not kind.num_fields
         ]
         read = functools.partial(batches.table, OpenFiles(file), file.path)
-        columns.append(tables.StoredColumn(field, leaves, read, batches.with_path))
+        columns.append(tables.TableColumn(field, leaves, read, batches.with_path))
     return tables.table_members(file.path, starts, columns)
 
 

@@ -59,7 +59,7 @@ def describe(file: DataFile) -> Members:
             rows = _batch_rows(metadata.num_rows, sum(int(one.values.sum()) for one in leaves))
             read = functools.partial(_sample, reader, numbers, rows, field.name, paths)
             decoder = functools.partial(_RowGroups, metadata, numbers, starts, rows, field, paths)
-            columns.append(tables.StoredColumn(field, leaves, read, decoder))
+            columns.append(tables.TableColumn(field, leaves, read, decoder))
         return tables.table_members(file.path, starts, columns)
 
 

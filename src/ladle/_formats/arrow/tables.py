@@ -39,7 +39,7 @@ class Leaf(NamedTuple):
     nbytes: Index  # roughly, before compression
 
 
-class StoredColumn(NamedTuple):
+class TableColumn(NamedTuple):
     field: Any
     leaves: list[Leaf]
     read: Callable[[int | None], Any]  # a chunk as a table, or with None the first rows
@@ -56,7 +56,7 @@ def leaf_count(kind: Any) -> int:
     return sum(map(leaf_count, children(kind))) or 1
 
 
-def table_members(path: str, starts: Index, columns: list[StoredColumn]) -> Members:
+def table_members(path: str, starts: Index, columns: list[TableColumn]) -> Members:
     members: Members = {}
     for column in columns:
         for name, found in _column_members(path, starts, column):
@@ -66,7 +66,7 @@ def table_members(path: str, starts: Index, columns: list[StoredColumn]) -> Memb
 
 
 def _column_members(
-    path: str, starts: Index, column: StoredColumn
+    path: str, starts: Index, column: TableColumn
 ) -> Iterator[tuple[str, Member | DataError]]:
     empty = pa.RecordBatch.from_arrays([pa.nulls(0, column.field.type)], [column.field.name])
     found = members_of(path, [empty], Memory())
@@ -94,7 +94,7 @@ def _row_type(layout: Any) -> tuple[DType, list[int | None]]:
 
 
 def _layout(
-    path: str, name: str, starts: Index, column: StoredColumn, number: int | None, empty: Layout
+    path: str, name: str, starts: Index, column: TableColumn, number: int | None, empty: Layout
 ) -> ChunkedLayout:
     (dtype, lengths), leaf = _row_type(empty), column.leaves[number or 0]
     place, may_vary = f"{path}, member {name!r},", lengths[:1] == [ANY_LENGTH]
@@ -114,7 +114,7 @@ def _list_lengths(
     path: str,
     name: str,
     rows: Index,
-    column: StoredColumn,
+    column: TableColumn,
     leaf: Leaf,
     sizes: Any,
     lengths: list[int | None],

@@ -50,7 +50,7 @@ def zarr_path(value: Any) -> str | None:
         return None
     root = getattr(getattr(value, "store", None), "root", None)
     if isinstance(root, os.PathLike) and value.read_only:
-        return os.path.join(root, value.path)
+        return str(os.path.join(root, value.path))
     return None
 
 

@@ -81,7 +81,8 @@ def _results(opcode: pickletools.OpcodeInfo, argument: Any, operands: list[Any])
     if name in ("APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD"):
         if not isinstance(operands[0], Node):
             raise ValueError(f"its pickle has a misplaced {name}")
-        operands[0].items += operands[1:] * (name != "BUILD")
+        if name != "BUILD":
+            operands[0].items += operands[1:]
         return operands[:1]
     if kind := next((one for one in ("TUPLE", "LIST", "DICT") if one in name), None):
         return [Node(kind.lower(), items=operands)]

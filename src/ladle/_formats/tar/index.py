@@ -25,7 +25,7 @@ _MAX_LINKS = 16
 _MAX_HEADER_BYTES = 2**20
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     name: str
     offset: int
     size: int
@@ -65,9 +65,9 @@ def _entries(stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
         stream.seek(stream.tell() - len(block))
 
 
-def members(stream: IO[bytes], path: str) -> Iterator[tuple[int, str, str, Member]]:
+def members(stream: IO[bytes], path: str) -> Iterator[tuple[int, str, str, TarMember]]:
     """Each file's row, key and suffix. Links come last, with their targets' bytes."""
-    files: dict[str, Member] = {}
+    files: dict[str, TarMember] = {}
     links: dict[str, str] = {}
     rows, waiting = _Rows(path), []
     try:
@@ -76,13 +76,13 @@ def members(stream: IO[bytes], path: str) -> Iterator[tuple[int, str, str, Membe
             if info.issparse():
                 raise tarfile.ReadError(f"{info.name!r} is sparse, so archive it without --sparse")
             if info.isreg():
-                files[name] = Member(info.name, info.offset_data, info.size)
+                files[name] = TarMember(info.name, info.offset_data, info.size)
                 if parts:
                     yield rows.row_of(*parts), *parts, files[name]
             elif info.issym() or info.islnk():
                 folder = posixpath.dirname(name) if info.issym() else ""
                 links[name] = posixpath.normpath(posixpath.join(folder, info.linkname))
-                target: Member | str = links[name]
+                target: TarMember | str = links[name]
                 # A hard link means the latest file of that name. A later one may share the name.
                 if info.islnk() and links[name] in files:
                     target = files[name] = files[links[name]]
@@ -116,9 +116,13 @@ class _Rows:
 
 
 def _linked_file(
-    path: str, link: str, target: Member | str, files: dict[str, Member], links: dict[str, str]
-) -> Member:
-    if isinstance(target, Member):
+    path: str,
+    link: str,
+    target: TarMember | str,
+    files: dict[str, TarMember],
+    links: dict[str, str],
+) -> TarMember:
+    if isinstance(target, TarMember):
         return target
     name = target
     for _ in range(_MAX_LINKS):
@@ -142,7 +146,7 @@ def _kind(suffix: str) -> str:
     return _KINDS.get(suffix.rpartition(".")[2], "bytes")
 
 
-def decode(stream: IO[bytes], suffix: str, member: Member) -> Array | str | bytes:
+def decode(stream: IO[bytes], suffix: str, member: TarMember) -> Array | str | bytes:
     """Raises ValueError, with the cause and the fix."""
     stream.seek(member.offset)
     data, kind = stream.read(member.size), _kind(suffix)
@@ -160,7 +164,7 @@ def decode(stream: IO[bytes], suffix: str, member: Member) -> Array | str | byte
         raise ValueError(f"{data[:20]!r} is not {what}. Write it as that.") from None
 
 
-def _npy_layout(stream: IO[bytes], member: Member) -> ArrayLayout:
+def _npy_layout(stream: IO[bytes], member: TarMember) -> ArrayLayout:
     stream.seek(member.offset)
     try:
         if stream.read(len(npy.MAGIC)) != npy.MAGIC:
@@ -188,7 +192,7 @@ class _Field:
         self._shape: Shape = (0,)
         self._first_name, self._needs_copy = "", False
 
-    def add(self, stream: IO[bytes], row: int, member: Member) -> None:
+    def add(self, stream: IO[bytes], row: int, member: TarMember) -> None:
         detail = (0, 0)
         try:
             if self.kind == "cls" and not self.error:
@@ -236,7 +240,9 @@ class _Field:
 
     def _copy(self, stream: IO[bytes], table: Array, count: int, out: "_Writer") -> Array:
         """Arrays that are not in C order and native byte order go into the index."""
-        arrays = (decode(stream, self.suffix, Member("", *one)) for one in table[:, 1:3].tolist())
+        arrays = (
+            decode(stream, self.suffix, TarMember("", *one)) for one in table[:, 1:3].tolist()
+        )
         if self._shape:
             return np.array([out.write(one) for one in arrays], np.int64)
         values = np.zeros(count, self._dtype)
