@@ -56,8 +56,10 @@ def run(arguments: argparse.Namespace) -> int:
         dataset = joined(target, {name: one.thumbnails for name, one in files.items()})
         failed |= _check_pairs(dataset, files, sizes)
         others = {name: path for name, path in target.source.items() if name not in files}
-        if wanted := {name: name for name in target.wanted or others if name in others}:
-            failed |= _check_data(target._replace(source=others, wanted=target.wanted and wanted))
+        wanted = {name: name for name in target.wanted or others if name in others}
+        if wanted:
+            rest = target._replace(source=others, wanted=wanted if target.wanted else None)
+            failed |= _check_data(rest)
     return failed
 
 
@@ -74,7 +76,9 @@ def _check_pairs(dataset: Dataset, files: dict[str, Images], sizes: dict[str, In
         paired[name] = sizes[name][[row_of[path] for path in paths[name]]]
     failed = _match_orientations(dataset, photos[0], paired)
     one, other = paired.values()
-    if len(rows := np.flatnonzero((one != other).any(1) & one.all(1) & other.all(1))):
+    are_readable = one.all(axis=1) & other.all(axis=1)
+    rows = np.flatnonzero(are_readable & (one != other).any(axis=1))
+    if len(rows):
         at, count = rows[0], count_text(len(rows), "mask")
         first = (f"{paths[name][at]} is {tuple(paired[name][at].tolist())}" for name in files)
         echo(f"NOTE {count} of another size than the image: {' but '.join(first)}")
@@ -85,12 +89,14 @@ def _match_orientations(dataset: Dataset, photo: str, sizes: dict[str, Index]) -
     """Lists the photos that may be turned away from their masks, and corrects the sizes of those
     that are served as stored."""
     failed, column = 0, dataset._columns.by_name[photo]
-    for row in np.flatnonzero(np.all([one.all(1) for one in sizes.values()], 0)).tolist():
+    are_readable = np.all([one.all(axis=1) for one in sizes.values()], axis=0)
+    for row in np.flatnonzero(are_readable).tolist():
         try:
             sizes[photo][row] = served_size(column, row)
         except DataError as error:
             echo(f"BAD  {error}")
-            failed, sizes[photo][row] = 1, 0
+            failed = 1
+            sizes[photo][row] = 0
     return failed
 
 
@@ -103,7 +109,8 @@ def _check_images(fields: dict[str, Images], sizes: dict[str, Index]) -> int:
             echo(f"BAD  {fault}")
         if kinds:
             commonest = (f"{n:,} of {dtype} {shape}" for (dtype, shape), n in kinds.most_common())
-            echo(f"{name!r} has {list_text(commonest, 4)}{' sizes' * (len(kinds) > 4)}")
+            unit = " sizes" if len(kinds) > 4 else ""  # after "and 3 more"
+            echo(f"{name!r} has {list_text(commonest, 4)}{unit}")
         verdict = f"{len(faults):,} bad" if faults else "OK"
         echo(f"Decoded {count_text(len(images.thumbnails), 'image')}: {verdict}")
         failed |= bool(faults)
@@ -125,16 +132,16 @@ def _check_data(target: DataArguments) -> int:
     total = sum(filter(None, sizes.values()))
     counts, extremes = dict[str, Counts](), Extremes()
     with progress("ladle: checking", total) as advance:
-        for file in (one for one in files if sizes[one.path] is not None):
+        for file in files:
+            if sizes[file.path] is None:
+                continue
             try:
                 for name, values in _values(file, target, advance):
-                    _count(
-                        name, values, file.path, counts.setdefault(file.path, Counts()), extremes
-                    )
+                    own = counts.setdefault(file.path, Counts())
+                    _count(name, values, file.path, own, extremes)
             except (DataError, OSError) as error:
-                faults[file.path] = (
-                    str(error) if file.path in str(error) else f"{file.path}: {error}"
-                )
+                text = str(error)
+                faults[file.path] = text if file.path in text else f"{file.path}: {text}"
     try:
         if not (problem or faults):
             _check_rows(columns, any(is_manifest(entry[1]) for entry in listed))
@@ -146,10 +153,12 @@ def _check_data(target: DataArguments) -> int:
     for problem in problems:
         echo(f"BAD  {problem}")
     _print_counts(counts)
-    for name, ((low, low_path), (high, high_path)) in extremes.items():
-        where = (f" (in {path})" if len(counts) > 1 else "" for path in (low_path, high_path))
-        echo(f"{name!r} runs from {low:,}{next(where)} to {high:,}{next(where)}")
-    verdict = f"{len(faults):,} bad" if faults else "they cannot be opened" if problems else "OK"
+    _print_extremes(extremes, names_files=len(counts) > 1)
+    verdict = "OK"
+    if faults:
+        verdict = f"{len(faults):,} bad"
+    elif problems:
+        verdict = "they cannot be opened"
     echo(f"Read {count_text(len(sizes), 'file')}, {size_text(total)}: {verdict}")
     return 1 if problems else _check_images(encoded_fields(Dataset(columns), target.mode), {})
 
@@ -158,7 +167,9 @@ def _check_rows(columns: ColumnSet, is_saved: bool) -> None:
     """Reads what shows its faults only as rows, and not as each file's values."""
     for column in chunked_columns(columns.traits):
         column.check_rows()
-    for name, field in columns.fields.items() if is_saved else ():
+    if not is_saved:
+        return
+    for name, field in columns.fields.items():
         if field._is_ragged or field.dtype.hasobject:  # their offsets are in files of their own
             collections.deque(Dataset(columns)._scan([name]), 0)
 
@@ -191,7 +202,8 @@ def _values(entry: _File, target: DataArguments, advance: Advance) -> Iterator[t
         for name, values in _formats.find_format(file).verify(file, members):
             if entry.field is not None:
                 yield entry.field if name is None else name, values
-            advance(step := max(file.stream.tell() - done, 0))
+            step = max(file.stream.tell() - done, 0)
+            advance(step)
             done += step
     advance(file.size - done)
 
@@ -208,10 +220,16 @@ def _count(name: str, values: Array, path: str, counts: Counts, extremes: Extrem
         extremes[name] = [pick(found, key=lambda one: one[0]) for pick in (min, max)]
 
 
+def _print_extremes(extremes: Extremes, names_files: bool) -> None:
+    for name, ends in extremes.items():
+        low, high = (f"{n:,} (in {path})" if names_files else f"{n:,}" for n, path in ends)
+        echo(f"{name!r} runs from {low} to {high}")
+
+
 def _print_counts(counts: dict[str, Counts]) -> None:
     totals = {"NaN": 0, "infinite": 0}
     for path, found in counts.items():
-        for name in dict.fromkeys(name for name, _ in +found):
+        for name in dict.fromkeys(name for (name, _), count in found.items() if count):
             nan, infinite = found[name, "NaN"], found[name, "infinite"]
             echo(f"NOTE {path}: {nan:,} NaN, {infinite:,} infinite in {name!r}")
         for (_, kind), count in found.items():

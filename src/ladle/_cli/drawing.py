@@ -28,7 +28,9 @@ def _image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
 
 def is_image(field: Field) -> bool:
     sides = _image_axes(field.shape)
-    return bool(sides and kind_of(field.dtype) in "buif" and 8 <= min(sides) >= max(sides) / 5)
+    if sides is None or kind_of(field.dtype) not in "buif":
+        return False
+    return min(sides) >= 8 and max(sides) <= 5 * min(sides)
 
 
 def _canvas(width: int, height: int, title: str) -> tuple[Image.Image, ImageDraw.ImageDraw]:

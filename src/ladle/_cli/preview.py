@@ -62,11 +62,8 @@ def _sampled_rows(dataset: Dataset, count: int, seed: int) -> Index:
 
 
 def _captions(dataset: Dataset, index: Index) -> list[str]:
-    if (
-        not (classes := dataset.classes)
-        or "label" not in dataset.fields
-        or dataset.fields["label"].shape
-    ):
+    classes, field = dataset.classes, dataset.fields.get("label")
+    if not classes or field is None or field.shape:
         return [f"row {row:,}" for row in index.tolist()]
     names, labels = by_label(classes), dataset._read(index, ["label"])["label"].tolist()
     return [
@@ -78,7 +75,9 @@ def _captions(dataset: Dataset, index: Index) -> list[str]:
 def _picture(dataset: Dataset, name: str, row: int) -> Array:
     """An image at its own size, with one band or three."""
     image = dataset._row(row, [name])[name]
-    return np.asarray(image if image.ndim == 2 else image[:3] if len(image) > 2 else image[:1])
+    if image.ndim == 2:
+        return np.asarray(image)
+    return np.asarray(image[:3] if len(image) >= 3 else image[:1])
 
 
 def _sample(dataset: Dataset, name: str, max_rows: int, seed: int) -> tuple[Index, Array]:

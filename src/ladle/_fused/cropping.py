@@ -45,7 +45,8 @@ class Cropping(NamedTuple):
         """Each row is in C order, at its offset in its file."""
         if not out.size:
             return
-        shape, first, end = self.source.shape, self.first_axis, self.first_axis + len(self.size)
+        shape, first = self.source.shape, self.first_axis
+        end = first + len(self.size)
         sides = np.empty((len(out), end), np.int64)
         sides[:] = [side or 0 for side in shape[:end]]
         if self.pad is not None and lengths is not None:
@@ -56,10 +57,12 @@ class Cropping(NamedTuple):
         while end > 1 and shape[end - 1] == sizes[end - 1] and not corners[:, end - 1].any():
             end -= 1  # a whole axis makes the runs longer
         strides, runs, within = _runs(shape[1:], sizes, end, out.itemsize)
-        run_bytes, begins = sizes[end - 1] * int(strides[end - 1]), offsets + corners @ strides
+        run_bytes = sizes[end - 1] * int(strides[end - 1])
+        begins = offsets + corners @ strides
         if corners.min() >= 0 and (sides - corners >= sizes).all():
             _read_inside(reader, files, begins, within, run_bytes, out)
             return
+        # Some crops reach into the padding, so only the part of each run inside its row is read.
         self._fill(out, sides[:, 0] + self.padding[0] - corners[:, 0])
         places = corners[:, None, : end - 1] + runs
         is_inside = ((places >= 0) & (places < sides[:, None, : end - 1])).all(axis=2)
@@ -72,7 +75,9 @@ class Cropping(NamedTuple):
         reader.copy(np.column_stack([files[row], sources, counts[row], targets]), out)
 
     def _check_alike(self, sides: Index) -> None:
-        if (differs := (others := self.shared.setdefault("sides", sides)) != sides).any():
+        others = self.shared.setdefault("sides", sides)
+        differs = others != sides
+        if differs.any():
             raise ValueError(
                 f"RandomCrop cannot crop two fields alike: a row has length {others[differs][0]:,} "
                 f"in one and {sides[differs][0]:,} in the other. Give each its own RandomCrop, "
@@ -116,6 +121,5 @@ class CroppedLengths(NamedTuple):
     def apply(self, values: Array, result: Field, allocate: Allocate, lengths: object) -> Array:
         crop = self.cropping
         corners = crop.corners(values.astype(np.int64)[:, None])[:, 0]
-        return np.asarray(
-            np.minimum(values + crop.padding[0] - corners, crop.size[0]), result.dtype
-        )
+        remaining = values + crop.padding[0] - corners
+        return np.asarray(np.minimum(remaining, crop.size[0]), result.dtype)

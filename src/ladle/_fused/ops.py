@@ -12,7 +12,7 @@ from ladle._dtypes import is_ml_float
 from ladle._errors import DataError
 from ladle._fields import Field, field_bytes, length_name
 from ladle._fused.cropping import CroppedLengths, Cropping
-from ladle._fused.resampling import Resampling, Size, Step
+from ladle._fused.resampling import BatchMoves, Resampling, Size, height_axis
 from ladle._native import kernel, tuning
 from ladle._native.interface import TYPES, KernelOps
 
@@ -58,8 +58,8 @@ class FusedOps(NamedTuple):
         return self.geometry is None and not self._converts
 
     def sides(self, channels_last: bool) -> Size:
-        height, width = self.result.shape[height_axis(self.result, channels_last) :][:2]
-        return height, width
+        axis = height_axis(self.result, channels_last)
+        return self.result.shape[axis], self.result.shape[axis + 1]
 
     def begun_with(self, first: Cropping | CroppedLengths, result: Field) -> "FusedOps | None":
         if self.first or self.is_transposed or not self._is_kernel_idle:
@@ -67,7 +67,11 @@ class FusedOps(NamedTuple):
         return FusedOps(result, result, first=first)
 
     def resampled(
-        self, step: Step, size: Size | Callable[[Size], Size], channels_last: bool, is_mask: bool
+        self,
+        moves: BatchMoves,
+        size: Size | Callable[[Size], Size],
+        channels_last: bool,
+        is_mask: bool,
     ) -> "FusedOps | None":
         """`size` is that of the result, or gives it for each size of image."""
         if not self._is_kernel_idle or (self.is_transposed and channels_last):
@@ -79,9 +83,9 @@ class FusedOps(NamedTuple):
         sides = size(self.sides(channels_last)) if callable(size) else size
         is_unsized = self.result._is_unsized and callable(size)
         return self._replace(
-            stored=_with_sides(self.stored, sides, last, is_unsized),
-            result=_with_sides(self.result, sides, channels_last, is_unsized),
-            first=first._replace(steps=(*first.steps, (step, is_mask))),
+            stored=_with_sides(self.stored, sides, last, is_unsized=is_unsized),
+            result=_with_sides(self.result, sides, channels_last, is_unsized=is_unsized),
+            first=first._replace(transforms=(*first.transforms, (moves, is_mask))),
         )
 
     def transposed(self) -> "FusedOps | None":
@@ -115,7 +119,7 @@ class FusedOps(NamedTuple):
         geometry = self._geometry(len(top))
         geometry[:, 0] += top
         geometry[:, 1] += geometry[:, 2] * left
-        result = _with_sides(self.result, size, channels_last, False)
+        result = _with_sides(self.result, size, channels_last, is_unsized=False)
         cropped = self._replace(result=result, geometry=geometry, is_cropped=True)
         return cropped._with_layout(channels_last)
 
@@ -124,8 +128,9 @@ class FusedOps(NamedTuple):
             return None
         geometry = self._geometry(len(which))
         _, width = self.sides(channels_last)
-        geometry[:, 1] += which * geometry[:, 2] * (width - 1)
-        geometry[:, 2] *= 1 - 2 * which
+        steps = geometry[:, 2]
+        geometry[:, 1] += np.where(which, steps * (width - 1), 0)
+        geometry[:, 2] = np.where(which, -steps, steps)
         return self._replace(geometry=geometry)._with_layout(channels_last)
 
     def scaled(self, mean: Array, std: Array, channels_last: bool) -> "FusedOps | None":
@@ -161,35 +166,57 @@ class FusedOps(NamedTuple):
         stored, result = self.stored.dtype, self.result.dtype
         if self.first or self._is_too_wide or not field_bytes(self.stored):
             return False
-        known = stored in TYPES and result in TYPES[-4:]
-        return (known and (stored.kind, result.kind) != ("f", "i")) or not self._converts
+        if not self._converts:
+            return True
+        is_float_to_integer = stored.kind == "f" and result.kind == "i"
+        return stored in TYPES and result in TYPES[-4:] and not is_float_to_integer
 
     @property
     def _is_too_wide(self) -> bool:
         return self.is_transposed and self.result.dtype.itemsize > 8
 
     def for_kernel(self) -> KernelOps:
-        shape, (mean, std) = self.stored.shape, self.scaling or (_NO_SCALE, _NO_SCALE)
-        last = bool(self.channels_last)
+        shape, channels_last = self.stored.shape, bool(self.channels_last)
+        mean, std = self.scaling or (_NO_SCALE, _NO_SCALE)
         out_planes = self.result.shape[-3] if self.is_transposed else 0
         if self.geometry is not None or self.is_transposed:
-            axis = height_axis(self.stored, last)
+            axis = height_axis(self.stored, channels_last)
             planes, depth = math.prod(shape[:axis]), math.prod(shape[axis + 2 :])
-            sides = (shape[axis], shape[axis + 1], depth, *self.sides(last and not out_planes))
+            height, width = shape[axis], shape[axis + 1]
+            out_height, out_width = self.sides(channels_last and not self.is_transposed)
         else:
             # Without a crop or flip, each run of values of one channel is treated as one line.
-            axis = channel_axis(self.stored, last) if len(mean) > 1 else -1
-            depth = len(mean) if axis == len(shape) - 1 >= 0 else 1
-            planes = math.prod(shape[: axis + 1]) if depth == 1 else 1
-            width = math.prod(shape) // (planes * depth)
-            sides = (1, width, depth, 1, width)
+            planes, depth = self._planes_and_depth(len(mean))
+            height = out_height = 1
+            width = out_width = math.prod(shape) // (planes * depth)
         if len(mean) == 1:
             mean, std = mean.repeat(out_planes or depth), std.repeat(out_planes or depth)
-        dtypes = self.stored.dtype, self.result.dtype
-        in_type, out_type = map(TYPES.index, dtypes) if self._converts else (0, 0)
-        geometry = _NO_GEOMETRY if self.geometry is None else self.geometry
-        sizes = dtypes[0].itemsize, dtypes[1].itemsize
-        return KernelOps(planes, *sides, *sizes, in_type, out_type, geometry, mean, std, out_planes)
+        converts, stored, result = self._converts, self.stored.dtype, self.result.dtype
+        return KernelOps(
+            planes=planes,
+            height=height,
+            width=width,
+            depth=depth,
+            out_height=out_height,
+            out_width=out_width,
+            in_size=stored.itemsize,
+            out_size=result.itemsize,
+            in_type=TYPES.index(stored) if converts else 0,
+            out_type=TYPES.index(result) if converts else 0,
+            geometry=_NO_GEOMETRY if self.geometry is None else self.geometry,
+            mean=mean,
+            std=std,
+            out_planes=out_planes,
+        )
+
+    def _planes_and_depth(self, channels: int) -> tuple[int, int]:
+        """Channels are either planes, or the values of a pixel."""
+        if channels <= 1:
+            return 1, 1
+        shape, axis = self.stored.shape, channel_axis(self.stored, bool(self.channels_last))
+        if axis == len(shape) - 1:
+            return 1, channels
+        return math.prod(shape[: axis + 1]), 1
 
     def apply(self, values: Array, allocate: Allocate, lengths: Index | None = None) -> Array:
         """For rows that are in memory already. `values` is not modified."""
@@ -220,22 +247,17 @@ def run_kernel_ops(stored: Array, row_bytes: int, ops: KernelOps, out: Array) ->
     rows = len(stored) // row_bytes
     files = kernel.open_files((stored.data,), np.zeros((1, 4), np.int64), True, np.zeros(1, bool))
     request = np.array([0, rows]), np.array([[0, 0, row_bytes]]), row_bytes, out, ops
-    failure = tuning.gather(files, np.arange(rows), [request], False)
-    if failure and failure[1]:
-        raise MemoryError
-    if failure:
+    if failure := tuning.gather(files, np.arange(rows), [request], False):
+        _, code = failure
+        if code:
+            raise MemoryError
         raise DataError(
             "An array given to a built-in transform maps a file that has since shrunk. Write the "
             "file again."
         )
 
 
-def height_axis(field: Field, channels_last: bool) -> int:
-    """The width axis follows it. A 2-D row has no channel axis."""
-    return max(len(field.shape) - (3 if channels_last else 2), 0)
-
-
-def _with_sides(field: Field, sides: Size, channels_last: bool, is_unsized: bool) -> Field:
+def _with_sides(field: Field, sides: Size, channels_last: bool, *, is_unsized: bool) -> Field:
     axis = height_axis(field, channels_last)
     shape = (*field.shape[:axis], *sides, *field.shape[axis + 2 :])
     return replace(field, shape=shape, _is_unsized=is_unsized)

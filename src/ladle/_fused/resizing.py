@@ -13,9 +13,9 @@ with needs_extra("images", "Resizing images"):
     from PIL import Image
 
 # It is several times faster than Pillow, but has no wheels for ARM on Linux or Windows.
-library: Any = importlib.util.find_spec("cykooz_resizer") and importlib.import_module(
-    "cykooz_resizer"
-)
+library: Any = None
+if importlib.util.find_spec("cykooz_resizer"):
+    library = importlib.import_module("cykooz_resizer")
 
 Box = tuple[float, float, float, float]  # top, left, height, width
 
@@ -26,13 +26,15 @@ _thread = threading.local()
 def nearest(values: Array, size: tuple[int, int]) -> Array:
     """Takes the pixel under each centre, as Pillow does, so that it lines up with `bilinear`."""
     for axis, side in enumerate(size):
-        values = values.take((2 * np.arange(side) + 1) * values.shape[axis] // (2 * side), axis)
+        centres = (2 * np.arange(side) + 1) * values.shape[axis] // (2 * side)
+        values = values.take(centres, axis)
     return values
 
 
 def bilinear(values: Array, size: tuple[int, int], box: Box | None = None) -> Array:
     """Antialiased. The two libraries agree to within 1/255."""
-    (height, width, bands), dtype = values.shape, values.dtype
+    height, width, bands = values.shape
+    dtype = values.dtype
     if (height, width) == size and box is None:
         return values
     if dtype not in _TYPES or (dtype == np.uint16 and not library):
@@ -43,10 +45,10 @@ def bilinear(values: Array, size: tuple[int, int], box: Box | None = None) -> Ar
     if bands > 4:
         parts = (bilinear(values[..., at : at + 4], size, box) for at in range(0, bands, 4))
         return np.concatenate(list(parts), axis=2)
-    kind = library.PixelType[_TYPES[dtype] + f"x{bands}" * (bands > 1)]
+    kind = library.PixelType[f"{_TYPES[dtype]}x{bands}" if bands > 1 else _TYPES[dtype]]
     source = library.ImageData(width, height, kind, values.tobytes())
     target = library.ImageData(size[1], size[0], kind)
-    crop = box and library.CropBox(box[1], box[0], box[3], box[2])
+    crop = library.CropBox(box[1], box[0], box[3], box[2]) if box else None
     if not hasattr(_thread, "resizer"):
         _thread.resizer = library.Resizer()  # it keeps its working memory
     method = library.ResizeAlg.convolution(library.FilterType.bilinear)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ladle._columns.column import Column
 from ladle._columns.walking import pairing_of, paths_of
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
@@ -23,10 +24,13 @@ class _Files(NamedTuple):
 
 def paired(specs: Mapping[str, Any]) -> Mapping[str, Any]:
     """The same, with folders of images in the order of the list of images or the first folder."""
-    having = {k: v for k, v in specs.items() if isinstance(v, Dataset) and _image_column(v)}
-    if len(set(map(id, having.values()))) < 2:
+    having: dict[str, tuple[Dataset, Column]] = {}
+    for name, spec in specs.items():
+        if isinstance(spec, Dataset) and (column := _file_column(spec)):
+            having[name] = spec, column
+    if len({id(dataset) for dataset, _ in having.values()}) < 2:
         return specs
-    each = map(_files, having, having.values())
+    each = [_files(name, dataset, column) for name, (dataset, column) in having.items()]
     first, *others = sorted(each, key=lambda one: (not one.is_ordered, one.is_mask))
     reordered = {}
     for other in others:
@@ -52,12 +56,12 @@ def _unclear_order(first: _Files, other: _Files, order: list[int], unnamed: str)
     )
 
 
-def _image_column(dataset: Dataset) -> Any:
+def _file_column(dataset: Dataset) -> Column | None:
     return next((one for one in dataset._columns.by_name.values() if pairing_of(one)), None)
 
 
-def _files(field: str, dataset: Dataset) -> _Files:
-    column, rows = _image_column(dataset), dataset._rows
+def _files(field: str, dataset: Dataset, column: Column) -> _Files:
+    rows = dataset._rows
     is_whole = isinstance(rows, Runs) and len(rows.firsts) == 1 and len(rows) == column.length
     names = paths_of(column, rows(np.arange(len(rows))))
     is_ordered = pairing_of(column) == "in order" or not is_whole
@@ -69,32 +73,32 @@ def _stems(paths: list[str]) -> list[str]:
     return [with_slashes(os.path.splitext(path[root:])[0]) for path in paths]
 
 
+def _check_partners(files: _Files, keys: Sequence[Any], other: _Files, theirs: set[Any]) -> None:
+    for path, key in zip(files.paths, keys, strict=True):
+        if key not in theirs:
+            raise DataError(
+                f"{path} (field {files.field!r}) has no partner of that name in field "
+                f"{other.field!r}. Add the missing file, or remove this one. Two lists pair by "
+                "position instead, but only if most of their names differ."
+            )
+
+
 def _order(first: _Files, other: _Files) -> list[int] | None:
     """For each of `first`, its partner's row. None if they pair up as they are."""
     if not first.paths or not other.paths:
         return None
-    if other.is_ordered and not {*first.paths}.isdisjoint(other.paths):  # such as pairs of faces
+    if other.is_ordered and set(first.paths) & set(other.paths):  # such as pairs of faces
         return None
     # Names may differ by a prefix or a suffix that all share, as 1.jpg and 1_mask.png do.
     candidates: list[tuple[Sequence[Any], Sequence[Any]]] = [
         (keys_of(first.paths), keys_of(other.paths)) for keys_of in (_stems, name_keys)
     ]
-    ours, theirs = min(candidates, key=lambda keys: len({*keys[0]} ^ {*keys[1]}))
-    are_unrelated = 2 * len({*ours} & {*theirs}) < len({*ours})
+    ours, theirs = min(candidates, key=lambda keys: len(set(keys[0]) ^ set(keys[1])))
+    are_unrelated = 2 * len(set(ours) & set(theirs)) < len(set(ours))
     if ours == theirs or (other.is_ordered and are_unrelated and len(ours) == len(theirs)):
         return None
-    for files, keys, partners, partner in (
-        (first, ours, {*theirs}, other),
-        (other, theirs, {*ours}, first),
-    ):
-        for path in (
-            path for path, key in zip(files.paths, keys, strict=True) if key not in partners
-        ):
-            raise DataError(
-                f"{path} (field {files.field!r}) has no partner of that name in field "
-                f"{partner.field!r}. Add the missing file, or remove this one. Two lists pair by "
-                "position instead, but only if most of their names differ."
-            )
+    _check_partners(first, ours, other, set(theirs))
+    _check_partners(other, theirs, first, set(ours))
     row_of = {key: row for row, key in enumerate(theirs)}
     if other.is_ordered or len(row_of) < len(theirs):
         at = next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), -1)

@@ -130,12 +130,15 @@ class LocalReader(Reader):
         if not len(ranges := merged(ranges[is_file], _DIRECT_GAP)):
             return None
         aligned = ranges.copy()
-        aligned[:, 1] &= -_ALIGNMENT
-        aligned[:, 2] = (ranges[:, 1] + ranges[:, 2] - aligned[:, 1] + _ALIGNMENT - 1) & -_ALIGNMENT
+        skipped = ranges[:, 1] % _ALIGNMENT
+        aligned[:, 1] -= skipped
+        aligned[:, 2] = -(-(skipped + ranges[:, 2]) // _ALIGNMENT) * _ALIGNMENT
         places = starts_of(aligned[:, 2])
-        aligned[:, 3], ranges[:, 3] = places[:-1], places[:-1] + ranges[:, 1] - aligned[:, 1]
+        aligned[:, 3] = places[:-1]
+        ranges[:, 3] = places[:-1] + skipped
         memory = allocate((int(places[-1]) + _ALIGNMENT,), np.dtype(np.uint8))
-        data, before = memory[-memory.ctypes.data % _ALIGNMENT :], disk_activity()
+        data = memory[-memory.ctypes.data % _ALIGNMENT :]
+        before = disk_activity()
         failure = kernel.read_direct(self._unmapped(), aligned, data)
         # If nothing came from a disk, the file system is in memory or on a network.
         if failure or disk_activity() == before:

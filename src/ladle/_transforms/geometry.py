@@ -11,7 +11,7 @@ from ladle._arrays import Array, Batch, Index
 from ladle._fields import Field, RaggedField, length_name, pad_of
 from ladle._fused.cropping import CroppedLengths, Cropping
 from ladle._fused.ops import FusedOps
-from ladle._fused.resampling import Crop, Mirror, Size, Step
+from ladle._fused.resampling import BatchMoves, Crop, Mirror, Size
 from ladle._order.epoch import SEED
 from ladle._splitmix import splitmix64
 from ladle._transforms.fusion import BuiltIn, Extended, FieldNames, FieldOps, Place
@@ -315,7 +315,7 @@ class RandomCrop(Geometric):
                 top, left = corners(draws[row], sides).tolist()
                 return [Crop(top, left, *size)]
 
-            step = Step(self, moves, True)
+            step = BatchMoves(self, moves, crops=True)
             return {
                 name: ops.resampled(step, size, last[name], False) for name, ops in targets.items()
             }
@@ -363,7 +363,7 @@ class RandomFlip(Geometric):
     ) -> Extended:
         which = self._draw(seeds, place, _FLIP) < self._p
         if _has_unsized(field_ops):
-            step = Step(self, lambda row, size: [Mirror()] * int(which[row]))
+            step = BatchMoves(self, lambda row, size: [Mirror()] if which[row] else [])
             return {
                 name: one.resampled(step, lambda size: size, meanings[name].channels_last, False)
                 for name, one in field_ops.items()

@@ -10,8 +10,8 @@ import numpy as np
 from ladle._arguments import checked_int, field_names, height_and_width
 from ladle._arrays import Batch, Index
 from ladle._fields import Field
-from ladle._fused.ops import FusedOps, height_axis
-from ladle._fused.resampling import Crop, Move, Scale, Size, Step
+from ladle._fused.ops import FusedOps
+from ladle._fused.resampling import BatchMoves, Crop, Move, Scale, Size, height_axis
 from ladle._transforms.fusion import Extended, FieldNames, FieldOps, Place
 from ladle._transforms.geometry import Geometric
 from ladle._transforms.known import Known
@@ -89,7 +89,7 @@ class _Resizing(Geometric):
         self,
         field_ops: FieldOps,
         meanings: Meanings,
-        step: Step,
+        step: BatchMoves,
         size: Size | Callable[[Size], Size],
     ) -> Extended:
         extended = {}
@@ -157,7 +157,7 @@ class RandomResizedCrop(_Resizing):
         def moves(row: int, size: Size) -> Sequence[Move]:
             return self._crop(size, areas[row], ratios[row], corners[row]), Scale(*self._size)
 
-        return self._resampled(field_ops, meanings, Step(self, moves, True), self._size)
+        return self._resampled(field_ops, meanings, BatchMoves(self, moves, crops=True), self._size)
 
     def _crop(
         self, size: Size, areas: list[float], ratios: list[float], corner: list[float]
@@ -211,7 +211,7 @@ class Resize(_Resizing):
     def _extend(
         self, field_ops: FieldOps, seeds: Index | None, place: Place, meanings: Meanings
     ) -> Extended:
-        step = Step(self, lambda row, size: [Scale(*self._size_of(size))])
+        step = BatchMoves(self, lambda row, size: [Scale(*self._size_of(size))])
         return self._resampled(
             field_ops, meanings, step, self._size_of if self._shorter else self._size
         )
@@ -250,7 +250,7 @@ class CenterCrop(_Resizing):
     def _extend(
         self, field_ops: FieldOps, seeds: Index | None, place: Place, meanings: Meanings
     ) -> Extended:
-        step, extended = Step(self, lambda row, size: [self._crop(size)], True), {}
+        step, extended = BatchMoves(self, lambda row, size: [self._crop(size)], crops=True), {}
         lasts = {name: meaning.channels_last for name, meaning in meanings.items()}
         is_unsized = any(ops.result._is_unsized for ops in field_ops.values())
         each = {name: ops.sides(lasts[name]) for name, ops in field_ops.items()}
