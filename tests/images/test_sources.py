@@ -68,6 +68,8 @@ def test_images_at_a_url_are_those_on_disk(tmp_path, monkeypatch):
         options = {"shuffle": True, "transform": RandomResizedCrop(4)}
         for ds in (remote, pickle.loads(pickle.dumps(remote))):
             assert_same(*(next(iter(ladle.Loader(one, 3, **options))) for one in (ds, local)))
+        options["shuffle"] = "block"
+        assert_same(*(next(iter(ladle.Loader(one, 3, **options))) for one in (remote, local)))
         assert shades(ladle.open_images("s3://pets/train/*/1*.png")) == [1, 12]
         urls = ["s3://pets/train/dog/3.png", "s3://pets/train/cat/1.png"]
         assert shades(ladle.open_images(urls)) == [3, 1]
