@@ -13,12 +13,11 @@ from hypothesis import strategies as st
 from making import assert_same, column
 
 import ladle
-from ladle._columns import chunk_cache
-from ladle._columns.chunked import ChunkedArray
+from ladle._columns.chunked_array import ChunkedArray
 from ladle._loader import buffers, prefetch_plan
 from ladle._order import chunks
 from ladle._order.chunks import ChunkShuffle, ChunkSizes, ChunkSource
-from ladle._storage import cache
+from ladle._storage import cache, memory
 
 ROWS, CHUNK = 25_600, 50
 STATE = {"version": 1, "epoch": 0, "rows": 0, "window_rows": 0, "length": 9001, "seed": 5}
@@ -59,7 +58,7 @@ def decoded(monkeypatch):
         return decode(array, span, *others)
 
     monkeypatch.setattr(ChunkedArray, "decode", counted)
-    monkeypatch.setattr(chunk_cache, "_MAX_BYTES", 2**17)
+    monkeypatch.setattr(memory, "BUDGET_BYTES", 2**17)
     return counts
 
 

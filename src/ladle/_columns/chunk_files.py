@@ -6,7 +6,7 @@ from typing import IO, cast
 
 import numpy as np
 
-from ladle._arrays import Array, starts_of
+from ladle._arrays import Array
 from ladle._formats.layouts import StoredFiles
 from ladle._paths import join_path
 from ladle._storage.extents import ExtentReader, HeldBytes
@@ -39,14 +39,14 @@ class ChunkFiles(StoredFiles):
     def read(self, spans: Sequence[tuple[str, int, int]]) -> list[Array]:
         if not all(0 <= at <= at + size <= self._files[name][1] for name, at, size in spans):
             raise ValueError("it lies outside its file")
-        places = starts_of([size for _, _, size in spans]).tolist()
-        rows = [
-            (self._files[n][0], *span, at) for (n, *span), at in zip(spans, places, strict=False)
-        ]
-        ranges, out = np.array(rows, np.int64).reshape(-1, 4), np.empty(places[-1], np.uint8)
+        rows, total = [], 0
+        for name, offset, size in spans:
+            rows.append((self._files[name][0], offset, size, total))
+            total += size
+        ranges, out = np.array(rows, np.int64).reshape(-1, 4), np.empty(total, np.uint8)
         try:
             reader = self._reader
-            if len(out) and (extents := reader.load(ranges, np.empty, False)):
+            if len(out) and (extents := reader.load(ranges, np.empty, is_first=False)):
                 reader = ExtentReader(reader, HeldBytes([extents]))
             reader.copy(ranges, out)
         except Exception as error:

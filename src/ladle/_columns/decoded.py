@@ -13,10 +13,10 @@ from ladle._fused.ops import FusedOps
 from ladle._native import locate
 from ladle._rowmaps import Runs
 from ladle._storage.local import LocalReader
-from ladle._storage.reader import row_ranges
+from ladle._storage.reader import outermost, row_ranges
 
 
-class Piece(NamedTuple):
+class DecodedRuns(NamedTuple):
     """Runs of rows, and their values."""
 
     firsts: Index
@@ -26,7 +26,8 @@ class Piece(NamedTuple):
 
 def rows_of(decoded: Decoded, firsts: Index, counts: Index, allocate: Allocate) -> Decoded:
     """A copy of these runs, which does not keep the whole chunk in memory."""
-    (values, lengths), index = decoded, _expanded(firsts, counts)
+    values, lengths = decoded
+    index = _expanded(firsts, counts)
     if lengths is not None:
         offsets, lengths = starts_of(lengths), lengths[index]
         index = _expanded(offsets[firsts], offsets[firsts + counts] - offsets[firsts])
@@ -40,19 +41,17 @@ def _expanded(firsts: Index, counts: Index) -> Index:
 
 
 class DecodedRows:
-    """The rows of all pieces, which may overlap, are numbered one after another as slots."""
+    """The rows of all parts, which may overlap, are numbered one after another as slots."""
 
-    def __init__(self, field: Field, pieces: Sequence[Piece]) -> None:
-        self._field, self.pieces = field, pieces
-        firsts, counts = (np.concatenate([one[n] for one in pieces]) for n in (0, 1))
-        order = np.argsort(firsts, kind="stable")
-        ends = (firsts + counts)[order]
-        adds = np.append(True, ends[1:] > np.maximum.accumulate(ends)[:-1])
-        order, self._ends = order[adds], ends[adds]
-        self._firsts = np.append(firsts[order], 0)
+    def __init__(self, field: Field, parts: Sequence[DecodedRuns]) -> None:
+        self._field, self.parts = field, parts
+        firsts = np.concatenate([one.firsts for one in parts])
+        counts = np.concatenate([one.counts for one in parts])
+        order = outermost(firsts, firsts + counts)
+        self._firsts, self._ends = np.append(firsts[order], 0), (firsts + counts)[order]
         self._shifts = (starts_of(counts)[:-1] - firsts)[order]
-        values = [one.decoded.values for one in pieces]
-        if lengths := [one.decoded.lengths for one in pieces if one.decoded.lengths is not None]:
+        values = [one.decoded.values for one in parts]
+        if lengths := [one.decoded.lengths for one in parts if one.decoded.lengths is not None]:
             self._offsets = starts_of(np.concatenate(lengths))
         if field.dtype.hasobject:
             self._objects = np.concatenate(values)

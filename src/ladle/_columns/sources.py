@@ -1,35 +1,34 @@
 """What columns read from, and how a read finds what its pass has prefetched."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ladle._arrays import PathFilter
+from ladle._arrays import Index, PathFilter
 from ladle._storage.files import FileSet
-from ladle._storage.reader import Ranges, Reader
+from ladle._storage.prefetching import Prefetchable
+from ladle._storage.reader import Reader
 
 
 class Readers(NamedTuple):
     """Gives the Reader of each FileSet, along with whatever else a pass has prepared."""
 
-    held: Mapping[object, Any] = {}  # a Reader by its FileSet, and DecodedRows by their column
-    reads_ahead: bool = True  # False if the pass has prefetched the rows
+    held: Mapping[object, Any] = {}  # by store, what its `reader_of` returned
 
     def __call__(self, files: FileSet) -> Reader:
         reader: Reader | None = self.held.get(files)
-        return reader or (
-            files.reader() if self.reads_ahead else files.reader().without_read_ahead()
-        )
+        return reader or files.reader()
 
 
 PLAIN_READERS = Readers()
 
+# What to prefetch: ranges of each store, which for a FileSet are `Ranges` of bytes.
+ByteRanges = Iterable[tuple[Prefetchable, Index]]
 
-class Source(Protocol):
+
+class Changeable(Protocol):
+    """Data that may have changed since it was opened."""
+
     def check_unchanged(self, also: PathFilter | None) -> None: ...
-
-
-# For a chunked column, the offsets and sizes count its rows.
-ByteRanges = Iterable[tuple[Source, Ranges]]
 
 
 class Traits(NamedTuple):
@@ -37,11 +36,20 @@ class Traits(NamedTuple):
     is_wrapped: bool = False  # reading runs the user's code, which may use the global generators
     is_random: bool = False  # and has been seen to use them
     needs_child: bool = False  # outside a loader, that code runs in a child process
-    sources: tuple[Source, ...] = ()  # its file sets, chunked columns and wrapped datasets
+    sources: tuple[Changeable, ...] = ()  # its file sets, tables of packs and wrapped datasets
+    chunked: tuple[Any, ...] = ()  # its ChunkedColumns, whose module imports this one
 
     @classmethod
-    def union(cls, each: Iterable["Traits"]) -> "Traits":
-        *flags, sources = zip(*each, strict=True)
-        slow, wrapped, random, needs_child = map(any, flags)
-        distinct = dict.fromkeys(source for some in sources for source in some)
-        return cls(slow, wrapped, random, needs_child, tuple(distinct))
+    def union(cls, each: Sequence["Traits"]) -> "Traits":
+        return cls(
+            is_slow=any(one.is_slow for one in each),
+            is_wrapped=any(one.is_wrapped for one in each),
+            is_random=any(one.is_random for one in each),
+            needs_child=any(one.needs_child for one in each),
+            sources=tuple(dict.fromkeys(source for one in each for source in one.sources)),
+            chunked=tuple(dict.fromkeys(column for one in each for column in one.chunked)),
+        )
+
+    def stores(self) -> list[Prefetchable]:
+        file_sets = [one for one in self.sources if isinstance(one, FileSet)]
+        return [*file_sets, *(column.store for column in self.chunked)]

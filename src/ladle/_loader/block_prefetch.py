@@ -1,33 +1,29 @@
 """For the block shuffle: prefetches the next window's blocks while the current one is read."""
 
-import collections
+import functools
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ladle._arrays import Index
-from ladle._columns.decoded import DecodedRows
-from ladle._columns.sources import ByteRanges, Readers
+from ladle._arrays import Allocate, Index
+from ladle._columns.sources import PLAIN_READERS, ByteRanges, Readers
 from ladle._dataset.dataset import Dataset
-from ladle._fields import field_bytes
 from ladle._fork import delaying_forks
 from ladle._loader.buffers import BufferPool, Slabs
-from ladle._loader.prefetch_plan import SLICES, PrefetchPlan
-from ladle._order.epoch import step_positions
+from ladle._loader.prefetch_plan import PrefetchPlan
 from ladle._order.order import Order, WindowSpan
 from ladle._order.schedule import Schedule
 from ladle._rowmaps import Runs, runs_of
-from ladle._storage.extents import ExtentReader, HeldBytes
-from ladle._storage.files import FileSet
+from ladle._storage.memory import PIN_ALL, Account
+from ladle._storage.prefetching import Prefetchable, Prefetched, PrefetchOptions
 from ladle._threads import GRACE_SECONDS, Future, ThreadPool
 
 _PACE = 2  # slices of the next window per slice of this one, so that it is ready in time
 _SKIP_BYTES = 2**28  # after a window is found in memory, this much more is assumed to be too
-_PERIOD_STEPS = 1024  # after this many steps, a rank reads the same lanes of a chunk order again
-_UNSETTLED = range(0), 0, Readers()
 
 
 @dataclass(eq=False)
@@ -38,15 +34,33 @@ class _Window:
     is_first: bool = False  # of the pass
     is_cold: bool | None = None  # judged by its first slice, which is a fair sample
     slices: list[Future[None]] = field(default_factory=list)  # those submitted so far
-    # What is in private memory: Extents with their FileSet, and Pieces with their column.
-    held: list[tuple[Any, Any]] = field(default_factory=list)
+    # By slice, what is in private memory.
+    held: Account[dict[Prefetchable, Prefetched]] = field(default_factory=lambda: Account(PIN_ALL))
 
 
 @dataclass
 class _SourceState:
+    """Of the dataset, or of one source of a mixture."""
+
     oldest: tuple[int, int]  # the oldest key still in use. Keys are (cycle, window number).
     windows: dict[tuple[int, int], _Window] = field(default_factory=dict)
     skip_bytes: int = 0
+
+
+class _Settled(NamedTuple):
+    """What `advance` last handled, and its result."""
+
+    positions: range = range(0)
+    oldest_stride: int = 0
+    readers: Readers = PLAIN_READERS
+
+
+class _Joined(NamedTuple):
+    """The latest result of `_readers`, with its arguments."""
+
+    windows: Sequence[_Window] = ()
+    is_complete: bool = False
+    readers: Readers = PLAIN_READERS
 
 
 class BlockPrefetcher:
@@ -60,36 +74,35 @@ class BlockPrefetcher:
         schedule: Schedule,
         buffers: BufferPool | None,
     ) -> None:
-        self._plan, self._order, self._dataset, self._schedule = plan, order, dataset, schedule
-        sources = dataset._columns.traits.sources
-        # A second thread keeps the device busy between slices.
-        is_bound = plan.releases or any(getattr(one, "has_remote", 0) for one in sources)
-        threads = 2 if plan.holds_bytes and is_bound and not plan.is_chunked else 1
-        self._pool, self._lock = ThreadPool(threads, "ladle-prefetch"), threading.Lock()
-        self._slices = 1 if plan.is_chunked else SLICES
-        self._buffers, self._is_shut_down = buffers or BufferPool(plan.window_bytes * 5 // 4), False
-        self._largest: dict[object, int] = {}  # each chunked column's bytes in one window
+        self._plan, self._order, self._schedule = plan, order, schedule
+        self._columns, self._rows = dataset._columns, dataset._rows
+        self._pool = ThreadPool(plan.threads, "ladle-prefetch")
+        self._lock = threading.Lock()
+        self._buffers = buffers or BufferPool(plan.window_bytes * 5 // 4)
+        self._is_shut_down = False
+        self._largest: dict[Prefetchable, int] = {}  # each store's bytes in one window
         self._sources: dict[int, _SourceState] = {}
         self.delivered: int | None = None  # positions, if the training loop is in this process
         self._longest = 0  # of the reads so far
-        self._settled = _UNSETTLED  # what `advance` last handled, and its result
-        self._joined: tuple[list[_Window], dict[object, Any]] = [], {}
+        self._settled, self._joined = _Settled(), _Joined()
 
     def advance(self, first: int, last: int) -> Readers:
         """Prefetch the windows of these positions, and start on the next in the background."""
-        plan, self._longest = self._plan, max(self._longest, last + 1 - first)
-        oldest = max(first - plan.groups * self._longest, 0)  # that others may still read
-        oldest = oldest if self.delivered is None else self.delivered
+        plan = self._plan
+        self._longest = max(self._longest, last + 1 - first)
+        oldest = self.delivered  # the oldest position that others may still read
+        if oldest is None:
+            oldest = max(first - plan.groups * self._longest, 0)
         positions, oldest_stride, readers = self._settled
         if first in positions and last in positions and oldest // plan.stride == oldest_stride:
             return readers
-        del readers
+        del readers  # which would keep a released window in memory
         positions = range(first, last - last % plan.stride + plan.stride)
         with self._lock:
             for span in self._order.windows(oldest, oldest):
                 self._release_before(span)
             spans = self._order.windows(first, positions[-1])
-            needed = [self._submit(span, n, self._slices) for span in spans for n in span.windows]
+            needed = [self._submit(span, n, plan.slices) for span in spans for n in span.windows]
             # Other threads may still be waiting for the earlier ones.
             windows = [
                 window
@@ -100,11 +113,9 @@ class BlockPrefetcher:
         for future in (future for window in windows for future in window.slices):
             future.wait()  # an error is ignored, since reading the rows will raise it too
         with self._lock:
-            is_prefetched = plan.is_complete and not any(window.is_skipped for window in needed)
-            readers = Readers(
-                self._held([one for one in windows if one.held]), reads_ahead=not is_prefetched
-            )
-            self._settled = positions, oldest // plan.stride, readers
+            is_complete = plan.is_complete and not any(window.is_skipped for window in needed)
+            readers = self._readers(tuple(one for one in windows if one.held), is_complete)
+            self._settled = _Settled(positions, oldest // plan.stride, readers)
             for span in spans:
                 self._submit_next(span)
         return readers
@@ -113,116 +124,106 @@ class BlockPrefetcher:
         self._is_shut_down = True
         self._pool.shutdown(time.monotonic() + GRACE_SECONDS / 2)
 
-    def _held(self, windows: list[_Window]) -> dict[object, Any]:
+    def _readers(self, windows: Sequence[_Window], is_complete: bool) -> Readers:
         """What these windows hold, joined so that a read is one gather."""
-        if windows != self._joined[0]:
-            parts: dict[Any, list[Any]] = collections.defaultdict(list)
-            for source, part in (one for window in windows for one in window.held):
-                parts[source].append(part)
-            self._joined = (
-                windows,
-                {
-                    source: ExtentReader(source.reader(), HeldBytes(some))
-                    if isinstance(source, FileSet)
-                    else DecodedRows(source.field, some)
-                    for source, some in parts.items()
-                },
-            )
-        return self._joined[1]
+        if (windows, is_complete) != (self._joined.windows, self._joined.is_complete):
+            parts = {store: list[Any]() for store in self._columns.traits.stores()}
+            for window in windows:
+                for one_slice in window.held.values():
+                    for store, fetched in one_slice.items():
+                        parts[store] += fetched.parts
+            held = {store: store.reader_of(some, is_complete) for store, some in parts.items()}
+            self._joined = _Joined(windows, is_complete, Readers({**held}))
+        return self._joined.readers
 
     def _release_before(self, span: WindowSpan) -> None:
         oldest = span.cycle, span.windows.start
         source = self._sources.setdefault(span.source, _SourceState(oldest))
         source.oldest = max(source.oldest, oldest)
-        for window in [source.windows.pop(key) for key in [*source.windows] if key < oldest]:
-            self._settled, self._joined = _UNSETTLED, ([], {})
+        for key in [key for key in source.windows if key < oldest]:
+            window = source.windows.pop(key)
+            self._settled = _Settled()
+            if window.held:
+                self._joined = _Joined()
             # The first window of a new cycle may have some of the same rows.
             if self._plan.releases and window.span.cycle == span.cycle and not window.is_skipped:
-                held = {one for one, _ in window.held}
-                self._pool.submit(self._evict, _Window(window.span, window.number, False), held)
+                held = {store for one_slice in window.held.values() for store in one_slice}
+                self._pool.submit(self._evict, window.span, window.number, held)
 
     def _submit_next(self, span: WindowSpan) -> None:
         blocks, number = span.blocks, span.windows.stop
-        windows = self._sources[span.source].windows.items()
+        held = [key for key, one in self._sources[span.source].windows.items() if one.held]
         # So that private memory holds no more than two windows.
-        is_full = any(one.held and key < (span.cycle, number - 1) for key, one in windows)
-        if number < blocks.window_count and not is_full:
-            done = (span.first - blocks.window_start(number - 1)) * SLICES // blocks.window
-            # Private memory is set aside already, but the page cache could evict what comes early.
-            is_held = any(one.held for _, one in windows)
-            self._submit(
-                span, number, min(SLICES if is_held else _PACE * max(done + 1, 1), self._slices)
-            )
+        is_full = any(key < (span.cycle, number - 1) for key in held)
+        if number >= blocks.window_count or is_full:
+            return
+        slices = self._plan.slices
+        # Private memory is set aside already, but the page cache could evict what comes early.
+        if not held:
+            done = (span.first - blocks.window_start(number - 1)) * slices // blocks.window
+            slices = min(_PACE * max(done + 1, 1), slices)
+        self._submit(span, number, slices)
 
     def _submit(self, span: WindowSpan, number: int, slices: int) -> _Window:
         key, source = (span.cycle, number), self._sources[span.source]
         if key < source.oldest:  # already released, but a slow worker still asks for it
-            return _Window(span, number, True)
+            return _Window(span, number, is_skipped=True)
         if (window := source.windows.get(key)) is None:
             source.skip_bytes -= span.blocks.window * self._plan.row_bytes
-            window = _Window(span, number, source.skip_bytes > 0, is_first=not source.windows)
+            is_skipped = source.skip_bytes > 0
+            window = _Window(span, number, is_skipped, is_first=not source.windows)
             source.windows[key] = window
         while len(window.slices) < slices and not window.is_skipped and window.is_cold is not False:
             window.slices.append(self._pool.submit(self._prefetch, window, len(window.slices)))
         return window
 
-    def _prefetch(self, window: _Window, part: int) -> None:
+    def _prefetch(self, window: _Window, number: int) -> None:
+        """Fetches one slice."""
         if window.is_cold is False:
             return
         with delaying_forks(is_urgent=True):
-            found = [self._fetch(window, *one) for one in self._ranges(window, part, part + 1)]
+            each = self._ranges(window.span, window.number, range(number, number + 1))
+            fetched = {store: self._fetch(window, store, ranges) for store, ranges in each}
+            if held := {store: one for store, one in fetched.items() if one.parts}:
+                window.held.put(number, held, sum(one.nbytes for one in held.values()))
         # If the data does not fit in memory, one slice being there says nothing of the others.
-        if window.is_cold is None and found and not self._plan.releases:
-            window.is_cold = any(found)
-            self._sources[window.span.source].skip_bytes = 0 if any(found) else _SKIP_BYTES
+        if window.is_cold is None and fetched and not self._plan.releases:
+            window.is_cold = any(one.was_missing for one in fetched.values())
+            self._sources[window.span.source].skip_bytes = 0 if window.is_cold else _SKIP_BYTES
 
-    def _fetch(self, window: _Window, source: Any, ranges: Index) -> bool:
-        """Returns whether anything was missing from memory."""
-        if not isinstance(source, FileSet):
-            # A short window takes slabs of the usual size, and so reuses those of the others.
-            size = int(ranges[:, 2].sum()) * field_bytes(source.field)
-            self._largest[source] = max(self._largest.get(source, 0), size)
-            slabs = Slabs(self._buffers, self._largest[source])
-            pieces = source.decode_ahead(ranges, slabs, lambda: self._is_shut_down)
-            window.held += [(source, piece) for piece in pieces]
-            return True
-        reader, schedule = source.reader(), self._schedule
+    def _fetch(self, window: _Window, store: Prefetchable, ranges: Index) -> Prefetched:
+        windows = window.span.blocks.window_count
         # Other ranks download what this one holds again, so it must be a small part of the data.
-        is_alone = schedule.usual_rows == schedule.size or window.span.blocks.window_count >= 16
-        is_first = window.is_first and is_alone and window.span.blocks.window_count > 1
-        if self._plan.holds_bytes and (extents := reader.load(ranges, self._buffers, is_first)):
-            window.held.append((source, extents))
-            return True
-        return reader.prefetch(ranges)
+        is_alone = self._schedule.usual_rows == self._schedule.size or windows >= 16
+        options = PrefetchOptions(
+            allocate=self._buffers,
+            allocate_many=functools.partial(self._slabs, store),
+            prefers_memory=self._plan.holds_bytes,
+            is_first=window.is_first and is_alone and windows > 1,
+            is_cancelled=lambda: self._is_shut_down,
+        )
+        return store.prefetch(ranges, options)
 
-    def _evict(self, window: _Window, held: set[Any]) -> None:
+    def _slabs(self, store: Prefetchable, size: int) -> Allocate:
+        # A short window takes slabs of the usual size, and so reuses those of the others.
+        self._largest[store] = max(self._largest.get(store, 0), size)
+        return Slabs(self._buffers, self._largest[store])
+
+    def _evict(self, span: WindowSpan, window: int, held: set[Prefetchable]) -> None:
         with delaying_forks(is_urgent=True):
-            for source, ranges in self._ranges(window, 0, self._slices):
-                if isinstance(source, FileSet) and source not in held:
-                    source.reader().release(ranges)
+            for store, ranges in self._ranges(span, window, range(self._plan.slices)):
+                if store not in held:
+                    store.release(ranges)
 
-    def _ranges(self, window: _Window, first: int, end: int) -> ByteRanges:
+    def _ranges(self, span: WindowSpan, window: int, slices: range) -> ByteRanges:
         """Those of this rank's blocks in these slices."""
-        blocks, dataset = window.span.blocks, self._dataset
-        if not len(lanes := self._lanes(window, first, end)):
+        plan, blocks = self._plan, span.blocks
+        first = blocks.lanes * slices.start // plan.slices
+        end = blocks.lanes * slices.stop // plan.slices
+        is_read = plan.lanes.are_read(self._order, blocks, window)
+        lanes = first + np.flatnonzero(is_read[first:end])
+        if not len(lanes):
             return ()
-        firsts, lengths = blocks.runs(window.number, lanes)
-        rows = runs_of(dataset._rows, Runs(firsts + window.span.first_row, lengths))
-        return dataset._columns.byte_ranges(rows)
-
-    def _lanes(self, window: _Window, first: int, end: int) -> Index:
-        plan, blocks, schedule = self._plan, window.span.blocks, self._schedule
-        if not plan.is_chunked or plan.lanes >= plan.period:
-            lanes = np.arange(
-                blocks.lanes * first // self._slices, blocks.lanes * end // self._slices
-            )
-            turns = window.number * blocks.lanes + lanes - plan.first_lane
-            return lanes[turns % plan.period < plan.lanes]
-        low, high = (blocks.window_start(window.number + n) for n in (0, 1))
-        steps = range(max(low // schedule.size, schedule.first_step), -(-high // schedule.size))
-        steps = range(min(steps.start, schedule.steps - 1), min(steps.stop, schedule.steps))
-        is_read = np.zeros(blocks.lanes, bool)
-        for some in filter(None, (steps[: _PERIOD_STEPS + 1], steps[-1:])):
-            positions = step_positions(self._order, 0, schedule, some)[0]
-            is_read[positions[(low <= positions) & (positions < high)] % blocks.lanes] = True
-        return np.flatnonzero(is_read)
+        firsts, lengths = blocks.runs(window, lanes)
+        rows = runs_of(self._rows, Runs(firsts + span.first_row, lengths))
+        return self._columns.byte_ranges(rows)

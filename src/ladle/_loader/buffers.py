@@ -37,7 +37,7 @@ class BufferPool:
         self._free_bytes = 0
         self._last_used: dict[int, float] = {}
         self._lent: dict[int, tuple[weakref.ref[Array], Array]] = {}
-        self._take_back = functools.partial(_take_back, weakref.ref(self))
+        self._on_return = functools.partial(_take_back, weakref.ref(self))
         reset_in_child(self, BufferPool._forget)  # pinned blocks are shared with the parent
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,7 +50,7 @@ class BufferPool:
         block = self._block(size)
         # The buffer protocol keeps `loan` alive for as long as any array, view or tensor uses it.
         loan = block[:size]
-        watch = weakref.ref(loan, self._take_back)
+        watch = weakref.ref(loan, self._on_return)
         self._lent[id(watch)] = watch, block
         return np.frombuffer(loan.data, dtype).reshape(shape)
 
@@ -67,7 +67,9 @@ class BufferPool:
         self._spare_bytes = max(self._spare_bytes, 2 * _capacity(size))
         return self._obtain(_capacity(size))
 
-    def _keep(self, block: Array) -> None:
+    def take_back(self, watch: object) -> None:
+        """`watch` is the weak reference to a loan that has ended."""
+        _, block = self._lent.pop(id(watch))
         capacity = len(block)
         self._last_used[capacity] = time.monotonic()
         self._free.setdefault(capacity, []).append(block)
@@ -106,7 +108,8 @@ class Slabs:
         with self._lock:
             if size > len(self._left):
                 self._left = self._allocate((self._slab_bytes,), np.dtype(np.uint8))
-            block, self._left = self._left[:size], self._left[size + -size % _ALIGNMENT :]
+            padding = -size % _ALIGNMENT
+            block, self._left = self._left[:size], self._left[size + padding :]
         return block.view(dtype).reshape(shape)
 
 
@@ -117,4 +120,4 @@ def _capacity(size: int) -> int:
 
 def _take_back(pool_ref: "weakref.ref[BufferPool]", watch: object) -> None:
     if (pool := pool_ref()) is not None:  # weak, so that a batch does not keep the pool alive
-        pool._keep(pool._lent.pop(id(watch))[1])
+        pool.take_back(watch)

@@ -58,8 +58,11 @@ class Fetcher:
         window_buffers: BufferPool | None = None,
     ) -> None:
         self.data, self.pipeline, self.allocate, self.config = data, pipeline, allocate, config
-        self._dataset = dataset = data._dataset._unpacked() if config.unpacks else data._dataset
-        self.columns, self._read_from = data._dataset._columns, dataset._columns
+        dataset = data._dataset
+        self.columns = dataset._columns
+        if config.unpacks:
+            dataset = dataset._unpacked()
+        self._dataset, self._read_from = dataset, dataset._columns
         if config.reads_items:
             self._read_from = ColumnSet({ITEMS: self.columns.items or RowColumn(self._read_from)})
         self._transformer = Transformer(pipeline)
@@ -88,7 +91,8 @@ class Fetcher:
         self, steps: range, allocate: Allocate | None = None, store: Store | None = None
     ) -> BatchGroup:
         """Reads and transforms. With `store`, the group has its results in place of the batches."""
-        allocate, token = allocate or self.allocate, is_on_threads.set(self.config.is_on_threads)
+        allocate = allocate or self.allocate
+        token = is_on_threads.set(self.config.is_on_threads)
         try:
             with delaying_forks():
                 began, is_slow = time.perf_counter(), self.columns.traits.is_slow
@@ -102,12 +106,14 @@ class Fetcher:
 
     def read(self, steps: range, allocate: Allocate) -> BatchGroup:
         """The first half of `fetch`, which runs none of the user's functions."""
-        began, done, nbytes, error = time.perf_counter(), [], 0, None
+        began = time.perf_counter()
+        done, nbytes, error = [], 0, None
         try:
             with delaying_forks():
                 for batch in self._read_steps(steps, allocate):
                     done.append(batch)
-                    if (nbytes := nbytes + bytes_of(batch)) > self.config.max_bytes:
+                    nbytes += bytes_of(batch)
+                    if nbytes > self.config.max_bytes:
                         break
         except Exception as raised:
             if not done:
@@ -138,12 +144,8 @@ class Fetcher:
             self._thread.readers = readers  # bucketing reads the rows' lengths
             keys = {INDEX: self._order.rows_at(positions), **others}
             if self._weights:
-                # Other ranks' rows were prefetched only if they are in compressed chunks.
-                theirs = (
-                    readers
-                    if prefetcher and self.config.prefetch and self.config.prefetch.is_chunked
-                    else PLAIN_READERS
-                )
+                plan = self.config.prefetch
+                theirs = readers if plan and plan.has_other_ranks else PLAIN_READERS
                 self._weights.reweigh(keys[WEIGHT], steps, ends, self._order.rows_at, theirs)
             del self._thread.readers
             rows = self._dataset._rows(keys[INDEX])

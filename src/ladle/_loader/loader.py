@@ -11,7 +11,6 @@ from typing import Any, Literal, get_args
 
 from ladle._arguments import checked_choice, checked_int
 from ladle._arrays import Batch
-from ladle._columns.chunked import chunked_columns
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.sampled import Sampled, Weighted
 from ladle._errors import count_text
@@ -267,8 +266,10 @@ class Loader:
             self._replay_check.cancel()
         try:
             config = self._pass_config(run.epoch, run.schedule)
-            kept = config.prefetch.kept_bytes if config.prefetch else 0
-            self._window_buffers = (self._window_buffers or BufferPool(kept)) if kept else None
+            if config.prefetch is None or not config.prefetch.kept_bytes:
+                self._window_buffers = None
+            elif self._window_buffers is None:
+                self._window_buffers = BufferPool(config.prefetch.kept_bytes)
 
             def start_workers() -> ThreadWorkers:
                 fetcher = Fetcher(
@@ -360,25 +361,23 @@ class Loader:
         return schedule
 
     def _pass_config(self, epoch: int, schedule: Schedule) -> PassConfig:
-        config, plan, unpacks = self._ordering.config, None, self._ordering.unpacks
-        chunked = chunked_columns(self._dataset._columns.traits)
-        if unpacks:  # here, so that worker processes find it done
+        plan, workers = None, self._worker_config
+        if self._ordering.unpacks:  # here, so that worker processes find it done
             self._dataset._unpacked()
-        elif self._ordering.is_sequential and (chunked or not self._pipeline.reads_parts_of_rows):
-            workers = self._worker_config
-            order = config.build(self._data, epoch, schedule.size)
+        elif self._ordering.is_sequential:
             plan = PrefetchPlan.create(
-                order,
+                self._ordering.config.build(self._data, epoch, schedule.size),
                 schedule,
                 self._data,
-                workers.max_groups,
-                workers.reads_on_threads,
-                not self._has_begun,
-                self._weight_by is not None,
+                groups=workers.max_groups,
+                on_threads=workers.reads_on_threads,
+                may_warn=not self._has_begun,
+                counts_tokens=self._weight_by is not None,
+                reads_parts_of_rows=self._pipeline.reads_parts_of_rows,
             )
         self._has_begun = True
         pass_config = self._config(epoch, schedule, plan, uuid.uuid4().hex)
-        return pass_config._replace(is_on_threads=self._worker_config.is_thread_safe)
+        return pass_config._replace(is_on_threads=workers.is_thread_safe)
 
     def _config(
         self, epoch: int, schedule: Schedule, plan: PrefetchPlan | None, name: str

@@ -6,37 +6,30 @@ from typing import NamedTuple
 
 from ladle import _platform
 from ladle._errors import size_text
+from ladle._loader.lanes import LanesOfSteps, PeriodicLanes
 from ladle._loader.ordering import Loadable
 from ladle._order.order import Order
 from ladle._order.schedule import Schedule
 
-SLICES = 8  # a window is prefetched in this many parts, unless it has compressed chunks
+STRIDES = 8  # a pass looks up its current windows this many times per window
 _MAX_WASTE_BYTES = 2**16  # of other machines' rows, read per row that this machine needs
 _MODEST_BYTES = 2**30
 _KEPT_BYTES = 640 * 2**20  # enough for the default windows over chunks of 1 MiB
 
 
 class PrefetchPlan(NamedTuple):
-    """Of every `period` lanes, this rank reads `lanes`, starting at `first_lane`."""
-
-    first_lane: int
-    lanes: int
-    period: int
-    row_bytes: int
-    stride: int  # number of positions between two lookups of the current windows
-    releases: bool  # whether to evict finished windows, since the data does not fit in memory
-    groups: int  # batch groups that may be in flight
+    lanes: PeriodicLanes | LanesOfSteps  # those that this rank reads
+    has_other_ranks: bool  # whether their rows are prefetched too, to count their tokens
     is_complete: bool  # whether it covers every source of a mixture
-    is_chunked: bool
+    slices: int  # a window is prefetched in this many parts
+    threads: int
+    stride: int  # number of positions between two lookups of the current windows
+    groups: int  # batch groups that may be in flight
+    releases: bool  # whether to evict finished windows, since the data does not fit in memory
     holds_bytes: bool  # whether files may be read into private memory, past any cache
+    row_bytes: int
     window_bytes: int  # of this rank's part of one window
-    held_windows: int  # at once
-
-    @property
-    def kept_bytes(self) -> int:
-        """Of window buffers, for the next pass. New pages took a third of a three-window epoch."""
-        size = self.window_bytes * self.held_windows * 9 // 8
-        return size if self.is_chunked and self.holds_bytes and size <= _KEPT_BYTES else 0
+    kept_bytes: int  # of window buffers, for the next pass
 
     @classmethod
     def create(
@@ -44,53 +37,83 @@ class PrefetchPlan(NamedTuple):
         order: Order,
         schedule: Schedule,
         data: Loadable,
+        *,
         groups: int,
         on_threads: bool,
         may_warn: bool,
         counts_tokens: bool,
+        reads_parts_of_rows: bool,
     ) -> "PrefetchPlan | None":
-        """None if this machine needs too little of each block, or has no room for the windows."""
-        dataset, chunks, ranks = data._dataset, data._chunk_sources(), _platform.local_ranks()
-        rows, size = schedule.usual_rows, schedule.size
-        if chunks and counts_tokens:  # of all ranks' rows
-            rows = size
-        row_bytes = chunks[0].row_bytes if chunks else dataset._row_bytes()
-        period = size if chunks and order.lanes > 1 else math.gcd(size, order.lanes)
+        """None if rows are better read one by one: windows would be wasted, or have no room."""
+        dataset = data._dataset
+        stores = dataset._columns.traits.stores()
+        is_optional = all(store.reads_single_rows for store in stores)
+        if is_optional and reads_parts_of_rows:
+            return None
+        size, row_bytes = schedule.size, _row_bytes(data)
+        has_other_ranks = counts_tokens and not is_optional
+        rows = size if has_other_ranks else schedule.usual_rows
+        # Where a wrong lane is costly, the lanes are looked up instead of estimated.
+        is_exact = not is_optional and order.lanes > 1
+        period = size if is_exact else math.gcd(size, order.lanes)
+        ranks = _platform.local_ranks()
         machine_rows = min(rows * ranks, size)
         share = min(machine_rows / period, 1)  # the fraction of blocks that this machine needs
-        if (share * size / machine_rows - 1) * row_bytes > _MAX_WASTE_BYTES and not chunks:
+        if is_optional and (share * size / machine_rows - 1) * row_bytes > _MAX_WASTE_BYTES:
             return None
-        spans, memory = order.windows(0, 0), _platform.available_memory()
+
+        spans = order.windows(0, 0)
+        window = max(one.blocks.window for one in spans)
         two_windows = sum(min(one.blocks.window_count, 2) * one.blocks.window for one in spans)
-        needed, window = two_windows * row_bytes * share, max(one.blocks.window for one in spans)
+        needed, memory = two_windows * row_bytes * share, _platform.available_memory()
         if needed > memory and may_warn:
-            outcome = "" if chunks else ", so rows will be read one by one"
-            warnings.warn(
-                f'shuffle="block" keeps two windows in {"memory" if chunks else "the page cache"}, '
-                f"{size_text(needed)} here, but only {size_text(memory)} is available{outcome}. "
-                f"Pass a window_size below {window:,}.",
-                stacklevel=4,
-            )
-        if needed > memory and not chunks:
+            _warn_of_memory(needed, memory, window, is_optional)
+        if needed > memory and is_optional:
             return None
-        counts = [one.share for one in spans]
-        # A source advances through its window in proportion to its share of the positions.
-        stride = max(window * schedule.length // max(counts) // SLICES, 1)
-        releases = not _platform.fits_in_page_cache(len(dataset) * row_bytes)
         # The system cannot reclaim private memory, and processes do not share it.
         has_room = needed <= max(memory / 4, min(memory * 0.6, _MODEST_BYTES))
         holds_bytes = has_room and on_threads and (ranks == 1 or machine_rows <= period)
-        lanes, is_complete = (schedule.own_first, rows, period), sum(counts) == schedule.length
+        releases = not _platform.fits_in_page_cache(len(dataset) * row_bytes)
         window_bytes = int(window * row_bytes * min(rows / period, 1))
+        # Decoding into new pages took a third of a three-window epoch.
+        held_windows = min(max(one.blocks.window_count for one in spans) * len(spans), 2)
+        buffer_bytes = window_bytes * held_windows * 9 // 8
+        keeps_buffers = holds_bytes and not is_optional and buffer_bytes <= _KEPT_BYTES
+
+        slices = min((store.slices for store in stores), default=STRIDES)
+        waits_for_device = releases or any(store.has_remote for store in stores)
+        counts = [one.share for one in spans]
+        lanes = PeriodicLanes(schedule.own_first, rows, period)
         return cls(
-            *lanes,
-            row_bytes,
-            stride,
-            releases,
-            groups,
-            is_complete,
-            bool(chunks),
-            holds_bytes,
-            window_bytes,
-            min(max(one.blocks.window_count for one in spans) * len(spans), 2),
+            lanes=LanesOfSteps(schedule) if is_exact and rows < period else lanes,
+            has_other_ranks=has_other_ranks,
+            is_complete=sum(counts) == schedule.length,
+            slices=slices,
+            # A second thread keeps the device busy between slices.
+            threads=2 if holds_bytes and waits_for_device and slices > 1 else 1,
+            # A source advances through its window in proportion to its share of the positions.
+            stride=max(window * schedule.length // max(counts) // STRIDES, 1),
+            groups=groups,
+            releases=releases,
+            holds_bytes=holds_bytes,
+            row_bytes=row_bytes,
+            window_bytes=window_bytes,
+            kept_bytes=buffer_bytes if keeps_buffers else 0,
         )
+
+
+def _row_bytes(data: Loadable) -> int:
+    """As the order counted them, when it chose the size of its windows."""
+    chunks = data._chunk_sources()
+    return chunks[0].row_bytes if chunks else data._dataset._row_bytes()
+
+
+def _warn_of_memory(needed: float, memory: int, window: int, is_optional: bool) -> None:
+    place, outcome = "memory", ""
+    if is_optional:
+        place, outcome = "the page cache", ", so rows will be read one by one"
+    warnings.warn(
+        f'shuffle="block" keeps two windows in {place}, {size_text(needed)} here, but only '
+        f"{size_text(memory)} is available{outcome}. Pass a window_size below {window:,}.",
+        stacklevel=5,
+    )

@@ -1,6 +1,6 @@
 """The argument weight_by: each rank counts the tokens of all ranks, so none needs to be told."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ladle._order.schedule import Schedule
 from ladle._rowmaps import aranges
 
 _READ_BYTES = 2**23
+_WRAPPED_READ_ROWS = 256
 _KEPT_WINDOWS = 512
 
 
@@ -33,12 +34,8 @@ class TokenWeights:
     """Serves one pass. Threads share it without a lock: a race only counts a window twice."""
 
     def __init__(self, dataset: Dataset, name: str, schedule: Schedule, seed_key: int) -> None:
-        self._dataset, self._name, self._schedule, self._seed_key = (
-            dataset,
-            name,
-            schedule,
-            seed_key,
-        )
+        self._dataset, self._name = dataset, name
+        self._schedule, self._seed_key = schedule, seed_key
         field = dataset.fields[name]
         pad = pad_of(field) if isinstance(field, RaggedField) else field._pad_value
         self._pad = np.zeros((), field.dtype) if pad is None else pad
@@ -53,34 +50,51 @@ class TokenWeights:
         readers: Readers,
     ) -> None:
         """`ends` divides the weights among the steps. Filler keeps its 0."""
-        windows, totals = list(map(self._schedule.window, steps)), self._totals.copy()
+        windows = [self._schedule.window(step) for step in steps]
+        totals = self._totals.copy()
         if missing := sorted(set(windows) - totals.keys()):
-            positions = np.arange(first := missing[0][0], missing[-1][1])
+            first, last_end = missing[0][0], missing[-1][1]
+            positions = np.arange(first, last_end)
             seeds = row_seeds(self._seed_key, positions)
             tokens = self._tokens(rows_at(positions), seeds, readers)
-            totals |= {one: tokens[one[0] - first : one[1] - first].sum() for one in missing}
+            for start, end in missing:
+                totals[start, end] = tokens[start - first : end - first].sum()
             self._totals = dict(list(totals.items())[-_KEPT_WINDOWS:])
         # With no tokens the loss is 0 anyway, and a weight of 0 would mark the rows as filler.
         each = [self._schedule.weight_scale / (totals[one] or 1) for one in windows]
         weights[:] = np.repeat(each, np.diff(ends, prepend=0)) * (weights > 0)
 
     def _tokens(self, index: Index, seeds: Index, readers: Readers) -> Array:
-        dataset, name, tokens, done = self._dataset, self._name, np.empty(len(index)), 0
-        is_wrapped = dataset._columns.traits.is_wrapped  # so even lengths cost a whole read
-        step = 256 if is_wrapped else max(_READ_BYTES // (dataset._row_bytes([name]) + 1), 1)
-        for some in aranges(len(index), step):
-            for part in (
-                [index[some]] if is_wrapped else dataset._cut_for_padding(index[some], [name])
-            ):
-                place, done = slice(done, done + len(part)), done + len(part)
-                values = dataset._read(part, [name], seeds[place], readers)[name]
-                if values.ndim > 1:
-                    is_token = values != self._pad if self._pad == self._pad else values == values
-                    values = np.count_nonzero(is_token.reshape(len(part), -1), axis=1)
-                tokens[place] = values
-        for at in np.flatnonzero(~((tokens >= 0) & (tokens < np.inf)))[:1]:
+        name, tokens, done = self._name, np.empty(len(index)), 0
+        for part in self._reads(index):
+            place = slice(done, done + len(part))
+            values = self._dataset._read(part, [name], seeds[place], readers)[name]
+            if values.ndim > 1:
+                is_token = _is_not_padding(values, self._pad)
+                values = np.count_nonzero(is_token.reshape(len(part), -1), axis=1)
+            tokens[place] = values
+            done = place.stop
+        is_valid = np.isfinite(tokens) & (tokens >= 0)
+        if not is_valid.all():
+            at = is_valid.argmin()
             raise DataError(
                 f"weight_by needs counts that are finite and not negative, but row {index[at]:,} "
                 f"has {tokens[at]:g} in {name!r}. Correct it, or leave it out with ds.filter."
             )
         return tokens
+
+    def _reads(self, index: Index) -> Iterator[Index]:
+        """Cuts the rows into parts that take little memory."""
+        dataset, names = self._dataset, [self._name]
+        if dataset._columns.traits.is_wrapped:  # so even lengths cost a whole read
+            for some in aranges(len(index), _WRAPPED_READ_ROWS):
+                yield index[some]
+            return
+        step = max(_READ_BYTES // (dataset._row_bytes(names) + 1), 1)
+        for some in aranges(len(index), step):
+            yield from dataset._cut_for_padding(index[some], names)
+
+
+def _is_not_padding(values: Array, pad: Array) -> Array:
+    is_nan = pad != pad
+    return np.asarray(values == values if is_nan else values != pad)

@@ -18,16 +18,16 @@ def needs_unpacking(dataset: Dataset, shuffle: Shuffle, is_weighted: bool) -> bo
     if not arrays or isinstance(shuffle, ChunkSizes):
         return False
     size = sum(one.total for one in arrays)
-    each = [chunking_of(column) for column in dataset._columns.by_name.values()]
-    is_in_order = not is_scattered(dataset._rows) and all(c.starts is not None for c in each if c)
-    if shuffle is False and ((is_in_order and not is_weighted) or size <= _SMALL_BYTES):
+    chunkings = [chunking_of(column) for column in dataset._columns.by_name.values()]
+    has_whole_chunks = all(one.starts is not None for one in chunkings if one)
+    is_in_order = has_whole_chunks and not is_weighted and not is_scattered(dataset._rows)
+    if shuffle is False and (is_in_order or size <= _SMALL_BYTES):
         return False
     if size > cache.size_limit():
         cause = "shuffle=True" if shuffle is True else "This view's rows are scattered, so it"
-        can_use_blocks = not is_weighted and all(c.starts is not None for c in each if c)
-        advice = (
-            'Use shuffle="block", which needs no cache, or raise' if can_use_blocks else "Raise"
-        )
+        advice = "Raise"
+        if has_whole_chunks and not is_weighted:
+            advice = 'Use shuffle="block", which needs no cache, or raise'
         raise DataError(
             f"{cause} needs the compressed chunks of {arrays[0].target.place.rstrip(',')} and the "
             f"rest decoded into the cache. That takes about {size_text(size)}, but the cache's "

@@ -58,7 +58,8 @@ class Usage:
     """The cache's size, stored so that a new piece needs no scan. `used` is None if unknown."""
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor, stored = descriptor, read_at(descriptor, 8, 0)
+        self._descriptor = descriptor
+        stored = read_at(descriptor, 8, 0)
         self.used = int.from_bytes(stored, "little") if stored else None
 
     def set(self, used: int) -> None:
@@ -88,7 +89,8 @@ class Evictor:
         """Evict until `size` more bytes fit, and count them. Returns False if they cannot."""
         if size > self.limit:
             return False
-        shortfall, has_scanned = size + spare_disk - shutil.disk_usage(self._folder).free, False
+        shortfall = size + spare_disk - shutil.disk_usage(self._folder).free
+        has_scanned = False
         with contextlib.ExitStack() as stack:
             leased = functools.cache(lambda: stack.enter_context(leased_keys(self._folder)))
             while usage.used is None or max(usage.used + size - self.limit, shortfall) > 0:
@@ -250,7 +252,8 @@ def _remove(*paths: str) -> None:
 
 
 def _fill(folder: str, missing: dict[str, CachedArray]) -> None:
-    arrays, (partial, scratch) = list(missing.values()), _partial_files(folder)
+    arrays = list(missing.values())
+    partial, scratch = _partial_files(folder)
     size = sum(HEADER_BYTES + array.nbytes for array in arrays)
     scratch_bytes = max(array.scratch_bytes for array in arrays)
     _check_can_fit(folder, arrays, size, scratch_bytes)

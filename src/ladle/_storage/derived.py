@@ -24,7 +24,8 @@ def open_derived(array: CachedArray) -> Iterator[tuple[CachedArray, IO[bytes]]]:
             with locked(f"{partial}.lock"):
                 stream = _open_whole(path) or _write(array, partial, path)
     with stream:
-        yield array._replace(nbytes=stream.seek(0, os.SEEK_END) - cache.HEADER_BYTES), stream
+        size = stream.seek(0, os.SEEK_END) - cache.HEADER_BYTES
+        yield array._replace(nbytes=size), stream
 
 
 def _open_whole(path: str) -> IO[bytes] | None:
@@ -42,7 +43,8 @@ def _write(array: CachedArray, partial: str, path: str) -> IO[bytes]:
     try:
         with cache.new_entry(partial) as out:
             out.seek(cache.HEADER_BYTES)
-            unpack(array, cast(IO[bytes], limited := _Limited(out, array)), "", lambda _: None)
+            limited = _Limited(out, array)
+            unpack(array, cast(IO[bytes], limited), scratch_path="", advance=lambda _: None)
             out.seek(0)
             out.write(cache.entry_header(array._replace(nbytes=limited.size)))
         stream = open(partial, "rb", opener=open_file)  # noqa: SIM115  (before it can be evicted)
@@ -57,7 +59,8 @@ def _write(array: CachedArray, partial: str, path: str) -> IO[bytes]:
 
 class _Limited(io.RawIOBase):
     def __init__(self, out: IO[bytes], array: CachedArray) -> None:
-        self._out, self._path, self._limit, self.size = out, array.path, cache.size_limit(), 0
+        self._out, self._path, self._limit = out, array.path, cache.size_limit()
+        self.size = 0
 
     def writable(self) -> bool:
         return True
@@ -66,7 +69,8 @@ class _Limited(io.RawIOBase):
         return self.size
 
     def write(self, data: Any) -> int:
-        self.size += (size := self._out.write(data))
+        size = self._out.write(data)
+        self.size += size
         if cache.HEADER_BYTES + self.size > self._limit:
             raise DataError(
                 f"{self._path} needs more than the cache's size limit of {size_text(self._limit)}. "

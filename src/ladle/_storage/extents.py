@@ -7,7 +7,7 @@ import numpy as np
 from ladle._arrays import Allocate, Array, Index, starts_of
 from ladle._native import kernel, locate, tuning
 from ladle._native.interface import GatherRequest
-from ladle._storage.reader import Extents, Ranges, Reader
+from ladle._storage.reader import Extents, Ranges, Reader, outermost
 
 _NO_SEGMENT = (-1, 0, 0)  # the kernel refuses its rows
 
@@ -23,16 +23,14 @@ class HeldBytes:
         np.maximum.at(sizes, ranges[:, 0], ranges[:, 1] + ranges[:, 2])
         self._sizes, self._bases = sizes, starts_of(sizes + 1)[:-1]
         begins = self._bases[ranges[:, 0]] + ranges[:, 1]
-        order = np.argsort(begins, kind="stable")
-        ends = (begins + ranges[:, 2])[order]
-        adds = np.append(True, ends[1:] > np.maximum.accumulate(ends)[:-1])  # so that ends ascend
-        order, self.ends = order[adds], ends[adds]
-        self.begins, self.buffers = begins[order], buffers[order]
+        ends = begins + ranges[:, 2]
+        order = outermost(begins, ends)
+        self.begins, self.ends, self.buffers = begins[order], ends[order], buffers[order]
         self.shifts = ranges[order, 3] - self.begins
         self._starts = np.append(self.begins, 0)
-        data, was_read = tuple(one.data.data for one in parts), np.zeros(len(parts), bool)
-        self._data = data
-        self.handle = kernel.open_files(data, np.zeros((len(parts), 4), np.int64), True, was_read)
+        self._data = tuple(one.data.data for one in parts)
+        versions, was_read = np.zeros((len(parts), 4), np.int64), np.zeros(len(parts), bool)
+        self.handle = kernel.open_files(self._data, versions, True, was_read)
 
     def on_axis(self, files: Index, offsets: Index) -> Index:
         """Offsets past the last that is held all land on one place, where nothing is."""
@@ -53,24 +51,28 @@ class HeldBytes:
     def within(self, file: int, start: int, stop: int) -> list[tuple[int, int, memoryview]]:
         """The parts of one range that are held, in order: each one's start, stop and bytes."""
         low, high = self.on_axis(np.array([file, file]), np.array([start, stop])).tolist()
-        found, shift = [], start - low
-        for at in range(
-            np.searchsorted(self.ends, low, "right"), np.searchsorted(self.begins, high)
-        ):
-            begin, low = max(int(self.begins[at]), low), min(int(self.ends[at]), high)
-            data = self._data[self.buffers[at]][begin + self.shifts[at] : low + self.shifts[at]]
-            found += [(begin + shift, low + shift, data)] * (begin < low)
+        first, end = np.searchsorted(self.ends, low, "right"), np.searchsorted(self.begins, high)
+        found, to_file = [], start - low
+        for at in range(first, end):
+            begin = max(int(self.begins[at]), low)
+            low = min(int(self.ends[at]), high)  # since the next extent may overlap this one
+            if begin < low:
+                shift = self.shifts[at]
+                data = self._data[self.buffers[at]][begin + shift : low + shift]
+                found.append((begin + to_file, low + to_file, data))
         return found
 
     def segments(
         self, starts: Index, segments: Index, row_bytes: int
     ) -> tuple[Index, Index] | None:
         """A gather request's starts and segments, for the rows that are held. None if none is."""
-        (files, offsets, strides), rows = segments.T, np.diff(starts)
+        files, offsets, strides = segments.T
+        rows = np.diff(starts)
         firsts = self.on_axis(files, offsets)
         lasts = self.on_axis(files, offsets + (rows - 1).clip(0) * strides + row_bytes)
         low, high = np.searchsorted(self.ends, firsts, "right"), np.searchsorted(self.begins, lasts)
-        counts = (high - low).clip(0) * (strides > 0)
+        counts = np.where(strides > 0, (high - low).clip(0), 0)
+        # One entry for each extent that a segment overlaps.
         segment = np.arange(len(counts)).repeat(counts)
         extent = np.arange(len(segment)) + (low - starts_of(counts)[:-1])[segment]
         firsts, strides = firsts[segment], strides[segment]
@@ -80,7 +82,7 @@ class HeldBytes:
             return None
         offsets = firsts + first * strides + self.shifts[extent]
         held = np.column_stack([self.buffers[extent], offsets, strides])[has_rows]
-        first, end = ((one + starts[segment])[has_rows] for one in (first, end))
+        first, end = (first + starts[segment])[has_rows], (end + starts[segment])[has_rows]
         end[:-1] = np.minimum(end[:-1], first[1:])  # extents may overlap
         with_gaps = np.stack([held, np.broadcast_to(_NO_SEGMENT, held.shape)], axis=1)
         return np.column_stack([first, end]).reshape(-1), with_gaps.reshape(-1, 3)[:-1]

@@ -84,6 +84,14 @@ def in_file_order(ranges: Ranges) -> Ranges:
     return ranges.take(np.argsort(keys), axis=0)
 
 
+def outermost(begins: Index, ends: Index) -> Index:
+    """The numbers of intervals that cover all of these, such that both begins and ends ascend."""
+    order = np.argsort(begins, kind="stable")
+    ends = ends[order]
+    reaches_further = np.append(True, ends[1:] > np.maximum.accumulate(ends)[:-1])
+    return order[reaches_further]
+
+
 def merged(ranges: Ranges, gap: int) -> Ranges:
     """The fewest ranges, in order, that cover these and span no gap longer than `gap`."""
     if not ranges[:, 2].all():

@@ -13,7 +13,8 @@ class ReaderStream(io.RawIOBase):
     """So remote files are cached, and changes noticed. Libraries hide errors, so it keeps them."""
 
     def __init__(self, reader: Reader, file: int, size: int) -> None:
-        self._reader, self._file, self._size, self._at = reader, file, size, 0
+        self._reader, self._file, self._size = reader, file, size
+        self._at = 0
         self.failure: Exception | None = None
 
     def seek(self, offset: int, whence: int = 0) -> int:

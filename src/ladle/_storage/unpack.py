@@ -1,6 +1,5 @@
 """Turns compressed or Fortran-order values into plain rows, in bounded memory."""
 
-import contextlib
 import hashlib
 import math
 import os
@@ -15,14 +14,14 @@ from ladle._errors import DataError
 from ladle._formats.format import Derive
 from ladle._native.interface import CHECK_ALL
 from ladle._progress import Advance
-from ladle._storage.local import FileVersion, LocalFile, LocalReader, read_error
+from ladle._storage.local import LocalFile, LocalReader
+from ladle._storage.originals import original
 from ladle._storage.reader import row_ranges
 from ladle._storage.remote.store import RemoteFile
-from ladle._storage.remote.stream import open_remote
 
 _STEP = 2**20
 _TILE = 2**24
-_REQUEST, _SCAN_REQUEST = 2**24, 2**22
+_SCAN_REQUEST = 2**22
 
 
 class CachedArray(NamedTuple):
@@ -57,60 +56,37 @@ class CachedArray(NamedTuple):
 
     @property
     def scratch_bytes(self) -> int:
-        is_mappable = isinstance(self.file, LocalFile) and not self.deflated
+        is_mappable = original(self.file).is_mappable and not self.deflated
         return self.nbytes if self.fortran_shape and not is_mappable else 0
 
     def key(self) -> str:
-        if isinstance(file := self.file, LocalFile):
-            name, version, ctime_ns = os.path.realpath(file.path), file.version, file.ctime_ns
-        else:
-            name, version, ctime_ns = file.identity(), FileVersion(file.size, 0, 0), 0
+        name, version, ctime_ns = original(self.file).key_parts()
         # A rewrite can preserve the mtime, so the key includes the CRC or, without one, the ctime.
         content = tuple(self.deflated or [ctime_ns])
-        identity = ascii(((name, *version, self.offset, self.nbytes), self.fortran_shape, content))
+        identity: tuple[object, ...]
         if self.derive:
-            identity = ascii((name, *version, content, self.derive.__name__))
-        return hashlib.sha256(identity.encode()).hexdigest()[:32]
+            identity = name, *version, content, self.derive.__name__
+        else:
+            identity = (name, *version, self.offset, self.nbytes), self.fortran_shape, content
+        return hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
 
 
 def unpack(array: CachedArray, out: IO[bytes], scratch_path: str, advance: Advance) -> None:
     """Write the values to `out` in C order. Progress adds up to nbytes + scratch_bytes."""
     if array.derive:
-        with _open_unchanged(array.file, _SCAN_REQUEST) as stream:
+        with original(array.file).open_unchanged(_SCAN_REQUEST) as stream:
             array.derive(stream, array.path, out)
         advance(array.nbytes)
     elif array.fortran_shape is None:
         _inflate(array, out, advance)
-    elif isinstance(array.file, LocalFile) and not array.deflated:
-        _transpose(array, array.file, array.offset, out, advance)
-    else:
+    elif array.deflated:
         with open(scratch_path, "wb") as scratch:
-            (_inflate if array.deflated else _download)(array, scratch, advance)
+            _inflate(array, scratch, advance)
         _transpose(array, LocalFile.of(scratch_path, os.stat(scratch_path)), 0, out, advance)
-
-
-def _download(array: CachedArray, out: IO[bytes], advance: Advance) -> None:
-    assert isinstance(array.file, RemoteFile)
-    end = array.offset + array.nbytes
-    for at in range(array.offset, end, _REQUEST):
-        advance(out.write(array.file.read(at, min(at + _REQUEST, end))))
-
-
-@contextlib.contextmanager
-def _open_unchanged(file: LocalFile | RemoteFile, size: int) -> Iterator[IO[bytes]]:
-    """Open a file to read `size` bytes sequentially. Raises DataError if it has changed."""
-    if isinstance(file, RemoteFile):
-        with open_remote(file, min(size, _REQUEST)) as stream:
-            yield stream
-        return
-    try:
-        stream = open(file.path, "rb")  # noqa: SIM115
-    except OSError as error:
-        raise read_error(file.path, file.version, error.errno or 0) from None
-    with stream:
-        yield stream
-        if FileVersion.of(os.fstat(stream.fileno())) != file.version:
-            raise read_error(file.path, file.version)
+    else:
+        span = range(array.offset, array.offset + array.nbytes)
+        file, offset = original(array.file).on_disk(span, scratch_path, advance)
+        _transpose(array, file, offset, out, advance)
 
 
 def _inflate(array: CachedArray, out: IO[bytes], advance: Advance) -> None:
@@ -119,7 +95,7 @@ def _inflate(array: CachedArray, out: IO[bytes], advance: Advance) -> None:
     total = array.offset + array.nbytes
     crc = seen = 0
     cause = None
-    with _open_unchanged(array.file, size) as archive:
+    with original(array.file).open_unchanged(size) as archive:
         archive.seek(offset)
         try:
             for data in _inflated(archive, size):

@@ -22,7 +22,8 @@ _MIN_REQUEST_BYTES = 2**21
 class Downloads:
     def __init__(self, layout: PieceLayout, pieces: PieceCache) -> None:
         self._layout, self._pieces = layout, pieces
-        self.pool, self._lock = ThreadPool(CONNECTIONS, "ladle-download"), threading.Lock()
+        self.pool = ThreadPool(CONNECTIONS, "ladle-download")
+        self._lock = threading.Lock()
         self._pending: dict[int, tuple[Run, Future[None]]] = {}  # by piece
         self._awaited: set[Future[None]] = set()
         self.in_memory: HeldBytes | None = None  # downloaded already, and not yet in the cache
@@ -79,7 +80,8 @@ class Downloads:
     def _parts(self, run: Run, start: int, stop: int) -> Iterator[bytes | memoryview]:
         """Whole pieces, for which only the bytes that are not in memory are requested."""
         file, size, held = run.file, run.piece_bytes, self.in_memory
-        if not (known := held.within(run.file_number, start, stop) if held else []):
+        known = held.within(run.file_number, start, stop) if held else []
+        if not known:
             yield from file.store.read(file, start, stop, size)
             return
         piece, filled = np.empty(size, "u1"), 0
@@ -94,7 +96,8 @@ class Downloads:
                         yield piece.data
                         piece = np.empty(size, "u1")
             start = end
-        yield from [piece[:filled].data] if filled else ()
+        if filled:
+            yield piece[:filled].data
 
     def _download(self, run: Run) -> None:
         cached, file = self._pieces, run.file

@@ -16,7 +16,8 @@ def download(
     files: Mapping[int, RemoteFile], ranges: Ranges, allocate: Allocate, pool: ThreadPool
 ) -> Extents:
     places = starts_of(ranges[:, 2])
-    ranges[:, 3], data = places[:-1], allocate((int(places[-1]),), np.dtype(np.uint8))
+    ranges[:, 3] = places[:-1]
+    data = allocate((int(places[-1]),), np.dtype(np.uint8))
     view = data.data
 
     def fetch(request: tuple[RemoteFile, int, int, int]) -> None:

@@ -105,10 +105,15 @@ class PieceLayout:
             if file not in self._prefixes:
                 self._prefixes[file] = self._pieces.prefix(self._files[file], self.piece_bytes)
             count = max(round(length / max_pieces), 1)
-            for at, end in itertools.pairwise(low + length * n // count for n in range(count + 1)):
-                span, first = range(at, end), at - int(self._firsts[file])
+            edges = [low + length * n // count for n in range(count + 1)]
+            for at, end in itertools.pairwise(edges):
                 yield Run(
-                    file, self._files[file], self._prefixes[file], self.piece_bytes, first, span
+                    file_number=file,
+                    file=self._files[file],
+                    prefix=self._prefixes[file],
+                    piece_bytes=self.piece_bytes,
+                    first=at - int(self._firsts[file]),
+                    numbers=range(at, end),
                 )
 
     def paths_and_sizes(self, numbers: Index) -> list[tuple[str, int]]:

@@ -1,11 +1,11 @@
-"""A bounded LRU cache in memory, for reads that do not fit in the disk cache."""
+"""Keeps pieces in memory, for reads that do not fit in the disk cache."""
 
-import collections
 import threading
 
 import numpy as np
 
 from ladle._arrays import Array
+from ladle._storage import memory
 from ladle._storage.local import LocalReader
 from ladle._storage.reader import Ranges
 from ladle._storage.remote.downloads import REQUEST_BYTES
@@ -21,7 +21,7 @@ class Overflow:
     def __init__(self, layout: PieceLayout, cache: PieceCache) -> None:
         self._layout, self._cache = layout, cache
         self._lock = threading.Lock()
-        self._pieces: collections.OrderedDict[int, Array] = collections.OrderedDict()
+        self._pieces = memory.Account[Array](pinned_bytes=max(_MAX_BYTES - memory.BUDGET_BYTES, 0))
 
     @property
     def is_in_use(self) -> bool:
@@ -38,21 +38,21 @@ class Overflow:
             inside = (slots >= first) & (slots < first + limit)
             selected = parts[inside]
             selected[:, 0] = slots[inside] - first
-            pieces = self._load(numbers[first : first + limit].tolist(), limit)
+            pieces = self._load(numbers[first : first + limit].tolist())
             LocalReader(pieces, np.zeros((len(pieces), 4), np.int64)).copy(selected, out)
 
-    def _load(self, numbers: list[int], limit: int) -> list[Array]:
+    def _load(self, numbers: list[int]) -> list[Array]:
+        piece_bytes = self._layout.piece_bytes
         with self._lock:
-            missing = [number for number in numbers if number not in self._pieces]
-            for number in self._pieces.keys() & numbers:
-                self._pieces.move_to_end(number)
-            while len(self._pieces) + len(missing) > limit:
-                self._pieces.popitem(last=False)
-            runs = list(self._layout.runs(np.array(missing, np.int64), REQUEST_BYTES))
-            fetched = parallel_map(self._fetch, runs, CONNECTIONS)
-            for run, pieces in zip(runs, fetched, strict=True):
-                self._pieces.update(zip(run.numbers, pieces, strict=True))
-            return [self._pieces[number] for number in numbers]
+            found = {n: piece for n in numbers if (piece := self._pieces.get(n)) is not None}
+            missing = np.array([number for number in numbers if number not in found], np.int64)
+            self._pieces.make_room(len(missing) * piece_bytes)
+            runs = list(self._layout.runs(missing, REQUEST_BYTES))
+            for run, pieces in zip(runs, parallel_map(self._fetch, runs, CONNECTIONS), strict=True):
+                for number, piece in zip(run.numbers, pieces, strict=True):
+                    found[number] = piece
+                    self._pieces.put(number, piece, piece_bytes)
+        return [found[number] for number in numbers]
 
     def _fetch(self, run: Run) -> list[Array]:
         pieces, file = list(run.pieces()), run.file

@@ -63,7 +63,8 @@ class PieceCache:
     @contextlib.contextmanager
     def download_lock(self, prefix: str, first: int, count: int) -> Iterator[None]:
         """Wait while another process downloads any of these pieces, to avoid duplicate work."""
-        descriptor, start = _download_locks(self._folder), int(prefix[-16:-1], 16) + first
+        descriptor = _download_locks(self._folder)
+        start = int(prefix[-16:-1], 16) + first  # the prefix ends with a hash and a dot
         deadline = time.monotonic() + _WAIT_SECONDS
         # Polled, since the system would mistake two processes' blocked threads for a deadlock.
         while not try_lock_range(descriptor, start, count) and time.monotonic() < deadline:
@@ -77,10 +78,12 @@ class PieceCache:
         """Store (path, data) pairs as they arrive, unless there is no room for them."""
         trailer = os.fsencode(origin)[-cache.TRAILER_BYTES :].ljust(cache.TRAILER_BYTES, b"\0")
         # Each system call costs a wait for the GIL, so small pieces are written under one lock.
-        waiting, size, limit = [], 0, min(_WRITE_BYTES, self.capacity // 16)
+        limit = min(_WRITE_BYTES, self.capacity // 16)
+        waiting, size = [], 0
         for path, data in pieces:
             waiting.append((path, data))
-            if (size := size + cache.size_on_disk(len(data) + len(trailer))) >= limit:
+            size += cache.size_on_disk(len(data) + len(trailer))
+            if size >= limit:
                 self._write(waiting, size, trailer)
                 waiting, size = [], 0
         if waiting:

@@ -85,10 +85,12 @@ class RemoteReader(Reader):
         watched: Sequence[RemoteFile],
         mmap: bool,
     ) -> None:
-        self._local, self._files, self._mmap, self._reads_ahead = local, remote, mmap, True
+        self._local, self._files, self._mmap = local, remote, mmap
+        self._reads_ahead = True
         self._is_remote = np.zeros(count, bool)
         self._is_remote[list(remote)] = True
-        self._changes, pieces = ChangeDetector([*remote.values(), *watched]), PieceCache()
+        self._changes = ChangeDetector([*remote.values(), *watched])
+        pieces = PieceCache()
         self._layout = layout = PieceLayout(remote, count, pieces)
         self._downloads, self._overflow = Downloads(layout, pieces), Overflow(layout, pieces)
         self._capacity, self._state = pieces.capacity, _State(np.empty(0, np.int64))
@@ -114,7 +116,8 @@ class RemoteReader(Reader):
         if not len(parts):
             return
         # A piece may be evicted at any moment. That fails the copy, but never changes its bytes.
-        if self._overflow.is_in_use or not any(self._copy_cached(parts, out) for _ in range(2)):
+        attempts = 0 if self._overflow.is_in_use else 2
+        if not any(self._copy_cached(parts, out) for _ in range(attempts)):
             self._overflow.copy(parts, out)
             if self._fits:  # so the shortage is temporary
                 self._overflow.clear()
@@ -126,15 +129,15 @@ class RemoteReader(Reader):
             return self._local.load(ranges, allocate, is_first)
         if not self._fits:
             return download(self._files, remote, allocate, self._downloads.pool)
+        if not is_first:
+            return None
         # The pieces around a window's blocks can be many times its size.
-        missing = (
-            self._downloads.missing(self._all().unready(self._split(remote)[1])) if is_first else ()
-        )
+        _, parts = self._split(remote)
+        missing = self._downloads.missing(self._all().unready(parts))
         if len(missing) * self._layout.piece_bytes < 1.5 * remote[:, 2].sum():
             return None
-        self._state.first_window.append(
-            extents := download(self._files, remote, allocate, self._downloads.pool)
-        )
+        extents = download(self._files, remote, allocate, self._downloads.pool)
+        self._state.first_window.append(extents)
         self._downloads.in_memory = HeldBytes(self._state.first_window.copy())
         self._state.has_served = True
         return extents
