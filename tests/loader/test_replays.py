@@ -64,6 +64,19 @@ def test_setting_each_new_loaders_epoch_gives_new_orders_and_no_warning():
     assert len(orders) == 3
 
 
+def test_a_loop_over_the_parts_of_a_split_does_not_warn():
+    parts = counting(20).split([0.5, 0.5])
+    assert [len(list(ladle.Loader(part, 4, shuffle=True))) for part in parts] == [3, 3]
+
+
+SHARED = counting(20)
+
+
+@pytest.mark.parametrize("repeat", range(2))
+def test_a_test_runner_that_repeats_a_function_gets_no_warning(repeat):
+    assert len(list(ladle.Loader(SHARED, 4, shuffle=True))) == 5
+
+
 def test_repeating_a_whole_run_does_not_warn():
     ds, runs = counting(20), []
     for _ in range(2):

@@ -12,7 +12,9 @@ import ladle.torch
 def test_tensors_share_the_arrays_memory_and_other_fields_stay_arrays():
     fields = {code: numbered(6, dtype=code) for code in [*"?BHlqLQeF", "U3"]}
     seen = []
-    loader = ladle.torch.Loader(ladle.open(fields), 6, transform=lambda b: seen.append(b) or b)
+    loader = ladle.torch.Loader(
+        ladle.open(fields), 6, transform=lambda b: seen.append(b) or b, executor="thread"
+    )
     for batch in (next(iter(loader)), loader[0]):
         arrays = seen.pop(0)
         assert_same(batch, arrays)

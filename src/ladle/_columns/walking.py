@@ -26,16 +26,17 @@ def _stored(column: Column) -> StoredColumn | None:
 def all_columns(columns: Iterable[Column]) -> list[Column]:
     """These and all that they are made from, each once, and each after its inputs."""
     found: dict[Column, None] = {}
-
-    def visit(column: Column) -> None:
-        if column not in found:
-            for one in column.inputs:
-                visit(one.column)
-            found[column] = None
-
     for column in columns:
-        visit(column)
+        _visit(column, found)
     return list(found)
+
+
+def _visit(column: Column, found: dict[Column, None]) -> None:
+    """Not an inner function, whose reference cycle would keep the columns' files mapped."""
+    if column not in found:
+        for one in column.inputs:
+            _visit(one.column, found)
+        found[column] = None
 
 
 def traits_of(*columns: Column) -> Traits:

@@ -38,7 +38,11 @@ def names_used(code: types.CodeType) -> list[str]:
 def is_users_function(value: Any) -> bool:
     if type(value) is not types.FunctionType or _package(value) == "ladle":
         return False
-    return not value.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
+    return not is_library_code(value.__code__)
+
+
+def is_library_code(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(_LIBRARY_FOLDERS)
 
 
 class _Search:
