@@ -1,6 +1,9 @@
 """Files and processes for the tests."""
 
+import atexit
+import functools
 import io
+import json
 import os
 import re
 import signal
@@ -9,10 +12,10 @@ import struct
 import subprocess
 import sys
 import tarfile
+import tempfile
 import textwrap
 import time
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +87,10 @@ def run_python(code, *arguments, check=True, **environment):
     return run(python_command(code, *arguments), check=check, **environment)
 
 
+def _environment(changes):
+    return os.environ | {name: str(value) for name, value in changes.items()}
+
+
 def run(command, check=True, cwd=None, **environment):
     done = subprocess.run(
         list(map(str, command)),
@@ -91,7 +98,7 @@ def run(command, check=True, cwd=None, **environment):
         text=True,
         timeout=200,
         cwd=cwd,
-        env=os.environ | {name: str(value) for name, value in environment.items()},
+        env=_environment(environment),
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
@@ -119,18 +126,50 @@ def free_port():
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""}
 
 
-def run_ranks(world_size, *arguments, cwd=None):
+@functools.cache
+def _rank_launcher():
+    command = [sys.executable, ROOT / "tests" / "rank_launcher.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=_environment(ON_LOOPBACK), **pipes)
+
+
+@atexit.register
+def _stop_rank_launcher():
+    if _rank_launcher.cache_info().currsize:
+        with _rank_launcher() as launcher:
+            launcher.kill()
+        _rank_launcher.cache_clear()
+
+
+def run_ranks(world_size, script, *arguments, cwd=None):
     """One process a rank, with torchrun's environment. Returns their exit codes and output."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **ON_LOOPBACK}
     shared |= {"WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": world_size, "GROUP_RANK": 0}
     shared |= {"TORCHELASTIC_RUN_ID": "test"}
-
-    def start(rank):
-        command = [sys.executable, *arguments]
-        return run(command, check=False, cwd=cwd, RANK=rank, LOCAL_RANK=rank, **shared)
-
-    with ThreadPoolExecutor(world_size) as threads:
-        return list(threads.map(start, range(world_size)))
+    argv = [str(one) for one in (script, *arguments)]
+    with tempfile.TemporaryDirectory() as logs:
+        ranks = [
+            {
+                "argv": argv,
+                "cwd": str(cwd or Path.cwd()),
+                "environment": _environment(shared | {"RANK": rank, "LOCAL_RANK": rank}),
+                "stdout": f"{logs}/{rank}.out",
+                "stderr": f"{logs}/{rank}.err",
+            }
+            for rank in range(world_size)
+        ]
+        try:
+            print(json.dumps(ranks), file=_rank_launcher().stdin, flush=True)
+            codes = json.loads(_rank_launcher().stdout.readline())
+        except BaseException:  # or the next job would get this one's answer
+            _stop_rank_launcher()
+            raise
+        return [
+            subprocess.CompletedProcess(
+                argv, code, Path(rank["stdout"]).read_text(), Path(rank["stderr"]).read_text()
+            )
+            for rank, code in zip(ranks, codes, strict=True)
+        ]
 
 
 def assert_succeeded(ranks):
