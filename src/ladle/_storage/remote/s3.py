@@ -27,6 +27,7 @@ class _Client:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         import botocore.session
         import s3fs
+        from botocore.utils import get_environ_proxies
 
         fs = s3fs.S3FileSystem(**settings)  # only to apply fsspec's config; it does not connect
         session = botocore.session.Session(**fs.kwargs)
@@ -35,6 +36,8 @@ class _Client:
         self._extra_arguments = fs.s3_additional_kwargs | fs.req_kw
         self.address = str(self._client.meta.endpoint_url)
         config = self._client.meta.config
+        has_proxy = config.proxies or get_environ_proxies(self.address).keys() - {"no"}
+        self._needs_botocore = bool(has_proxy or config.client_cert)
         timeouts = config.connect_timeout, config.read_timeout
         self._requests = SignedRequests(_verify(fs, session), timeouts)
 
@@ -52,11 +55,7 @@ class _Client:
             yield reply["ResponseMetadata"]["HTTPHeaders"], body
 
     def _sign(self, key: str) -> Signed | None:
-        from botocore.utils import get_environ_proxies
-
-        config = self._client.meta.config
-        has_proxy = config.proxies or get_environ_proxies(self.address).keys() - {"no"}
-        if has_proxy or config.client_cert:
+        if self._needs_botocore:
             return None
         bucket, _, name = key.partition("/")
         echo = self.call("get_object", Bucket=bucket, Key=name)["Body"]
