@@ -8,13 +8,17 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 KERNEL := $(wildcard src/ladle/_native/c/*)
 
-.PHONY: demo test test-torchvision test-windows test-arm compile-macos lint bench gpu-check dist-check fuzz sanitize redis clean
+.PHONY: demo test test-quick test-torchvision test-windows test-arm compile-macos lint bench gpu-check dist-check fuzz sanitize redis clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev $(VENV)/oldest-lmdb redis
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# Under 2 minutes. tests/tiers.py chooses them.
+test-quick: $(VENV)/.dev $(VENV)/oldest-lmdb redis
+	$(BIN)/python -m pytest -n 2 --dist worksteal --quick $(ARGS)
 
 # torchvision needs the torch that it was built for, so these tests have their own environment.
 test-torchvision: $(VENV)-torchvision/.ready

@@ -1,11 +1,19 @@
+import gc
 import importlib
 import os
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ladle._loader import ranks
+from ladle._loader import ranks, replays
+
+pytest_plugins = ["tiers"]
+
+# PyTorch's idle threads would otherwise spin, on the core that another test needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile(
     "seeded",
@@ -18,6 +26,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    """The collector would go through the imported frameworks' objects again and again."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     is_windows = sys.platform == "win32"
     systems = {"linux": sys.platform == "linux", "posix": not is_windows, "windows": is_windows}
@@ -28,15 +42,27 @@ def pytest_runtest_setup(item):
         pytest.skip("does not work under qemu")
 
 
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def cache_dir(tmp_path_factory, monkeypatch):
+def cache_dir(caches, monkeypatch):
     """Every test has a cache of its own, and starts as a lone rank."""
-    folder = tmp_path_factory.mktemp("cache")
+    # mktemp would list the folders of all the tests so far.
+    folder = Path(tempfile.mkdtemp(prefix="cache", dir=caches))
     monkeypatch.setenv("LADLE_CACHE_DIR", str(folder))
     launchers = (*ranks._LAUNCHERS, *ranks._LONE_RANKS)
     for name in (*launchers, "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LADLE_CACHE_MAX_GB"):
         monkeypatch.delenv(name, raising=False)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_loaders():
+    """The cases of one test build their loaders on the same line, as a loop over epochs does."""
+    replays._first_epochs.clear()
 
 
 @pytest.fixture(params=["_kernel", "fallback"])

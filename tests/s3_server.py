@@ -1,6 +1,7 @@
 """moto's S3 server on loopback, behind a proxy that keeps a log and injects faults."""
 
 import contextlib
+import functools
 import hashlib
 import hmac
 import http.client
@@ -14,6 +15,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+from unittest import mock
 from urllib.parse import quote
 
 KEY, SECRET = "dummy-key-id", "dummy-secret-7f3a"
@@ -63,8 +65,17 @@ def s3_server(port):
         "from moto.moto_server.werkzeug_app import create_backend_app as app; import werkzeug; "
         f"werkzeug.run_simple('127.0.0.1', {port}, app('s3'), threaded=True)"
     )
-    with running([sys.executable, "-c", code], port) as server:
+    with running([sys.executable, "-c", code], port) as server, _descriptions_parsed_once():
         yield server
+
+
+def _descriptions_parsed_once():
+    """Each new client would parse the same description of S3, which outlasts most tests."""
+    from botocore.loaders import JSONFileLoader
+
+    return mock.patch.object(
+        JSONFileLoader, "load_file", staticmethod(functools.cache(JSONFileLoader().load_file))
+    )
 
 
 @contextlib.contextmanager

@@ -16,8 +16,11 @@ from ladle.transforms import Normalize, RandomFlip
 
 
 @pytest.fixture(autouse=True)
-def spawn(monkeypatch):
+def spawn(monkeypatch, request):
     monkeypatch.setenv("LADLE_START_METHOD", "spawn")
+    if not request.node.get_closest_marker("full"):
+        # If another test has imported PyTorch, each worker would spend seconds on it too.
+        monkeypatch.delitem(sys.modules, "torch", raising=False)
 
 
 def make(dataset, workers=2, **options):

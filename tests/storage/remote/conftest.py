@@ -1,16 +1,12 @@
-import functools
 import itertools
 
 import pytest
-from botocore.loaders import JSONFileLoader
 from making import free_port, npy_bytes, numbered
 from s3_server import Proxy, environment, s3_server
 
 from ladle._storage.remote import retrying
 
 _numbers = itertools.count()
-# Each new client would parse the same description of S3, which takes longer than most tests.
-_load_once = functools.cache(JSONFileLoader().load_file)
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +18,6 @@ def server():
 @pytest.fixture
 def proxy(server, monkeypatch):
     monkeypatch.setattr(retrying, "FIRST_PAUSE", 0.001)
-    monkeypatch.setattr(JSONFileLoader, "load_file", staticmethod(_load_once))
     with Proxy(server) as running:
         for name, value in environment(running.endpoint).items():
             monkeypatch.setenv(name, value)
