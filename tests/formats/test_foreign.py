@@ -103,8 +103,10 @@ def test_a_dtype_does_not_make_a_known_format_raw(tmp_path):
         np.uint8([0x1F, 0x8B, 8] + [255] * 99),
         np.uint8([0x80, 2, 255] * 99),
         np.frombuffer(b"To be, or not\nto be, that is\nthe, question\n", "u1"),
+        np.frombuffer(b"PARENTS AND CHILDREN", "u1"),
+        np.frombuffer(b" " * 256 + b"mustard", "u1"),
     ],
-    ids=["Arrow", "llm.c", "idx", "gzip", "pickle", "CSV"],
+    ids=["Arrow", "llm.c", "idx", "gzip", "pickle", "CSV", "Parquet", "tar"],
 )
 @pytest.mark.parametrize("name", ["a.bin", "a.pt", "a.tar", "a.pkl"])
 def test_raw_values_that_resemble_a_header_stay_raw(tmp_path, values, name):

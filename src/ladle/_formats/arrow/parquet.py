@@ -35,7 +35,10 @@ LISTING = ListingRules(SUFFIXES, visit=_visit)
 
 
 def sniff(file: DataFile) -> bool:
-    return file.head.startswith((b"PAR1\x15", b"PARE")) or file.claims(SUFFIXES)
+    if file.head.startswith(b"PAR1\x15") or file.claims(SUFFIXES):
+        return True
+    # An encrypted file's signature may also begin a word, but it is at the end too.
+    return file.head.startswith(b"PARE") and file.read(file.size - 4, 4) == b"PARE"
 
 
 def describe(file: DataFile) -> Members:

@@ -29,8 +29,9 @@ _INT64 = np.dtype("<i8")
 
 def sniff(file: DataFile) -> bool:
     head = gzipped.plain_head(file)
+    has_signature = head[257:262] == b"ustar" and b"\0" in head  # and is not text with "mustard"
     # The oldest format has no signature, so it is known only by its name.
-    return head[257:262] == b"ustar" or file.claims(SUFFIXES)
+    return has_signature or file.claims(SUFFIXES)
 
 
 def describe(file: DataFile) -> Members:
