@@ -76,10 +76,13 @@ def _decompressor(codec: Codec, data: Array, out: Array) -> Callable[[], memoryv
 
 def _unshuffled(codec: Codec, data: Array, out: Array) -> Array:
     """A shuffle stores byte 0 of every value, then byte 1, and so on."""
-    out, item_bytes = out if len(out) == len(data) else np.empty_like(data), max(codec[1], 1)
+    if len(out) != len(data):
+        out = np.empty_like(data)
+    item_bytes = max(codec[1], 1)
     whole = len(data) - len(data) % item_bytes
-    for byte, plane in enumerate(data[:whole].reshape(item_bytes, -1) if whole else ()):
-        out[byte:whole:item_bytes] = plane
+    if whole:
+        for byte, plane in enumerate(data[:whole].reshape(item_bytes, -1)):
+            out[byte:whole:item_bytes] = plane
     out[whole:] = data[whole:]
     return out
 

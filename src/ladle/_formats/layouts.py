@@ -104,7 +104,7 @@ class ListLayout(NamedTuple):
         if not shape:
             return values
         inner = cls.fixed(values, rows * shape[0], shape[1:])
-        return cls(rows, None, inner, rows * shape[0], shape[0], 0)
+        return cls(rows, None, inner, total=rows * shape[0], length=shape[0], first=0)
 
 
 class NullableLayout(NamedTuple):

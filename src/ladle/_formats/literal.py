@@ -53,4 +53,4 @@ def _container(opener: str, tokens: Iterator[str], depth: int) -> Any:
         separator = next(tokens, "")
     if separator not in (",", _CLOSERS[opener]):
         raise ValueError("a comma or a bracket is missing")
-    return dict(items) if opener == "{" else tuple(items) if opener == "(" else items
+    return {"{": dict, "(": tuple, "[": list}[opener](items)

@@ -58,7 +58,9 @@ def describe(file: DataFile) -> Members:
     def part(bounds: ArrayLayout, first: int, end: int) -> Layout:
         shape, total = (bounds.rows, length or 0), (end - first) // dtype.itemsize
         array = ArrayLayout(dtype, shape, first, source=source) if length else None
-        return ListLayout(bounds.rows, bounds, data, total, length, None, (dtype, ()), array)
+        return ListLayout(
+            bounds.rows, bounds, data, total, length, item=(dtype, ()), as_array=array
+        )
 
     # A sequence ends where the next begins, so only the last one's end is not in the index.
     pointers = ArrayLayout(np.dtype("<i8"), (count,), lengths_at + 4 * count).as_bounds()
@@ -148,4 +150,5 @@ def _check_pointers(
             )
         last, end = int(pointers[-1]), int(ends[-1])
         extremes |= {int(lengths.min()), int(lengths.max())}
-    return dtype, extremes.pop() or None if len(extremes) == 1 else None, last, end
+    length = extremes.pop() if len(extremes) == 1 else 0
+    return dtype, length or None, last, end

@@ -36,7 +36,7 @@ def sniff(file: DataFile) -> bool:
 
 def describe(file: DataFile) -> Members:
     """Every array in a file: np.save appends when it is given an open handle."""
-    name, size, stream, *_ = file
+    name, size, stream = file.path, file.size, file.stream
     arrays: list[Layout] = []
     end = 0
     while end < size:

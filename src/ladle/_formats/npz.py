@@ -27,7 +27,7 @@ def sniff(file: DataFile) -> bool:
 
 def describe(file: DataFile) -> Members:
     """The archive's arrays by name. Members that are not arrays are left out."""
-    name, size, stream, *_ = file
+    name, size, stream = file.path, file.size, file.stream
     members: Members = {}
     with zips.open_archive(stream, name) as archive:
         for info in archive.infolist():
@@ -62,9 +62,9 @@ def _join_sparse(archive: zipfile.ZipFile, path: str, members: Members) -> None:
                 return
             with zips.as_data_error(path), archive.open(info) as member:
                 small[key] = np.lib.format.read_array(member, allow_pickle=False).tolist()
-    kind = (
-        small["format"].decode("latin-1") if isinstance(small["format"], bytes) else small["format"]
-    )
+    kind = small["format"]
+    if isinstance(kind, bytes):
+        kind = kind.decode("latin-1")
     if kind in ("csr", "csc", "coo", "bsr", "dia"):
         sparse.join_parts(path, members, "data", "", kind, small["shape"])
 

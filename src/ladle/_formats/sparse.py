@@ -57,7 +57,8 @@ def _layout(parts: list[Member | DataError], shape: Any) -> SparseLayout:
             raise part
         if not isinstance(array := part.layouts[0], ArrayLayout | ChunkedLayout | LibraryLayout):
             raise TypeError
-        if len(array.row_shape) if isinstance(array, ChunkedLayout) else len(array.shape) != 1:
+        axes = 1 + len(array.row_shape) if isinstance(array, ChunkedLayout) else len(array.shape)
+        if axes != 1:
             raise ValueError
         arrays.append(array)
     (rows, width), (indptr, indices, data) = map(int, shape), arrays

@@ -166,9 +166,8 @@ class _Batches(NamedTuple):
         ]
         stored = files.read([("", *span) for span in spans])
         # Each buffer starts with its decompressed size, or with -1.
-        if (
-            size := sum(max(int(one[:8].view("<i8")[0]), 0) for one in stored[1:])
-        ) > MAX_CHUNK_BYTES:
+        size = sum(max(int(one[:8].view("<i8")[0]), 0) for one in stored[1:])
+        if size > MAX_CHUNK_BYTES:
             raise too_large(place, size)
         stream = np.zeros(len(self.head) + end - offset, BYTE)
         stream[: len(self.head)] = np.frombuffer(self.head, BYTE)

@@ -71,9 +71,8 @@ def verify(file: DataFile, members: Members) -> Values:
 
     with as_data_error(file.path, "Parquet"):
         reader = _open(file.stream, None)
-        for number, group in enumerate(
-            map(reader.metadata.row_group, range(reader.num_row_groups))
-        ):
+        for number in range(reader.num_row_groups):
+            group = reader.metadata.row_group(number)
             values = sum(group.column(leaf).num_values for leaf in range(group.num_columns))
             rows = min(_batch_rows(group.num_rows, values), _VERIFIED_ROWS)
             for batch in reader.iter_batches(rows, [number], use_threads=False):

@@ -104,10 +104,20 @@ def _layout(
     if ANY_LENGTH in lengths and starts[-1]:
         with decoding(place, 0):
             lengths = _list_lengths(path, name, np.diff(starts), column, leaf, sizes, lengths)
-    total = int(leaf.values.sum()) * dtype.itemsize + int(leaf.nbytes.sum()) * dtype.hasobject
+    total = int(leaf.values.sum()) * dtype.itemsize
+    if dtype.hasobject:
+        total += int(leaf.nbytes.sum())
     decoder = column.decoder(name.removeprefix(column.field.name), number)
-    with_nulls = np.flatnonzero(leaf.nulls)[:1].tolist()
-    return ChunkedLayout(dtype, tuple(lengths), starts, total, decoder, True, may_vary, with_nulls)
+    return ChunkedLayout(
+        dtype,
+        tuple(lengths),
+        starts,
+        total,
+        decoder,
+        is_nullable=True,
+        may_vary=may_vary,
+        with_nulls=np.flatnonzero(leaf.nulls)[:1].tolist(),
+    )
 
 
 def _list_lengths(

@@ -122,7 +122,9 @@ class _Converter(NamedTuple):
         if is_list(array.type):
             values, lengths, inner_row_of = _flattened(array, row_of)
             wrong = lengths != math.prod(shape[:axes])
-            if (wrong := wrong & _valid(array) if array.null_count else wrong).any():
+            if array.null_count:
+                wrong &= _valid(array)
+            if wrong.any():
                 raise DataError(
                     f"{self.target.place} has a list of {lengths[wrong.argmax()]:,} values in row "
                     f"{row_of(int(wrong.argmax())):,}, where its first rows have {shape[0]:,}. "
@@ -132,9 +134,13 @@ class _Converter(NamedTuple):
                 )
             found = self.fixed(values, path, shape[axes:], inner_row_of)
             return found.reshape(len(array) - array.null_count, *shape)
-        array, dtype = array.drop_null() if array.null_count else array, self.target.dtype
-        if dtype.kind in "Ob" or not len(array):
-            return np.asarray(array.to_numpy(zero_copy_only=False) if len(array) else [], dtype)
+        if array.null_count:
+            array = array.drop_null()
+        dtype = self.target.dtype
+        if not len(array):
+            return np.empty(0, dtype)
+        if dtype.kind in "Ob":
+            return np.asarray(array.to_numpy(zero_copy_only=False), dtype)
         stored = np.dtype(np.int32) if pa.types.is_date32(array.type) else dtype
         found = np.frombuffer(
             array.buffers()[1], stored, len(array), array.offset * stored.itemsize

@@ -144,7 +144,7 @@ def _datasets(
                 yield name, owner, found
             elif isinstance(found, h5py.Group) and name != "#refs#":  # MATLAB's cells
                 yield from _datasets(owner, found, f"{name}/", above)
-                if matrix := "indptr" in found and sparse.group_format(found.attrs):
+                if "indptr" in found and (matrix := sparse.group_format(found.attrs)):
                     yield name, owner, matrix
 
 

@@ -24,7 +24,7 @@ from ladle._formats.format import (
 )
 from ladle._formats.layouts import ArrayLayout, Member
 from ladle._formats.pytorch import pickles
-from ladle._formats.pytorch.pickles import Global, Node, tuple_items
+from ladle._formats.pytorch.pickles import Global, Node, node_kind, tuple_items
 
 SUFFIXES = (".pt", ".pth")
 LISTING = ListingRules(SUFFIXES)
@@ -141,9 +141,7 @@ def _legacy(file: DataFile) -> tuple[Any, _Storages]:
 
 
 def _is_storage(value: Any) -> bool:
-    return (
-        isinstance(value, Node) and value.kind == "persistent" and value.arguments[0] == "storage"
-    )
+    return node_kind(value) == "persistent" and value.arguments[0] == "storage"
 
 
 def _storage_dtype(storage: Node) -> DType:
@@ -177,7 +175,7 @@ def _leaves(
 
 def _is_labelled(value: Any) -> bool:
     """Whether it holds a plain number, as a sample does in (image, label)."""
-    if not isinstance(value, Node) or value.kind not in (*_MAPPINGS, "tuple", "list"):
+    if node_kind(value) not in (*_MAPPINGS, "tuple", "list"):
         return False
     values = value.items[1::2] if value.kind in _MAPPINGS else value.items
     return any(isinstance(one, int | float) for one in values)
@@ -205,7 +203,7 @@ def _member(
     if not kind.startswith("torch._utils._rebuild_tensor") or not _is_storage(arguments[0]):
         return Unsupported.member(file.path, name, f"a pickled {kind:.80}, not a dense tensor")
     storage, first, shape, strides, *rest = arguments
-    if any(isinstance(one, Node) and one.kind == "dict" and True in one.items for one in rest[2:]):
+    if any(node_kind(one) == "dict" and True in one.items for one in rest[2:]):
         return Unsupported.member(file.path, name, "a lazily conjugated or negated tensor")
     dtype = stored = _storage_dtype(storage)
     if named := [one.name.removeprefix("torch.") for one in rest if isinstance(one, Global)]:

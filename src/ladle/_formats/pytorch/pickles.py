@@ -99,5 +99,10 @@ def _results(opcode: pickletools.OpcodeInfo, argument: Any, operands: list[Any])
     return [Node("object") for _ in opcode.stack_after]
 
 
+def node_kind(value: Any) -> str | None:
+    """None for a plain value, such as a number."""
+    return value.kind if isinstance(value, Node) else None
+
+
 def tuple_items(value: Any) -> list[Any]:
-    return value.items if isinstance(value, Node) and value.kind == "tuple" else []
+    return value.items if node_kind(value) == "tuple" else []

@@ -93,4 +93,4 @@ def _layout(field: dict[str, Any], rows: int, index: Contents, data: Contents) -
         assert array is not None
         return array
     length, item = shape[0] if field["is_uniform"] else None, (dtype, shape[1:])
-    return ListLayout(rows, bounds, stored, field["values"], length, None, item, array)
+    return ListLayout(rows, bounds, stored, field["values"], length, item=item, as_array=array)

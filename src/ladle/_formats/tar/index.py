@@ -86,7 +86,8 @@ def members(stream: IO[bytes], path: str) -> Iterator[tuple[int, str, str, TarMe
                 # A hard link means the latest file of that name. A later one may share the name.
                 if info.islnk() and links[name] in files:
                     target = files[name] = files[links[name]]
-                waiting += [(rows.row_of(*parts), *parts, name, target)] if parts else []
+                if parts:
+                    waiting.append((rows.row_of(*parts), *parts, name, target))
     except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
         raise damaged(path, "tar", error) from None
     found = [

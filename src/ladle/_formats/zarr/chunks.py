@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import imagecodecs  # noqa: F401  (so that its absence shows at open)
 import numpy as np
@@ -31,9 +31,7 @@ def array_layout(
         raise TypeError("it holds Python objects")
     grid = Grid(dtype, checked_shape(array.shape, dtype), array.shards or array.chunks)
     name_of = _Names(prefix, keys)
-    decoder = None if dtype.hasobject else _tile_decoder(grid, array, keys, name_of)
-    if isinstance(decoder, _Sharded) and math.prod(decoder.per_shard) > MAX_CHUNKS:
-        raise too_large(place, 16 * math.prod(decoder.per_shard))
+    decoder = None if dtype.hasobject else _tile_decoder(place, grid, array, keys, name_of)
     more = {"files": files, "identity": json.dumps(keys)}  # a resize may change no chunk file
     if decoder is not None:
         return decoder.grid.layout(place, decoder, **more)
@@ -70,7 +68,7 @@ def _named(entry: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _tile_decoder(
-    grid: Grid, array: Any, keys: dict[str, Any], name_of: _Names
+    place: str, grid: Grid, array: Any, keys: dict[str, Any], name_of: _Names
 ) -> TileDecoder | None:
     """None if there is a codec that only zarr-python knows."""
     # With no fill value, zarr-python picks one by dtype. This array has no chunks, so it shows it.
@@ -80,7 +78,9 @@ def _tile_decoder(
     if keys["zarr_format"] == 2:
         named = map(_named, filter(None, [*(keys.get("filters") or ()), keys.get("compressor")]))
         steps = [(name, options.get("elementsize", 4)) for name, options in named]
-        axes = tuple(range(len(grid.shape)))[:: -1 if keys["order"] == "F" else 1]
+        axes = tuple(range(len(grid.shape)))
+        if keys["order"] == "F":
+            axes = axes[::-1]
         # numcodecs has its own layout for each checksum.
         is_known = codecs.are_known(steps) and not {"crc32c", "fletcher32"} & dict(steps).keys()
         return _Unsharded(grid, fill, axes, steps, name_of) if is_known else None
@@ -92,13 +92,18 @@ def _tile_decoder(
     if not is_sharded:
         return _Unsharded(grid._replace(dtype=dtype), fill, axes, steps, name_of)
     index = _pipeline(Grid(np.dtype("u8"), (), ()), sharding["index_codecs"])
-    if index is None or index[1] or index[2] not in ([], [("crc32c", 0)]):
+    if index is None:
+        return None
+    index_dtype, index_axes, index_steps = index
+    if index_axes or index_steps not in ([], [("crc32c", 0)]):
         return None
     inner = Grid(dtype, grid.shape, tuple(sharding["chunk_shape"]))
-    decoder = _Sharded(inner, fill, axes, steps, name_of)
-    decoder.per_shard = tuple(a // b for a, b in zip(grid.tile, inner.tile, strict=True))
-    decoder.index = index[0], index[2], sharding.get("index_location") == "start"
-    return decoder
+    per_shard = tuple(a // b for a, b in zip(grid.tile, inner.tile, strict=True))
+    if math.prod(per_shard) > MAX_CHUNKS:
+        raise too_large(place, 16 * math.prod(per_shard))
+    is_first = sharding.get("index_location") == "start"
+    shard_index = _ShardIndex(per_shard, index_dtype, index_steps, is_first)
+    return _Sharded(inner, fill, axes, steps, name_of, shard_index)
 
 
 def _pipeline(grid: Grid, entries: list[Any]) -> tuple[DType, Shape, list[codecs.Codec]] | None:
@@ -118,7 +123,6 @@ class _Unsharded(TileDecoder):
     ) -> None:
         super().__init__(grid, fill, axes)
         self._steps, self._name_of = steps, name_of
-        self._indexes: dict[Shape, Array] = {}
 
     def locate(self, chunks: Sequence[int], files: StoredFiles) -> list[StoredTile]:
         found = [
@@ -127,14 +131,33 @@ class _Unsharded(TileDecoder):
         return [None if size is None else ((name, 0, size), self._steps) for name, size in found]
 
 
-class _Sharded(_Unsharded):
+class _ShardIndex(NamedTuple):
+    """How each shard stores the offsets and sizes of its tiles."""
+
     per_shard: Shape  # the number of tiles along each axis
-    index: tuple[DType, list[codecs.Codec], bool]  # its dtype, its codecs, and if it comes first
+    dtype: DType
+    steps: list[codecs.Codec]
+    is_first: bool  # in the shard, as opposed to last
+
+
+class _Sharded(_Unsharded):
+    def __init__(
+        self,
+        grid: Grid,
+        fill: Any,
+        axes: Shape,
+        steps: list[codecs.Codec],
+        name_of: _Names,
+        index: _ShardIndex,
+    ) -> None:
+        super().__init__(grid, fill, axes, steps, name_of)
+        self._index = index
+        self._indexes: dict[Shape, Array] = {}
 
     def locate(self, chunks: Sequence[int], files: StoredFiles) -> list[StoredTile]:
         found: list[StoredTile] = []
         for position in self.grid.tiles_of(chunks):
-            shard, within = zip(*map(divmod, position, self.per_shard), strict=True)
+            shard, within = zip(*map(divmod, position, self._index.per_shard), strict=True)
             name = self._name_of(shard)
             if (size := files.size(name)) is None:
                 found.append(None)
@@ -146,8 +169,8 @@ class _Sharded(_Unsharded):
         return found
 
     def _read_index(self, files: StoredFiles, name: str, file_size: int) -> Array:
-        dtype, steps, is_first = self.index
-        index = np.empty((*self.per_shard, 2), dtype)
+        per_shard, dtype, steps, is_first = self._index
+        index = np.empty((*per_shard, 2), dtype)
         size = index.nbytes + 4 * len(steps)
         (stored,) = files.read([(name, 0 if is_first else max(file_size - size, 0), size)])
         codecs.decode(steps, stored, index.reshape(-1).view(BYTE))
