@@ -75,6 +75,7 @@ class ListingRules(NamedTuple):
     # Changes the paths that were found, at any rank, as when two of them hold the same rows.
     select: Callable[[Candidates], None] | None = None
     index_names: tuple[str, ...] = ()  # of files that stand for their whole folder
+    owns_neighbours: bool = False  # whether a glob leaves out the other files beside those
     # What a file system at a URL must know beforehand:
     folder_suffixes: tuple[str, ...] = ()  # a glob with one of these is for folders
     hidden_names: tuple[str, ...] = ()  # of files that it needs, although they start with a dot

@@ -18,7 +18,8 @@ class Search:
             visit for one in rules if (visit := one.visit if one.rank in ranks else one.protect)
         ]
         self._own_suffixes = tuple(suffix for one in self._own for suffix in one.suffixes)
-        self.index_names = tuple(name for one in self._own for name in one.index_names)
+        owners = [one for one in self._own if one.owns_neighbours]
+        self.owner_names = tuple(name for one in owners for name in one.index_names)
         self.suffixes = self._own_suffixes
         self.needed: tuple[str, ...] = ("",)  # a broken link with one of these is an error
         if Rank.TEXT in ranks:  # whether text is data depends on all the files beside it

@@ -75,15 +75,15 @@ def _listed_files(
 ) -> Iterator[str]:
     """Those in and under the folders, and those of the files that the search is for."""
     seen: dict[Hashable, str] = {}
-    suffixes, index_names = search.suffixes, search.index_names
-    indexed = set()  # folders that one file stands for, whose other files a glob may match too
+    suffixes, owner_names = search.suffixes, search.owner_names
+    owned = set()  # folders that one file stands for, whose other files a glob may match too
     for folder in sorted(folders):
         for path in walk(system, folder, suffixes, search, seen, search.needed):
-            if path.endswith(index_names) and os.path.basename(path) in index_names:
-                indexed.add(os.path.dirname(path))
+            if path.endswith(owner_names) and os.path.basename(path) in owner_names:
+                owned.add(os.path.dirname(path))
             yield path
     for path in files:
-        if indexed and os.path.dirname(path) in indexed:
+        if owned and os.path.dirname(path) in owned:
             continue
         if take_all or path.lower().endswith(suffixes) or has_sidecar(system, path):
             yield path

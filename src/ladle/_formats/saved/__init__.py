@@ -43,7 +43,9 @@ def _claim_dataset(folder: Folder) -> None:
     folder.claim([manifest.NAME])
 
 
-LISTING = ListingRules(rank=Rank.NUMPY, visit=_claim_dataset, index_names=(manifest.NAME,))
+LISTING = ListingRules(
+    rank=Rank.NUMPY, visit=_claim_dataset, index_names=(manifest.NAME,), owns_neighbours=True
+)
 
 
 def sniff(file: DataFile) -> bool:
