@@ -82,9 +82,9 @@ def test_any_column_gives_pyarrows_values(tmp_path, cache_dir, kind, elements, d
     if field.shape:  # a null list is all padding
         values = [[PAD] * (field.shape[0] or 0) if one is None else one for one in values]
     assert got == (values if field.dtype == object else plain(values))
-    assert len(list(ladle.Loader(ds, 4, shuffle="block", block_size=2, window_size=4))) == -(
-        -len(ds) // 4
-    )
+    loader = ladle.Loader(ds, 4, shuffle="block", block_size=2, window_size=4)
+    loader.set_epoch(0)  # each example builds the same loader, which would be warned of
+    assert len(list(loader)) == -(-len(ds) // 4)
     assert not os.listdir(cache_dir)
 
 
