@@ -1,6 +1,7 @@
 """Coverage-guided fuzzing of ladle's parsers: python fuzz/parsers.py SECONDS
 
 Any file must either give a DataError, or open and agree with np.load wherever that reads it too.
+Text must give the lines that Python reads.
 """
 
 import contextlib
@@ -27,7 +28,8 @@ with atheris.instrument_imports(include=["ladle"]):
 import making
 
 NPY, NPZ, SIDECAR, MANIFEST, HEADER, MEMBER, SAFETENSORS = range(7)
-TORCH, PICKLE, TAR, TAR_MEMBER, IDX, TOKENS, MEGATRON, SAVED, ARROW, SHARD, KINDS = range(7, 18)
+TORCH, PICKLE, TAR, TAR_MEMBER, IDX, TOKENS, MEGATRON, SAVED, ARROW, SHARD = range(7, 17)
+TEXT, KINDS = 17, 18
 SAVED_FILES = {
     path.name: path.read_bytes() for path in making.ROOT.glob("tests/dataset/golden/v2-saved/*")
 }
@@ -89,6 +91,8 @@ def seeds():
     yield IDX, making.idx_bytes(values.astype("f4"), 13)
     yield TOKENS, making.llmc_bytes(np.arange(9, dtype="<u2"))
     yield TOKENS, b"\x80\x04\x95a,b\n1,2\nRIFF"
+    lines = "\ufeffone\r\n \u3000\n\ncafé\rtwo".encode()
+    yield from ((TEXT, lines), (TEXT, gzip.compress(lines)))
     yield MEGATRON, making.write_megatron(Path(scratch, "a.idx"), [[1] * 5, [2] * 7]).read_bytes()
 
 
@@ -116,6 +120,7 @@ def files_for(kind, data):
         TORCH: {"a.pt": data},
         TAR: {"a.tar": data},
         IDX: {"a-idx3-ubyte": data},
+        TEXT: {"a.txt": data},
         TOKENS: {"a.bin": data},
         MEGATRON: {"a.bin": bytes(24), "a.idx": data},
     }[kind]
@@ -131,6 +136,12 @@ def numpy_fields(path):
     except Exception:  # NumPy is stricter about some headers
         return {}
     return {name: loaded[name] for name in loaded.dtype.names or ()} or {"data": loaded}
+
+
+def text_rows(path):
+    opener = gzip.open if path.read_bytes().startswith(b"\x1f\x8b") else open
+    with opener(path, "rt", encoding="utf-8-sig") as lines:
+        return [line.rstrip("\n") for line in lines if line.strip()]
 
 
 def assert_agree(ours, theirs):
@@ -161,6 +172,8 @@ def one_input(data):
         with contextlib.suppress(ladle.DataError):  # offsets and text are checked as they are read
             rows = ds[:50]
         assert rows or kind in (SAVED, TAR, TAR_MEMBER, ARROW, SHARD)
+        if kind == TEXT and "text" in rows:
+            assert rows["text"].tolist() == text_rows(Path(folder, "a.txt"))[:50]
         if len(files) == 1 and data[0] <= 200:
             for name, values in numpy_fields(Path(folder, *files)).items():
                 if name in rows and values.nbytes:

@@ -51,6 +51,7 @@ WRITERS = {
     ),
 }
 ROWS = numbered(400, 500, dtype="i4")
+LINES = [f"line {row} {'é' * row}" for row in range(400)]
 
 
 @pytest.fixture(params=WRITERS)
@@ -104,6 +105,44 @@ def test_commands(folder, capsys):
     assert main(["preview", str(folder), "-o", str(folder / "a.png")]) == 0
 
 
+@pytest.fixture(params=["a.txt", "a.txt.gz"])
+def text_folder(request, tmp_path):
+    (folder := tmp_path / "lines").mkdir()
+    for number, lines in enumerate([LINES[:300], LINES[300:]]):
+        with (gzip.open if request.param.endswith(".gz") else open)(
+            folder / f"{number}{request.param}", "wb"
+        ) as file:
+            file.write("\n".join(lines).encode())
+    return folder
+
+
+@pytest.mark.parametrize("shuffle", [True, "block"])
+def test_text_with_views_ranks_processes_and_a_change(text_folder, shuffle):
+    ds = pickle.loads(pickle.dumps(ladle.open(text_folder, mmap=shuffle is True)))
+    assert [file.rows for file in ds.files] == [300, 100]
+    assert ds.select_files(lambda path: path.name[0] == "1")["text"].tolist() == LINES[300:]
+    loaders = [
+        ladle.Loader(ds, 50, shuffle=shuffle, world_size=2, rank=rank, executor=how)
+        for rank, how in enumerate(["thread", "process"])
+    ]
+    batches = [batch for loader in loaders for batch in loader]
+    assert sorted(column(batches)) == list(range(400))
+    assert column(batches, "text").tolist() == [LINES[row] for row in column(batches)]
+    os.utime(min(text_folder.iterdir()), (0, 0))
+    with pytest.raises(ladle.DataError, match="since the dataset was opened"):
+        list(loaders[0])
+
+
+def test_text_with_commands_and_saving(text_folder, tmp_path, capsys):
+    assert main(["inspect", str(text_folder), "--json"]) == 0
+    assert (report := json.loads(capsys.readouterr().out))["rows"] == 400
+    assert report["fields"]["text"]["in_place"] == (min(text_folder.iterdir()).suffix == ".txt")
+    assert main(["check", str(text_folder)]) == 0
+    assert main(["bench", str(text_folder), "--seconds", "0.01"]) == 0
+    ladle.open(text_folder).save(tmp_path / "saved")
+    assert ladle.open(tmp_path / "saved")["text"].tolist() == LINES
+
+
 @pytest.fixture(scope="module")
 def server():
     with s3_server(free_port()) as running:
@@ -132,3 +171,17 @@ def test_urls(folder, server, monkeypatch, capsys):
         assert np.array_equal(opened(f"s3://{prefix}/{last.name}")["x"], ROWS[300:])
         assert main(["check", f"s3://{prefix}"]) == 0
         assert "to 200,000" in capsys.readouterr().out
+
+
+def test_text_at_urls(text_folder, server, monkeypatch):
+    prefix = f"bucket/{text_folder.parent.name}"
+    server.put(f"{prefix}/README.txt", b"a note")
+    for path in text_folder.iterdir():
+        server.put(f"{prefix}/{path.name}", path.read_bytes())
+    with Proxy(server) as proxy:
+        for name, value in environment(proxy.endpoint).items():
+            monkeypatch.setenv(name, value)
+        assert ladle.open(f"s3://{prefix}")["text"].tolist() == LINES
+        last = max(text_folder.iterdir())
+        assert ladle.open(f"s3://{prefix}/{last.name}")["text"].tolist() == LINES[300:]
+        assert main(["check", f"s3://{prefix}"]) == 0

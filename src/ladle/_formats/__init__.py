@@ -23,6 +23,7 @@ _MODULES = (
     "arrow.ipc",
     "arrow.parquet",
     "hdf5",  # its signature need not be at the start, so it may belong to another format's values
+    "text",  # it has no signature
 )
 
 FORMATS: list[Format] = [importlib.import_module(f"{__name__}.{name}") for name in _MODULES]
