@@ -23,7 +23,8 @@ def image_codec(size: Any, mode: Any, upright: Any) -> Codec:
     if not isinstance(upright, bool | None):
         raise TypeError(f"upright must be True, False or None, not {upright!r}.")
     sides = None if size is None else height_and_width("size", size, 1)
-    return ImageCodec(sides, checked_choice("mode", mode, get_args(ImageMode)), upright)
+    checked_choice("mode", mode, get_args(ImageMode))
+    return ImageCodec(sides, mode, upright)
 
 
 def decoded_images(
