@@ -57,7 +57,7 @@ def find_images(target: DataArguments) -> dict[str, Images]:
         if isinstance(source, dict) and name not in (target.wanted or source):
             continue
         if all(_has_images(path, target.mode is not None) for path in paths):
-            mode: ImageMode = "mask" if name in ("mask", "masks") else target.mode or "RGB"
+            mode = cast(ImageMode, "mask" if name in ("mask", "masks") else target.mode or "RGB")
             given = paths if len(paths) > 1 or mode == "mask" else paths[0]  # a list has no classes
             upright = None if mode == "mask" else target.upright
             thumbnails = open_images(given, 8, upright=upright)
