@@ -1,15 +1,12 @@
 """The dtype and shape of a field, and the names of classes."""
 
-import functools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
 
 from ladle._arrays import Array, DType, Shape
-from ladle._errors import DataError
 
 # A class's name by its label: a list where the labels are 0, 1, 2..., else a dict.
 Classes = list[str] | dict[int, str]
@@ -51,12 +48,12 @@ class RaggedField(Field):
     @classmethod
     def of(cls, value: Field, pad: Array, mean_length: int) -> "RaggedField":
         stored = pad.item() if pad.dtype.hasobject else pad.tobytes()
-        shape = cls.shape_of(value).shape
+        shape = cast(Shape, (None, *value.shape))
         return cls(value.dtype, shape, stored, mean_length, _object_bytes=value._object_bytes)
 
-    @staticmethod
-    def shape_of(value: Field) -> Field:
-        return Field(value.dtype, cast(Shape, (None, *value.shape)))
+    def astype(self, dtype: DType) -> "RaggedField":
+        value = Field(dtype, self.shape[1:], _object_bytes=self._object_bytes)
+        return self.of(value, pad_of(self).astype(dtype), self._mean_length)
 
     def __str__(self) -> str:
         return f"{super().__str__()} padded with {pad_of(self)[()]}"
@@ -70,6 +67,16 @@ def pad_of(field: RaggedField) -> Array:
     if field.dtype.hasobject:
         return np.array(field._pad, object)
     return np.frombuffer(field._pad, field.dtype).reshape(())
+
+
+def varies_in_length(field: Field) -> bool:
+    """Also while it is being opened, and has no pad value yet."""
+    return None in field.shape[:1]
+
+
+def values_field(field: Field) -> Field:
+    """That of one element along a row's first axis."""
+    return replace(field, shape=field.shape[1:], _pad_value=None)
 
 
 def mean_shape(field: Field) -> Shape:
@@ -89,71 +96,5 @@ def value_bytes(field: Field) -> int:
     return math.prod(field.shape[1:]) * field.dtype.itemsize
 
 
-def common_field(one: Field, other: Field) -> Field | None:
-    """The field that can hold the rows of both. They may differ in the width of strings, and in
-    the size of images that have no fixed one."""
-    if one._is_ragged or other._is_ragged:
-        return one if one == other else None
-    dtype = _widened(one.dtype, other.dtype)
-    is_unsized = one._is_unsized or other._is_unsized
-    axes = -2 if is_unsized else None
-    if (
-        dtype is None
-        or one.shape[:axes] != other.shape[:axes]
-        or len(one.shape) != len(other.shape)
-    ):
-        return None
-    pads = [each._pad_value for each in (one, other) if each._pad_value is not None]
-    if len({repr(pad) for pad in pads}) > 1:
-        return None
-    return Field(
-        dtype,
-        one.shape,
-        _object_bytes=max(one._object_bytes, other._object_bytes),
-        _is_mask=one._is_mask or other._is_mask,
-        _is_decoded=one._is_decoded or other._is_decoded,
-        _is_unsized=is_unsized,
-        _pad_value=pads[0] if pads else None,
-    )
-
-
-def widest_field(fields: Sequence[Field]) -> Field:
-    """The common field of fields that are known to have one."""
-    return functools.reduce(lambda one, other: cast(Field, common_field(one, other)), fields)
-
-
-def _widened(one: DType, other: DType) -> DType | None:
-    if one == other:
-        return one
-    if one.kind == other.kind and one.kind in "SU":
-        return max(one, other, key=lambda dtype: dtype.itemsize)
-    if not one.names or one.names != other.names:
-        return None
-    parts = []
-    for name in one.names:
-        part = _widened(one[name].base, other[name].base)
-        if part is None or one[name].shape != other[name].shape:
-            return None
-        parts.append((name, part, one[name].shape))
-    return np.dtype(parts)
-
-
 def by_label(classes: Classes) -> dict[int, str]:
     return classes if isinstance(classes, dict) else dict(enumerate(classes))
-
-
-def common_classes(parts: Iterable[tuple[str, Classes | None]]) -> Classes | None:
-    """The classes of named parts that are served together, whose labels must mean the same."""
-    known = [(part, classes) for part, classes in parts if classes is not None]
-    if all(classes == known[0][1] for _, classes in known):
-        return known[0][1] if known else None
-    names: dict[int, str] = {}
-    labels: dict[str, int] = {}
-    for part, classes in known:
-        for label, name in by_label(classes).items():
-            if names.setdefault(label, name) != name or labels.setdefault(name, label) != label:
-                raise DataError(
-                    f"{part} gives the class {name!r} the label {label}, but what comes before it "
-                    "numbers the classes otherwise. Give open_images the same classes= for all."
-                )
-    return list(names.values()) if all(isinstance(one, list) for _, one in known) else names

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ladle._cli.data_arguments import DataArguments
+from ladle._columns.reconcile import fields_agree
 from ladle._errors import DataError, list_text
-from ladle._fields import Field, RaggedField, common_field
+from ladle._fields import Field, varies_in_length
 from ladle._formats.format import OpenOptions
 from ladle._opening.builder import wanted_for_key
+from ladle._opening.context import FileNumbers
 from ladle._opening.listing import FileSystem
 from ladle._opening.padding import Padding
-from ladle._opening.segments import Segment
 from ladle._opening.shards import Shard, ShardField, pick, split_structured
 from ladle._opening.specs import FileSystems, path_or_url, read_shard
 from ladle._opening.stacking import Stack
-from ladle._storage.files import FileSet
 
 
 class FileKind(NamedTuple):
@@ -28,7 +28,7 @@ class FileKind(NamedTuple):
 
     def accepts(self, fields: dict[str, Field]) -> bool:
         return fields.keys() == self.fields.keys() and all(
-            common_field(field, self.fields[name]) for name, field in fields.items()
+            fields_agree(field, self.fields[name]) for name, field in fields.items()
         )
 
 
@@ -88,19 +88,18 @@ def _sort_into(
 ) -> None:
     if not (rows := next(iter(picked.values())).rows):
         return
-    stack = Stack(lambda name, storage: 0, options._replace(row_per_file=False), Padding(0))
+    # Without row_per_file, the user's pad value may be what is missing.
+    padding = padding if options.row_per_file else Padding(0)
+    stack = Stack(FileNumbers(mmap=True), padding, row_per_file=options.row_per_file)
     stack.add(shard, picked)
-    fields = {name: one.field for name, one in stack.columns(FileSet(True), shard.name).items()}
-    for name, field in fields.items():
-        is_padded = (
-            options.row_per_file
-            and padding.covers(name)
-            and isinstance(picked[name].parts[0], Segment)
-        )
-        if field.shape and (is_padded or field._is_ragged):
-            if field.shape[0] == 0:  # np.save of an empty list gives float64, which open skips
-                return
-            fields[name] = RaggedField.shape_of(Field(field.dtype, field.shape[1:]))
+    fields = {}
+    for name, opened in stack.build(shard.name).items():
+        field = opened.column.field
+        if varies_in_length(field):
+            if options.row_per_file and not opened.nbytes:
+                return  # np.save of an empty list gives float64, which open skips
+            field = Field(field.dtype, field.shape)
+        fields[name] = field
     kind = next((kind for kind in kinds if kind.accepts(fields)), None)
     if kind is None:
         kinds.append(kind := FileKind(fields, {}))

@@ -11,11 +11,10 @@ from ladle._cli.diagnosis import Diagnosis, diagnose
 from ladle._cli.images import describe_images, find_images
 from ladle._cli.terminal import echo, echo_table
 from ladle._columns.chunked import chunked_columns
-from ladle._columns.ragged import RaggedColumn
 from ladle._columns.walking import traits_of
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError, count_text, size_text
-from ladle._fields import Field, field_bytes, length_name
+from ladle._fields import Field
 from ladle._opening import Described
 from ladle._storage.remote.urls import path_of
 from ladle._storage.unpack import CachedArray
@@ -51,20 +50,17 @@ def _fields(fields: dict[str, Field]) -> dict[str, Any]:
 
 
 def _report(described: Described) -> dict[str, Any]:
-    columns, builder = described
+    columns, opened, numbers = described
     columns.refuse_nulls()
     fields = _fields(columns.fields)
-    lengths = {length_name(name) for name, column in columns.by_name.items() if column.lengths}
     for name, column in columns.by_name.items():
-        reasons = sorted(builder.unpacked.get(name, ()), reverse=True)
+        reasons = sorted(numbers.unpacked.get(name, ()), reverse=True)
         arrays = [one for each in chunked_columns(traits_of(column)) for one in each.arrays]
         chunks = {"chunks": sum(len(one.starts) - 1 for one in arrays)} if arrays else {}
-        if isinstance(column, RaggedColumn) and not column.file_rows:  # exact, not from a mean
-            column = column.values
-        size = 0 if name in lengths else column.length * field_bytes(column.field)
+        size = opened[name].nbytes if name in opened else 0  # the others are their lengths
         fields[name] |= {"bytes": size, "in_place": not reasons, "unpacked_because": reasons}
         fields[name] |= chunks
-    cached = {n: one for n, one in builder.files.others.items() if isinstance(one, CachedArray)}
+    cached = {n: one for n, one in numbers.files.others.items() if isinstance(one, CachedArray)}
     not_in_place = {one.path for one in cached.values() if one.reasons}
     names = {path_of(path).parts: path for one in columns.boundaries() for path in set(one.paths)}
     files = [(names[one.path.parts], one.rows) for one in Dataset(columns).files]

@@ -10,10 +10,11 @@ from ladle._columns.chunk_store import ChunkStore
 from ladle._columns.chunked_array import ChunkedArray as ChunkedArray
 from ladle._columns.column import Column, Concatenator, Input, Merger, ReadContext, input_column
 from ladle._columns.links import Chunking
+from ladle._columns.reconcile import widest_field
 from ladle._columns.sources import ByteRanges, Traits
 from ladle._columns.stored import StoredColumn
 from ladle._columns.stored_bytes import number_bytes
-from ladle._fields import Field, field_bytes, widest_field
+from ladle._fields import Field, field_bytes
 from ladle._fork import ForkSafeLock
 from ladle._fused.ops import FusedOps
 from ladle._native import locate

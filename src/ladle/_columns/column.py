@@ -81,7 +81,6 @@ class Column(Protocol):
     traits: Traits = Traits()  # its own, without those of its inputs
     lengths: "Column | None" = None  # of the rows, if the field is variable-length
     merger: Merger | None = None
-    file_rows: Boundaries | None = None  # set when it is opened, if `boundaries` cannot tell
 
     def read(self, context: "ReadContext") -> Array:
         """An array for the context's rows. It need not be filled until `context.finish()`."""

@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,24 +18,43 @@ from ladle._fused.ops import FusedOps, apply_all_ops
 from ladle._rowmaps import Runs
 from ladle._storage.files import FileSet
 
+FindBoundaries = Callable[[], list[Boundaries]]
+# Why files were put in natural order: a search found them, or they came from the user's iterator.
+Sorting = Literal["found", "iterated"] | None
+
 
 class ColumnSet:
-    """Views share one. `boundaries` defaults to the columns' own, and is computed on demand."""
+    """It is immutable, and views share one.
 
-    parts: Sequence["ColumnSet"] = ()  # if this is their concatenation
-    items: Column | None = None  # a wrapped dataset's own, for a collate_fn
+    Args:
+        boundaries: Which file holds each row, if the columns cannot tell. Computed on demand.
+        all_files: A faster `boundaries`, for when only the paths matter.
+        stored_boundaries: `boundaries` without those of joined views, which may need one per row.
+        parts: The sets that this is the concatenation of.
+        items: A wrapped dataset's own, for a collate_fn.
+        sorting: If ladle put the files in order. Their order alone cannot tell them from a list's.
+    """
 
     def __init__(
         self,
         by_name: dict[str, Column],
         classes: Classes | None = None,
-        boundaries: Callable[[], list[Boundaries]] | None = None,
+        boundaries: FindBoundaries | None = None,
+        *,
+        all_files: FindBoundaries | None = None,
+        stored_boundaries: FindBoundaries | None = None,
+        parts: Sequence["ColumnSet"] = (),
+        items: Column | None = None,
+        sorting: Sorting = None,
     ) -> None:
         self.by_name, self.classes = by_name, classes
         self.fields = {name: column.field for name, column in by_name.items()}
         self.traits = traits_of(*by_name.values())
-        self.boundaries = boundaries or functools.partial(boundaries_of, [*by_name.values()])
-        self.all_files = self.boundaries  # only for their paths, so a join can answer faster
+        self.columns_tell_files = boundaries is None
+        self.boundaries = boundaries or functools.partial(_boundaries_of, [*by_name.values()])
+        self.all_files = all_files or self.boundaries
+        self.stored_boundaries = stored_boundaries or self.boundaries
+        self.parts, self.items, self.sorting = parts, items, sorting
         self._unpacked: ColumnSet | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,7 +74,8 @@ class ColumnSet:
                 continue
             if ops is None or (values := column.read_fused(context, ops)) is None:
                 values = column.read(context)
-                unfused.update({name: ops} if ops else {})
+                if ops:
+                    unfused[name] = ops
             batch[name] = values
         context.finish()
         return apply_all_ops(batch, unfused, context.allocate)
@@ -114,5 +134,5 @@ def _at_own_sizes(column: Column, context: ReadContext) -> Array:
     return images
 
 
-def boundaries_of(columns: Iterable[Column]) -> list[Boundaries]:
+def _boundaries_of(columns: Iterable[Column]) -> list[Boundaries]:
     return [one for column in columns for one in walking.boundaries_of(column)]

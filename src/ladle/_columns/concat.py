@@ -17,11 +17,12 @@ from ladle._columns.column import (
     file_count,
     read_now,
 )
-from ladle._columns.column_set import ColumnSet
+from ladle._columns.column_set import ColumnSet, FindBoundaries
 from ladle._columns.links import NO_ROWS, Link
+from ladle._columns.reconcile import widest_field
 from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError
-from ladle._fields import Classes, Field, RaggedField, widest_field
+from ladle._fields import Classes, Field, RaggedField
 from ladle._fused.ops import FusedOps
 from ladle._fused.resampling import SIZE_ADVICE, Resampling
 from ladle._native import locate
@@ -130,8 +131,9 @@ class _Concatenator(Concatenator):
         # A read costs Python time per part, so neighbours of the same kind become one part.
         parts = []
         for _, group in itertools.groupby(columns, _merge_key):
-            first, *others = run = list(group)
-            parts.append(first.merger.merge(run, self) if others and first.merger else first)
+            run = list(group)
+            merger = run[0].merger
+            parts.append(merger.merge(run, self) if merger and len(run) > 1 else run[0])
         return parts[0] if len(parts) == 1 else ConcatColumn(parts)
 
 
@@ -144,19 +146,30 @@ def concat_columns(sets: Sequence[ColumnSet], classes: Classes | None) -> Column
     parts = [part for one in sets for part in one.parts or [one]]  # flattens nested calls
     concatenator = _Concatenator()
     by_name = {n: concatenator.columns([part.by_name[n] for part in parts]) for n in sets[0].fields}
-    columns = (column for part in parts for column in part.by_name.values())
-    if all(isinstance(column, StridedColumn) and not column.file_rows for column in columns):
-        return ColumnSet(by_name, classes)
-    joined = ColumnSet(by_name, classes, functools.partial(_joined_boundaries, parts))
-    joined.parts = parts
-    if len(items := [part.items for part in parts if part.items]) == len(parts):
-        joined.items = concatenator.columns(items)
-    return joined
+    if all(part.columns_tell_files for part in parts) and all(map(_is_strided, parts)):
+        return ColumnSet(by_name, classes)  # which frees the parts
+    items = [part.items for part in parts if part.items]
+    return ColumnSet(
+        by_name,
+        classes,
+        functools.partial(_joined_boundaries, [part.boundaries for part in parts]),
+        stored_boundaries=functools.partial(
+            _joined_boundaries, [part.stored_boundaries for part in parts]
+        ),
+        parts=parts,
+        items=concatenator.columns(items) if len(items) == len(parts) else None,
+    )
 
 
-def _joined_boundaries(parts: Sequence[ColumnSet]) -> list[Boundaries]:
+def _is_strided(columns: ColumnSet) -> bool:
+    return all(isinstance(column, StridedColumn) for column in columns.by_name.values())
+
+
+def _joined_boundaries(parts: Sequence[FindBoundaries]) -> list[Boundaries]:
     # The field with the most files says which file a row is in, and it may differ between parts.
-    each = [sorted(part.boundaries(), key=file_count, reverse=True) for part in parts]
+    each = [sorted(find(), key=file_count, reverse=True) for find in parts]
+    if not all(each):
+        return []
     joined = []
     for rank in range(max(map(len, each))):
         picked = [ranked[min(rank, len(ranked) - 1)] for ranked in each]

@@ -58,7 +58,7 @@ class NullableColumn(StoredColumn):
     def __init__(self, values: Column, valid: Column, fill: Any) -> None:
         self.inputs, self._fill = [Input(values), Input(valid)], fill
         self.field, self.length = values.field, values.length
-        self.lengths = values.lengths and NullableColumn(values.lengths, valid, 0)
+        self.lengths = NullableColumn(values.lengths, valid, 0) if values.lengths else None
 
     def read(self, context: ReadContext) -> Array:
         valid = read_now(self._valid, context.index, context.readers)
@@ -90,7 +90,8 @@ class DictionaryColumn(StoredColumn):
     def read(self, context: ReadContext) -> Array:
         codes = read_now(self._codes, context.index, context.readers).astype(np.int64)
         firsts, ends = self._extents[locate(self._starts, context.index)].T
-        if (wrong := (codes < 0) | (codes >= ends - firsts)).any():
+        wrong = (codes < 0) | (codes >= ends - firsts)
+        if wrong.any():
             path, row = self._files.place_of(int(context.index[wrong.argmax()]))
             raise DataError(
                 f"{path} gives its row {row:,} the code {codes[wrong.argmax()]:,}, which is not in "

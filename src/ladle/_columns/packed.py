@@ -189,9 +189,8 @@ def packed_columns(columns: ColumnSet, rows: RowMap, size: int, seed: int) -> Co
         for name, one in ragged.items()
     }
     by_name |= {POSITIONS: NumberingColumn(packs, True), SEGMENTS: NumberingColumn(packs, False)}
-    packed = ColumnSet(by_name, None, functools.partial(_in_no_file, len(table)))
-    packed.all_files = columns.all_files
-    return packed
+    boundaries = functools.partial(_in_no_file, len(table))
+    return ColumnSet(by_name, None, boundaries, all_files=columns.all_files)
 
 
 def _in_no_file(rows: int) -> list[Boundaries]:

@@ -17,11 +17,11 @@ from ladle._columns.column import (
     read_now,
 )
 from ladle._columns.links import Buffer
+from ladle._columns.reconcile import offsets_field
 from ladle._columns.sources import PLAIN_READERS, Readers
 from ladle._columns.stored import StoredColumn
 from ladle._columns.stored_bytes import bytes_in_ranges, has_unused_bytes
 from ladle._columns.strided import StridedColumn
-from ladle._columns.walking import boundaries_of
 from ladle._errors import DataError
 from ladle._fields import Field, RaggedField, value_bytes
 from ladle._fused.cropping import Cropping
@@ -64,14 +64,17 @@ class LengthColumn(StoredColumn):
         shard, shards = locate(self.starts, index), self._shards
         wrong = (begins < 0) | (ends < begins) | (ends > shards[shard + 1] - shards[shard])
         if wrong.any():
-            path, row = self.files.place_of(int(index[at := wrong.argmax()]))
+            at = wrong.argmax()
+            path, row = self.files.place_of(int(index[at]))
             raise DataError(
                 f"{path} gives its row {row:,} the values from {begins[at]:,} to {ends[at]:,}. "
                 "Offsets must never decrease, and must stay within the values. Write them again, "
                 "as int64 if they overflowed."
             )
         lengths = ends - begins
-        return shards[shard] + begins, lengths if self._unit == 1 else lengths // self._unit
+        if self._unit > 1:
+            lengths //= self._unit
+        return shards[shard] + begins, lengths
 
     def value_runs(self, rows: Runs) -> Runs:
         """Roughly the values that these rows have, for prefetching."""
@@ -83,13 +86,10 @@ class LengthColumn(StoredColumn):
             return Runs([], [])
         return Runs(begins, lasts + lengths * self._unit - begins)
 
-    def boundaries(self) -> list[Boundaries]:
-        return [self.files]
-
     @staticmethod
     def _merge(columns: Sequence["LengthColumn"], concatenator: Concatenator) -> Column:
         each: list[Any] = [column._bounds for column in columns]
-        field = BOUNDS if len({one.field for one in each}) > 1 else None
+        field = offsets_field(one.field for one in each)
         starts = join_starts([column.starts for column in columns])
         shards = join_starts([column._shards for column in columns])
         files = Boundaries.concat([column.files for column in columns])
@@ -98,7 +98,7 @@ class LengthColumn(StoredColumn):
 
 
 class RaggedColumn(StoredColumn):
-    """`values` has all rows' values, or their bytes. Its segment s begins with the row starts[s].
+    """`values` has all rows' values, or their bytes.
 
     The field has a fixed shape if the rows are equally long, but cannot be read as an array.
     """
@@ -107,16 +107,11 @@ class RaggedColumn(StoredColumn):
     _extents: LengthColumn = input_column(1)
 
     def __init__(
-        self,
-        field: Field,
-        values: Column,
-        extents: LengthColumn,
-        starts: Index,
-        counts_bytes: bool = False,
+        self, field: Field, values: Column, extents: LengthColumn, *, counts_bytes: bool = False
     ) -> None:
-        self.field, self.length, self._starts = field, extents.length, starts
+        self.field, self.length, self._counts_bytes = field, extents.length, counts_bytes
         self.inputs = [Input(values, Buffer(extents.value_runs)), Input(extents)]
-        self.lengths, self._counts_bytes = extents if field._is_ragged else None, counts_bytes
+        self.lengths = extents if field._is_ragged else None
         self._copied: StridedColumn | None = None  # the values, if a row is one range of them
         if isinstance(values, StridedColumn):
             self._copied = values if values.is_plain and values.is_contiguous else None
@@ -168,12 +163,10 @@ class RaggedColumn(StoredColumn):
         ranges[:, 2] = lengths * value_bytes(self.field)
         return bytes_in_ranges(values.files, ranges, limit)
 
-    def boundaries(self) -> list[Boundaries]:
-        return [one._replace(starts=self._starts) for one in boundaries_of(self.values)]
-
     @staticmethod
     def _merge(columns: Sequence["RaggedColumn"], concatenator: Concatenator) -> Column:
         values = concatenator.columns([column.values for column in columns])
         extents = concatenator.columns([column._extents for column in columns])
-        starts = join_starts([column._starts for column in columns])
-        return RaggedColumn(columns[0].field, values, extents, starts, columns[0]._counts_bytes)
+        return RaggedColumn(
+            columns[0].field, values, extents, counts_bytes=columns[0]._counts_bytes
+        )

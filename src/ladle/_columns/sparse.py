@@ -46,7 +46,8 @@ class SparseColumn(StoredColumn):
                 f"has {width:,} columns. Copy or write it again."
             )
         places = indices + (np.arange(len(counts)) * width).repeat(counts)
-        flat = (out := context.empty(self.field)).reshape(-1)
+        out = context.empty(self.field)
+        flat = out.reshape(-1)
         flat.view(np.uint8).fill(0)
         if (places[1:] > places[:-1]).all():
             flat[places] = read_now(self._data, stored, context.readers)

@@ -8,11 +8,12 @@ import numpy as np
 
 from ladle._arrays import Array, DType, Index, Shape, groups, join_starts, span_bytes, starts_of
 from ladle._columns.column import Boundaries, Concatenator, Merger, ReadContext
+from ladle._columns.reconcile import widest_field
 from ladle._columns.sources import ByteRanges, Traits
 from ladle._columns.spans import Spans
 from ladle._columns.stored import StoredColumn
 from ladle._columns.stored_bytes import bytes_in_ranges, has_unused_bytes
-from ladle._fields import Field, widest_field
+from ladle._fields import Field
 from ladle._fused.cropping import Cropping
 from ladle._fused.ops import FusedOps, run_kernel_ops
 from ladle._native import locate
@@ -42,19 +43,19 @@ class RowFormat(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def with_strides(self, strides: Shape | None) -> "RowFormat":
-        is_plain = (
-            not strides or not all(self.shape) or not self._replace(strides=strides).runs()[0]
-        )
-        return (
-            self._replace(strides=None if is_plain else strides)
-            if strides or self.strides
-            else self
-        )
+        """Strides that say no more than the shape are dropped."""
+        if strides and all(self.shape):
+            strided = self._replace(strides=strides)
+            if strided.runs()[0]:
+                return strided
+        return self._replace(strides=None) if self.strides else self
 
     def split(self) -> tuple[int, "RowFormat"]:
         """The stride of the first axis, and the format of each element along it."""
-        inner = self._replace(shape=self.shape[1:]).with_strides(self.strides and self.strides[1:])
-        return self.strides[0] if self.strides else inner.nbytes, inner
+        inner = self._replace(shape=self.shape[1:])
+        if not self.strides:
+            return inner.nbytes, inner
+        return self.strides[0], inner.with_strides(self.strides[1:])
 
     def runs(self) -> tuple[int, int]:
         """The number of leading axes that are strided, and the size of the contiguous rest."""
@@ -65,9 +66,10 @@ class RowFormat(NamedTuple):
             axes, size = axes - 1, size * self.shape[axes - 1]
         return axes, size
 
-    def field(self) -> Field:
+    def served(self) -> tuple[DType, Shape]:
+        """The dtype and shape of a row that has been read."""
         dtype = self.cast or (self.dtype if self.name is None else self.dtype[self.name])
-        return Field(dtype.base.newbyteorder("="), self.shape + dtype.shape)
+        return dtype.base.newbyteorder("="), self.shape + dtype.shape
 
     def decode(self, stored: Array) -> Array:
         """The field's values, as a view of rows that were copied byte for byte."""
@@ -117,7 +119,8 @@ class StridedColumn(StoredColumn):
         swapped = self.field.dtype.newbyteorder()
         if [*self._formats] == [RowFormat(swapped, self.field.shape)] and not swapped.names:
             _gather(self.files, context, [(self.starts, self.segments, self._row_bytes, out)])
-            np.copyto(flat := out.reshape(-1), flat.view(swapped))  # byteswap is half as fast
+            flat = out.reshape(-1)
+            np.copyto(flat, flat.view(swapped))  # byteswap is half as fast
             return out
         if len(self._formats) == 1:
             out[...] = self._stored_rows(self._formats[0], context)
@@ -127,25 +130,20 @@ class StridedColumn(StoredColumn):
         return out
 
     def _stored_rows(self, row_format: RowFormat, context: ReadContext) -> Array:
-        dtype, shape, size = (
-            row_format.dtype,
-            (len(context.index), *row_format.shape),
-            row_format.nbytes,
-        )
+        dtype, size = row_format.dtype, row_format.nbytes
+        shape = len(context.index), *row_format.shape
         if row_format.strides and size > 2 * math.prod(row_format.shape) * dtype.itemsize:
             return self._scattered_rows(row_format, context)
         stored = context.allocate((shape[0] * size,), np.dtype(np.uint8))
         _gather(self.files, context, [(self.starts, self.segments, size, stored)])
-        strides = row_format.strides and (size, *row_format.strides)
+        strides = (size, *row_format.strides) if row_format.strides else None
         return row_format.decode(np.ndarray(shape, dtype, stored.data, strides=strides))
 
     def _scattered_rows(self, row_format: RowFormat, context: ReadContext) -> Array:
         """Rows that are mostly gaps, as in a transposed tensor, are copied run by run."""
         (axes, size), index = row_format.runs(), context.index
-        stored, within = (
-            np.empty((len(index), *row_format.shape), row_format.dtype),
-            np.zeros(1, np.int64),
-        )
+        stored = np.empty((len(index), *row_format.shape), row_format.dtype)
+        within = np.zeros(1, np.int64)
         for count, stride in zip(row_format.shape[:axes], row_format.strides or (), strict=False):
             within = (within[:, None] + np.arange(count) * stride).reshape(-1)
         step = max(_MAX_RANGES // len(within), 1)

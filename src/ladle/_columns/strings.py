@@ -17,10 +17,11 @@ from ladle._columns.column import (
 )
 from ladle._columns.links import Buffer
 from ladle._columns.ragged import BOUNDS, LengthColumn
+from ladle._columns.reconcile import widest_field
 from ladle._columns.stored import StoredColumn
 from ladle._columns.strided import StridedColumn
 from ladle._errors import DataError
-from ladle._fields import Field, widest_field
+from ladle._fields import Field
 from ladle._native import locate
 from ladle._storage.reader import row_ranges
 

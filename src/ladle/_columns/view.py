@@ -35,7 +35,7 @@ class ViewColumn(Column):
     def __init__(self, inner: Column, rows: RowMap) -> None:
         self.inputs, self._rows = [Input(inner, _Selection(rows))], rows
         self.field, self.length = inner.field, len(rows)
-        self.lengths = inner.lengths and ViewColumn(inner.lengths, rows)
+        self.lengths = ViewColumn(inner.lengths, rows) if inner.lengths else None
 
     def inner_context(self, context: ReadContext) -> ReadContext:
         """Shared, so that a wrapped dataset is still asked once for all of a row's fields."""

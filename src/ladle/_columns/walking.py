@@ -121,9 +121,7 @@ def stored_bytes(column: Column, index: Index, limit: int) -> list[bytes]:
 
 
 def boundaries_of(column: Column) -> list[Boundaries]:
-    """Which file holds each row. If the rows are not those stored, only their ColumnSet knows."""
-    if column.file_rows:
-        return [column.file_rows]
+    """Which file holds each row. It is empty if only the column's ColumnSet knows."""
     if stored := _stored(column):
         return stored.boundaries()
     inner, link = column.inputs[0]
@@ -157,5 +155,5 @@ def replaced(column: Column, replacements: dict[Column, Column]) -> Column:
         if inputs != list(column.inputs):
             replacements[column] = other = copy.copy(column)
             other.inputs = inputs
-            other.lengths = column.lengths and replaced(column.lengths, replacements)
+            other.lengths = replaced(column.lengths, replacements) if column.lengths else None
     return replacements[column]

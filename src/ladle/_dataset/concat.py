@@ -1,13 +1,15 @@
 """ladle.concat."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from ladle._arrays import starts_of
+from ladle._columns.column_set import ColumnSet
 from ladle._columns.concat import concat_columns
+from ladle._columns.reconcile import Reconciler, common_classes
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.sampled import Sampled
 from ladle._errors import DataError
-from ladle._fields import common_classes, common_field
 from ladle._permutation import MAX_ROWS
 from ladle._rowmaps import join
 
@@ -24,15 +26,16 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     {'data': array([0, 1, 0, 1, 2])}
     """
     parts = listed_datasets("concat", datasets)
-    _check_fields(parts)
-    sets = list(dict.fromkeys(part._columns for part in parts))  # views share theirs
+    each = [part._columns for part in parts]
+    _check_fields(each)
+    sets = list(dict.fromkeys(each))  # views share theirs
     if max(sum(map(len, parts)), sum(map(len, sets))) > MAX_ROWS:
         raise ValueError("These datasets together have more than 2**62 rows.")
     first_rows = dict(zip(sets, starts_of([len(one) for one in sets]), strict=False))
-    rows = join([part._rows for part in parts], [first_rows[part._columns] for part in parts])
+    rows = join([part._rows for part in parts], [first_rows[one] for one in each])
     if len(sets) == 1:
         return Dataset(sets[0], rows)
-    classes = common_classes((f"Dataset {n}", one._columns.classes) for n, one in enumerate(parts))
+    classes = common_classes((f"Dataset {n}", one.classes) for n, one in enumerate(each))
     return Dataset(concat_columns(sets, classes), rows)
 
 
@@ -54,26 +57,29 @@ def listed_datasets(function: str, datasets: Iterable[Dataset]) -> list[Dataset]
     return parts
 
 
-def _check_fields(parts: list[Dataset]) -> None:
-    fields = parts[0].fields
-    for number, part in enumerate(parts):
-        theirs = part.fields
-        if theirs.keys() != fields.keys():
+class _Name(NamedTuple):
+    """For messages. Finding a dataset's first file may be slow, so it is done only if printed."""
+
+    number: int
+    columns: ColumnSet
+
+    def __str__(self) -> str:
+        path = self.columns.boundaries()[0].paths[0]
+        return f"dataset {self.number} ({path})" if path else f"dataset {self.number}"
+
+
+def _check_fields(sets: list[ColumnSet]) -> None:
+    reconcilers = {name: Reconciler(name) for name in sets[0].fields}
+    for number, columns in enumerate(sets):
+        shard = _Name(number, columns)
+        if columns.fields.keys() != reconcilers.keys():
             raise DataError(
-                f"{_name(parts, number)} has the fields {list(theirs)}, but {_name(parts, 0)} has "
-                f"{list(fields)}. Open both with fields= to pick or rename the same ones."
+                f"{shard} has the fields {list(columns.fields)}, but {_Name(0, sets[0])} has "
+                f"{list(reconcilers)}. Open both with fields= to pick or rename the same ones."
             )
-        for name, field in theirs.items():
-            if (common := common_field(fields[name], field)) is None:
-                advice = _FOR_COLLATE if all(one._columns.items for one in parts) else ""
-                raise DataError(
-                    f"Field {name!r} is {field} in {_name(parts, number)}, but {fields[name]} in "
-                    f"{_name(parts, 0)}. Rows must agree in dtype and shape: convert one of them."
-                    + advice
-                )
-            fields[name] = common
-
-
-def _name(parts: list[Dataset], number: int) -> str:
-    path = parts[number]._columns.boundaries()[0].paths[0]
-    return f"dataset {number} ({path})" if path else f"dataset {number}"
+        try:
+            for name, field in columns.fields.items():
+                reconcilers[name].add_field(shard, field)
+        except DataError as error:
+            advice = _FOR_COLLATE if all(one.items for one in sets) else ""
+            raise DataError(f"{error}{advice}") from None

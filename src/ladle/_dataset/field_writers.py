@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle._arrays import Array, Batch, DType, Shape
 from ladle._dtypes import is_ml_float
-from ladle._fields import Field, RaggedField, length_name, pad_of
+from ladle._fields import Field, RaggedField, length_name, pad_of, varies_in_length
 from ladle._formats import npy
 from ladle._formats.saved.manifest import SavedField
 
@@ -56,8 +56,9 @@ class FieldWriter:
         self, stack: contextlib.ExitStack, stem: str, name: str, field: Field, rows: int
     ) -> None:
         self._stack, self._stem, self._name, self._field = stack, stem, name, field
-        self._shape = field.shape[field._is_ragged :]
-        self._offsets = _Offsets(stack, f"{stem}.offsets.npy") if field._is_ragged else None
+        self._shape, self._offsets = field.shape, None
+        if varies_in_length(field):
+            self._shape, self._offsets = field.shape[1:], _Offsets(stack, f"{stem}.offsets.npy")
         self._strings = _Offsets(stack, f"{stem}.strings.npy") if field.dtype.hasobject else None
         dtype, shape = (_BYTE, ()) if self._strings else (field.dtype, self._shape)
         known = None if self._offsets or self._strings else rows
@@ -68,10 +69,12 @@ class FieldWriter:
     def write(self, batch: Batch) -> None:
         values = batch[self._name]
         if self._offsets:
-            self._offsets.add(lengths := batch[length_name(self._name)])
+            lengths = batch[length_name(self._name)]
+            self._offsets.add(lengths)
             values = values[np.arange(values.shape[1]) < lengths[:, None]]
         if self._strings:
-            encoded = list(map(self._encoded, objects := values.reshape(-1).tolist()))
+            objects = values.reshape(-1).tolist()
+            encoded = list(map(self._encoded, objects))
             self._valid.extend(one is not None for one in objects)
             self._strings.add(list(map(len, encoded)))
             values = np.frombuffer(b"".join(encoded), _BYTE)

@@ -53,7 +53,8 @@ def save(folder: str, columns: ColumnSet, rows: int, scan: Scan) -> None:
                 some = names[first : first + _FIELDS_PER_PASS]
                 paths = {name: os.path.join(staged, stems[name]) for name in some}
                 saved |= _write_fields(paths, fields, rows, scan, advance)
-        manifest.write(staged, listed := manifest.Manifest(rows, saved, columns.classes))
+        listed = manifest.Manifest(rows, saved, columns.classes)
+        manifest.write(staged, listed)
         if exists:
             # The manifest goes first: until the rest has followed, it makes open refuse the folder.
             for file in (manifest.NAME, *listed.files):

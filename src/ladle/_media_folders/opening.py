@@ -24,7 +24,6 @@ from ladle._media_folders.classes import (
     given_labels,
 )
 from ladle._media_folders.finding import Found, Medium, find_files
-from ladle._opening.dataset_files import note_sorting
 from ladle._opening.local import LocalFileSystem
 from ladle._opening.specs import sorting_of
 from ladle._paths import Paths
@@ -62,9 +61,7 @@ def open_media(
             f'{noun}s, join them: ladle.open({{"{noun}": ladle.{medium.opener}(...), "label": '
             "labels})"
         )
-    columns = ColumnSet(by_name, labels.classes if labels else None)
-    note_sorting(columns, [sorting])
-    return Dataset(columns)
+    return Dataset(ColumnSet(by_name, labels.classes if labels else None, sorting=sorting))
 
 
 def _file_bytes(found: Found, medium: Medium) -> FileBytes:

@@ -16,13 +16,14 @@ from ladle._errors import argument
 from ladle._formats import sparse
 from ladle._formats.format import OpenOptions
 from ladle._formats.objects import flattened
-from ladle._opening import ragged
 from ladle._opening.builder import ColumnBuilder
-from ladle._opening.dataset_files import note_sorting
+from ladle._opening.context import FileNumbers
+from ladle._opening.field_builder import OpenedField
 from ladle._opening.image_pairs import paired
 from ladle._opening.joining import joined_set
-from ladle._opening.padding import Padding, with_lengths
-from ladle._opening.pairing import warn_of_unclear_order
+from ladle._opening.offsets import fields_with_offsets
+from ladle._opening.padding import Padding
+from ladle._opening.pairing import common_sorting, warn_of_unclear_order
 from ladle._opening.shards import Wanted
 from ladle._opening.specs import Spec
 
@@ -76,7 +77,8 @@ def open(
 
 class Described(NamedTuple):
     columns: ColumnSet
-    builder: ColumnBuilder
+    fields: dict[str, OpenedField]
+    numbers: FileNumbers
 
 
 def describe(
@@ -103,19 +105,17 @@ def describe(
     )
     builder = ColumnBuilder(open_options, storage_options, mmap, padding)
     if offsets is None:
-        columns = ragged.from_files(builder, source, wanted)
+        fields = builder.fields(source, wanted)
     else:
-        columns = ragged.from_offsets(builder, source, wanted, offsets)
+        fields = fields_with_offsets(builder, source, wanted, offsets)
     for error in builder.left_out.values():
         message = f"{error} It is left out, which {argument('fields')} does without this warning."
         warnings.warn(message, stacklevel=3)
-    padding.refuse_unused(list(columns), open_options.row_per_file or offsets is not None)
+    padding.refuse_unused(list(fields), open_options.row_per_file or offsets is not None)
     warn_of_unclear_order(builder.field_files)
-    joined = joined_set(with_lengths(columns), builder.classes, builder.datasets)
-    note_sorting(
-        joined, [one.sorting if len(one.shards) > 1 else None for one in builder.field_files]
-    )
-    return Described(joined, builder)
+    sorting = common_sorting(builder.field_files)
+    columns = joined_set(fields, builder.classes, builder.datasets, sorting)
+    return Described(columns, fields, builder.numbers)
 
 
 def checked_options(dtype: Any, shape: Any, row_per_file: Any, offset: Any) -> OpenOptions:

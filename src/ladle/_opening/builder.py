@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ladle._arguments import field_names
-from ladle._columns.column import Column
+from ladle._columns.reconcile import common_classes
 from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError, argument
-from ladle._fields import Classes, common_classes
+from ladle._fields import Classes
 from ladle._formats.format import OpenOptions, Unsupported
+from ladle._opening.context import FileNumbers
 from ladle._opening.dataset_files import files_of_datasets
-from ladle._opening.joining import joined_column
+from ladle._opening.field_builder import OpenedField
+from ladle._opening.joining import joined_field
 from ladle._opening.listing import FileSystem, Listing
 from ladle._opening.padding import Padding
 from ladle._opening.pairing import FieldFiles, FileGroups, ShardRows, distinct, refuse_misaligned
@@ -28,10 +30,8 @@ from ladle._opening.specs import (
     spec_text,
 )
 from ladle._opening.stacking import Stack
-from ladle._storage.files import FileSet, Storage
 from ladle._storage.remote.store import CONNECTIONS
 from ladle._storage.remote.urls import Url
-from ladle._storage.unpack import CachedArray
 from ladle._threads import parallel_map
 
 _MANY_FIELDS, _MAX_KEPT_FIELDS = 16, 2**18
@@ -47,29 +47,27 @@ class ColumnBuilder:
         mmap: bool,
         padding: Padding,
     ) -> None:
-        self.open_options, self.padding, self.files = open_options, padding, FileSet(mmap)
+        self.open_options, self.padding, self.numbers = open_options, padding, FileNumbers(mmap)
         self._systems = FileSystems(storage_options)
-        self._numbers: dict[int, tuple[int, Storage]] = {}
         self.classes: Classes | None = None
-        self.ragged: set[str] = set()  # fields whose column has a segment for each row
-        self.field_files: list[FieldFiles] = []  # of every call to `columns`
+        self.field_files: list[FieldFiles] = []  # of every call to `fields`
         self.left_out: dict[str, Unsupported] = {}
-        self.unpacked: dict[str, set[str]] = {}  # why each field is not read in place, if it is not
         self.datasets: dict[str, Dataset] = {}  # that joined fields are from
         # Many fields may name one archive, whose directory is as long as there are fields.
         self._archives: dict[tuple[object, ...], Shard] = {}
 
-    def columns(
-        self, source: Any, wanted: Wanted | None, are_offsets: bool = False
-    ) -> dict[str, Column]:
+    def fields(
+        self, source: Any, wanted: Wanted | None, *, are_offsets: bool = False
+    ) -> dict[str, OpenedField]:
         if isinstance(source, Mapping):
             return self._join(source, wanted, are_offsets)
-        stack = self._concat(source, lambda shard: wanted, True, are_offsets)
+        stack = self._concat(
+            source, lambda shard: wanted, splits_structured=True, are_offsets=are_offsets
+        )
         self.classes = common_classes(stack.classes)
-        columns = stack.columns(self.files, spec_text(source))
-        name = next(iter(columns))
-        self.field_files.append(_field_files(name, stack.shard_rows, source))
-        return columns
+        fields = stack.build(spec_text(source))
+        self.field_files.append(_field_files(next(iter(fields)), stack.shard_rows, source))
+        return fields
 
     def field_names(self, source: Any) -> list[str]:
         """Those of the first file."""
@@ -77,13 +75,6 @@ class ColumnBuilder:
             return list(field_names(source))
         ((_, shards),) = self._shards(items_of(source)[:1])
         return list(split_structured(next(iter(shards))).fields)
-
-    def _file_number(self, field: str, storage: Storage) -> int:
-        if isinstance(storage, CachedArray):
-            self.unpacked.setdefault(field, set()).update(storage.reasons)
-        if id(storage) not in self._numbers:  # the entry keeps it alive, and so its id unique
-            self._numbers[id(storage)] = self.files.add(storage), storage
-        return self._numbers[id(storage)][0]
 
     def _shards(
         self, items: list[Any], repeats: Repeats | None = None
@@ -120,13 +111,15 @@ class ColumnBuilder:
         self,
         spec: Any,
         choose: Callable[[Shard], Wanted | None],
+        *,
         splits_structured: bool,
         are_offsets: bool,
     ) -> Stack:
-        stack = Stack(self._file_number, self.open_options, self.padding, are_offsets)
-        repeats = Repeats(stack, self.files)
+        by_file = self.open_options.row_per_file
+        stack = Stack(self.numbers, self.padding, row_per_file=by_file, are_offsets=are_offsets)
+        repeats = Repeats(stack, self.numbers.files)
         for listing, shards in self._shards(items_of(spec), repeats):
-            all_unnamed, (_, paths, folder) = True, listing or (None, [], None)
+            all_unnamed, paths = True, listing.paths if listing else []
             for shard in map(split_structured, shards) if splits_structured else shards:
                 all_unnamed = all_unnamed and shard.is_unnamed
                 picked = pick(shard, choose(shard), self.left_out.setdefault)
@@ -136,19 +129,17 @@ class ColumnBuilder:
                     advice = FileGroups(paths).advice() if paths and all_unnamed else ""
                     raise DataError(f"{error}{advice}") from None
                 repeats.learn(picked)
-            if folder and all_unnamed:
-                FileGroups(paths).refuse_several_fields(
-                    folder, stack.shard_rows.rows[-len(paths) :]
-                )
-        self.ragged.update(stack.ragged)
+            if listing and listing.folder and all_unnamed:
+                rows = stack.shard_rows.rows[-len(paths) :]
+                FileGroups(paths).refuse_several_fields(listing.folder, rows)
         return stack
 
     def _join(
         self, specs: Mapping[str, Any], wanted: Wanted | None, are_offsets: bool
-    ) -> dict[str, Column]:
+    ) -> dict[str, OpenedField]:
         if wanted is None or not self.field_files:  # with offsets, there is a call for each field
             field_names(specs)
-        columns: dict[str, Column] = {}
+        fields: dict[str, OpenedField] = {}
         classes: list[Classes] = []
         field_files: list[FieldFiles] = []
         datasets: dict[int, tuple[str, Dataset]] = {}
@@ -157,28 +148,28 @@ class ColumnBuilder:
                 raise ValueError(
                     f"{argument('fields')} names {name!r}, but there are only {list(specs)}."
                 )
-            if isinstance(dataset := specs[name], Dataset):
-                (columns[new_name], theirs), self.datasets[new_name] = (
-                    joined_column(dataset, name),
-                    dataset,
-                )
-                classes += [] if theirs is None else [theirs]
-                datasets.setdefault(id(dataset), (name, dataset))
-                continue
-            choose = functools.partial(wanted_for_key, key=name, new_name=new_name)
-            stack = self._concat(specs[name], choose, False, are_offsets)
-            columns.update(stack.columns(self.files, spec_text(specs[name])))
-            if name == "label" and (theirs := common_classes(stack.classes)) is not None:
+            spec = specs[name]
+            if isinstance(spec, Dataset):
+                fields[new_name], theirs = joined_field(spec, name)
+                self.datasets[new_name] = spec
+                datasets.setdefault(id(spec), (name, spec))
+            else:
+                choose = functools.partial(wanted_for_key, key=name, new_name=new_name)
+                stack = self._concat(spec, choose, splits_structured=False, are_offsets=are_offsets)
+                fields.update(stack.build(spec_text(spec)))
+                theirs = common_classes(stack.classes) if name == "label" else None
+                field_files.append(_field_files(name, stack.shard_rows, spec))
+            if theirs is not None:
                 classes.append(theirs)
-            field_files.append(_field_files(name, stack.shard_rows, specs[name]))
         places = {name: place for place, name in enumerate(specs)}
         field_files += files_of_datasets(dict(datasets.values()), is_alone=not field_files)
         field_files.sort(key=lambda one: places[one.name])
         for one, other in itertools.combinations(distinct(field_files), 2):
             refuse_misaligned(one, other)
         self.field_files += field_files
-        self.classes = classes[0] if len(classes) == 1 else self.classes
-        return columns
+        if len(classes) == 1:
+            self.classes = classes[0]
+        return fields
 
 
 def _field_files(name: str, shards: ShardRows, spec: Any) -> FieldFiles:

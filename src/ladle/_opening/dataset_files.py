@@ -1,28 +1,18 @@
 """The files behind datasets that are values in a dict, so that their names can be checked too."""
 
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from ladle._columns.column import Boundaries
-from ladle._columns.column_set import ColumnSet, boundaries_of
+from ladle._columns.column_set import ColumnSet
 from ladle._columns.walking import pairing_of
 from ladle._dataset.dataset import Dataset
 from ladle._native import locate
-from ladle._opening.pairing import FieldFiles, ShardRows, Sorting
+from ladle._opening.pairing import FieldFiles, ShardRows
 from ladle._rowmaps import Runs
 
 _COMPARED_ROWS = 1024
-
-# Of those whose files ladle put in order. Their order alone cannot tell them from a list's.
-_sortings: weakref.WeakKeyDictionary[ColumnSet, Sorting] = weakref.WeakKeyDictionary()
-
-
-def note_sorting(columns: ColumnSet, sortings: Sequence[Sorting]) -> None:
-    """Takes that of each field. Once an array or a list is among them, their order is settled."""
-    if all(sortings):
-        _sortings[columns] = sortings[0]
 
 
 def files_of_datasets(datasets: Mapping[str, Dataset], is_alone: bool) -> list[FieldFiles]:
@@ -51,7 +41,7 @@ def _field_files(name: str, dataset: Dataset) -> FieldFiles:
         unnamed = ShardRows([("a dataset", len(dataset))])
         return FieldFiles(name, unnamed, is_listed=True, are_images=are_images)
     is_view = len(rows.firsts) > 1 or len(rows) != len(columns)
-    sorting = None if is_view else _sortings.get(columns)
+    sorting = None if is_view else columns.sorting
     return FieldFiles(
         name,
         shards,
@@ -63,13 +53,8 @@ def _field_files(name: str, dataset: Dataset) -> FieldFiles:
 
 
 def _boundaries(columns: ColumnSet) -> Boundaries | None:
-    """Of the field with the most files. A joined view has none, since it may need one per row."""
-    if columns.parts:
-        each = [found for part in columns.parts if (found := _boundaries(part))]
-        return Boundaries.concat(each) if len(each) == len(columns.parts) else None
-    own = boundaries_of(one.lengths or one for one in columns.by_name.values())
-    complete = [one for one in own if one.starts[-1] == len(columns)]
-    return max(complete, key=lambda one: len(one.paths), default=None)
+    """Of the field with the most files."""
+    return max(columns.stored_boundaries(), key=lambda one: len(one.paths), default=None)
 
 
 def _whole_files(files: Boundaries | None, rows: Runs) -> ShardRows | None:

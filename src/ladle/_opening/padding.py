@@ -13,6 +13,8 @@ from ladle._errors import DataError, argument
 from ladle._fields import Field, RaggedField, length_name
 from ladle._formats.layouts import NO_FILL
 
+_NULLS = {"f": np.nan, "c": np.nan, "M": "NaT", "m": "NaT", "O": None}  # by the kind of dtype
+
 
 class Padding:
     """One value, or a dict that also says which fields are padded."""
@@ -22,7 +24,9 @@ class Padding:
         self.could_pad: set[str] = set()  # fields whose format has lists or nulls
 
     def covers(self, name: str) -> bool:
-        return name in self._given if isinstance(self._given, Mapping) else self._given is not None
+        if isinstance(self._given, Mapping):
+            return name in self._given
+        return self._given is not None
 
     def constant(self, name: str, dtype: DType) -> Array:
         given = self._given[name] if isinstance(self._given, Mapping) else self._given
@@ -30,21 +34,14 @@ class Padding:
 
     def null_fill(self, name: str, dtype: DType) -> Any:
         """What is served for a null, or NO_FILL."""
-        fills = {"f": np.nan, "c": np.nan, "M": "NaT", "m": "NaT", "O": None}
-        if kind_of(dtype) in fills:
-            return fills[kind_of(dtype)]
+        if kind_of(dtype) in _NULLS:
+            return _NULLS[kind_of(dtype)]
         return self.constant(name, dtype) if self.covers(name) else NO_FILL
 
-    def field(
-        self, name: str, value: Field, mean_length: int, default: Array | None = None
-    ) -> RaggedField:
+    def field(self, name: str, value: Field, mean_length: int) -> RaggedField:
+        """For a field that it covers."""
         self.could_pad.add(name)
-        pad = self.constant(name, value.dtype) if self.covers(name) else default
-        if pad is None:
-            raise ValueError(
-                f"The rows of {name!r} differ in length, so pass {argument('pad_value')} for it."
-            )
-        return RaggedField.of(value, pad, mean_length)
+        return RaggedField.of(value, self.constant(name, value.dtype), mean_length)
 
     def refuse_unused(self, names: list[str], is_explained: bool) -> None:
         """`is_explained` if row_per_file or offsets was given."""

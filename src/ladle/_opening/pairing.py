@@ -7,8 +7,8 @@ import re
 import warnings
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
 
+from ladle._columns.column_set import Sorting
 from ladle._errors import DataError, count_text, source_text
 from ladle._paths import Paths, common_folder, join_path
 
@@ -20,9 +20,6 @@ _PART = re.compile(
     "|src|tgt|gt|noisy|clean|lr|hr"
 )
 _MAX_GROUPS = 50
-
-# Why files were put in natural order: a search found them, or they came from the user's iterator.
-Sorting = Literal["found", "iterated"] | None
 
 
 def _words(path: str) -> list[str]:
@@ -122,17 +119,17 @@ def refuse_misaligned(one: FieldFiles, other: FieldFiles) -> None:
     refuse_misnamed(one, other)
     if len(one.shards) == len(other.shards) and _pair_by_file(one, other):
         _refuse_different_lengths(one, other)
-    totals = [sum(field.shards.rows) for field in (one, other)]
-    if totals[0] != totals[1]:
-        first, second = (
-            f"{field.name!r} has {count_text(total, 'row')} ({field.shards[0][0]}"
-            f"{f' to {field.shards[-1][0]}' if len(field.shards) > 1 else ''})"
-            for field, total in zip((one, other), totals, strict=True)
-        )
+    if sum(one.shards.rows) != sum(other.shards.rows):
         raise DataError(
-            f"Field {first}, but field {second}. Fields side by side need the same rows: look "
-            "for a missing or extra file."
+            f"Field {_rows_text(one)}, but field {_rows_text(other)}. Fields side by side need the "
+            "same rows: look for a missing or extra file."
         )
+
+
+def _rows_text(field: FieldFiles) -> str:
+    names = field.shards.names
+    files = f"{names[0]} to {names[-1]}" if len(names) > 1 else names[0]
+    return f"{field.name!r} has {count_text(sum(field.shards.rows), 'row')} ({files})"
 
 
 def refuse_misnamed(one: FieldFiles, other: FieldFiles) -> None:
@@ -155,6 +152,13 @@ def _pair_by_file(one: FieldFiles, other: FieldFiles) -> bool:
     if one.is_view or other.is_view:  # such as each frame with the next one
         return set(one.shards.names).isdisjoint(other.shards.names)
     return True
+
+
+def common_sorting(field_files: list[FieldFiles]) -> Sorting:
+    """Once an array or a list is among the fields, their order is settled."""
+    if all(one.sorting and len(one.shards) > 1 for one in field_files):
+        return field_files[0].sorting
+    return None
 
 
 def warn_of_unclear_order(field_files: list[FieldFiles]) -> None:

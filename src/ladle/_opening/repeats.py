@@ -12,8 +12,7 @@ from ladle._formats.format import HEAD_BYTES
 from ladle._formats.sidecars import has_sidecar
 from ladle._native import fallback, kernel
 from ladle._opening.listing import FileSystem
-from ladle._opening.segments import Segment
-from ladle._opening.shards import Parts, ShardField
+from ladle._opening.shards import ShardField
 from ladle._opening.stacking import Stack, Template
 from ladle._paths import in_parts
 from ladle._storage.files import FileSet
@@ -38,10 +37,12 @@ class Repeats:
             first = 0
             while first < len(part):
                 rest = map(keys.__getitem__, range(first, len(part)))
-                templates = list(itertools.takewhile(bool, map(self._known.get, rest)))
-                if (end := first + len(templates)) > first:
+                known = itertools.takewhile(self._known.__contains__, rest)
+                templates = list(map(self._known.__getitem__, known))
+                end = first + len(templates)
+                if templates:
                     number = self._files.add_local(part[first:end], status[first:end])
-                    self._stack.repeat(part[first:end], number, list(filter(None, templates)))
+                    self._stack.repeat(part[first:end], number, templates)
                 if end < len(part):
                     *version, ctime_ns = status[end].tolist()
                     self._latest = keys[end], LocalFile(part[end], FileVersion(*version), ctime_ns)
@@ -51,26 +52,19 @@ class Repeats:
 
     def learn(self, fields: dict[str, ShardField]) -> None:
         """Takes note of the shard that was just added to the stack."""
-        if not (template := self._stack.last_template()):
+        if not self._stack.can_repeat:
             self._known.clear()
         elif self._latest and len(self._known) < _MAX_KNOWN:
             key, file = self._latest
-            if key and all(_is_in_place(one.parts, file) for one in fields.values()):
+            is_one_array = key and all(len(one.parts) == 1 for one in fields.values())
+            if is_one_array and (template := self._stack.last_template(file)):
                 self._known[key] = template
-
-
-def _is_in_place(parts: Parts, file: LocalFile) -> bool:
-    if len(parts) != 1 or not isinstance(segment := parts[0], Segment):
-        return False
-    return isinstance(segment.storage, LocalFile) and segment.storage == file and segment.rows > 0
 
 
 def _probe(system: FileSystem, paths: list[str]) -> tuple[list[_Key], Index]:
     """Each file's key and status. Any error is left for the full parser to explain."""
-    heads, status = (
-        np.zeros((len(paths), HEAD_BYTES), np.uint8),
-        np.zeros((len(paths), 4), np.int64),
-    )
+    heads = np.zeros((len(paths), HEAD_BYTES), np.uint8)
+    status = np.zeros((len(paths), 4), np.int64)
     wanted = [
         path if path.endswith(npy.SUFFIXES) and not has_sidecar(system, path) else ""
         for path in paths
@@ -84,5 +78,5 @@ def _probe(system: FileSystem, paths: list[str]) -> tuple[list[_Key], Index]:
     is_whole = ends <= status[:, 0].clip(max=HEAD_BYTES)
     is_whole &= (heads[:, : len(_VERSION_1)] == list(_VERSION_1)).all(axis=1)
     data, starts = heads.tobytes(), range(0, heads.size, HEAD_BYTES)
-    files = zip(starts, (ends * is_whole).tolist(), status[:, 0].tolist(), strict=True)
+    files = zip(starts, np.where(is_whole, ends, 0).tolist(), status[:, 0].tolist(), strict=True)
     return [(data[at : at + end], size) if end else None for at, end, size in files], status

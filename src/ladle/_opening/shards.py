@@ -8,7 +8,7 @@ from ladle._errors import DataError, argument, count_text, list_text
 from ladle._fields import Classes
 from ladle._formats.format import DEFAULT_FIELD, Members, OpenOptions, Unsupported
 from ladle._formats.layouts import ArrayLayout, LibraryLayout, Meaning, Member
-from ladle._opening.nested import Part
+from ladle._opening.parts import Part
 from ladle._opening.segments import Segment, segment_of
 
 Parts = Sequence[Segment | Part]

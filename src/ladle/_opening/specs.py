@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from ladle import _formats
+from ladle._columns.column_set import Sorting
 from ladle._dataset.dataset import Dataset
 from ladle._formats import objects
 from ladle._formats.format import OpenOptions
@@ -14,9 +15,8 @@ from ladle._formats.objects import is_object, is_series_of_paths, zarr_path
 from ladle._opening.files import open_data_file
 from ladle._opening.listing import FileSystem, Listing, list_files, natural_key
 from ladle._opening.local import LocalFileSystem, absolute
-from ladle._opening.pairing import Sorting
+from ladle._opening.parts import IN_MEMORY
 from ladle._opening.remote import RemoteFileSystem
-from ladle._opening.segments import IN_MEMORY
 from ladle._opening.shards import Shard, shard_of
 from ladle._storage.local import LocalFile
 from ladle._storage.remote.s3 import S3Store

@@ -8,14 +8,14 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 
-from ladle._arrays import starts_of
-from ladle._columns.chunked import ChunkedArray, ChunkedColumn
-from ladle._columns.column import Column
-from ladle._fields import RaggedField
+from ladle._arrays import DType, starts_of
+from ladle._columns.chunked import ChunkedColumn
+from ladle._columns.chunked_array import ChunkedArray
+from ladle._fields import Field, varies_in_length
 from ladle._formats.layouts import (
     BYTE,
     ArrayLayout,
@@ -26,6 +26,7 @@ from ladle._formats.layouts import (
     NullableLayout,
     StringLayout,
 )
+from ladle._opening.parts import Part
 from ladle._platform import default_workers
 from ladle._progress import Advance, progress
 from ladle._storage.cache import HEADER_BYTES
@@ -35,6 +36,7 @@ from ladle._threads import parallel_map
 
 _INT64 = np.dtype(np.int64)
 _TASK_BYTES = 2**22
+_SUMMARY_BYTES = 3 * _INT64.itemsize
 
 
 class _Writer:
@@ -50,7 +52,8 @@ class _Writer:
     def __call__(self, stream: IO[bytes], path: str, out: IO[bytes]) -> None:
         sizes, valid, lengths, is_text = [], [], [], True
         for values, row_lengths in self._chunks():
-            lengths += [] if row_lengths is None else [row_lengths]
+            if row_lengths is not None:
+                lengths.append(row_lengths)
             if values.dtype.hasobject:
                 objects = values.reshape(-1).tolist()
                 is_text &= not any(isinstance(one, bytes) for one in objects)
@@ -76,41 +79,38 @@ class _Writer:
             self._advance(array.total * sum(map(len, several)) // count)
 
 
-class Entry(NamedTuple):
-    place: str
-    layout: Layout
-
-
-def cache_entries(column: ChunkedColumn) -> list[Entry]:
-    """Writes those that are missing."""
+def cached_parts(column: ChunkedColumn) -> list[Part[Layout]]:
+    """Writes the entries that are missing."""
     arrays = [one for one in column.arrays if one.starts[-1]]
     with progress("ladle: decoding", sum(one.total for one in arrays)) as advance:
-        return [Entry(one.target.place, _layout(column, one, advance)) for one in arrays]
+        return [Part(one.target.place, None, _layout(column.field, one, advance)) for one in arrays]
 
 
-def _layout(column: Column, array: ChunkedArray, advance: Advance) -> Layout:
-    writer, field = _Writer(array, advance), column.field
-    file = array.file_set.file(array.files[""][0])
-    with open_derived(CachedArray(file, array.member, 0, 0, None, None, writer)) as (entry, stream):
-        stream.seek(HEADER_BYTES + entry.nbytes - 24)
-        size, strings, is_text = np.frombuffer(stream.read(24), _INT64).tolist()
-    at, rows, shape = HEADER_BYTES, int(array.starts[-1]), field.shape[field._is_ragged :]
+def _layout(field: Field, array: ChunkedArray, advance: Advance) -> Layout:
+    file, writer = array.file_set.file(array.files[""][0]), _Writer(array, advance)
+    cached = CachedArray(file, array.member, 0, 0, None, None, writer)
+    with open_derived(cached) as (entry, stream):
+        stream.seek(HEADER_BYTES + entry.nbytes - _SUMMARY_BYTES)
+        size, strings, is_text = np.frombuffer(stream.read(_SUMMARY_BYTES), _INT64).tolist()
+    at, rows, is_ragged = HEADER_BYTES, int(array.starts[-1]), varies_in_length(field)
 
-    def next_array(dtype: np.dtype[np.generic], *sizes: int) -> ArrayLayout:
+    def next_array(dtype: DType, *sizes: int) -> ArrayLayout:
         nonlocal at
-        at += (found := ArrayLayout(dtype, sizes, at, source=entry)).nbytes
+        found = ArrayLayout(dtype, sizes, at, source=entry)
+        at += found.nbytes
         return found
 
     values: Layout
+    shape = field.shape[1:] if is_ragged else field.shape
     per_value = max(math.prod(shape), 1)
     if strings < 0:
-        count = size // (per_value * field.dtype.itemsize) if field._is_ragged else rows
+        count = size // (per_value * field.dtype.itemsize) if is_ragged else rows
         values = next_array(field.dtype, count, *shape)
     else:
         data, bounds = next_array(BYTE, size), next_array(_INT64, strings + 1).as_bounds()
         valid = BitLayout(strings, next_array(BYTE, -(-strings // 8)))
         values = NullableLayout(strings, StringLayout(strings, bounds, data, is_text, size), valid)
-        values = ListLayout.fixed(values, strings // per_value if field._is_ragged else rows, shape)
-    if not isinstance(field, RaggedField):
+        values = ListLayout.fixed(values, strings // per_value if is_ragged else rows, shape)
+    if not is_ragged:
         return values
     return ListLayout(rows, next_array(_INT64, rows + 1).as_bounds(), values, values.rows)

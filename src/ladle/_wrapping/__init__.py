@@ -51,9 +51,8 @@ def wrap(
     classes = getattr(dataset, "classes", None)
     are_names = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
     by_name = with_lengths({name: WrappedColumn(rows, name) for name in rows.fields})
-    columns = ColumnSet(by_name, classes if are_names else None)
-    columns.items = _ItemColumn(rows, Field(np.dtype(object), ()))
-    return Dataset(columns)
+    own_items = _ItemColumn(rows, Field(np.dtype(object), ()))
+    return Dataset(ColumnSet(by_name, classes if are_names else None, items=own_items))
 
 
 class _ItemColumn(StoredColumn):

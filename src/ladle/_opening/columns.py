@@ -1,0 +1,255 @@
+"""Turns each kind of layout into a column, whose `field` the shards have agreed on."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle._arrays import starts_of
+from ladle._columns.chunked import ChunkedColumn
+from ladle._columns.column import Column
+from ladle._columns.concat import ConcatColumn
+from ladle._columns.library import LibraryArray, LibraryColumn
+from ladle._columns.nullable import BitColumn, DictionaryColumn, NullableColumn
+from ladle._columns.ragged import LengthColumn, RaggedColumn
+from ladle._columns.reconcile import Reconciler, offsets_field
+from ladle._columns.sparse import SparseColumn
+from ladle._columns.strided import StridedColumn
+from ladle._columns.strings import StringColumn, ViewBounds
+from ladle._columns.windows import Windows
+from ladle._errors import DataError, argument
+from ladle._fields import Field, field_bytes, values_field, varies_in_length
+from ladle._formats import layouts, sparse
+from ladle._formats.format import OpenOptions
+from ladle._formats.layouts import BYTE, NO_FILL, ArrayLayout, BitLayout, ListLayout, StringLayout
+from ladle._opening.chunked import chunked_column
+from ladle._opening.context import FieldContext, FileNumbers
+from ladle._opening.offset_lists import OffsetLists
+from ladle._opening.padding import Padding
+from ladle._opening.parts import Part, boundaries_of_parts, first_rows, inner_parts
+from ladle._opening.row_types import row_type
+from ladle._opening.segments import SegmentTable, segment_of
+from ladle._opening.unpacking import cached_parts
+
+_ONES = np.full(1, 0xFF, BYTE)
+_LIBRARY_OBJECT_BYTES = 2**10  # a guess, since only the library knows
+
+_Sequences = Sequence[Part[ListLayout]] | Sequence[Part[StringLayout]]
+
+
+def column_of(context: FieldContext, parts: Sequence[Part[Any]], field: Field) -> Column:
+    with_rows = [part for part in parts if part.rows]
+    if not with_rows and not field.dtype.hasobject:  # their own type has not been compared
+        nothing = Part(parts[0].shard, None, ArrayLayout.in_memory(np.empty(0, BYTE)))
+        return _arrays(context, [nothing], field)
+    columns = [
+        _KINDS[kind].column(context, list(run), field)
+        for (kind, _), run in itertools.groupby(with_rows or parts[:1], _key)
+    ]
+    return columns[0] if len(columns) == 1 else ConcatColumn(columns)
+
+
+def _key(part: Part[Any]) -> tuple[type, object]:
+    kind = type(part.layout)
+    return kind, _KINDS[kind].key(part)
+
+
+def _table(context: FieldContext, parts: Sequence[Part[ArrayLayout]]) -> SegmentTable:
+    table, options = SegmentTable(context.file_number), OpenOptions()
+    for part in parts:
+        table.add(segment_of(part.file, part.layout, options))
+    return table
+
+
+def _buffer(context: FieldContext, parts: Sequence[Part[ArrayLayout]]) -> StridedColumn:
+    """Bytes, offsets or codes, whose type is their own and not the field's."""
+    table = _table(context, parts)
+    return table.column(offsets_field(table.fields() or [_own_field(parts[0])]), context.files)
+
+
+def _own_field(part: Part[Any]) -> Field:
+    found = row_type(part)
+    return Field(found.dtype, found.shape)
+
+
+def _segments(context: FieldContext, parts: Sequence[Part[SegmentTable]], field: Field) -> Column:
+    (part,) = parts
+    return part.layout.column(field, context.files)
+
+
+def _arrays(context: FieldContext, parts: Sequence[Part[ArrayLayout]], field: Field) -> Column:
+    return _table(context, parts).column(field, context.files)
+
+
+def _bits(context: FieldContext, parts: Sequence[Part[BitLayout]], field: Field) -> Column:
+    data = inner_parts(parts, "data")
+    first_bits = np.array([part.layout.first_bit for part in parts], np.int64)
+    first_bits += 8 * first_rows(data)[:-1]
+    return BitColumn(_buffer(context, data), first_rows(parts), first_bits)
+
+
+def _strings(context: FieldContext, parts: Sequence[Part[StringLayout]], field: Field) -> Column:
+    data = inner_parts(parts, "data")
+    field = dataclasses.replace(field, _object_bytes=_mean_total(parts))
+    extents = _extents(context, parts, data)
+    return StringColumn(field, _buffer(context, data), extents, parts[0].layout.is_text)
+
+
+def _lists(context: FieldContext, parts: Sequence[Part[ListLayout]], field: Field) -> Column:
+    context.padding.could_pad.add(context.name)
+    each, inner = [part.layout for part in parts], inner_parts(parts, "values")
+    if not varies_in_length(field) and all(one.as_array for one in each):
+        return _arrays(context, inner_parts(parts, "as_array"), field)
+    if item := each[0].item:
+        value = Field(*item)
+        extents = _extents(context, parts, inner, unit=max(field_bytes(value), 1))
+        field = _list_field(context, field, value, _mean_total(parts))
+        return RaggedColumn(field, _buffer(context, inner), extents, counts_bytes=True)
+    values = column_of(context, inner, values_field(field))
+    if not varies_in_length(field) and all(one.first is not None for one in each):
+        firsts = first_rows(inner)[:-1] + np.array([one.first for one in each], np.int64)
+        length = field.shape[0]
+        return Windows(firsts, first_rows(parts), length, stride=length).of(values)
+    field = _list_field(context, field, values.field, _mean_total(parts))
+    return RaggedColumn(field, values, _extents(context, parts, inner))
+
+
+def _offset_lists(
+    context: FieldContext, parts: Sequence[Part[OffsetLists]], field: Field
+) -> Column:
+    (part,) = parts
+    rows, bounds, values = part.layout
+    extents = LengthColumn(bounds, bounds.starts, values.starts, bounds.boundaries()[0])
+    field = _list_field(context, field, values.field, -(-values.length // rows))
+    return RaggedColumn(field, values, extents)
+
+
+def _list_field(context: FieldContext, field: Field, value: Field, mean_length: int) -> Field:
+    if varies_in_length(field):
+        return context.ragged_field(value, mean_length)
+    return dataclasses.replace(value, shape=field.shape)
+
+
+def _mean_total(parts: _Sequences) -> int:
+    rows = max(sum(part.rows for part in parts), 1)
+    return int(-(-sum(part.layout.total for part in parts) // rows))
+
+
+def _extents(
+    context: FieldContext, parts: Sequence[Part[Any]], values: Sequence[Part[Any]], unit: int = 1
+) -> LengthColumn:
+    stored = inner_parts(parts, "bounds")
+    bounds = _BOUNDS[type(stored[0].layout)](context, stored)
+    files = boundaries_of_parts(parts)
+    return LengthColumn(bounds, first_rows(parts), first_rows(values), files, unit)
+
+
+def _views(context: FieldContext, parts: Sequence[Part[layouts.StringViews]]) -> Column:
+    offsets = np.array([part.layout.views.offset for part in parts], np.int64)
+    views = _buffer(context, inner_parts(parts, "views"))
+    return ViewBounds(views, first_rows(parts), offsets, [part.layout.buffers for part in parts])
+
+
+def _nullable(
+    context: FieldContext, parts: Sequence[Part[layouts.NullableLayout]], field: Field
+) -> Column:
+    context.padding.could_pad.add(context.name)
+    values = column_of(context, inner_parts(parts, "values"), field)
+    first = next((part for part in parts if part.layout.valid), None)
+    if first is None:
+        return values
+    fill = None if varies_in_length(field) else context.null_fill(field.dtype)
+    if fill is NO_FILL:
+        raise DataError(
+            f"{first.shard} has a null in row {first.layout.first_null:,} of field "
+            f"{context.name!r}, which {field.dtype} cannot hold. Pass {argument('pad_value')} for "
+            f"what to serve instead, or leave the field out with {argument('fields')}."
+        )
+    valid = [Part(one.shard, one.file, one.layout.valid or _all_valid(one.rows)) for one in parts]
+    return NullableColumn(values, _bits(context, valid, BitColumn.field), fill)
+
+
+def _all_valid(rows: int) -> BitLayout:
+    return BitLayout(rows, ArrayLayout(BYTE, (-(-rows // 8),), 0, strides=(0,), source=_ONES))
+
+
+def _dictionary(
+    context: FieldContext, parts: Sequence[Part[layouts.DictionaryLayout]], field: Field
+) -> Column:
+    values = inner_parts(parts, "values")
+    by_id = {id(part.layout): part for part in values}  # batches mostly share their dictionary
+    distinct = list(by_id.values())
+    extent_of = dict(zip(by_id, itertools.pairwise(first_rows(distinct).tolist()), strict=True))
+    extents = np.array([extent_of[id(part.layout)] for part in values], np.int64)
+    codes = _buffer(context, inner_parts(parts, "codes"))
+    dictionaries = column_of(context, distinct, field)
+    files = boundaries_of_parts(parts)
+    return DictionaryColumn(codes, dictionaries, first_rows(parts), extents, files)
+
+
+def _library(
+    context: FieldContext, parts: Sequence[Part[layouts.LibraryLayout]], field: Field
+) -> Column:
+    arrays = []
+    for part in parts:
+        file, place = part.layout.source or part.file, f"{part.shard}, field {context.name!r},"
+        number, size = (context.file_number(file), file.size) if file else (0, 0)
+        arrays.append(LibraryArray(place, number, size, part.layout))
+    if field.dtype.hasobject:
+        field = dataclasses.replace(field, _object_bytes=_LIBRARY_OBJECT_BYTES)
+    return LibraryColumn(field, context.files, arrays, parts[0].is_one_row)
+
+
+def _chunks(
+    context: FieldContext, parts: Sequence[Part[layouts.ChunkedLayout]], field: Field
+) -> Column:
+    return chunked_column(context, parts, field, _unpacked)
+
+
+def _unpacked(column: ChunkedColumn) -> Column:
+    """The same rows, from the cache."""
+    context = FieldContext("", FileNumbers(mmap=True), Padding(None), Reconciler(""))
+    context.reconciler.add_field("", column.field)
+    unpacked = column_of(context, cached_parts(column), context.reconciler.field())
+    context.files.reader()
+    return unpacked
+
+
+def _sparse(
+    context: FieldContext, parts: Sequence[Part[layouts.SparseLayout]], field: Field
+) -> Column:
+    (part,) = parts
+    arrays = [part.inner(name) for name in sparse.PARTS]
+    indptr, indices, data = (column_of(context, [one], _own_field(one)) for one in arrays)
+    starts = first_rows(parts)
+    bounds = Windows(np.zeros(1, np.int64), starts, length=2, stride=1).of(indptr)
+    extents = LengthColumn(bounds, starts, starts_of([data.length]), boundaries_of_parts(parts))
+    return SparseColumn(part.layout.width, extents, indices, data)
+
+
+class _Kind(NamedTuple):
+    """Neighbouring parts of one kind become one column, if their keys are equal too."""
+
+    column: Callable[[FieldContext, Sequence[Part[Any]], Field], Column]
+    key: Callable[[Part[Any]], object] = lambda part: None
+
+
+_KINDS: dict[type, _Kind] = {
+    SegmentTable: _Kind(_segments, key=id),
+    OffsetLists: _Kind(_offset_lists, key=id),
+    ArrayLayout: _Kind(_arrays),
+    BitLayout: _Kind(_bits),
+    StringLayout: _Kind(_strings, key=lambda part: (type(part.layout.bounds), part.layout.is_text)),
+    ListLayout: _Kind(_lists, key=lambda part: (part.layout.bounds is None, part.layout.item)),
+    layouts.NullableLayout: _Kind(_nullable),
+    layouts.DictionaryLayout: _Kind(_dictionary),
+    layouts.LibraryLayout: _Kind(_library, key=lambda part: part.is_one_row),
+    layouts.ChunkedLayout: _Kind(_chunks),
+    layouts.SparseLayout: _Kind(_sparse, key=id),
+}
+_BOUNDS: dict[type, Callable[[FieldContext, Sequence[Part[Any]]], Column]] = {
+    ArrayLayout: _buffer,
+    layouts.StringViews: _views,
+}

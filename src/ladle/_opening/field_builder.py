@@ -1,0 +1,131 @@
+"""Collects the parts of one field, and builds its column."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle._arrays import Index, starts_of
+from ladle._columns.column import Boundaries, Column
+from ladle._columns.column_set import FindBoundaries
+from ladle._columns.reconcile import Reconciler, RowType
+from ladle._columns.walking import boundaries_of
+from ladle._errors import DataError
+from ladle._fields import field_bytes
+from ladle._formats.layouts import ArrayLayout, ListLayout
+from ladle._opening.columns import column_of
+from ladle._opening.context import FieldContext, FileNumbers
+from ladle._opening.padding import Padding
+from ladle._opening.parts import IN_MEMORY, Part
+from ladle._opening.row_types import row_type
+from ladle._opening.segments import Segment, SegmentTable
+
+
+class OpenedField(NamedTuple):
+    column: Column
+    # Which file holds each row. None if the column can tell.
+    find_boundaries: FindBoundaries | None = None
+    flat_values: Column | None = None  # if it has exactly the values of variable-length rows
+
+    @property
+    def nbytes(self) -> int:
+        """Without padding. For other variable-length rows, it is from their mean length."""
+        column = self.flat_values or self.column
+        return column.length * field_bytes(column.field)
+
+    def boundaries(self) -> list[Boundaries]:
+        return self.find_boundaries() if self.find_boundaries else boundaries_of(self.column)
+
+
+class FieldBuilder:
+    """With `by_file`, each part is one row."""
+
+    def __init__(
+        self,
+        name: str,
+        numbers: FileNumbers,
+        padding: Padding,
+        *,
+        by_file: bool = False,
+        are_offsets: bool = False,
+    ) -> None:
+        reconciler = Reconciler(name, by_file=by_file, are_offsets=are_offsets)
+        self._context = FieldContext(name, numbers, padding, reconciler)
+        # Whether each file is a list, to be padded. The first one tells, if it is None.
+        self._pads_files = None if by_file and padding.covers(name) else False
+        self._parts: list[Part[Any]] = []
+        self._table: SegmentTable | None = None  # of the plain arrays that follow those parts
+        self._table_shard = ""
+
+    @property
+    def only_table(self) -> SegmentTable | None:
+        """None unless all parts so far are plain arrays."""
+        return None if self._parts else self._table
+
+    def add(self, part: Part[Any]) -> None:
+        if not part.rows:
+            return
+        found = row_type(part)
+        if self._pads_files is None:
+            self._pads_files = bool(found.shape)
+        if self._pads_files:
+            found = self._list_type(part, found)
+        self._context.reconciler.add(part.shard, found, part.meaning)
+        if isinstance(segment := part.layout, Segment):
+            self._add_segment(part.shard, segment.values_of_row() if self._pads_files else segment)
+        else:
+            self._end_table()
+            self._add_part(part, starts_of([part.layout.rows]) if self._pads_files else None)
+
+    def add_empty(self, shard: str, segment: Segment) -> None:
+        """So that a file with no rows is still listed."""
+        if not self._parts and self._pads_files is False:
+            self._add_segment(shard, segment)
+
+    def column(self) -> Column:
+        self._end_table()
+        return column_of(self._context, self._parts, self._context.reconciler.field())
+
+    def build(self, shard_boundaries: Callable[[], Boundaries]) -> OpenedField:
+        table = self.only_table
+        column = self.column()
+        if table is None or not table.rows:
+            return OpenedField(column, functools.partial(list, [shard_boundaries()]))
+        if not self._pads_files:
+            return OpenedField(column)
+        values = column.inputs[0].column
+        return OpenedField(column, functools.partial(_row_per_segment, values), values)
+
+    def _list_type(self, part: Part[Any], found: RowType) -> RowType:
+        if not found.shape or part.shard == IN_MEMORY:
+            raise DataError(
+                f"{part.shard} has no sequence in field {self._context.name!r}, as the files "
+                "before it have. Save it as an array with one axis or more, or leave it out."
+            )
+        length, *shape = found.shape
+        return RowType(found.dtype, (None, *shape), is_list=True, is_empty=not length)
+
+    def _add_segment(self, shard: str, segment: Segment) -> None:
+        if self._table is None:
+            self._table, self._table_shard = SegmentTable(self._context.file_number), shard
+        self._table.add(segment)
+
+    def _end_table(self) -> None:
+        if table := self._table:
+            part = Part(self._table_shard, None, table)
+            self._add_part(part, table.starts() if self._pads_files else None)
+        self._table = None
+
+    def _add_part(self, part: Part[Any], offsets: Index | None) -> None:
+        """With `offsets`, the rows of its layout are the values of lists."""
+        if offsets is not None:
+            bounds, values = ArrayLayout.in_memory(offsets).as_bounds(), part.layout
+            lists = ListLayout(bounds.rows, bounds, values, total=values.rows)
+            part = Part(part.shard, part.file, lists)
+        self._parts.append(part)
+
+
+def _row_per_segment(values: Column) -> list[Boundaries]:
+    (files,) = boundaries_of(values)
+    return [Boundaries(files.paths, np.arange(len(files.paths) + 1))]

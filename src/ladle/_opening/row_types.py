@@ -1,0 +1,93 @@
+"""The dtype and shape of each kind of layout's rows, so that shards can be compared."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ladle._columns.reconcile import RowType
+from ladle._formats import layouts
+from ladle._opening.offset_lists import OffsetLists
+from ladle._opening.parts import HasRows, Part
+from ladle._opening.segments import Segment
+
+
+def row_type(part: Part[Any]) -> RowType:
+    found = _of(part.layout)
+    if part.is_one_row:
+        return found._replace(shape=(part.layout.rows, *found.shape))
+    return found
+
+
+def _of(layout: HasRows) -> RowType:
+    return _ROW_TYPES[type(layout)](layout)
+
+
+def _segment(layout: Segment) -> RowType:
+    return RowType(*layout.row_format.served())
+
+
+def _array(layout: layouts.ArrayLayout) -> RowType:
+    return RowType((layout.cast or layout.dtype).newbyteorder("="), layout.shape[1:])
+
+
+def _bits(layout: layouts.BitLayout) -> RowType:
+    return RowType(np.dtype(bool), ())
+
+
+def _strings(layout: layouts.StringLayout) -> RowType:
+    return RowType(np.dtype(object), ())
+
+
+def _lists(layout: layouts.ListLayout) -> RowType:
+    if layout.item:
+        dtype, shape = layout.item
+        return RowType(dtype.newbyteorder("="), (layout.length, *shape), is_list=True)
+    value = _of(layout.values)
+    return RowType(
+        value.dtype,
+        (layout.length, *value.shape),
+        is_list=layout.bounds is not None,
+        is_empty=not layout.values.rows,
+    )
+
+
+def _offset_lists(layout: OffsetLists) -> RowType:
+    value = layout.values.field
+    return RowType(value.dtype, (None, *value.shape), is_list=True)
+
+
+def _nullable(layout: layouts.NullableLayout) -> RowType:
+    return _of(layout.values)
+
+
+def _dictionary(layout: layouts.DictionaryLayout) -> RowType:
+    value = _of(layout.values)
+    return RowType(value.dtype, value.shape)
+
+
+def _library(layout: layouts.LibraryLayout) -> RowType:
+    return RowType(layout.dtype.newbyteorder("="), layout.shape[1:])
+
+
+def _chunks(layout: layouts.ChunkedLayout) -> RowType:
+    return RowType(layout.dtype, layout.row_shape, is_list=layout.may_vary)
+
+
+def _sparse(layout: layouts.SparseLayout) -> RowType:
+    return RowType(_of(layout.data).dtype, (layout.width,))
+
+
+_ROW_TYPES: dict[type, Callable[[Any], RowType]] = {
+    Segment: _segment,
+    OffsetLists: _offset_lists,
+    layouts.ArrayLayout: _array,
+    layouts.BitLayout: _bits,
+    layouts.StringLayout: _strings,
+    layouts.ListLayout: _lists,
+    layouts.NullableLayout: _nullable,
+    layouts.DictionaryLayout: _dictionary,
+    layouts.LibraryLayout: _library,
+    layouts.ChunkedLayout: _chunks,
+    layouts.SparseLayout: _sparse,
+}
