@@ -27,16 +27,29 @@ SLOW_FILES = (
 )
 # These take seconds, as do the tests that are marked `slow`.
 SLOW_TESTS = {
+    "test_a_damaged_jpeg_that_pillow_reads_has_the_same_values",
+    "test_a_dataset_works_inside_a_plain_data_loader",
+    "test_a_job_resumes_on_any_world_size_and_batch_size",
     "test_a_long_listing_is_paged_and_headers_are_read_in_parallel_with_one_request_each",
+    "test_a_loop_over_single_rows_does_not_fork_for_each",
     "test_a_mix_of_very_many_sources_takes_python_for_few_of_them",
+    "test_a_pass_that_evicts_its_windows_gives_the_batches_that_indexing_does",
+    "test_a_peek_inside_a_pass_leaves_its_step_state_and_epoch",
+    "test_batches_that_the_loop_or_the_transform_keeps_do_not_change",
     "test_containers_that_multiply_or_hold_themselves_are_refused_quickly",
+    "test_each_part_of_a_concatenation_may_have_its_own_generator",
     "test_every_row_comes_once_however_the_positions_are_asked_for",
     "test_fused_equals_one_at_a_time",
+    "test_fusing_changes_no_value",
     "test_memory_follows_the_bytes_of_batches_and_not_those_stored",
     "test_ranks_share_each_global_batch_exactly",
     "test_splits_of_ten_billion_rows_nest_in_constant_memory",
+    "test_the_names_of_a_structured_dtype_are_fields",
     "test_the_reader_agrees_with_lmdb",
+    "test_urls",
+    "test_urls_and_commands_need_nothing_else",
     "test_views_nest_without_depth",
+    "test_workers_deliver_the_right_ids",
 }
 # A test that names one of these starts an interpreter.
 LAUNCHERS = {
@@ -52,7 +65,7 @@ ALL = 10**6
 QUICK_CASES = {
     "test_golden*.py::*": ALL,
     "test_everywhere.py::test_views_*": ALL,  # each format
-    "test_differential.py::*": 20,
+    "test_differential.py::*": 40,
     "*": 2,
 }
 
