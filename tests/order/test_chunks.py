@@ -1,6 +1,7 @@
 """The block shuffle over compressed chunks, and how often each is decoded."""
 
 import collections
+import gc
 import hashlib
 import json
 import multiprocessing
@@ -124,6 +125,20 @@ def test_the_next_epoch_reuses_the_memory_of_windows_up_to_a_limit(ds, monkeypat
             assert (batch["x"] == batch["_index"][:, None]).all()
         del batch
     assert bool(obtained) == (not limit)
+
+
+def test_a_pass_pins_two_windows_at_most_and_none_once_it_has_ended(ds, monkeypatch):
+    def pinned():
+        accounts = memory._cache.accounts()
+        return sum(one.held_bytes - one.unpinned_bytes for one in accounts)
+
+    monkeypatch.setattr("ladle._loader.prefetch._MAX_GROUP_STEPS", 1)
+    gc.collect()
+    before, window_bytes = pinned(), 64 * CHUNK * 72
+    sizes = [pinned() - before for _ in blocks(ds, 400, workers=0)]
+    assert window_bytes <= min(sizes) <= max(sizes) < 2.9 * window_bytes
+    gc.collect()
+    assert pinned() == before
 
 
 def test_indexing_decodes_only_what_it_needs(tmp_path, decoded):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ladle._arrays import Array, Index
 from ladle._columns.chunk_store import ChunkStore
-from ladle._columns.chunked_array import ChunkedArray as ChunkedArray
+from ladle._columns.chunked_array import ChunkedArray
 from ladle._columns.column import Column, Concatenator, Input, Merger, ReadContext, input_column
 from ladle._columns.links import Chunking
 from ladle._columns.reconcile import widest_field

@@ -132,8 +132,10 @@ class BlockPrefetcher:
                 for one_slice in window.held.values():
                     for store, fetched in one_slice.items():
                         parts[store] += fetched.parts
-            held = {store: store.reader_of(some, is_complete) for store, some in parts.items()}
-            self._joined = _Joined(windows, is_complete, Readers({**held}))
+            held: dict[object, Any] = {
+                store: store.reader_of(some, is_complete) for store, some in parts.items()
+            }
+            self._joined = _Joined(windows, is_complete, Readers(held))
         return self._joined.readers
 
     def _release_before(self, span: WindowSpan) -> None:

@@ -89,7 +89,7 @@ def outermost(begins: Index, ends: Index) -> Index:
     order = np.argsort(begins, kind="stable")
     ends = ends[order]
     reaches_further = np.append(True, ends[1:] > np.maximum.accumulate(ends)[:-1])
-    return order[reaches_further]
+    return np.asarray(order[reaches_further])
 
 
 def merged(ranges: Ranges, gap: int) -> Ranges:
