@@ -15,7 +15,7 @@ from ladle._opening.segments import Segment
 def row_type(part: Part[Any]) -> RowType:
     found = _of(part.layout)
     if part.is_one_row:
-        return found._replace(shape=(part.layout.rows, *found.shape))
+        return found._replace(shape=part.layout.shape)
     return found
 
 
