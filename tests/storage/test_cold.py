@@ -178,7 +178,9 @@ def test_plain_reads_map_nothing(tmp_path):
     rows = write_shards(tmp_path, [500, 700], 3)
     for mmap in (False, True):
         ds = ladle.open(tmp_path, mmap=mmap)
-        (batch,) = ladle.Loader(ds, 1200, shuffle=True, transform=ladle.transforms.Cast("f8"))
+        loader = ladle.Loader(ds, 1200, shuffle=True, transform=ladle.transforms.Cast("f8"))
+        loader.set_epoch(0)
+        (batch,) = loader
         np.testing.assert_array_equal(
             batch["data"], rows[batch["_index"]].astype("f8"), strict=True
         )
