@@ -36,8 +36,6 @@ from ladle._opening.unpacking import cached_parts
 _ONES = np.full(1, 0xFF, BYTE)
 _LIBRARY_OBJECT_BYTES = 2**10  # a guess, since only the library knows
 
-_Sequences = Sequence[Part[ListLayout]] | Sequence[Part[StringLayout]]
-
 
 def column_of(context: FieldContext, parts: Sequence[Part[Any]], field: Field) -> Column:
     with_rows = [part for part in parts if part.rows]
@@ -132,7 +130,7 @@ def _list_field(context: FieldContext, field: Field, value: Field, mean_length: 
     return dataclasses.replace(value, shape=field.shape)
 
 
-def _mean_total(parts: _Sequences) -> int:
+def _mean_total(parts: Sequence[Part[ListLayout]] | Sequence[Part[StringLayout]]) -> int:
     rows = max(sum(part.rows for part in parts), 1)
     return int(-(-sum(part.layout.total for part in parts) // rows))
 
