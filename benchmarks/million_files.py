@@ -14,7 +14,7 @@ from benchmarks.effort import IS_FULL, choose, sized
 from benchmarks.processes import in_fresh_process
 from benchmarks.report import Targets, table
 
-FILES = sized(choose(50_000, 10**6))
+FILES = sized(choose(20_000, 10**6))
 
 
 def write(folder: Path) -> None:
