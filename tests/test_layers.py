@@ -5,10 +5,21 @@ import collections
 import graphlib
 import re
 
+import pytest
 from making import ROOT
 
 SOURCE = ROOT / "src" / "ladle"
 FRONT = "__init__"
+
+
+def imported_names(path):
+    """With those inside functions and under TYPE_CHECKING."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def imports_by_part():
@@ -16,17 +27,49 @@ def imports_by_part():
     parts = {path.stem for path in SOURCE.iterdir()}
     found = collections.defaultdict(set)
     for path in SOURCE.rglob("*.py"):
-        part, names = path.relative_to(SOURCE).parts[0].removesuffix(".py"), []
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                assert not node.level, f"{path} has a relative import"
-                names += [f"{node.module}.{alias.name}" for alias in node.names]
-        for package, inner, *_ in (f"{name}.".split(".") for name in names):
+        part = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+        for package, inner, *_ in (f"{name}.".split(".") for name in imported_names(path)):
             if package == "ladle":
                 found[part] |= {inner if inner in parts else FRONT} - {part}
     return found
+
+
+def imports_by_module(root):
+    paths = {}
+    for path in root.rglob("*.py"):
+        module = ".".join(path.relative_to(root).with_suffix("").parts)
+        paths[module.removesuffix(".__init__")] = path
+    found = collections.defaultdict(set)
+    for module, path in paths.items():
+        for name in imported_names(path):
+            imported = name if name in paths else name.rpartition(".")[0]
+            if imported in paths and imported != module:
+                found[module].add(imported)
+    return found
+
+
+def cycle_in(root):
+    try:
+        graphlib.TopologicalSorter(imports_by_module(root)).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]
+    return []
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    cycle = cycle_in(ROOT / "src")
+    assert not cycle, " imports ".join(cycle)
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["if TYPE_CHECKING:\n    from p.a import A", "def f():\n    import p.a", "from p import a"],
+)
+def test_a_cycle_is_found_wherever_its_import_is(tmp_path, code):
+    (tmp_path / "p").mkdir()
+    (tmp_path / "p" / "a.py").write_text("from p.b import B")
+    (tmp_path / "p" / "b.py").write_text(code)
+    assert set(cycle_in(tmp_path)) == {"p.a", "p.b"}
 
 
 def test_a_part_imports_only_from_those_before_it_in_the_manual():

@@ -39,7 +39,7 @@ def public_names():
     loader = ladle.Loader(ds, 1)
     owners = {
         "ds": ladle.Dataset,
-        "mixture": type(ladle.mix([ds], [1])).__base__,
+        "mixture": type(ladle.mix([ds], [1])),
         "loader": ladle.Loader,
         "loader.stats": type(loader.stats),
         "vocab": ladle.Vocab,

@@ -1,6 +1,7 @@
 """The dtype and shape of a field, and the names of classes."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -13,28 +14,45 @@ Classes = list[str] | dict[int, str]
 
 
 @dataclass(frozen=True)
+class FieldType:
+    """The dtype and shape of one row of a field. None in the shape marks a variable length."""
+
+    dtype: DType
+    shape: Shape
+    _text: str = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def types_of(fields: "Mapping[str, Field]") -> dict[str, FieldType]:
+    """What users see of these fields."""
+    return {name: FieldType(one.dtype, one.shape, str(one)) for name, one in fields.items()}
+
+
+@dataclass(frozen=True)
 class Field:
-    """The dtype and shape of one row of a field."""
+    """The dtype and shape of one row of a field, and what reads and transforms must know of it."""
 
     dtype: DType
     shape: Shape
     # The mean size of each Python object, for sizing reads.
-    _object_bytes: int = field(default=0, repr=False, compare=False, kw_only=True)
-    _is_mask: bool = field(default=False, repr=False, compare=False, kw_only=True)
+    object_bytes: int = field(default=0, repr=False, compare=False, kw_only=True)
+    is_mask: bool = field(default=False, repr=False, compare=False, kw_only=True)
     # Decoded from image files, so channels first.
-    _is_decoded: bool = field(default=False, repr=False, compare=False, kw_only=True)
+    is_decoded: bool = field(default=False, repr=False, compare=False, kw_only=True)
     # Images that may differ in height and width. The shape is then that of the first.
-    _is_unsized: bool = field(default=False, repr=False, compare=False, kw_only=True)
+    is_unsized: bool = field(default=False, repr=False, compare=False, kw_only=True)
     # Of rows that are padded already: packs, and variable-length rows that have been read.
-    _pad_value: Array | None = field(default=None, repr=False, compare=False, kw_only=True)
-    _has_lengths: bool = field(default=False, repr=False, compare=False, kw_only=True)
+    pad_value: Array | None = field(default=None, repr=False, compare=False, kw_only=True)
+    has_lengths: bool = field(default=False, repr=False, compare=False, kw_only=True)
 
     def __str__(self) -> str:
-        padded = "" if self._pad_value is None else f" padded with {self._pad_value[()]}"
+        padded = "" if self.pad_value is None else f" padded with {self.pad_value[()]}"
         return f"{self.dtype} {self.shape}{padded}"
 
     @property
-    def _is_ragged(self) -> bool:
+    def is_ragged(self) -> bool:
         return False
 
 
@@ -42,31 +60,31 @@ class Field:
 class RaggedField(Field):
     """The first size of its shape is None, since that differs from row to row."""
 
-    _pad: Any = field(repr=False)  # its bytes or, in a field of objects, itself
-    _mean_length: int = field(repr=False, compare=False)
+    pad: Any = field(repr=False)  # its bytes or, in a field of objects, itself
+    mean_length: int = field(repr=False, compare=False)
 
     @classmethod
     def of(cls, value: Field, pad: Array, mean_length: int) -> "RaggedField":
         stored = pad.item() if pad.dtype.hasobject else pad.tobytes()
         shape = cast(Shape, (None, *value.shape))
-        return cls(value.dtype, shape, stored, mean_length, _object_bytes=value._object_bytes)
+        return cls(value.dtype, shape, stored, mean_length, object_bytes=value.object_bytes)
 
     def astype(self, dtype: DType) -> "RaggedField":
-        value = Field(dtype, self.shape[1:], _object_bytes=self._object_bytes)
-        return self.of(value, pad_of(self).astype(dtype), self._mean_length)
+        value = Field(dtype, self.shape[1:], object_bytes=self.object_bytes)
+        return self.of(value, pad_of(self).astype(dtype), self.mean_length)
 
     def __str__(self) -> str:
         return f"{super().__str__()} padded with {pad_of(self)[()]}"
 
     @property
-    def _is_ragged(self) -> bool:
+    def is_ragged(self) -> bool:
         return True
 
 
 def pad_of(field: RaggedField) -> Array:
     if field.dtype.hasobject:
-        return np.array(field._pad, object)
-    return np.frombuffer(field._pad, field.dtype).reshape(())
+        return np.array(field.pad, object)
+    return np.frombuffer(field.pad, field.dtype).reshape(())
 
 
 def varies_in_length(field: Field) -> bool:
@@ -76,11 +94,11 @@ def varies_in_length(field: Field) -> bool:
 
 def values_field(field: Field) -> Field:
     """That of one element along a row's first axis."""
-    return replace(field, shape=field.shape[1:], _pad_value=None)
+    return replace(field, shape=field.shape[1:], pad_value=None)
 
 
 def mean_shape(field: Field) -> Shape:
-    return (field._mean_length, *field.shape[1:]) if isinstance(field, RaggedField) else field.shape
+    return (field.mean_length, *field.shape[1:]) if isinstance(field, RaggedField) else field.shape
 
 
 def length_name(field: str) -> str:
@@ -88,7 +106,7 @@ def length_name(field: str) -> str:
 
 
 def field_bytes(field: Field) -> int:
-    return math.prod(mean_shape(field)) * (field.dtype.itemsize + field._object_bytes)
+    return math.prod(mean_shape(field)) * (field.dtype.itemsize + field.object_bytes)
 
 
 def value_bytes(field: Field) -> int:

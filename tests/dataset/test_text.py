@@ -70,7 +70,7 @@ def test_a_missing_or_foreign_file_of_a_saved_field_is_refused(tmp_path, name):
 
 def test_large_strings_are_saved_in_bounded_batches(tmp_path):
     ds = ladle.open(pa.table({"x": [bytes([row]) * 2**20 for row in range(20)]}))
-    assert max(len(index) for index, _ in ds._scan(["x"])) <= 8
+    assert max(len(index) for index, _ in ds._table.scan(["x"])) <= 8
     ds.save(tmp_path)
     assert_same(ladle.open(tmp_path)[:], ds[:])
 

@@ -156,7 +156,7 @@ def test_a_split_by_file_comes_close_to_the_fractions(tmp_path):
 
 
 def test_filter_reads_only_the_named_fields_in_pieces(monkeypatch):
-    monkeypatch.setattr("ladle._dataset.dataset._SCAN_BYTES", 240)
+    monkeypatch.setattr("ladle._dataset.table._SCAN_BYTES", 240)
     seen = []
     view = ladle.open({"x": numbered(25, 9), "y": np.arange(25)}).filter(
         lambda batch: seen.append((*batch, len(batch["y"]))) or batch["y"] % 12 == 0, fields=["y"]

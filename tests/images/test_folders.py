@@ -177,7 +177,7 @@ def test_uuid_folders_get_their_ids_from_a_vocab(tmp_path):
 
 
 def test_saved_images_give_the_same_batches_with_fresh_augmentation(tmp_path, monkeypatch):
-    monkeypatch.setattr("ladle._dataset.dataset._SCAN_BYTES", 2000)
+    monkeypatch.setattr("ladle._dataset.table._SCAN_BYTES", 2000)
     for number in range(9):
         put(tmp_path / "photos", f"{'ab'[number % 2]}/{number}.jpg", PHOTO.rotate(40 * number))
     decoded = ladle.open_images(tmp_path / "photos", 16)

@@ -122,7 +122,7 @@ def _check_data(target: DataArguments) -> int:
     try:
         columns = target.describe().columns
         if target.offsets is not None:  # reading the lengths checks every offset
-            for name in [name for name, one in columns.fields.items() if one._is_ragged]:
+            for name in [name for name, one in columns.fields.items() if one.is_ragged]:
                 Dataset(columns)[length_name(name)]
     except (DataError, OSError) as error:
         problem = str(error)
@@ -170,8 +170,8 @@ def _check_rows(columns: ColumnSet, is_saved: bool) -> None:
     if not is_saved:
         return
     for name, field in columns.fields.items():
-        if field._is_ragged or field.dtype.hasobject:  # their offsets are in files of their own
-            collections.deque(Dataset(columns)._scan([name]), 0)
+        if field.is_ragged or field.dtype.hasobject:  # their offsets are in files of their own
+            collections.deque(Dataset(columns)._table.scan([name]), 0)
 
 
 def _data_files(

@@ -92,7 +92,7 @@ def encoded_fields(dataset: Dataset, mode: Any) -> dict[str, Images]:
     found = {}
     names = [name for name, one in dataset.fields.items() if one.dtype.hasobject and not one.shape]
     for name in names:
-        if isinstance(first := dataset._read(np.zeros(1, np.int64), [name])[name][0], bytes):
+        if isinstance(first := dataset._table.read(np.zeros(1, np.int64), [name])[name][0], bytes):
             with contextlib.suppress(ModuleNotFoundError):
                 from ladle._media.images.decoding import format_of
 
@@ -169,7 +169,7 @@ def describe_images(target: DataArguments, files: dict[str, Images]) -> dict[str
         name: {
             "dtype": str(one.dtype),
             "shape": one.shape,
-            "bytes": len(dataset) * dataset._row_bytes([name]),
+            "bytes": len(dataset) * dataset._table.row_bytes([name]),
         }
         for name, one in dataset.fields.items()
     }

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     dataset, images = open_decoded(data_arguments(arguments))
     sheets, histograms = [], []
-    for name, field in list(dataset.fields.items())[:_MAX_FIELDS]:
+    for name, field in list(dataset._table.fields.items())[:_MAX_FIELDS]:
         title = f"{name}: {field}"
         if name in images:
             index = _sampled_rows(dataset, _SHEET_ROWS, arguments.seed)
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
                 drawing.as_pixels(_picture(dataset, name, row)[None])[0] for row in index.tolist()
             )
             sheets.append(drawing.contact_sheet(name, pictures, _captions(dataset, index)))
-        elif not field._is_ragged and drawing.is_image(field):
+        elif not field.is_ragged and drawing.is_image(field):
             index, values = _sample(dataset, name, _SHEET_ROWS, arguments.seed)
             sheets.append(
                 drawing.contact_sheet(title, drawing.as_pixels(values), _captions(dataset, index))
@@ -65,7 +65,7 @@ def _captions(dataset: Dataset, index: Index) -> list[str]:
     classes, field = dataset.classes, dataset.fields.get("label")
     if not classes or field is None or field.shape:
         return [f"row {row:,}" for row in index.tolist()]
-    names, labels = by_label(classes), dataset._read(index, ["label"])["label"].tolist()
+    names, labels = by_label(classes), dataset._table.read(index, ["label"])["label"].tolist()
     return [
         f"{row:,}: {names.get(label, label)}"[:17]
         for row, label in zip(index.tolist(), labels, strict=True)
@@ -81,12 +81,12 @@ def _picture(dataset: Dataset, name: str, row: int) -> Array:
 
 
 def _sample(dataset: Dataset, name: str, max_rows: int, seed: int) -> tuple[Index, Array]:
-    count = min(max_rows, max(_SAMPLE_BYTES // (dataset._row_bytes([name]) + 1), 1))
+    count = min(max_rows, max(_SAMPLE_BYTES // (dataset._table.row_bytes([name]) + 1), 1))
     index = _sampled_rows(dataset, count, seed)
-    if not dataset.fields[name]._is_ragged:
-        return index, _drawable(dataset._read(index, [name])[name])
+    if None not in dataset.fields[name].shape:
+        return index, _drawable(dataset._table.read(index, [name])[name])
     values = []  # end to end, since the padding is not part of the data
-    for _, batch in dataset.select(index)._scan([name, length_name(name)]):
+    for _, batch in dataset.select(index)._table.scan([name, length_name(name)]):
         is_real = np.arange(batch[name].shape[1]) < batch[length_name(name)][:, None]
         values.append(batch[name][is_real])
     return index, _drawable(np.concatenate(values))

@@ -139,7 +139,7 @@ class ChunkStore(Prefetchable):
         return DecodedRuns(task.firsts, task.counts, rows_of(chunk, within, task.counts, allocate))
 
     def _size_of(self, decoded: Decoded) -> int:
-        object_bytes = decoded.values.size * self._field._object_bytes
+        object_bytes = decoded.values.size * self._field.object_bytes
         return decoded.values.nbytes + object_bytes + _CHUNK_OVERHEAD_BYTES
 
 

@@ -37,7 +37,7 @@ class ChunkedColumn(StoredColumn):
         self.length = int(self.store.starts[-1])
         self.traits = Traits(sources=self.store.file_sets, chunked=(self,))
         self.merger = Merger("chunked", ChunkedColumn._merge)
-        self.lengths = _Lengths(self) if field._is_ragged else None
+        self.lengths = _Lengths(self) if field.is_ragged else None
         self._lock = ForkSafeLock()
         self._unpacked: Column | None = None
 
@@ -51,7 +51,7 @@ class ChunkedColumn(StoredColumn):
         return rows.read(slots, context)
 
     def read_fused(self, context: ReadContext, ops: FusedOps) -> Array | None:
-        if self.field._is_ragged or self.field.dtype.hasobject or not ops.is_native:
+        if self.field.is_ragged or self.field.dtype.hasobject or not ops.is_native:
             return None
         rows, slots = self.store.rows_for(context)
         return rows.read(slots, context, ops)

@@ -121,7 +121,7 @@ class ReadContext:
     def padded(self, field: RaggedField, longest: int) -> Array:
         """An array of nothing but padding, for a variable-length field's rows."""
         out = self.empty(Field(field.dtype, (longest, *field.shape[1:])))
-        if field.dtype.hasobject or any(field._pad):
+        if field.dtype.hasobject or any(field.pad):
             out[...] = pad_of(field)
         else:
             out.reshape(-1).view(np.uint8).fill(0)

@@ -70,9 +70,9 @@ class ConcatColumn(Column):
 
     def read(self, context: ReadContext) -> Array:
         found = [(slots, part.read(inner)) for part, slots, inner in self._split(context)]
-        if self.field._is_unsized and context.is_single_row:
+        if self.field.is_unsized and context.is_single_row:
             return found[0][1]
-        if self.field._is_unsized:
+        if self.field.is_unsized:
             for _, values in found:
                 self._check_size(values, self.field)
         if isinstance(self.field, RaggedField):

@@ -56,7 +56,7 @@ class DecodedRows:
         if field.dtype.hasobject:
             self._objects = np.concatenate(values)
             return
-        self._size = value_bytes(field) if field._is_ragged else field_bytes(field)
+        self._size = value_bytes(field) if field.is_ragged else field_bytes(field)
         self._starts = starts_of([len(one) for one in values])
         self._segments = np.array([(n, 0, self._size) for n in range(len(values))], np.int64)
         buffers = [one.reshape(-1).view(np.uint8) for one in values]

@@ -39,7 +39,7 @@ class EncodedColumn(Column):
             pad = pad_of(field)[()]  # padding is not looked up: an integer is kept, else it is -1
             pad = np.array(pad if isinstance(pad, int | np.integer) else -1).astype(np.int64)
             value = Field(self.field.dtype, field.shape[1:])
-            self.field, self.lengths = RaggedField.of(value, pad, field._mean_length), keys.lengths
+            self.field, self.lengths = RaggedField.of(value, pad, field.mean_length), keys.lengths
 
     def read(self, context: ReadContext) -> Array:
         keys = self._keys.read(context)

@@ -134,14 +134,14 @@ class PackedColumn(Column):
         self.length, self.traits = len(packs.table), Traits(sources=(packs.table,))
         shape = (packs.table.size, *field.shape[1:])
         self.field = Field(
-            field.dtype, shape, _object_bytes=field._object_bytes, _pad_value=pad_of(field)
+            field.dtype, shape, object_bytes=field.object_bytes, pad_value=pad_of(field)
         )
 
     def read(self, context: ReadContext) -> Array:
         layout, out = self._packs.layout(context), context.empty(self.field)
         flat = out.reshape(len(out) * self.field.shape[0], *self.field.shape[1:])
         for pack in layout.padding.nonzero()[0].tolist():
-            out[pack, -layout.padding[pack] :] = self.field._pad_value
+            out[pack, -layout.padding[pack] :] = self.field.pad_value
         if (stored := _stored_rows(self._inner, layout.documents)) is None:
             context.request(_Packs.fill, self._packs, (self._name, self._inner, flat))
             return out

@@ -111,7 +111,7 @@ class RaggedColumn(StoredColumn):
     ) -> None:
         self.field, self.length, self._counts_bytes = field, extents.length, counts_bytes
         self.inputs = [Input(values, Buffer(extents.value_runs)), Input(extents)]
-        self.lengths = extents if field._is_ragged else None
+        self.lengths = extents if field.is_ragged else None
         self._copied: StridedColumn | None = None  # the values, if a row is one range of them
         if isinstance(values, StridedColumn):
             self._copied = values if values.is_plain and values.is_contiguous else None

@@ -64,9 +64,9 @@ class Reconciler:
 
     def add_field(self, shard: object, field: Field) -> None:
         """For a dataset that is open already, and so has its pad value."""
-        row_type = RowType(field.dtype, field.shape, field._is_ragged, is_unsized=field._is_unsized)
-        pad = pad_of(field) if isinstance(field, RaggedField) else field._pad_value
-        self.add(shard, row_type, Meaning(pad=pad, is_mask=field._is_mask))
+        row_type = RowType(field.dtype, field.shape, field.is_ragged, is_unsized=field.is_unsized)
+        pad = pad_of(field) if isinstance(field, RaggedField) else field.pad_value
+        self.add(shard, row_type, Meaning(pad=pad, is_mask=field.is_mask))
         self.pad()
 
     def field(self) -> Field:
@@ -76,9 +76,9 @@ class Reconciler:
         return Field(
             row_type.dtype,
             _known_sizes(row_type.shape),
-            _is_mask=self._is_mask,
-            _is_unsized=row_type.is_unsized,
-            _pad_value=None if row_type.is_list else self.pad(),
+            is_mask=self._is_mask,
+            is_unsized=row_type.is_unsized,
+            pad_value=None if row_type.is_list else self.pad(),
         )
 
     def pad(self) -> Array | None:
@@ -129,8 +129,8 @@ def widest_field(fields: Sequence[Field]) -> Field:
         return first.astype(common.dtype)
     return dataclasses.replace(
         common,
-        _object_bytes=max(field._object_bytes for field in fields),
-        _is_decoded=any(field._is_decoded for field in fields),
+        object_bytes=max(field.object_bytes for field in fields),
+        is_decoded=any(field.is_decoded for field in fields),
     )
 
 

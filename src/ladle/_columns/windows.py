@@ -101,7 +101,7 @@ class WindowColumn(Column):
 
 
 def window_columns(columns: ColumnSet, rows: RowMap, length: int, stride: int) -> ColumnSet:
-    if ragged := [name for name, field in columns.fields.items() if field._is_ragged]:
+    if ragged := [name for name, field in columns.fields.items() if field.is_ragged]:
         raise ValueError(
             f"The rows of {ragged[0]!r} differ in length, so they cannot form windows. For windows "
             "within each file, open the files without row_per_file and pad_value."

@@ -49,7 +49,7 @@ def listed_datasets(function: str, datasets: Iterable[Dataset]) -> list[Dataset]
     for part in parts:
         if isinstance(part, Sampled):
             raise TypeError(
-                f"{function} takes ladle datasets, not {type(part).__name__}, which is only for a "
+                f"{function} takes ladle datasets, not {part}, which is only for a "
                 "Loader. Concatenate the datasets first, then weight their rows with ds.weighted."
             )
         if not isinstance(part, Dataset):

@@ -1,7 +1,6 @@
-"""The Dataset: columns, and a map from its row numbers to theirs."""
+"""The public Dataset class."""
 
 import copy
-import itertools
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,29 +17,21 @@ from ladle._columns.column import ReadContext, file_count
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.encoded import encode_column
 from ladle._columns.packed import packed_columns
-from ladle._columns.sources import PLAIN_READERS, Readers
 from ladle._columns.windows import window_columns
 from ladle._dataset import by_file, splitting
-from ladle._dataset.chunk_sources import chunk_sources
-from ladle._dataset.identity import Identity, identify
+from ladle._dataset.epochs import Epochs
 from ladle._dataset.overlaps import refuse_overlaps
-from ladle._dataset.sampled import Sampled, Weighted, balanced_line, weighted_line
+from ladle._dataset.sampled import Sampled
 from ladle._dataset.saving import save
+from ladle._dataset.table import Table
+from ladle._dataset.weighted import WeightedEpochs, balanced_line, weighted_line
 from ladle._errors import count_text, list_text, size_text
-from ladle._fields import Classes, Field, field_bytes, length_name, value_bytes
+from ladle._fields import Classes, FieldType, types_of
 from ladle._media.images.columns import decoded_images
 from ladle._media.images.orientation import ImageMode
-from ladle._order.chunks import ChunkSource
-from ladle._order.epoch import Shuffle, shuffled_order
-from ladle._order.order import Order
-from ladle._platform import default_workers
-from ladle._rowmaps import Listed, RowMap, Runs, Stepped, aranges, compose
+from ladle._rowmaps import Listed, RowMap, Runs, Stepped, compose
 from ladle._storage.remote.urls import path_of
-from ladle._threads import parallel_map
-from ladle._user_code.children import from_child
 
-_SCAN_BYTES = 2**23
-_PADDED_BYTES = 2**25
 _MAX_PACK_LENGTH = 2**24
 
 
@@ -60,9 +51,8 @@ class Dataset:
         self._columns = columns
         self._rows = Runs([0], [len(columns)]) if rows is None else rows
         self._names = tuple(columns.fields)
-        self._files: list[by_file.File] | None = None
-        self._chunks: list[ChunkSource] | None = None
-        self._identity: Identity | None = None
+        self._table = Table(columns, self._rows)
+        self._epochs = Epochs(self._table)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._columns, self._rows)
@@ -71,13 +61,13 @@ class Dataset:
         return len(self._rows)
 
     @property
-    def fields(self) -> dict[str, Field]:
+    def fields(self) -> dict[str, FieldType]:
         """Each field's `.dtype` and `.shape`, for one row.
 
         >>> ladle.open(np.ones((6, 3))).fields["data"].shape
         (3,)
         """
-        return dict(self._columns.fields)
+        return types_of(self._columns.fields)
 
     @property
     def files(self) -> list[by_file.File]:
@@ -87,9 +77,7 @@ class Dataset:
         >>> [(file.path.name, file.rows) for file in ladle.open("*.npy").files]
         [('a.npy', 3), ('b.npy', 3)]
         """
-        if self._files is None:
-            self._files = by_file.list_files(self._rows, self._columns)
-        return list(self._files)
+        return list(self._table.files())
 
     @property
     def classes(self) -> Classes | Any:  # not `| None`, which every use would have to rule out
@@ -111,9 +99,7 @@ class Dataset:
         place = f"in {count_text(files, 'file')}" if files else "in memory"
         if self._columns.traits.is_wrapped:
             place = "wrapped"
-        return (
-            f"<ladle.Dataset: {rows} {place}, {size_text(len(self) * self._row_bytes())}; {fields}>"
-        )
+        return f"<ladle.Dataset: {rows} {place}, {size_text(len(self) * self._table.row_bytes())}; {fields}>"
 
     @overload
     def __getitem__(self, key: str) -> Array: ...
@@ -124,18 +110,18 @@ class Dataset:
             return self._whole_field(key)
         if isinstance(key, int | np.integer) or getattr(key, "ndim", None) == 0:
             return self._row(checked_int("A row number", key), self._names)
-        return self._read(self._index(key))
+        return self._table.read(self._index(key))
 
     def __getitems__(self, keys: Sequence[Any]) -> list[Batch]:
         """What a PyTorch DataLoader calls for a whole batch."""
-        return as_rows(self._read(self._index(list(keys))))
+        return as_rows(self._table.read(self._index(list(keys))))
 
     def __iter__(self) -> Iterator[Batch]:
-        if any(field._is_unsized for field in self._columns.fields.values()):
+        if any(field.is_unsized for field in self._columns.fields.values()):
             yield from (self._row(row, self._names) for row in range(len(self)))
             return
-        ragged = [name for name, field in self._columns.fields.items() if field._is_ragged]
-        for _, batch in self._scan(self._names):
+        ragged = [name for name, field in self._columns.fields.items() if field.is_ragged]
+        for _, batch in self._table.scan(self._names):
             yield from as_rows(batch, ragged)
 
     def select(self, indices: slice | Sequence[int] | Array) -> "Dataset":
@@ -166,7 +152,7 @@ class Dataset:
         if unknown := [name for name in names if name not in self._names]:
             raise ValueError(f"There is no field {unknown[0]!r}, only {list(self._names)}.")
         kept = [np.empty(0, np.int64)]
-        for index, batch in self._scan(names):
+        for index, batch in self._table.scan(names):
             mask = np.asarray(fn(batch))
             if mask.dtype != bool or mask.shape != index.shape:
                 raise ValueError(
@@ -256,7 +242,9 @@ class Dataset:
             weights: One per row, or the name of a field that has them.
             length: Number of rows per epoch. Defaults to the dataset's length.
         """
-        return Weighted(self, weighted_line(self, weights), length)
+        return Sampled(
+            WeightedEpochs(self._table, weighted_line(self._per_row("weights", weights)), length)
+        )
 
     def balanced(self, field: str | ArrayLike, length: int | None = None) -> Sampled:
         """Like `weighted`, with every class in equal parts. Takes a field's name, or the labels.
@@ -265,7 +253,9 @@ class Dataset:
         >>> np.sort(ladle.Loader(sample, 4)[0]["data"])
         array([5, 5, 9, 9])
         """
-        return Weighted(self, balanced_line(self, field), length)
+        return Sampled(
+            WeightedEpochs(self._table, balanced_line(self._per_row("labels", field)), length)
+        )
 
     def encode(self, field: str, vocab: Any, unknown: int | None = None) -> "Dataset":
         """A view in which a field of keys is their int64 ids in a `Vocab`. It adds no key.
@@ -308,7 +298,7 @@ class Dataset:
         >>> ladle.open("saved")[:]
         {'data': array([4, 1])}
         """
-        save(os.fspath(folder), self._columns, len(self), self._scan)
+        save(os.fspath(folder), self._columns, len(self), self._table.scan)
 
     def _row(self, row: int, names: Iterable[str]) -> Batch:
         return self._columns.read_row(ReadContext(self._rows(self._index([row]))), names)
@@ -316,96 +306,32 @@ class Dataset:
     def _whole_field(self, name: str) -> Array:
         if name not in self._names:
             raise KeyError(f"There is no field {name!r}, only {list(self._names)}.")
-        if (field := self._columns.fields[name])._is_ragged:
-            return np.asarray(self._read(self._index(slice(None)), [name])[name])
+        if (field := self._columns.fields[name]).is_ragged:
+            return np.asarray(self._table.read(self._index(slice(None)), [name])[name])
         out = np.empty((len(self), *field.shape), field.dtype)
-        for index, batch in self._scan([name]):
+        for index, batch in self._table.scan([name]):
             out[index[0] : index[-1] + 1] = batch[name]
         return out
 
+    def _per_row(self, name: str, given: Any) -> Array:
+        if not len(self):
+            raise ValueError("The dataset is empty: it is a view that selects no rows.")
+        if not isinstance(given, str):
+            if np.ma.is_masked(given):
+                raise ValueError(f"{name} has masked entries. Give them values, with its filled().")
+            if (values := np.asarray(given)).shape != (len(self),):
+                raise ValueError(
+                    f"{name} must have shape {(len(self),)}, one per row, not {values.shape}."
+                )
+            return values
+        if given not in self._columns.fields:
+            raise ValueError(f"There is no field {given!r}, only {list(self._columns.fields)}.")
+        if (field := self._columns.fields[given]).shape not in ((), (1,)):
+            raise ValueError(f"{name} must be one value per row, but {given!r} is {field}.")
+        return self[given].reshape(-1)
+
     def _view(self, rows: RowMap) -> "Dataset":
         return Dataset(self._columns, compose(rows, self._rows))
-
-    def _unpacked(self) -> "Dataset":
-        return Dataset(self._columns.unpacked(), self._rows)
-
-    def _row_bytes(self, names: Iterable[str] | None = None) -> int:
-        return sum(field_bytes(self._columns.fields[name]) for name in names or self._names)
-
-    def _read(
-        self,
-        index: Index,
-        names: Iterable[str] | None = None,
-        seeds: Index | None = None,
-        readers: Readers = PLAIN_READERS,
-    ) -> Batch:
-        return self._columns.read(
-            ReadContext(self._rows(index), seeds, readers=readers), names or self._names, {}
-        )
-
-    # A Loader reads a Dataset and a Sampled alike, through these five.
-
-    @property
-    def _dataset(self) -> "Dataset":
-        return self
-
-    @property
-    def _longest_source(self) -> int:
-        return len(self)
-
-    def _order(self, shuffle: Shuffle, seed: int, epoch: int) -> Order:
-        return shuffled_order(len(self), shuffle, seed, epoch, self._chunk_sources)
-
-    def _chunk_sources(self) -> list[ChunkSource]:
-        if self._chunks is None:
-            self._chunks = chunk_sources(self._columns, self._rows, [len(self)])
-        return self._chunks
-
-    def _identify(self) -> Identity:
-        if self._identity is None or self._identity.failure:
-            self._identity = identify(self._columns, self._rows)
-        return self._identity
-
-    def _check_unchanged(self, read_elsewhere: bool = False) -> None:
-        """Checks the files that this process has read or, if workers read them, all of them."""
-        self._columns.check_unchanged(self._has_rows_in if read_elsewhere else None)
-
-    def _has_rows_in(self, path: str) -> bool:
-        return any(file.path == path_of(path) for file in self.files)
-
-    def _scan(self, names: Sequence[str]) -> Iterator[tuple[Index, Batch]]:
-        """All rows in order, in batches of bounded size."""
-        if self._columns.traits.needs_child:  # one for all the batches
-            return from_child(lambda: self._scan_here(names))
-        return self._scan_here(names)
-
-    def _scan_here(self, names: Sequence[str]) -> Iterator[tuple[Index, Batch]]:
-        traits = self._columns.traits
-        indices = aranges(len(self), max(_SCAN_BYTES // (self._row_bytes(names) + 16), 1))
-        indices = (part for index in indices for part in self._cut_for_padding(index, names))
-        threads = default_workers() if traits.is_slow and not traits.is_wrapped else 1
-        self._check_unchanged()
-        while several := list(itertools.islice(indices, threads)):
-            batches = parallel_map(lambda index: self._read(index, names), several, threads)
-            yield from zip(several, batches, strict=True)
-        self._check_unchanged()
-
-    def _cut_for_padding(self, index: Index, names: Sequence[str]) -> Iterator[Index]:
-        """Splits a batch in which one long row would pad many short ones past the size limit."""
-        fields = self._columns.fields
-        ragged = {length_name(name): fields[name] for name in names if fields[name]._is_ragged}
-        if not ragged:
-            yield index
-            return
-        lengths = self._read(index, ragged)
-        sizes = np.column_stack([lengths[n] * value_bytes(field) for n, field in ragged.items()])
-        waiting = [(0, len(index))]
-        while waiting:
-            first, end = waiting.pop()
-            if end - first < 2 or (end - first) * sizes[first:end].max(0).sum() <= _PADDED_BYTES:
-                yield index[first:end]
-            else:
-                waiting += [((first + end) // 2, end), (first, (first + end) // 2)]
 
     def _index(self, key: Any) -> Index:
         """A fresh array of row numbers that are in range."""

@@ -95,7 +95,7 @@ class FieldWriter:
         saved = SavedField(
             self._values.finish(), field.dtype.name if is_ml_float(field.dtype) else None
         )
-        saved = saved._replace(mask=field._is_mask or None)
+        saved = saved._replace(mask=field.is_mask or None)
         if self._strings:
             kind, offsets = "bytes" if bytes in self._kinds else "text", self._strings.finish()
             saved = saved._replace(strings=kind, string_offsets=offsets, shape=self._shape)
@@ -107,6 +107,6 @@ class FieldWriter:
             pad = pad_of(field).item() if self._strings else pad_of(field).tobytes()
             how = {"pad_bytes": pad.hex()} if isinstance(pad, bytes) else {"pad_value": pad}
             saved = saved._replace(offsets=self._offsets.finish(), **how)
-        elif field._pad_value is not None and not self._strings:
-            saved = saved._replace(pad_bytes=field._pad_value.tobytes().hex())
+        elif field.pad_value is not None and not self._strings:
+            saved = saved._replace(pad_bytes=field.pad_value.tobytes().hex())
         return saved

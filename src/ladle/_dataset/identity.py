@@ -83,7 +83,7 @@ def identify(columns: ColumnSet, rows: RowMap, source_starts: Sequence[int] = ()
     count = len(rows) if len(rows) <= _ALL_ROWS else _SPREAD_ROWS
     spread = rows(_in_any_order(_evenly(count, len(rows))))
     by_file = _rows_by_file(rows, starts, source_starts)
-    lengths = {length_name(name) for name, field in columns.fields.items() if field._is_ragged}
+    lengths = {length_name(name) for name, field in columns.fields.items() if field.is_ragged}
     fields: dict[str, FieldDigests] = {}
     failure: Exception | None = None
     for name in sorted(columns.fields.keys() - lengths)[:_MAX_FIELDS]:

@@ -10,47 +10,28 @@ from typing import Any
 import numpy as np
 
 from ladle._arguments import checked_int
-from ladle._arrays import starts_of
-from ladle._dataset.chunk_sources import chunk_sources
 from ladle._dataset.concat import concat, listed_datasets
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.identity import Identity, identify
+from ladle._dataset.epochs import Epochs
 from ladle._dataset.sampled import Sampled
+from ladle._dataset.table import Table
 from ladle._errors import count_text, list_text
-from ladle._order.chunks import ChunkSizes, ChunkSource
+from ladle._order.chunks import ChunkSizes
 from ladle._order.epoch import Shuffle
 from ladle._order.mixture import MixtureOrder, apportion
 from ladle._permutation import MAX_ROWS
 
 
-class Mixture(Sampled):
-    """What `ladle.mix` returns."""
+class _MixtureEpochs(Epochs):
+    def __init__(self, table: Table, lengths: list[int], counts: list[int]) -> None:
+        super().__init__(table, lengths)
+        self._lengths, self._counts, self.length = lengths, counts, sum(counts)
 
-    def __init__(self, dataset: Dataset, lengths: list[int], counts: list[int]) -> None:
-        self._dataset, self._lengths, self._counts = dataset, lengths, counts
-        self._longest_source = max(lengths)
-        self._chunks: list[ChunkSource] | None = None
-        self._identity: Identity | None = None
-
-    def _order(self, shuffle: Shuffle, seed: int, epoch: int) -> MixtureOrder:
-        chunks = self._chunk_sources() if isinstance(shuffle, ChunkSizes) else ()
+    def order(self, shuffle: Shuffle, seed: int, epoch: int) -> MixtureOrder:
+        chunks = self.chunk_sources() if isinstance(shuffle, ChunkSizes) else ()
         return MixtureOrder(self._lengths, self._counts, shuffle, seed, epoch, chunks)
 
-    def _chunk_sources(self) -> list[ChunkSource]:
-        if self._chunks is None:
-            self._chunks = chunk_sources(self._dataset._columns, self._dataset._rows, self._lengths)
-        return self._chunks
-
-    def _identify(self) -> Identity:
-        if self._identity is None or self._identity.failure:
-            starts = np.unique(starts_of(self._lengths))[:-1].tolist()
-            self._identity = identify(self._dataset._columns, self._dataset._rows, starts)
-        return self._identity
-
-    def __len__(self) -> int:
-        return sum(self._counts)
-
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         shares = zip(self._counts, self._lengths, strict=True)
         parts = list_text(f"{count:,} of {length:,}" for count, length in shares)
         return f"<ladle.mix: {count_text(len(self), 'row')} per epoch: {parts}>"
@@ -58,7 +39,7 @@ class Mixture(Sampled):
 
 def mix(
     datasets: Iterable[Dataset], weights: Iterable[float], length: int | None = None
-) -> Mixture:
+) -> Sampled:
     """For a Loader: epochs that take rows from the datasets in exactly these proportions.
 
     Each dataset continues from one epoch to the next, and repeats no row until all have been seen.
@@ -88,7 +69,7 @@ def mix(
             "never seen. Raise its weight, or length.",
             stacklevel=2,
         )
-    return Mixture(joined, [*map(len, parts)], counts)
+    return Sampled(_MixtureEpochs(joined._table, [*map(len, parts)], counts))
 
 
 def _checked_weights(weights: Any, datasets: int) -> list[Fraction]:

@@ -23,7 +23,7 @@ def refuse_overlaps(
 ) -> None:
     """`parts` map to the view's rows, and `rows` maps those to the columns'."""
     parts = [part for part in parts if len(part)]
-    names = [name for name, one in columns.fields.items() if one.shape and not one._is_ragged]
+    names = [name for name, one in columns.fields.items() if one.shape and not one.is_ragged]
     if len(parts) < 2 or not names:
         return
     if len(rows) > _ALL_ROWS and by == "row":
@@ -40,7 +40,7 @@ def refuse_overlaps(
         spans = spans_of(columns.by_name[name], index)
         if _is_shared(spans, labels):
             field = columns.fields[name]
-            if field._pad_value is not None:
+            if field.pad_value is not None:
                 raise ValueError(
                     f"These packs share documents in {name!r}, so the parts of a split would too. "
                     "Split the documents first, and then pack each part."

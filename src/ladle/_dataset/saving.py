@@ -31,7 +31,7 @@ def save(folder: str, columns: ColumnSet, rows: int, scan: Scan) -> None:
     folder, fields = os.path.realpath(os.path.expanduser(folder)), columns.fields
     if not rows:
         raise ValueError("This dataset has no rows, so there is nothing to save.")
-    lengths = {length_name(name) for name, field in fields.items() if field._is_ragged}
+    lengths = {length_name(name) for name, field in fields.items() if field.is_ragged}
     fields = {name: field for name, field in fields.items() if name not in lengths}
     if columns.traits.is_random:
         warnings.warn(
@@ -68,7 +68,7 @@ def _write_fields(
 ) -> dict[str, manifest.SavedField]:
     with contextlib.ExitStack() as stack:
         writers = {n: FieldWriter(stack, stem, n, fields[n], rows) for n, stem in stems.items()}
-        lengths = [length_name(name) for name in stems if fields[name]._is_ragged]
+        lengths = [length_name(name) for name in stems if fields[name].is_ragged]
         for index, batch in scan([*stems, *lengths]):
             for name, writer in writers.items():
                 writer.write(batch)

@@ -51,7 +51,7 @@ class FusedOps(NamedTuple):
     @property
     def is_padded(self) -> bool:
         """Whether its rows have lengths of their own."""
-        return self.source._is_ragged or self.source._has_lengths
+        return self.source.is_ragged or self.source.has_lengths
 
     @property
     def _is_kernel_idle(self) -> bool:
@@ -81,7 +81,7 @@ class FusedOps(NamedTuple):
         if not isinstance(first, Resampling) or first.channels_last != last:
             return None
         sides = size(self.sides(channels_last)) if callable(size) else size
-        is_unsized = self.result._is_unsized and callable(size)
+        is_unsized = self.result.is_unsized and callable(size)
         return self._replace(
             stored=_with_sides(self.stored, sides, last, is_unsized=is_unsized),
             result=_with_sides(self.result, sides, channels_last, is_unsized=is_unsized),
@@ -260,7 +260,7 @@ def run_kernel_ops(stored: Array, row_bytes: int, ops: KernelOps, out: Array) ->
 def _with_sides(field: Field, sides: Size, channels_last: bool, *, is_unsized: bool) -> Field:
     axis = height_axis(field, channels_last)
     shape = (*field.shape[:axis], *sides, *field.shape[axis + 2 :])
-    return replace(field, shape=shape, _is_unsized=is_unsized)
+    return replace(field, shape=shape, is_unsized=is_unsized)
 
 
 def channel_axis(field: Field, channels_last: bool) -> int:

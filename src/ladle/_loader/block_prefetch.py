@@ -11,7 +11,7 @@ import numpy as np
 
 from ladle._arrays import Allocate, Index
 from ladle._columns.sources import PLAIN_READERS, ByteRanges, Readers
-from ladle._dataset.dataset import Dataset
+from ladle._dataset.table import Table
 from ladle._fork import delaying_forks
 from ladle._loader.buffers import BufferPool, Slabs
 from ladle._loader.prefetch_plan import PrefetchPlan
@@ -70,12 +70,12 @@ class BlockPrefetcher:
         self,
         plan: PrefetchPlan,
         order: Order,
-        dataset: Dataset,
+        table: Table,
         schedule: Schedule,
         buffers: BufferPool | None,
     ) -> None:
         self._plan, self._order, self._schedule = plan, order, schedule
-        self._columns, self._rows = dataset._columns, dataset._rows
+        self._columns, self._rows = table.columns, table.rows
         self._pool = ThreadPool(plan.threads, "ladle-prefetch")
         self._lock = threading.Lock()
         self._buffers = buffers or BufferPool(plan.window_bytes * 5 // 4)

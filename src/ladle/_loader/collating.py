@@ -25,7 +25,7 @@ class Collator:
     def __init__(self, collate_fn: Collate, columns: ColumnSet) -> None:
         function("collate_fn", collate_fn)
         self._collate_fn = collate_fn
-        self._ragged = [name for name, field in columns.fields.items() if field._is_ragged]
+        self._ragged = [name for name, field in columns.fields.items() if field.is_ragged]
 
     def __call__(self, batch: Batch) -> Batch:
         keys = {key: batch[key] for key in ROW_KEYS}

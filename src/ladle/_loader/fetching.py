@@ -13,11 +13,12 @@ from ladle._columns.column import ReadContext
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.rows import RowColumn
 from ladle._columns.sources import PLAIN_READERS
+from ladle._dataset.epochs import Epochs
 from ladle._fork import delaying_forks
 from ladle._loader.block_prefetch import BlockPrefetcher
 from ladle._loader.buffers import BufferPool
 from ladle._loader.collating import ITEMS
-from ladle._loader.ordering import Loadable, OrderConfig
+from ladle._loader.ordering import OrderConfig
 from ladle._loader.prefetch_plan import PrefetchPlan
 from ladle._loader.token_weights import TokenWeights
 from ladle._loader.transforming import BatchGroup, Store, Transformer, bytes_of
@@ -51,18 +52,18 @@ class Fetcher:
 
     def __init__(
         self,
-        data: Loadable,
+        data: Epochs,
         pipeline: Pipeline,
         allocate: Allocate,
         config: PassConfig,
         window_buffers: BufferPool | None = None,
     ) -> None:
         self.data, self.pipeline, self.allocate, self.config = data, pipeline, allocate, config
-        dataset = data._dataset
-        self.columns = dataset._columns
+        table = data.table
+        self.columns = table.columns
         if config.unpacks:
-            dataset = dataset._unpacked()
-        self._dataset, self._read_from = dataset, dataset._columns
+            table = table.unpacked()
+        self._table, self._read_from = table, table.columns
         if config.reads_items:
             self._read_from = ColumnSet({ITEMS: self.columns.items or RowColumn(self._read_from)})
         self._transformer = Transformer(pipeline)
@@ -71,16 +72,16 @@ class Fetcher:
 
         def read_lengths(index: Index, name: str) -> Array:
             # These seeds are the same on all ranks, so they sort a wrapped dataset identically.
-            return np.asarray(dataset._read(index, [name], index, thread.readers)[name])
+            return np.asarray(table.read(index, [name], index, thread.readers)[name])
 
         self._order = config.order.build(data, config.epoch, size, read_lengths)
         self._seed_key = derive_key(Purpose.ROW_SEEDS, config.order.seed, config.epoch)
         plan, name = config.prefetch, config.weight_by
         schedule = config.schedule
-        self._weights = TokenWeights(dataset, name, schedule, self._seed_key) if name else None
+        self._weights = TokenWeights(table, name, schedule, self._seed_key) if name else None
         self.prefetcher: BlockPrefetcher | None = None
         if plan is not None:
-            self.prefetcher = BlockPrefetcher(plan, self._order, dataset, schedule, window_buffers)
+            self.prefetcher = BlockPrefetcher(plan, self._order, table, schedule, window_buffers)
 
     def note_delivered(self, steps: int) -> None:
         """No step before this one will be fetched again."""
@@ -148,7 +149,7 @@ class Fetcher:
                 theirs = readers if plan and plan.has_other_ranks else PLAIN_READERS
                 self._weights.reweigh(keys[WEIGHT], steps, ends, self._order.rows_at, theirs)
             del self._thread.readers
-            rows = self._dataset._rows(keys[INDEX])
+            rows = self._table.rows(keys[INDEX])
             if not self.pipeline.reads_by_batch:
                 return _split(read(rows, keys), ends)
         except Exception:

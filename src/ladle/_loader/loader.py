@@ -9,17 +9,18 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal, get_args
 
+from ladle._dataset.epochs import Epochs
 from ladle._arguments import checked_choice, checked_int
 from ladle._arrays import Batch
 from ladle._dataset.dataset import Dataset
-from ladle._dataset.sampled import Sampled, Weighted
+from ladle._dataset.sampled import Sampled
 from ladle._errors import count_text
 from ladle._loader.buffers import BufferPool
 from ladle._loader.collating import Collate, Collator, Finisher, Output
 from ladle._loader.cursor import Cursor, Stats
 from ladle._loader.dataloader_arguments import explain_dataloader_arguments
 from ladle._loader.fetching import Fetcher, PassConfig, group_bytes
-from ladle._loader.ordering import Loadable, Ordering
+from ladle._loader.ordering import Ordering
 from ladle._loader.output import OutputConverter
 from ladle._loader.prefetch import prefetch
 from ladle._loader.prefetch_plan import PrefetchPlan
@@ -121,14 +122,15 @@ class Loader:
         collate_fn: Collate | None = None,
         output: Output | None = None,
     ) -> None:
-        self._data, self._dataset = dataset, _checked_dataset(dataset)
+        self._dataset, self._data = dataset, _checked_epochs(dataset)
+        table = self._data.table
         self._is_global = global_batch_size is not None
         if self._is_global == (batch_size is not None):
             raise ValueError("Give either batch_size (rows per rank) or global_batch_size.")
         self._size_name = "global_batch_size" if self._is_global else "batch_size"
         size = global_batch_size if self._is_global else batch_size
         self._size = checked_int(self._size_name, size, 1)
-        self._ordering = Ordering(dataset, shuffle, seed, (block_size, window_size), bucket_by)
+        self._ordering = Ordering(self._data, shuffle, seed, (block_size, window_size), bucket_by)
         self._last_batch = checked_choice("last_batch", last_batch, get_args(LastBatch))
         self._rank = None if rank is None else checked_int("rank", rank, 0)
         self._world_size = None if world_size is None else checked_int("world_size", world_size, 1)
@@ -136,9 +138,9 @@ class Loader:
             find_ranks(self._rank, self._world_size)
         self._accumulate = checked_int("accumulate", accumulate, 1)
         self._weight_by = (
-            None if weight_by is None else checked_weight_field(self._dataset, weight_by)
+            None if weight_by is None else checked_weight_field(table, weight_by)
         )
-        columns, traits = self._dataset._columns, self._dataset._columns.traits
+        columns, traits = table.columns, table.columns.traits
         self._collate_fn, self._output = collate_fn, output
         self._reads_items = collate_fn is not None and columns.items is not None
         if self._reads_items and transform:
@@ -146,16 +148,16 @@ class Loader:
                 "transform= works on stacked arrays, but collate_fn= gets a wrapped dataset's own "
                 "items. Call the transform inside collate_fn, or use output=."
             )
-        is_unsized = any(one._is_unsized for one in dataset.fields.values())
+        is_unsized = any(one.is_unsized for one in table.fields.values())
         self._reads_items |= collate_fn is not None and is_unsized and not transform
         collator = None if collate_fn is None else Collator(collate_fn, columns)
-        self._pipeline = Pipeline(transform, dataset.fields, collator)
+        self._pipeline = Pipeline(transform, dict(table.fields), collator)
         known_names = None if self._pipeline.runs_user_code else [*columns.fields]
         self._finisher = Finisher(output, known_names)
         self._worker_config = WorkerConfig(workers, executor, traits, self._pipeline)
         self._buffers = BufferPool(self._spare_bytes())
         self._window_buffers: BufferPool | None = None
-        self._is_random = bool(shuffle) or traits.is_random or isinstance(dataset, Weighted)
+        self._is_random = bool(shuffle) or traits.is_random or self._data.is_weighted
         self._cursor = Cursor(len(self._data), self._is_random or not self._pipeline.is_empty)
         self._replay_check = ReplayCheck()
         self._transform_names = _names_of(transform)
@@ -176,7 +178,7 @@ class Loader:
         >>> len(ladle.Loader(ladle.open(np.arange(6)), 2).dataset)
         6
         """
-        return self._data
+        return self._dataset
 
     @property
     def epoch(self) -> int:
@@ -258,7 +260,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that the epoch and the ranks are looked up at the first next().
         asked = perf_counter()
-        self._dataset._check_unchanged()
+        self._data.table.check_unchanged()
         cursor, converter = self._cursor, self._converter()
         run = cursor.begin(self._begin)
         stats = run.stats
@@ -363,7 +365,7 @@ class Loader:
     def _pass_config(self, epoch: int, schedule: Schedule) -> PassConfig:
         plan, workers = None, self._worker_config
         if self._ordering.unpacks:  # here, so that worker processes find it done
-            self._dataset._unpacked()
+            self._data.table.unpacked()
         elif self._ordering.is_sequential:
             plan = PrefetchPlan.create(
                 self._ordering.config.build(self._data, epoch, schedule.size),
@@ -413,8 +415,8 @@ def _names_of(transform: object) -> tuple[str, ...]:
     return tuple(getattr(one, "__qualname__", type(one).__qualname__) for one in listed)
 
 
-def _checked_dataset(dataset: Any) -> Dataset:
-    if not isinstance(dataset, Loadable):
+def _checked_epochs(dataset: Any) -> Epochs:
+    if not isinstance(dataset, Dataset | Sampled):
         raise TypeError(
             f"Loader takes a ladle dataset, not {type(dataset).__name__}. Use ladle.wrap on any "
             "object with len() and [i]."
@@ -426,4 +428,4 @@ def _checked_dataset(dataset: Any) -> Dataset:
             f"The field {taken[0]!r} has the name of a key that the loader adds to each batch. "
             f"Rename it: ladle.open(..., fields={{{taken[0][1:]!r}: {taken[0]!r}, ...}})."
         )
-    return dataset._dataset
+    return dataset._epochs

@@ -10,8 +10,8 @@ import numpy as np
 from ladle._arguments import checked_int, checked_seed
 from ladle._arrays import Array, Index
 from ladle._columns.packed import pack_tables
-from ladle._dataset.dataset import Dataset
-from ladle._dataset.sampled import Sampled, Weighted
+from ladle._dataset.epochs import Epochs
+from ladle._dataset.table import Table
 from ladle._errors import size_text
 from ladle._fields import length_name
 from ladle._loader import state as state_format
@@ -25,8 +25,6 @@ from ladle._order.schedule import Position
 from ladle._permutation import Purpose, derive_key
 from ladle._rowmaps import is_scattered
 
-Loadable = Dataset | Sampled
-
 _ENOUGH_BLOCKS = 64  # per window
 
 
@@ -37,12 +35,12 @@ class OrderConfig(NamedTuple):
 
     def build(
         self,
-        data: Loadable,
+        data: Epochs,
         epoch: int,
         global_batch_size: int,
         read_lengths: Callable[[Index, str], Array] | None = None,
     ) -> Order:
-        order = data._order(self.shuffle, self.seed, epoch)
+        order = data.order(self.shuffle, self.seed, epoch)
         if (name := self.bucket_by) is None:
             return order
 
@@ -53,16 +51,16 @@ class OrderConfig(NamedTuple):
         key = derive_key(Purpose.BUCKETS, self.seed, epoch) if self.shuffle else None
         return BucketOrder(order, len(data), global_batch_size, key, name, lengths_of)
 
-    def fingerprint(self, data: Loadable) -> dict[str, Any]:
+    def fingerprint(self, data: Epochs) -> dict[str, Any]:
         keys = {"length": len(data), "seed": self.seed, **self.build(data, 0, 1).fingerprint()}
-        if digests := [table.digest for table in pack_tables(data._dataset._columns.traits)]:
+        if digests := [table.digest for table in pack_tables(data.table.columns.traits)]:
             keys["packs"] = hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16]
         return keys
 
 
 class Ordering:
     def __init__(
-        self, data: Loadable, shuffle: Any, seed: Any, sizes: tuple[Any, Any], bucket_by: Any
+        self, data: Epochs, shuffle: Any, seed: Any, sizes: tuple[Any, Any], bucket_by: Any
     ) -> None:
         self._data = data
         named = zip(BlockSizes._fields, sizes, strict=True)
@@ -70,7 +68,7 @@ class Ordering:
         self.is_sequential = False  # whether the order's blocks are contiguous in the files
         self._is_default_shuffle = shuffle is None
         if shuffle is None:
-            shuffle = isinstance(data, Weighted)
+            shuffle = data.is_weighted
         if isinstance(shuffle, str) and shuffle == "block":
             shuffle = self._block_sizes(data)
         elif not isinstance(shuffle, bool | np.bool_):
@@ -79,22 +77,22 @@ class Ordering:
             raise ValueError(f'{next(iter(self._given))} applies only to shuffle="block".')
         else:
             shuffle = bool(shuffle)
-        field = None if bucket_by is None else _length_field(data._dataset, bucket_by)
+        field = None if bucket_by is None else _length_field(data.table, bucket_by)
         self.config = OrderConfig(shuffle, checked_seed(seed), field)
-        self.unpacks = needs_unpacking(data._dataset, shuffle, isinstance(data, Weighted))
+        self.unpacks = needs_unpacking(data.table, shuffle, data.is_weighted)
         self._fingerprint = self.config.fingerprint(data)
         self._bucket_rows: int | None = None  # the global batch size used up to the position
         self._data_text: str | None = None
         self._loaded_without_data: tuple[int, Position] | None = None
 
-    def _block_sizes(self, data: Loadable) -> BlockSizes | ChunkSizes:
-        dataset, chunks = data._dataset, data._chunk_sources()
+    def _block_sizes(self, data: Epochs) -> BlockSizes | ChunkSizes:
+        table, chunks = data.table, data.chunk_sources()
         given = map(self._given.get, BlockSizes._fields)
         sizes: BlockSizes | ChunkSizes
         if chunks:
             sizes = ChunkSizes.chosen(chunks, *given)
         else:
-            sizes = BlockSizes.chosen(data._longest_source, dataset._row_bytes(), *given)
+            sizes = BlockSizes.chosen(data.longest_source, table.row_bytes(), *given)
         if sizes.window_size < sizes.block_size:
             raise ValueError(
                 f"window_size ({sizes.window_size:,} rows) must be at least block_size "
@@ -103,17 +101,17 @@ class Ordering:
         if chunks:
             _warn_of_large_chunks(chunks, sizes, "window_size" in self._given)
         cause = ""
-        if pack_tables(dataset._columns.traits):
+        if pack_tables(table.columns.traits):
             cause = (
                 "a pack's documents are scattered in their files. Save the packs, and open those"
             )
-        elif not chunks and is_scattered(dataset._rows):
+        elif not chunks and is_scattered(table.rows):
             cause = (
                 "this view's rows are scattered in its files, as after a split by row. Split with "
                 'by="file", or select slices'
             )
-        self.is_sequential = not cause and not isinstance(data, Weighted)
-        if cause and sizes.block_size > 1 and len(dataset) > sizes.window_size:
+        self.is_sequential = not cause and not data.is_weighted
+        if cause and sizes.block_size > 1 and len(table) > sizes.window_size:
             warnings.warn(f'shuffle="block" cannot read sequentially here: {cause}.', stacklevel=5)
         return sizes
 
@@ -129,7 +127,7 @@ class Ordering:
 
     def _identify(self) -> str:
         """Does not raise, since that would cost the user a checkpoint."""
-        identity = self._data._identify()
+        identity = self._data.identify()
         if identity.failure:
             warnings.warn(
                 "This loader's states cannot identify all of its fields, so loading one checks "
@@ -154,7 +152,7 @@ class Ordering:
             config = config._replace(shuffle=state["draws"])
         epoch, position = state_format.decode(state, fingerprint := config.fingerprint(self._data))
         if has_data := state_format.DATA in state:
-            state_format.check_data(state, self._data._identify(), list(self._data.fields))
+            state_format.check_data(state, self._data.identify(), list(self._data.table.fields))
         bucket_rows = state.get(state_format.BUCKET_ROWS)
         if config.bucket_by is not None:
             self._refuse_other_buckets(position, bucket_rows, global_batch_size())
@@ -199,13 +197,13 @@ def _warn_of_large_chunks(
         )
 
 
-def _length_field(dataset: Dataset, name: Any) -> str:
+def _length_field(table: Table, name: Any) -> str:
     if not isinstance(name, str):
         raise TypeError(f"bucket_by must be the name of a field, not {name!r}.")
-    fields = dataset.fields
+    fields = table.fields
     if name not in fields:
         raise ValueError(f"bucket_by: there is no field {name!r}, only {list(fields)}.")
-    if fields[name]._is_ragged:
+    if fields[name].is_ragged:
         return length_name(name)
     if fields[name].shape or fields[name].dtype.kind not in "iu":
         raise ValueError(

@@ -5,9 +5,9 @@ import warnings
 from typing import NamedTuple
 
 from ladle import _platform
+from ladle._dataset.epochs import Epochs
 from ladle._errors import size_text
 from ladle._loader.lanes import LanesOfSteps, PeriodicLanes
-from ladle._loader.ordering import Loadable
 from ladle._order.order import Order
 from ladle._order.schedule import Schedule
 
@@ -36,7 +36,7 @@ class PrefetchPlan(NamedTuple):
         cls,
         order: Order,
         schedule: Schedule,
-        data: Loadable,
+        data: Epochs,
         *,
         groups: int,
         on_threads: bool,
@@ -45,8 +45,8 @@ class PrefetchPlan(NamedTuple):
         reads_parts_of_rows: bool,
     ) -> "PrefetchPlan | None":
         """None if rows are better read one by one: windows would be wasted, or have no room."""
-        dataset = data._dataset
-        stores = dataset._columns.traits.stores()
+        table = data.table
+        stores = table.columns.traits.stores()
         is_optional = all(store.reads_single_rows for store in stores)
         if is_optional and reads_parts_of_rows:
             return None
@@ -73,7 +73,7 @@ class PrefetchPlan(NamedTuple):
         # The system cannot reclaim private memory, and processes do not share it.
         has_room = needed <= max(memory / 4, min(memory * 0.6, _MODEST_BYTES))
         holds_bytes = has_room and on_threads and (ranks == 1 or machine_rows <= period)
-        releases = not _platform.fits_in_page_cache(len(dataset) * row_bytes)
+        releases = not _platform.fits_in_page_cache(len(table) * row_bytes)
         window_bytes = int(window * row_bytes * min(rows / period, 1))
         # Decoding into new pages took a third of a three-window epoch.
         held_windows = min(max(one.blocks.window_count for one in spans) * len(spans), 2)
@@ -102,10 +102,10 @@ class PrefetchPlan(NamedTuple):
         )
 
 
-def _row_bytes(data: Loadable) -> int:
+def _row_bytes(data: Epochs) -> int:
     """As the order counted them, when it chose the size of its windows."""
-    chunks = data._chunk_sources()
-    return chunks[0].row_bytes if chunks else data._dataset._row_bytes()
+    chunks = data.chunk_sources()
+    return chunks[0].row_bytes if chunks else data.table.row_bytes()
 
 
 def _warn_of_memory(needed: float, memory: int, window: int, is_optional: bool) -> None:

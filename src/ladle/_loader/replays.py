@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle._arrays import Index
-from ladle._loader.ordering import Loadable
+from ladle._dataset.epochs import Epochs
 from ladle._user_code.references import is_library_code
 
 _MAX_REMEMBERED, _COMPARED_ROWS = 64, 2**14
@@ -23,7 +23,7 @@ _MAX_NESTING = 16
 class _FirstEpoch(NamedTuple):
     settings: Hashable
     origin: "str | weakref.ref[Any]"
-    data: "weakref.ref[Loadable]"
+    data: "weakref.ref[Epochs]"
     rows: Index  # the first ones, as they are numbered beneath all views
 
 
@@ -52,17 +52,17 @@ class ReplayCheck:
         self.is_due = False
         _first_epochs.pop(self._key, None)
 
-    def run(self, data: Loadable, settings: Hashable, is_random: bool, may_be_random: bool) -> None:
+    def run(self, data: Epochs, settings: Hashable, is_random: bool, may_be_random: bool) -> None:
         """Call it when the first pass has proved to be more than a peek.
 
         A validation loader is often rebuilt, and should repeat itself. So code that only
         `may_be_random` counts if the rows were chosen anew.
         """
-        self.is_due, before, dataset = False, self._before, data._dataset
-        rows = dataset._rows(np.arange(min(len(dataset), _COMPARED_ROWS)))
-        kind = len(data) if data is dataset else repr(data)
+        self.is_due, before, table = False, self._before, data.table
+        rows = table.rows(np.arange(min(len(table), _COMPARED_ROWS)))
+        kind = str(data) if data.is_weighted else len(data)
         now = _FirstEpoch(
-            (settings, kind, *data.fields.items()), _origin(data), weakref.ref(data), rows
+            (settings, kind, *table.fields.items()), _origin(data), weakref.ref(data), rows
         )
         _first_epochs[self._key] = now
         for key in list(_first_epochs)[:-_MAX_REMEMBERED]:
@@ -92,9 +92,9 @@ def _is_in_users_loop(code: CodeType, offset: int) -> bool:
     return any(jump.argval <= offset <= jump.offset for jump in jumps)
 
 
-def _origin(data: Loadable) -> "str | weakref.ref[Any]":
+def _origin(data: Epochs) -> "str | weakref.ref[Any]":
     """What all views of the data have in common, even if it was opened or wrapped again."""
-    columns = data._dataset._columns
+    columns = data.table.columns
     source: Any = columns.traits.sources[0] if columns.traits.sources else columns
     if (paths := getattr(source, "paths", None)) and paths[0]:
         return str(paths[0])

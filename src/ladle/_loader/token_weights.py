@@ -7,7 +7,7 @@ import numpy as np
 
 from ladle._arrays import Array, Index
 from ladle._columns.sources import Readers
-from ladle._dataset.dataset import Dataset
+from ladle._dataset.table import Table
 from ladle._dtypes import kind_of
 from ladle._errors import DataError
 from ladle._fields import RaggedField, pad_of
@@ -20,12 +20,12 @@ _WRAPPED_READ_ROWS = 256
 _KEPT_WINDOWS = 512
 
 
-def checked_weight_field(dataset: Dataset, name: Any) -> str:
+def checked_weight_field(table: Table, name: Any) -> str:
     if not isinstance(name, str):
         raise TypeError(f"weight_by must be the name of a field, not {name!r}.")
-    if name not in dataset.fields:
-        raise ValueError(f"weight_by: there is no field {name!r}, only {list(dataset.fields)}.")
-    if kind_of((field := dataset.fields[name]).dtype) not in "buif":
+    if name not in table.fields:
+        raise ValueError(f"weight_by: there is no field {name!r}, only {list(table.fields)}.")
+    if kind_of((field := table.fields[name]).dtype) not in "buif":
         raise ValueError(f"weight_by needs a field of numbers, but {name!r} is {field}.")
     return name
 
@@ -33,11 +33,11 @@ def checked_weight_field(dataset: Dataset, name: Any) -> str:
 class TokenWeights:
     """Serves one pass. Threads share it without a lock: a race only counts a window twice."""
 
-    def __init__(self, dataset: Dataset, name: str, schedule: Schedule, seed_key: int) -> None:
-        self._dataset, self._name = dataset, name
+    def __init__(self, table: Table, name: str, schedule: Schedule, seed_key: int) -> None:
+        self._table, self._name = table, name
         self._schedule, self._seed_key = schedule, seed_key
-        field = dataset.fields[name]
-        pad = pad_of(field) if isinstance(field, RaggedField) else field._pad_value
+        field = table.fields[name]
+        pad = pad_of(field) if isinstance(field, RaggedField) else field.pad_value
         self._pad = np.zeros((), field.dtype) if pad is None else pad
         self._totals: dict[tuple[int, int], float] = {}  # by accumulation window
 
@@ -68,7 +68,7 @@ class TokenWeights:
         name, tokens, done = self._name, np.empty(len(index)), 0
         for part in self._reads(index):
             place = slice(done, done + len(part))
-            values = self._dataset._read(part, [name], seeds[place], readers)[name]
+            values = self._table.read(part, [name], seeds[place], readers)[name]
             if values.ndim > 1:
                 is_token = _is_not_padding(values, self._pad)
                 values = np.count_nonzero(is_token.reshape(len(part), -1), axis=1)
@@ -85,14 +85,14 @@ class TokenWeights:
 
     def _reads(self, index: Index) -> Iterator[Index]:
         """Cuts the rows into parts that take little memory."""
-        dataset, names = self._dataset, [self._name]
-        if dataset._columns.traits.is_wrapped:  # so even lengths cost a whole read
+        table, names = self._table, [self._name]
+        if table.columns.traits.is_wrapped:  # so even lengths cost a whole read
             for some in aranges(len(index), _WRAPPED_READ_ROWS):
                 yield index[some]
             return
-        step = max(_READ_BYTES // (dataset._row_bytes(names) + 1), 1)
+        step = max(_READ_BYTES // (table.row_bytes(names) + 1), 1)
         for some in aranges(len(index), step):
-            yield from dataset._cut_for_padding(index[some], names)
+            yield from table.cut_for_padding(index[some], names)
 
 
 def _is_not_padding(values: Array, pad: Array) -> Array:

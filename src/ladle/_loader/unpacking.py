@@ -2,7 +2,7 @@
 
 from ladle._columns.chunked import chunked_columns
 from ladle._columns.walking import chunking_of
-from ladle._dataset.dataset import Dataset
+from ladle._dataset.table import Table
 from ladle._errors import DataError, size_text
 from ladle._order.chunks import ChunkSizes
 from ladle._order.epoch import Shuffle
@@ -12,15 +12,15 @@ from ladle._storage import cache
 _SMALL_BYTES = 2**23  # so little stays decoded in memory
 
 
-def needs_unpacking(dataset: Dataset, shuffle: Shuffle, is_weighted: bool) -> bool:
+def needs_unpacking(table: Table, shuffle: Shuffle, is_weighted: bool) -> bool:
     """True if a batch would otherwise decode many chunks for a row or two of each."""
-    arrays = [one for column in chunked_columns(dataset._columns.traits) for one in column.arrays]
+    arrays = [one for column in chunked_columns(table.columns.traits) for one in column.arrays]
     if not arrays or isinstance(shuffle, ChunkSizes):
         return False
     size = sum(one.total for one in arrays)
-    chunkings = [chunking_of(column) for column in dataset._columns.by_name.values()]
+    chunkings = [chunking_of(column) for column in table.columns.by_name.values()]
     has_whole_chunks = all(one.starts is not None for one in chunkings if one)
-    is_in_order = has_whole_chunks and not is_weighted and not is_scattered(dataset._rows)
+    is_in_order = has_whole_chunks and not is_weighted and not is_scattered(table.rows)
     if shuffle is False and (is_in_order or size <= _SMALL_BYTES):
         return False
     if size > cache.size_limit():

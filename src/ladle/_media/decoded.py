@@ -37,7 +37,7 @@ class DecodedColumn(Column):
         return self.codec.arranged(self.codec.decode(self.encoded_row(self._first_row), None))
 
     def read(self, context: ReadContext) -> Array:
-        if not (context.is_single_row and self.field._is_unsized):
+        if not (context.is_single_row and self.field.is_unsized):
             return self._read(context, FusedOps.empty(self.field), None)
         for _, decoded in self._decoded(context, None):
             return self.codec.arranged(decoded)[None].copy()

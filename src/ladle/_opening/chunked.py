@@ -53,10 +53,10 @@ def _with_sizes(context: FieldContext, parts: Sequence[Part[ChunkedLayout]], fie
     has_strings = field.dtype.hasobject
     if not varies_in_length(field):
         string_bytes = _STRING_HEADER_BYTES + row_bytes // max(math.prod(field.shape), 1)
-        return dataclasses.replace(field, _object_bytes=string_bytes if has_strings else 0)
+        return dataclasses.replace(field, object_bytes=string_bytes if has_strings else 0)
     value = values_field(field)
     value_bytes = max(math.prod(value.shape), 1) * value.dtype.itemsize
     if has_strings:  # the total counts their text as well as their pointers
-        value = dataclasses.replace(value, _object_bytes=_STRING_HEADER_BYTES)
+        value = dataclasses.replace(value, object_bytes=_STRING_HEADER_BYTES)
         value_bytes *= 2
     return context.ragged_field(value, -(-row_bytes // value_bytes))

@@ -90,7 +90,7 @@ def _bits(context: FieldContext, parts: Sequence[Part[BitLayout]], field: Field)
 
 def _strings(context: FieldContext, parts: Sequence[Part[StringLayout]], field: Field) -> Column:
     data = inner_parts(parts, "data")
-    field = dataclasses.replace(field, _object_bytes=_mean_total(parts))
+    field = dataclasses.replace(field, object_bytes=_mean_total(parts))
     extents = _extents(context, parts, data)
     return StringColumn(field, _buffer(context, data), extents, parts[0].layout.is_text)
 
@@ -196,7 +196,7 @@ def _library(
         number, size = (context.file_number(file), file.size) if file else (0, 0)
         arrays.append(LibraryArray(place, number, size, part.layout))
     if field.dtype.hasobject:
-        field = dataclasses.replace(field, _object_bytes=_LIBRARY_OBJECT_BYTES)
+        field = dataclasses.replace(field, object_bytes=_LIBRARY_OBJECT_BYTES)
     return LibraryColumn(field, context.files, arrays, parts[0].is_one_row)
 
 

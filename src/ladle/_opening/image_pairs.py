@@ -65,7 +65,7 @@ def _files(field: str, dataset: Dataset, column: Column) -> _Files:
     is_whole = isinstance(rows, Runs) and len(rows.firsts) == 1 and len(rows) == column.length
     names = paths_of(column, rows(np.arange(len(rows))))
     is_ordered = pairing_of(column) == "in order" or not is_whole
-    return _Files(field, names, is_ordered, column.field._is_mask)
+    return _Files(field, names, is_ordered, column.field.is_mask)
 
 
 def _stems(paths: list[str]) -> list[str]:

@@ -161,7 +161,7 @@ def _extended(
     for name, meaning in targets.items():
         if transform._follows_length(name, before[name], meaning):
             before[length_name(name)] = ops_of(length_name(name))
-        elif before[name].result._is_ragged:
+        elif before[name].result.is_ragged:
             return None
     extended = transform._extend(before, seeds, step.place, targets)
     after = {name: ops for name, ops in extended.items() if ops}

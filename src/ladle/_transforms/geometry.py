@@ -206,7 +206,7 @@ def _uniform(keys: Array, positions: Index) -> Array:
 
 
 def _has_unsized(field_ops: FieldOps) -> bool:
-    return any(ops.result._is_unsized for ops in field_ops.values())
+    return any(ops.result.is_unsized for ops in field_ops.values())
 
 
 class RandomCrop(Geometric):
@@ -270,7 +270,7 @@ class RandomCrop(Geometric):
         extended, shared = Extended(), dict[str, Index]()
         for name, ops in targets.items():
             field, first = ops.result, self._first_axis(ops.result, meanings[name])
-            pad = pad_of(field) if isinstance(field, RaggedField) else field._pad_value
+            pad = pad_of(field) if isinstance(field, RaggedField) else field.pad_value
             pad = pad if name in following else None
             crop = Cropping(field, first, self._size, self._padding, draws, pad, shared)
             shape = (*field.shape[:first], *self._size, *field.shape[first + len(self._size) :])

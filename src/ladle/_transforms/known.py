@@ -106,4 +106,4 @@ def _field_in(batch: Batch, name: str, known: Field | None) -> Field:
             is_padded = values.ndim > 1 and values.size and lengths < values.shape[1]
             if np.any(is_padded):
                 padding = np.asarray(values[np.argmax(is_padded), -1:].flat[0], dtype)
-    return Field(dtype, values.shape[1:], _pad_value=padding, _has_lengths=padding is not None)
+    return Field(dtype, values.shape[1:], pad_value=padding, has_lengths=padding is not None)

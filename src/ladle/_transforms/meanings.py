@@ -23,13 +23,13 @@ class Meaning(NamedTuple):
 
     @classmethod
     def of(cls, name: str, field: Field) -> "Meaning":
-        is_decoded = field._is_decoded or field._is_unsized or field._is_mask
+        is_decoded = field.is_decoded or field.is_unsized or field.is_mask
         kind = field.dtype.kind
-        is_mask = field._is_mask or kind == "b" or (kind in "iu" and is_named_mask(name))
+        is_mask = field.is_mask or kind == "b" or (kind in "iu" and is_named_mask(name))
         layout: Layout | None = None
         if is_decoded:
-            layout = "HW" if field._is_mask else "CHW"
-        return cls(layout, is_mask, is_decoded, field._is_unsized)
+            layout = "HW" if field.is_mask else "CHW"
+        return cls(layout, is_mask, is_decoded, field.is_unsized)
 
     @property
     def channels_last(self) -> bool:
@@ -51,7 +51,7 @@ def is_named_mask(name: str) -> bool:
 
 def steady_shape(field: Field) -> Sides:
     """The shape, without the length of a padded axis, so that all batches are judged alike."""
-    return (None, *field.shape[1:]) if field._has_lengths else field.shape
+    return (None, *field.shape[1:]) if field.has_lengths else field.shape
 
 
 def last_sides(field: Field, axes: int, channels_last: bool) -> Sides:

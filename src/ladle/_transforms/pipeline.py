@@ -30,7 +30,7 @@ class Pipeline:
         self.runs_user_code = last is not None or any(stage.is_users for stage in self._stages)
         self.seeds_each_row = any(stage.is_per_image for stage in self._stages)
         # One batch per read, if its size is unknown until then or far greater before its ops.
-        self.reads_by_batch = last is not None or any(one._is_ragged for one in fields.values())
+        self.reads_by_batch = last is not None or any(one.is_ragged for one in fields.values())
         self.reads_parts_of_rows = False
         self._fused: Sequence[Step] = ()
         self._fixed: dict[str, FusedOps] = {}  # the fused ops, if they are not random
@@ -56,11 +56,11 @@ class Pipeline:
             return {}
         results = fields | {name: ops.result for name, ops in field_ops.items()}
         is_per_image_next = next((one.is_per_image for one in stages if one.is_users), False)
-        if is_per_image_next and any(one._is_unsized for one in results.values()):
+        if is_per_image_next and any(one.is_unsized for one in results.values()):
             self._fixed = {
                 name: FusedOps(field, field, keeps_sizes=True)
                 for name, field in fields.items()
-                if field._is_unsized
+                if field.is_unsized
             }
             self._known.own_sizes.update(self._fixed)
             self.reads_by_batch = True
@@ -79,7 +79,7 @@ class Pipeline:
         """Runs the built-in stages on an empty batch, so that mistakes raise at construction."""
         batch = {n: np.empty((0, *mean_shape(one)), one.dtype) for n, one in fields.items()}
         batch[SEED], known = np.empty(0, np.int64), self._known.copy()
-        has_shapes = not any(field._is_ragged for field in fields.values())
+        has_shapes = not any(field.is_ragged for field in fields.values())
         for stage in self._stages:
             if (tried := stage.try_on(batch, known, has_shapes)) is None:
                 break

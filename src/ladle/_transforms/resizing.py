@@ -252,7 +252,7 @@ class CenterCrop(_Resizing):
     ) -> Extended:
         step, extended = BatchMoves(self, lambda row, size: [self._crop(size)], crops=True), {}
         lasts = {name: meaning.channels_last for name, meaning in meanings.items()}
-        is_unsized = any(ops.result._is_unsized for ops in field_ops.values())
+        is_unsized = any(ops.result.is_unsized for ops in field_ops.values())
         each = {name: ops.sides(lasts[name]) for name, ops in field_ops.items()}
         if not is_unsized and len(set(each.values())) > 1:
             raise ValueError(f"{self} needs fields of one height and width, not {each}.")

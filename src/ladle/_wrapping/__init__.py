@@ -86,7 +86,7 @@ class WrappedColumn(_ItemColumn):
     def __init__(self, rows: WrappedRows, name: str) -> None:
         super().__init__(rows, rows.fields[name])
         self._name = name
-        self.lengths = _LengthColumn(rows, name) if self.field._is_ragged else None
+        self.lengths = _LengthColumn(rows, name) if self.field.is_ragged else None
 
     def read(self, context: ReadContext) -> Array:
         if not isinstance(self.field, RaggedField):

@@ -98,7 +98,7 @@ class Trainer(transformers.Trainer):
                 "sequence parallelism several ranks need the same. Pass a dataset instead."
             )
         refuse_contradictions(given, self.args, is_training)
-        fields, is_collated = given.dataset.fields, given._collate_fn is not None
+        fields, is_collated = given._data.table.fields, given._collate_fn is not None
         converter = InputConverter(
             fields,
             self._base_model(),

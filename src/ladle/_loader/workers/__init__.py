@@ -99,7 +99,7 @@ class WorkerConfig:
             pool.ask_each(None)
         else:
             if pool is not None and not self._only_transforms:
-                fetcher.data._dataset._check_unchanged(read_elsewhere=True)
+                fetcher.data.table.check_unchanged(read_elsewhere=True)
             size = group_bytes(fetcher.pipeline, fetcher.config.schedule.usual_rows)
             pool = ProcessPool(work, count, size, pool)
         kind = TransformWorkers if self._only_transforms else ProcessWorkers

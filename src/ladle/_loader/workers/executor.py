@@ -62,7 +62,7 @@ class ExecutorWorkers(ThreadWorkers):
         return self._prepared(group._replace(batches=batches))
 
     def check_unchanged(self) -> None:
-        self.fetcher.data._dataset._check_unchanged(read_elsewhere=True)
+        self.fetcher.data.table.check_unchanged(read_elsewhere=True)
 
     def shutdown(self) -> None:
         self._is_shut_down = True

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle._arrays import Allocate, Batch
+from ladle._dataset.epochs import Epochs
 from ladle._loader.fetching import Fetcher, PassConfig
-from ladle._loader.ordering import Loadable
 from ladle._loader.transforming import BatchGroup, Transformer
 from ladle._loader.workers.shared_memory import Loan, Packed
 from ladle._platform import keep_freed_memory, readiness
@@ -31,7 +31,7 @@ class Channel(NamedTuple):
 
 
 class Work(NamedTuple):
-    data: Loadable | None  # None if the parent reads the batches, and workers only transform them
+    data: Epochs | None  # None if the parent reads the batches, and workers only transform them
     pipeline: Pipeline
 
 

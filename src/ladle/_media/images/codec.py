@@ -35,14 +35,14 @@ class ImageCodec(OrientedCodec):
 
     def field(self, first: Callable[[], Array]) -> Field:
         if self.size and self.mode in _BANDS:
-            return Field(np.dtype(np.uint8), (_BANDS[self.mode], *self.size), _is_decoded=True)
+            return Field(np.dtype(np.uint8), (_BANDS[self.mode], *self.size), is_decoded=True)
         image = first()
         return Field(
             image.dtype.newbyteorder("="),
             image.shape,
-            _is_mask=self.mode == "mask",
-            _is_decoded=True,
-            _is_unsized=self.size is None,
+            is_mask=self.mode == "mask",
+            is_decoded=True,
+            is_unsized=self.size is None,
         )
 
     def probe(self, row: EncodedRow) -> Header:

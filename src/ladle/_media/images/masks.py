@@ -83,17 +83,17 @@ def _partner(name: str, column: Column, row: int, readers: Readers) -> Partner:
     if (image := _image_at(column, row)) is None:
         sizes = _sizes(_own_field(column, row))
         is_large = any(min(size) >= _MIN_SIDE for size in sizes)
-        return Partner(name, column.field._is_mask or (has_mask_name and is_large), sizes)
+        return Partner(name, column.field.is_mask or (has_mask_name and is_large), sizes)
     codec = image.codec
     header = codec.probe(image.first(readers))
     is_turned = codec.upright is not False if header.orientation > 1 else None
-    is_mask = column.field._is_mask or has_mask_name or bool(_LABEL_NAME.search(name))
+    is_mask = column.field.is_mask or has_mask_name or bool(_LABEL_NAME.search(name))
     return Partner(name, is_mask, [header.stored_size], codec.mode, is_turned)
 
 
 def _own_field(column: Column, row: int) -> Field:
     """Arrays that are concatenated with images may have another size than those."""
-    if not column.field._is_unsized:
+    if not column.field.is_unsized:
         return column.field
     stored = next(origins(column, np.array([row]))).column.field
     return stored if stored.shape else column.field
@@ -101,7 +101,7 @@ def _own_field(column: Column, row: int) -> Field:
 
 def _sizes(field: Field) -> list[Size]:
     """Each pair of neighbouring axes. Variable-length rows, such as instances, have their last."""
-    axes = field.shape[1:] if field._is_ragged else field.shape
+    axes = field.shape[1:] if field.is_ragged else field.shape
     return list(itertools.pairwise(axes)) if field.dtype.kind not in "OSU" else []
 
 
@@ -113,7 +113,7 @@ class MaskedImages(Column):
     def __init__(self, images: Column, partners: Mapping[str, Column], first_row: int) -> None:
         self.inputs, self._partners = [Input(images)], partners
         self.field, self.length = images.field, images.length
-        if self.field._is_unsized:  # it has the size of its first image, which may now be turned
+        if self.field.is_unsized:  # it has the size of its first image, which may now be turned
             context = ReadContext(np.array([first_row]))
             context.is_single_row = True
             first = self.read(context)
@@ -145,7 +145,7 @@ def with_masks(by_name: dict[str, Column], first_row: int = 0) -> dict[str, Colu
         return by_name
     masked: dict[str, Column] = {}
     for name, column in planes.items():
-        if not column.field._is_mask and not _MASK_NAME.search(name) and _has_images(column):
+        if not column.field.is_mask and not _MASK_NAME.search(name) and _has_images(column):
             partners = {other: one for other, one in planes.items() if other != name}
             masked[name] = MaskedImages(column, partners, first_row)
     return by_name | masked

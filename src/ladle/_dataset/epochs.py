@@ -1,0 +1,46 @@
+"""What a Loader reads: a table, and which of its rows each epoch has."""
+
+import numpy as np
+
+from ladle._arrays import starts_of
+from ladle._dataset.chunk_sources import chunk_sources
+from ladle._dataset.identity import Identity, identify
+from ladle._dataset.table import Table
+from ladle._order.chunks import ChunkSource
+from ladle._order.epoch import Shuffle, shuffled_order
+from ladle._order.order import Order
+
+
+class Epochs:
+    """Each has every row once. Subclasses draw the rows otherwise."""
+
+    is_weighted = False  # if so, an epoch's rows are scattered even without a shuffle
+
+    def __init__(self, table: Table, source_lengths: list[int] | None = None) -> None:
+        """A mixture's sources lie one after another in the table."""
+        self.table, self._source_lengths = table, source_lengths
+        self.length = len(table)
+        self.longest_source = max(source_lengths or [self.length])
+        self._chunks: list[ChunkSource] | None = None
+        self._identity: Identity | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_chunks": None, "_identity": None}
+
+    def __len__(self) -> int:
+        return self.length
+
+    def order(self, shuffle: Shuffle, seed: int, epoch: int) -> Order:
+        return shuffled_order(self.length, shuffle, seed, epoch, self.chunk_sources)
+
+    def chunk_sources(self) -> list[ChunkSource]:
+        if self._chunks is None:
+            lengths = self._source_lengths or [len(self.table)]
+            self._chunks = chunk_sources(self.table.columns, self.table.rows, lengths)
+        return self._chunks
+
+    def identify(self) -> Identity:
+        if self._identity is None or self._identity.failure:
+            starts = np.unique(starts_of(self._source_lengths or []))[:-1].tolist()
+            self._identity = identify(self.table.columns, self.table.rows, starts)
+        return self._identity

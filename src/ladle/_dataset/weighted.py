@@ -1,0 +1,78 @@
+"""Epochs in which each row, or each class, comes in proportion to a weight."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ladle._arguments import checked_int
+from ladle._arrays import Array
+from ladle._dataset.epochs import Epochs
+from ladle._dataset.table import Table
+from ladle._dtypes import kind_of
+from ladle._errors import count_text
+from ladle._order.chunks import ChunkSource
+from ladle._order.epoch import Shuffle, shuffled_order
+from ladle._order.order import Order
+from ladle._order.weighted import MAX_DRAWS, BalancedLine, Line, WeightedLine, WeightedOrder
+
+
+class WeightedEpochs(Epochs):
+    is_weighted = True
+
+    def __init__(self, table: Table, line_for: "partial[Any]", length: Any) -> None:
+        super().__init__(table)
+        self._line_for, self._lines = line_for, dict[bool, Line]()
+        if length is not None:
+            self.length = self.longest_source = checked_int("length", length, 1)
+        if self.length > MAX_DRAWS:
+            raise ValueError(f"length must be at most 2**40, not {self.length}.")
+
+    def __str__(self) -> str:
+        kind = "weighted" if self._line_for.func is WeightedLine else "balanced"
+        rows = count_text(self.length, "row")
+        return f"<ladle {kind} sample: {rows} per epoch, of {len(self.table):,}>"
+
+    def order(self, shuffle: Shuffle, seed: int, epoch: int) -> Order:
+        draws = shuffled_order(self.length, shuffle, seed, epoch, self.chunk_sources)
+        if (is_shuffled := shuffle is not False) not in self._lines:
+            self._lines[is_shuffled] = self._line_for(is_shuffled)
+        return WeightedOrder(self._lines[is_shuffled], self.length, draws, seed, epoch)
+
+    def chunk_sources(self) -> list[ChunkSource]:
+        return []
+
+
+def weighted_line(values: Array) -> "partial[Any]":
+    if kind_of(values.dtype) not in "buif":
+        raise TypeError(f"weights must be numbers, not {values.dtype}.")
+    values = values.astype(np.float64)
+    if not (is_valid := (values >= 0) & (values < np.inf)).all():
+        row = is_valid.argmin()
+        raise ValueError(
+            f"weights must be finite and not negative, but row {row:,} has {values[row]}."
+        )
+    if not values.any():
+        raise ValueError("weights are all 0, so there is no row to draw.")
+    return partial(WeightedLine, values)
+
+
+def balanced_line(values: Array) -> "partial[Any]":
+    is_missing = list(map(_is_missing, values)) if values.dtype.hasobject else values != values
+    if np.any(is_missing):
+        row = np.argmax(is_missing)
+        raise ValueError(
+            f"Row {row:,} has the label {values[row]}. Leave such rows out with ds.filter."
+        )
+    if values.dtype.kind in "iu" and int(values.max()) - int(values.min()) < 2**16:
+        from_zero = values.astype(np.int64) - values.min().astype(np.int64)
+        values = from_zero.astype(np.uint16)  # which NumPy sorts by radix
+    in_order = values[by_class := np.argsort(values, kind="stable")]
+    changes = np.flatnonzero(in_order[1:] != in_order[:-1]) + 1
+    by_class = by_class.astype(np.min_scalar_type(len(values)))
+    return partial(BalancedLine, by_class, np.concatenate([[0], changes, [len(values)]]))
+
+
+def _is_missing(label: Any) -> bool:
+    """None, NaN, or pandas' NA, which is neither equal nor unequal to itself."""
+    return label is None or not isinstance(same := label == label, bool | np.bool_) or not same
