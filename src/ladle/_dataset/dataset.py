@@ -99,7 +99,8 @@ class Dataset:
         place = f"in {count_text(files, 'file')}" if files else "in memory"
         if self._columns.traits.is_wrapped:
             place = "wrapped"
-        return f"<ladle.Dataset: {rows} {place}, {size_text(len(self) * self._table.row_bytes())}; {fields}>"
+        size = size_text(len(self) * self._table.row_bytes())
+        return f"<ladle.Dataset: {rows} {place}, {size}; {fields}>"
 
     @overload
     def __getitem__(self, key: str) -> Array: ...
