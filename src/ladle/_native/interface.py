@@ -18,7 +18,6 @@ COPY_METHODS = (
     "plain stores",
     "streaming stores",
     "streaming stores, prefetch to L2",
-    "streaming stores, prefetch to L2, eight rows at a time",
     "streaming stores, non-temporal prefetch, eight rows at a time",
     "plain stores, prefetch of input and output, four rows at a time",
     "streaming stores, prefetch to L2 in order only, eight rows at a time",

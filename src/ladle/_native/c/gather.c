@@ -145,8 +145,7 @@ INLINE const ladle_file *copy_with_prefetch(const job *work, const copies *rows,
     const int non_temporal = work->method == COPY_PREFETCH_NON_TEMPORAL;
     /* On some processors, requesting a long row's ends early makes its copy a fifth slower. */
     const int in_order = work->method == COPY_PREFETCH_IN_ORDER;
-    const int in_eights = non_temporal || in_order || work->method == COPY_PREFETCH_L2_EIGHT_ROWS;
-    const int group = in_eights ? MAX_INTERLEAVED : MAX_INTERLEAVED / 2;
+    const int group = non_temporal || in_order ? MAX_INTERLEAVED : MAX_INTERLEAVED / 2;
     const int interleaved = interleaves ? rows->count & -group : 0;
     const int to_l2 = bytes < LONG_ROW && how != WITH_OPS && work->method >= COPY_PREFETCH_L2;
     for (int i = -PREFETCH_ROWS; i < rows->count; i++) {

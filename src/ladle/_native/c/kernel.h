@@ -192,7 +192,7 @@ int ladle_check_cold(ladle_cold_detector *, ladle_failure *);
 /* fused_ops.c */
 
 /* The fused ops for a row. A row is planes x height x width pixels, each of
- * depth values. See fallback.py for the meaning of each part. */
+ * depth values. See interface.py for the meaning of each part. */
 typedef struct {
     int64_t planes, height, width, depth, out_height, out_width, in_size, out_size;
     int in_type, out_type;   /* indices into TYPES; unused if they are equal */
@@ -230,12 +230,11 @@ typedef struct {
 } ladle_column;
 
 /* Ways to copy rows. Processors differ in which is fastest, so the caller measures them.
- * The same order as COPY_METHODS in fallback.py. */
+ * The same order as COPY_METHODS in interface.py. */
 typedef enum {
     COPY_PLAIN,
     COPY_STREAMING,
     COPY_PREFETCH_L2,
-    COPY_PREFETCH_L2_EIGHT_ROWS,
     COPY_PREFETCH_NON_TEMPORAL,
     COPY_PLAIN_INTERLEAVED,
     COPY_PREFETCH_IN_ORDER,
