@@ -1,5 +1,6 @@
 """One file, saved dataset or object, as the parts of each of its fields."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +12,11 @@ from ladle._formats.layouts import ArrayLayout, LibraryLayout, Meaning, Member
 from ladle._opening.parts import Part
 from ladle._opening.segments import Segment, segment_of
 
-Parts = Sequence[Segment | Part]
 Wanted = dict[str, str]  # each new name, with the name in the data
 
 
 class ShardField(NamedTuple):
-    parts: Parts
+    parts: Sequence[Part[Any]]
     meaning: Meaning = Meaning()
 
     @property
@@ -70,10 +70,11 @@ def shard_of(path: str, file: Any, members: Members, options: OpenOptions) -> Sh
 def field_of(
     path: str, file: Any, name: str | None, member: Member, options: OpenOptions
 ) -> ShardField:
-    parts: list[Segment | Part] = []
+    parts: list[Part[Any]] = []
     for layout in member.layouts:
         if isinstance(layout, ArrayLayout):
-            parts.append(segment_of(file, layout, options, name))
+            segment = segment_of(file, layout, options, name)
+            parts.append(Part(path, segment.storage, segment, meaning=member.meaning))
         else:
             is_one_row = options.row_per_file and isinstance(layout, LibraryLayout)
             parts.append(Part(path, file, layout, is_one_row, name, member.meaning))
@@ -85,21 +86,20 @@ def split_structured(shard: Shard) -> Shard:
     if not shard.is_unnamed:
         return shard
     field = shard.fields[DEFAULT_FIELD]
-    if isinstance(field, DataError) or not isinstance(field.parts[0], Segment):
+    if isinstance(field, DataError) or not isinstance(field.parts[0].layout, Segment):
         return shard
-    segments: Any = field.parts
-    segments = [segment for segment in segments if segment.rows] or segments
-    names = {segment.row_format.dtype.names for segment in segments}
-    if len(names) > 1 or not segments[0].row_format.dtype.names:
+    parts = [part for part in field.parts if part.rows] or field.parts
+    names, *others = {part.layout.row_format.dtype.names for part in parts}
+    if others or not names:
         return shard
-    fields: dict[str, ShardField | DataError] = {
-        name: ShardField([_part(segment, name) for segment in segments])
-        for name in segments[0].row_format.dtype.names
-    }
-    return Shard(shard.name, fields, False)
+    fields: dict[str, ShardField | DataError] = {}
+    for name in names:
+        each = [dataclasses.replace(part, layout=_member(part.layout, name)) for part in parts]
+        fields[name] = ShardField(each)
+    return Shard(shard.name, fields, is_unnamed=False)
 
 
-def _part(segment: Segment, name: str) -> Segment:
+def _member(segment: Segment, name: str) -> Segment:
     if segment.row_format.shape:  # a row is several records, so the member is not contiguous
         return segment._replace(row_format=segment.row_format._replace(name=name))
     assert segment.row_format.dtype.fields is not None

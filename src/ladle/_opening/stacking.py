@@ -51,14 +51,14 @@ class Stack:
         self._count(shard.name, rows)
         self.shard_rows.append(shard.name, rows)
         if not rows:  # np.save of an empty list gives float64 (0,), whatever the others hold
-            self._add_empty(shard.name, _parts(shard, first)[0])
+            self._add_empty(shard.name, first.parts[0])
             return
         if not self._builders:
             self._begin(shard.name, fields)
         if fields.keys() != self._builders.keys():
             raise self._other_fields(shard, fields)
         for name, builder in self._builders.items():
-            for part in _parts(shard, fields[name]):
+            for part in fields[name].parts:
                 builder.add(part)
 
     def _count(self, shard_name: str, rows: int) -> None:
@@ -125,12 +125,3 @@ class Stack:
             raise DataError(f"{where} is empty: it has no rows. Write it again with data in it.")
         boundaries = functools.cache(lambda: boundaries_of_shards(self.shard_rows))
         return {name: builder.build(boundaries) for name, builder in self._builders.items()}
-
-
-def _parts(shard: Shard, field: ShardField) -> list[Part[Any]]:
-    return [
-        Part(shard.name, one.storage, one, meaning=field.meaning)
-        if isinstance(one, Segment)
-        else one
-        for one in field.parts
-    ]
