@@ -100,7 +100,9 @@ class ResumeHooks:
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         """For a checkpoint that is saved after `fit`, when Lightning has dropped its batch."""
-        for loader in _ladle_loaders(trainer) if self._acts(trainer) else ():
+        if not self._acts(trainer):
+            return
+        for loader in _ladle_loaders(trainer):
             if earlier := loader._cursor.before(_fetched_ahead(trainer)):
                 loader._cursor.load(*earlier)
 

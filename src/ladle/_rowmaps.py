@@ -233,14 +233,6 @@ def compose(view: RowMap, of: RowMap) -> RowMap:
     return _maybe_materialize(_Composed(view, of), force=view.is_listed or of.is_listed)
 
 
-def runs_of(rows: RowMap, view: Runs) -> Runs:
-    return rows.runs_of(view)
-
-
-def starts_in_view(starts: Index, rows: RowMap) -> Index:
-    return rows.starts_in_view(starts)
-
-
 def _concat_runs(runs: Sequence[Runs], shifts: Sequence[int]) -> Runs:
     return Runs(
         np.concatenate([one.firsts + shift for one, shift in zip(runs, shifts, strict=True)]),

@@ -8,7 +8,7 @@ from ladle._columns.column_set import ColumnSet
 from ladle._columns.links import Chunking, Link
 from ladle._fused.ops import FusedOps
 from ladle._native import locate
-from ladle._rowmaps import RowMap, Runs, digest_of, is_scattered, runs_of, starts_in_view
+from ladle._rowmaps import RowMap, Runs, digest_of, is_scattered
 
 
 class _Selection(Link):
@@ -16,7 +16,7 @@ class _Selection(Link):
         self._rows = rows
 
     def runs(self, rows: Runs) -> Runs:
-        return runs_of(self._rows, rows)
+        return self._rows.runs_of(rows)
 
     def first_rows(self, index: Index) -> tuple[Index, Index]:
         return np.arange(len(index)), self._rows(index)
@@ -26,7 +26,7 @@ class _Selection(Link):
 
     def chunking(self, starts: Index, row_bytes: int) -> Chunking:
         rows = self._rows
-        return Chunking(None if is_scattered(rows) else starts_in_view(starts, rows), row_bytes)
+        return Chunking(None if is_scattered(rows) else rows.starts_in_view(starts), row_bytes)
 
 
 class ViewColumn(Column):
@@ -52,12 +52,12 @@ class ViewColumn(Column):
 
 
 def view_column(column: Column, rows: RowMap) -> Column:
-    is_whole = isinstance(rows, Runs) and len(rows.firsts) == 1 and len(rows) == column.length
+    is_whole = rows.is_identity(column.length)
     return column if is_whole else ViewColumn(column, rows)
 
 
 def view_boundaries(columns: ColumnSet, rows: RowMap) -> list[Boundaries]:
-    runs, found = runs_of(rows, Runs([0], [len(rows)])), []
+    runs, found = rows.runs_of(Runs([0], [len(rows)])), []
     for one in columns.boundaries():
         firsts, lengths = runs.cut(one.starts)
         if (

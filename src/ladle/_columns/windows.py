@@ -14,7 +14,7 @@ from ladle._columns.stored_bytes import number_bytes
 from ladle._columns.strided import StridedColumn
 from ladle._errors import count_text
 from ladle._native import locate
-from ladle._rowmaps import RowMap, Runs, is_scattered, runs_of, share_in_runs, starts_in_view
+from ladle._rowmaps import RowMap, Runs, is_scattered, share_in_runs
 
 _SCANNED_ROWS, _MAX_RUNS = 2**18, 2**28
 
@@ -53,7 +53,7 @@ class Windows(Link):
 
     def chunking(self, starts: Index, row_bytes: int) -> Chunking:
         covered = Runs(self.firsts, np.diff(self.starts) * self.stride)
-        own = np.unique(-(-starts_in_view(starts, covered) // self.stride))
+        own = np.unique(-(-covered.starts_in_view(starts) // self.stride))
         return Chunking(own, row_bytes * self.stride)
 
     def context_of_rows(self, context: ReadContext) -> ReadContext:
@@ -107,13 +107,13 @@ def window_columns(columns: ColumnSet, rows: RowMap, length: int, stride: int) -
             "within each file, open the files without row_per_file and pad_value."
         )
     # Finding the runs of a shuffled view visits every row, so a sample is checked first.
-    is_large = len(rows) > _SCANNED_ROWS and not isinstance(rows, Runs)
+    is_large = len(rows) > _SCANNED_ROWS and rows.as_runs() is None
     if is_large and is_scattered(rows) and share_in_runs(rows, length) < 0.005:
         raise _scattered("hardly any", len(rows))
     if is_large and (1 - share_in_runs(rows, 2)) * len(rows) > _MAX_RUNS:
         raise _scattered("only some", len(rows))
     ends = np.unique(np.concatenate([one.starts for one in columns.boundaries()]))
-    firsts, sizes = runs_of(rows, Runs([0], [len(rows)])).cut(ends)
+    firsts, sizes = rows.runs_of(Runs([0], [len(rows)])).cut(ends)
     longest, covered = int(sizes.max(initial=0)), int(sizes[sizes >= length].sum())
     # A shuffle leaves a few rows consecutive by chance. Windows of only those would mislead.
     if covered and covered * 100 < len(rows) and is_scattered(rows):

@@ -71,7 +71,7 @@ def leading_file_runs(rows: RowMap, columns: ColumnSet, purpose: str) -> FileRun
 
 
 def list_files(rows: RowMap, columns: ColumnSet) -> list[File]:
-    whole = isinstance(rows, Runs) and len(rows.firsts) == 1 and len(rows) == len(columns)
+    whole = rows.is_identity(len(columns))
     counts: dict[str, int] = {}
     previous = None
     for boundaries in columns.boundaries():

@@ -10,7 +10,7 @@ from ladle._columns.column_set import ColumnSet
 from ladle._columns.walking import chunking_of
 from ladle._fields import field_bytes
 from ladle._order.chunks import ChunkSource
-from ladle._rowmaps import RowMap, Runs, aranges, runs_of, starts_in_view
+from ladle._rowmaps import RowMap, Runs, aranges
 
 _MAX_SORTED_ROWS = 2**28  # a view that is not made of slices takes 8 bytes per row
 
@@ -22,7 +22,7 @@ def chunk_sources(columns: ColumnSet, rows: RowMap, lengths: Sequence[int]) -> l
     starts = [one.starts for one in chunked if one.starts is not None]
     if not chunked or len(starts) < len(chunked):
         return []
-    if not isinstance(rows, Runs) and len(rows) > _MAX_SORTED_ROWS:
+    if rows.as_runs() is None and len(rows) > _MAX_SORTED_ROWS:
         return []
     # Where all fields' chunks end together often enough, none is decoded twice.
     common = functools.reduce(np.intersect1d, starts)
@@ -40,7 +40,7 @@ def _in_view(starts: Index, rows: RowMap, first: int, length: int) -> tuple[Inde
     if not length:
         return np.zeros(1, np.int64), None
     if isinstance(rows, Runs):
-        return starts_in_view(starts, runs_of(rows, Runs([first], [length]))), None
+        return rows.runs_of(Runs([first], [length])).starts_in_view(starts), None
     stored = np.concatenate([rows(first + index) for index in aranges(length)])
     order = np.argsort(stored, kind="stable") if (stored[1:] < stored[:-1]).any() else None
     return np.unique(np.searchsorted(stored, starts, sorter=order)), order

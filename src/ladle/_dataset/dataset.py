@@ -357,7 +357,8 @@ class Dataset:
             if len(given) != length:
                 raise IndexError(f"The mask has {len(given):,} entries for {length:,} rows.")
             return np.flatnonzero(given)
-        for row in (int(given.min()), int(given.max())) if given.size else ():
+        extremes = [int(given.min()), int(given.max())] if given.size else []
+        for row in extremes:
             if not -length <= row < length:
                 raise IndexError(f"Row {row:,} is out of range: there are {length:,}.")
         index = given.astype(np.int64)

@@ -10,7 +10,7 @@ from ladle._arrays import Array, Index
 from ladle._columns.column_set import ColumnSet
 from ladle._columns.spans import Spans
 from ladle._columns.walking import spans_of
-from ladle._rowmaps import RowMap, Runs, runs_of
+from ladle._rowmaps import RowMap, Runs
 from ladle._splitmix import splitmix64
 
 _ALL_ROWS = 2**16  # a larger view is sampled, so that a split takes no time per row
@@ -56,7 +56,7 @@ def _neighbours(length: int) -> Index:
 
 def _ends_of_runs(part: RowMap) -> Index:
     """Where a part of a split by file meets the others."""
-    runs = runs_of(part, Runs([0], [len(part)]))
+    runs = part.runs_of(Runs([0], [len(part)]))
     return runs(np.union1d(runs.starts[:-1], runs.starts[1:] - 1)[:_ALL_ROWS])
 
 

@@ -43,7 +43,8 @@ class OpenOptions(NamedTuple):
     row_per_file: bool = False
     padded: bool = False  # whether there is a pad_value
     offset: int | None = None
-    wants_sparse_parts: bool = False  # as opposed to the rows of the matrix
+    has_offsets: bool = False
+    named: frozenset[str] = frozenset()  # the members that the user has asked for by name
 
     @property
     def shape_is_whole(self) -> bool:

@@ -46,7 +46,9 @@ def describe(file: DataFile) -> Members:
                     members[key] = Member([array])
             except DataError as error:
                 members[key] = error
-        if not (file.options.wants_sparse_parts or file.options.row_per_file):
+        options = file.options  # the user may want a sparse matrix's arrays, and not its rows
+        names_arrays = bool(options.named & sparse.NPZ_MEMBERS - {"data"})
+        if not (names_arrays or options.has_offsets or options.row_per_file):
             _join_sparse(archive, name, members)
     return members
 

@@ -17,7 +17,7 @@ from ladle._loader.buffers import BufferPool, Slabs
 from ladle._loader.prefetch_plan import PrefetchPlan
 from ladle._order.order import Order, WindowSpan
 from ladle._order.schedule import Schedule
-from ladle._rowmaps import Runs, runs_of
+from ladle._rowmaps import Runs
 from ladle._storage.memory import PIN_ALL, Account
 from ladle._storage.prefetching import Prefetchable, Prefetched, PrefetchOptions
 from ladle._threads import GRACE_SECONDS, Future, ThreadPool
@@ -227,5 +227,5 @@ class BlockPrefetcher:
         if not len(lanes):
             return ()
         firsts, lengths = blocks.runs(window, lanes)
-        rows = runs_of(self._rows, Runs(firsts + span.first_row, lengths))
+        rows = self._rows.runs_of(Runs(firsts + span.first_row, lengths))
         return self._columns.byte_ranges(rows)

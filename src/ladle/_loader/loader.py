@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal, get_args
 
-from ladle._dataset.epochs import Epochs
 from ladle._arguments import checked_choice, checked_int
 from ladle._arrays import Batch
 from ladle._dataset.dataset import Dataset
+from ladle._dataset.epochs import Epochs
 from ladle._dataset.sampled import Sampled
 from ladle._errors import count_text
 from ladle._loader.buffers import BufferPool
@@ -137,9 +137,7 @@ class Loader:
         if rank is not None or world_size is not None:
             find_ranks(self._rank, self._world_size)
         self._accumulate = checked_int("accumulate", accumulate, 1)
-        self._weight_by = (
-            None if weight_by is None else checked_weight_field(table, weight_by)
-        )
+        self._weight_by = None if weight_by is None else checked_weight_field(table, weight_by)
         columns, traits = table.columns, table.columns.traits
         self._collate_fn, self._output = collate_fn, output
         self._reads_items = collate_fn is not None and columns.items is not None

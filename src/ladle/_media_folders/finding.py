@@ -119,7 +119,7 @@ class _Finder:
             return [(system, path)]
         files, folders = (Paths(), [path]) if kind == "folder" else system.glob(path)
         for folder in folders:
-            files.extend(walk(system, folder, ("",), arrays=False, needed=self._suffixes))
+            files.extend(walk(system, folder, ("",), needed=self._suffixes))
         kept = (one for one in files if "/__MACOSX/" not in with_slashes(one[len(path) :]))
         return self._of_medium(system, Paths(kept))
 

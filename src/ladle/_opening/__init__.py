@@ -13,7 +13,6 @@ from ladle._columns.column_set import ColumnSet
 from ladle._dataset.dataset import Dataset
 from ladle._dtypes import as_dtype
 from ladle._errors import argument
-from ladle._formats import sparse
 from ladle._formats.format import OpenOptions
 from ladle._formats.objects import flattened
 from ladle._opening.builder import ColumnBuilder
@@ -99,9 +98,8 @@ def describe(
     padding, source = Padding(pad_value), flattened(source)
     source = paired(source) if isinstance(source, Mapping) else source
     named = {*(source if isinstance(source, Mapping) else (wanted or {}).values())}
-    wants_parts = offsets is not None or bool(named & sparse.NPZ_MEMBERS - {"data"})
     open_options = open_options._replace(
-        padded=pad_value is not None, wants_sparse_parts=wants_parts
+        padded=pad_value is not None, has_offsets=offsets is not None, named=frozenset(named)
     )
     builder = ColumnBuilder(open_options, storage_options, mmap, padding)
     if offsets is None:

@@ -21,7 +21,7 @@ from ladle._columns.strings import StringColumn, ViewBounds
 from ladle._columns.windows import Windows
 from ladle._errors import DataError, argument
 from ladle._fields import Field, field_bytes, values_field, varies_in_length
-from ladle._formats import layouts, sparse
+from ladle._formats import layouts
 from ladle._formats.format import OpenOptions
 from ladle._formats.layouts import BYTE, NO_FILL, ArrayLayout, BitLayout, ListLayout, StringLayout
 from ladle._opening.chunked import chunked_column
@@ -219,7 +219,7 @@ def _sparse(
     context: FieldContext, parts: Sequence[Part[layouts.SparseLayout]], field: Field
 ) -> Column:
     (part,) = parts
-    arrays = [part.inner(name) for name in sparse.PARTS]
+    arrays = [part.inner(name) for name in ("indptr", "indices", "data")]
     indptr, indices, data = (column_of(context, [one], _own_field(one)) for one in arrays)
     starts = first_rows(parts)
     bounds = Windows(np.zeros(1, np.int64), starts, length=2, stride=1).of(indptr)

@@ -12,7 +12,6 @@ from ladle._dataset.dataset import Dataset
 from ladle._errors import DataError
 from ladle._opening.pairing import name_keys
 from ladle._paths import common_folder, with_slashes
-from ladle._rowmaps import Runs
 
 
 class _Files(NamedTuple):
@@ -62,7 +61,7 @@ def _file_column(dataset: Dataset) -> Column | None:
 
 def _files(field: str, dataset: Dataset, column: Column) -> _Files:
     rows = dataset._rows
-    is_whole = isinstance(rows, Runs) and len(rows.firsts) == 1 and len(rows) == column.length
+    is_whole = rows.is_identity(column.length)
     names = paths_of(column, rows(np.arange(len(rows))))
     is_ordered = pairing_of(column) == "in order" or not is_whole
     return _Files(field, names, is_ordered, column.field.is_mask)

@@ -109,7 +109,7 @@ def walk(
     system: FileSystem,
     top: str,
     suffixes: tuple[str, ...],
-    arrays: Search | Literal[False],
+    arrays: Search | None = None,
     seen: dict[Hashable, str] | None = None,
     needed: tuple[str, ...] = ("",),
 ) -> Iterator[str]:

@@ -204,5 +204,5 @@ def exit_text(code: int) -> str:
     """How a process with this exit code ended."""
     if code >= 0:
         return f"exited with code {code}"
-    cause = ", which often means that memory ran out" * (code == -signal.SIGKILL)
+    cause = ", which often means that memory ran out" if code == -signal.SIGKILL else ""
     return f"was killed by signal {-code} ({signal.strsignal(-code)}){cause}"

@@ -73,8 +73,9 @@ def _parts(transform: Any) -> Iterator[Any]:
         yield transform
         if _name(transform) in _CONTAINERS and _package(type(transform)) in {"torch", *_LIBRARIES}:
             inner = getattr(transform, "transforms", transform)
-            for one in inner if np.iterable(inner) else ():
-                yield from _parts(one)
+            if np.iterable(inner):
+                for one in inner:
+                    yield from _parts(one)
 
 
 def _library(transform: Any) -> str | None:

@@ -13,7 +13,7 @@ from ladle._fused.ops import FusedOps, apply_all_ops
 from ladle._order.epoch import ROW_KEYS, SEED
 from ladle._transforms.draws import draws_of
 from ladle._transforms.known import Known, known_for_call
-from ladle._transforms.meanings import Meaning, Meanings
+from ladle._transforms.meanings import Meanings, PixelMeaning
 
 FieldNames = str | Iterable[str] | None
 Place = int | Index  # the use index of draws.py: one for all rows, or one per row
@@ -52,7 +52,7 @@ class BuiltIn:
         """
         return known.meanings({name: fields[name] for name in names})
 
-    def _meaning_after(self, meaning: Meaning, field: Field) -> Meaning:
+    def _meaning_after(self, meaning: PixelMeaning, field: Field) -> PixelMeaning:
         """That of the result, given the field before this transform."""
         return meaning
 
@@ -62,7 +62,7 @@ class BuiltIn:
         """Returns the ops of each field with this transform added."""
         raise NotImplementedError
 
-    def _follows_length(self, name: str, ops: FusedOps, meaning: Meaning) -> bool:
+    def _follows_length(self, name: str, ops: FusedOps, meaning: PixelMeaning) -> bool:
         """Whether it works within each row's own length. If so, it also extends that field."""
         return False
 
@@ -84,7 +84,7 @@ class BuiltIn:
         if self._names is not None:
             for name in self._names:
                 if name not in usable:
-                    rows = f" with {self._min_axes} axes or more per row" * bool(self._min_axes)
+                    rows = f" with {self._min_axes} axes or more per row" if self._min_axes else ""
                     raise ValueError(f"{self} needs a field {name!r} of numbers{rows}: {has}")
             return self._names
         usable = [name for name in usable if name not in ROW_KEYS]

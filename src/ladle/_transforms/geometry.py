@@ -18,8 +18,8 @@ from ladle._transforms.fusion import BuiltIn, Extended, FieldNames, FieldOps, Pl
 from ladle._transforms.known import Known
 from ladle._transforms.meanings import (
     USUAL_CHANNELS,
-    Meaning,
     Meanings,
+    PixelMeaning,
     Sides,
     has_word,
     is_named_mask,
@@ -90,7 +90,7 @@ class Geometric(BuiltIn):
             f"unrelated, write {self._alone()}."
         )
 
-    def _own_meaning(self, name: str, field: Field, meaning: Meaning) -> Meaning:
+    def _own_meaning(self, name: str, field: Field, meaning: PixelMeaning) -> PixelMeaning:
         """The meaning, with the layout that this transform takes the field to have."""
         axes, shape = self._min_axes, steady_shape(field)
         if len(shape) <= axes:
@@ -115,7 +115,7 @@ class Geometric(BuiltIn):
 
     def _meaning_beside(
         self, name: str, image: str, fields: Mapping[str, Field], targets: Meanings
-    ) -> Meaning:
+    ) -> PixelMeaning:
         """The same for a field that is listed with an image, whose size shows its layout."""
         field, meaning, axes = fields[name], targets[name], self._min_axes
         last = targets[image].channels_last
@@ -134,7 +134,7 @@ class Geometric(BuiltIn):
         return self._own_meaning(name, field, meaning)
 
     def _refuse_coordinates(
-        self, name: str, field: Field, meaning: Meaning, image_sides: Sides | None = None
+        self, name: str, field: Field, meaning: PixelMeaning, image_sides: Sides | None = None
     ) -> None:
         if self._min_axes != 2 or meaning.is_decoded:
             return
@@ -165,7 +165,7 @@ class Geometric(BuiltIn):
         return seeds.astype(np.uint64)
 
 
-def _likeness_to_image(name: str, field: Field, meaning: Meaning) -> tuple[int, ...]:
+def _likeness_to_image(name: str, field: Field, meaning: PixelMeaning) -> tuple[int, ...]:
     """Of fields that are listed together, the image has the greatest."""
     sides = sorted(side or 0 for side in steady_shape(field)[-3:])
     shorter_side = sides[-2] if len(sides) > 1 else 0
@@ -247,10 +247,10 @@ class RandomCrop(Geometric):
         self._min_axes = axes
         super().__init__(field, channels_last, independent, size=size, padding=padding)
 
-    def _first_axis(self, field: Field, meaning: Meaning) -> int:
+    def _first_axis(self, field: Field, meaning: PixelMeaning) -> int:
         return max(len(field.shape) - len(self._size) - meaning.channels_last, 0)
 
-    def _follows_length(self, name: str, ops: FusedOps, meaning: Meaning) -> bool:
+    def _follows_length(self, name: str, ops: FusedOps, meaning: PixelMeaning) -> bool:
         return ops.is_padded and not self._first_axis(ops.result, meaning)
 
     def _extend(
@@ -409,7 +409,7 @@ class ChannelsFirst(BuiltIn):
                 )
         return meanings
 
-    def _meaning_after(self, meaning: Meaning, field: Field) -> Meaning:
+    def _meaning_after(self, meaning: PixelMeaning, field: Field) -> PixelMeaning:
         return meaning._replace(layout="CHW")
 
     def _extend(

@@ -9,7 +9,7 @@ from ladle._arrays import Array, Batch
 from ladle._dtypes import kind_of
 from ladle._fields import Field, RaggedField, length_name, pad_of
 from ladle._transforms.draws import Draws
-from ladle._transforms.meanings import Meaning, Meanings
+from ladle._transforms.meanings import Meanings, PixelMeaning
 from ladle._transforms.pairs import Pairs
 
 _SURELY_UNSCALED = 64  # far above what pixels are once they have been scaled or normalised
@@ -21,7 +21,7 @@ class Known:
     def __init__(self, dataset_fields: Mapping[str, Field], pairs: Pairs) -> None:
         self._dataset_fields, self.pairs = dataset_fields, pairs
         self.own_sizes: set[str] = set()  # the fields that may be arrays of images, as objects
-        self._meanings = {name: Meaning.of(name, one) for name, one in dataset_fields.items()}
+        self._meanings = {name: PixelMeaning.of(name, one) for name, one in dataset_fields.items()}
         # The arrays that those describe. A user's function may have replaced them.
         self._described = dict(dataset_fields)
         self.has_met_user_code = False
@@ -34,12 +34,14 @@ class Known:
         return other
 
     def meanings(self, fields: Mapping[str, Field]) -> Meanings:
-        return {name: self._meanings.get(name) or Meaning.of(name, fields[name]) for name in fields}
+        return {
+            name: self._meanings.get(name) or PixelMeaning.of(name, fields[name]) for name in fields
+        }
 
-    def note(self, name: str, meaning: Meaning, field: Field) -> None:
+    def note(self, name: str, meaning: PixelMeaning, field: Field) -> None:
         self._meanings[name], self._described[name] = meaning, field
 
-    def note_result(self, name: str, meaning: Meaning, values: Array) -> None:
+    def note_result(self, name: str, meaning: PixelMeaning, values: Array) -> None:
         """For what a user's function made of each image."""
         first, given = values[0], self._described.get(name)
         was_uint8 = meaning.is_from_uint8 or (given is not None and given.dtype == np.uint8)
@@ -70,7 +72,7 @@ class Known:
         }
 
 
-def _has_same_axes(shape: tuple[int, ...], before: tuple[int, ...], meaning: Meaning) -> bool:
+def _has_same_axes(shape: tuple[int, ...], before: tuple[int, ...], meaning: PixelMeaning) -> bool:
     if len(shape) != len(before):
         return False
     # The first image's height and width say nothing of the others'.

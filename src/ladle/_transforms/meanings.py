@@ -14,7 +14,7 @@ _MOST_CHANNELS = 16  # of an axis that has no other to be compared with
 _MASK_WORDS = {"mask", "seg", "segmentation", "label", "annotation"}
 
 
-class Meaning(NamedTuple):
+class PixelMeaning(NamedTuple):
     layout: Layout | None = None
     is_mask: bool = False  # its values are classes
     is_decoded: bool = False  # from image files, so it is certainly a picture
@@ -22,7 +22,7 @@ class Meaning(NamedTuple):
     is_from_uint8: bool = False  # it has another dtype now, but still values from 0 to 255
 
     @classmethod
-    def of(cls, name: str, field: Field) -> "Meaning":
+    def of(cls, name: str, field: Field) -> "PixelMeaning":
         is_decoded = field.is_decoded or field.is_unsized or field.is_mask
         kind = field.dtype.kind
         is_mask = field.is_mask or kind == "b" or (kind in "iu" and is_named_mask(name))
@@ -36,7 +36,7 @@ class Meaning(NamedTuple):
         return self.layout == "HWC"
 
 
-Meanings = dict[str, Meaning]
+Meanings = dict[str, PixelMeaning]
 
 
 def has_word(name: str, words: set[str]) -> bool:

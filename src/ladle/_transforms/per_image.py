@@ -21,8 +21,8 @@ from ladle._transforms.known import Known, known_for_call
 from ladle._transforms.meanings import (
     USUAL_CHANNELS,
     Layout,
-    Meaning,
     Meanings,
+    PixelMeaning,
     may_be_channels_last,
 )
 from ladle._transforms.own_sizes import first_rows, refuse_own_sizes, stacked
@@ -85,7 +85,7 @@ class PerImage(Geometric):
         field = "" if self._names is None else f", field={list(self._names)}"
         return f"PerImage(lambda image: transform(image){field})"
 
-    def _own_meaning(self, name: str, field: Field, meaning: Meaning) -> Meaning:
+    def _own_meaning(self, name: str, field: Field, meaning: PixelMeaning) -> PixelMeaning:
         if meaning.layout is not None or not may_be_channels_last(field.shape):
             return meaning._replace(layout=meaning.layout or "HW")
         if field.shape[-1] not in USUAL_CHANNELS or field.shape[-3] == field.shape[-1]:
@@ -133,7 +133,7 @@ class PerImage(Geometric):
             known.note_result(name, meaning._replace(layout=layout), batch[name])
         return batch
 
-    def _row(self, name: str, values: Array, meaning: Meaning, seeds: list[int]) -> Array:
+    def _row(self, name: str, values: Array, meaning: PixelMeaning, seeds: list[int]) -> Array:
         if meaning.channels_last:
             values = np.moveaxis(values, -1, -3)
         if values.ndim > (2 if meaning.is_mask else 3):  # the frames of a clip get the same draws

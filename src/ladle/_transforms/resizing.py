@@ -15,7 +15,7 @@ from ladle._fused.resampling import BatchMoves, Crop, Move, Scale, Size, height_
 from ladle._transforms.fusion import Extended, FieldNames, FieldOps, Place
 from ladle._transforms.geometry import Geometric
 from ladle._transforms.known import Known
-from ladle._transforms.meanings import Meaning, Meanings, has_word
+from ladle._transforms.meanings import Meanings, PixelMeaning, has_word
 from ladle._transforms.pairs import looks_like_mask_of
 
 _ATTEMPTS = 10
@@ -76,7 +76,7 @@ class _Resizing(Geometric):
             )
         return targets
 
-    def _follows_length(self, name: str, ops: FusedOps, meaning: Meaning) -> bool:
+    def _follows_length(self, name: str, ops: FusedOps, meaning: PixelMeaning) -> bool:
         if ops.is_padded and not height_axis(ops.result, meaning.channels_last):
             raise ValueError(
                 f"{self} would take the padding of {name!r} for data, since its rows differ in "
@@ -101,7 +101,7 @@ class _Resizing(Geometric):
         return extended
 
 
-def _may_be_mask(name: str, field: Field, meaning: Meaning) -> bool:
+def _may_be_mask(name: str, field: Field, meaning: PixelMeaning) -> bool:
     if field.dtype.kind not in "iu" or meaning.is_decoded or has_word(name, _IMAGE_WORDS):
         return False
     return len(field.shape) < 3 or field.shape[-1 if meaning.channels_last else -3] != 3

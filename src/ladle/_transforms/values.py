@@ -11,7 +11,7 @@ from ladle._dtypes import as_dtype, kind_of
 from ladle._fields import Field
 from ladle._transforms.fusion import BuiltIn, Extended, FieldNames, FieldOps, Place
 from ladle._transforms.known import Known
-from ladle._transforms.meanings import Layout, Meaning, Meanings, steady_shape
+from ladle._transforms.meanings import Layout, Meanings, PixelMeaning, steady_shape
 
 
 class Normalize(BuiltIn):
@@ -68,7 +68,7 @@ class Normalize(BuiltIn):
             self._check_units(name, field, meaning)
         return meanings
 
-    def _check_units(self, name: str, field: Field, meaning: Meaning) -> None:
+    def _check_units(self, name: str, field: Field, meaning: PixelMeaning) -> None:
         means, stds = self._means, self._stds
         is_for_0_to_1 = np.abs(means).max() <= 1 and stds.max() <= 1
         cast = Cast("float32", self._names)
@@ -100,7 +100,7 @@ class Normalize(BuiltIn):
         )
         return self._with(mean=mean, std=std)
 
-    def _layout(self, name: str, field: Field, meaning: Meaning) -> Layout:
+    def _layout(self, name: str, field: Field, meaning: PixelMeaning) -> Layout:
         """Finds the one axis that can be the channels."""
         shape, channels = steady_shape(field), len(self._means)
         axes: dict[Layout, int] = {"CHW": -min(len(shape), 3), "HWC": -1, "CTHW": -4}
@@ -142,7 +142,7 @@ class Normalize(BuiltIn):
         shape = (-1, *[1] * (-axis - 1))
         return self._with(mean=self._means.reshape(shape), std=self._stds.reshape(shape))
 
-    def _meaning_after(self, meaning: Meaning, field: Field) -> Meaning:
+    def _meaning_after(self, meaning: PixelMeaning, field: Field) -> PixelMeaning:
         return meaning._replace(is_from_uint8=False)
 
     def _extend(
@@ -181,7 +181,7 @@ class Cast(BuiltIn):
             raise ValueError(f"Cast converts to numbers or bool, not to {dtype!r}.")
         super().__init__(field, dtype=str(self._dtype))
 
-    def _meaning_after(self, meaning: Meaning, field: Field) -> Meaning:
+    def _meaning_after(self, meaning: PixelMeaning, field: Field) -> PixelMeaning:
         was_uint8 = meaning.is_from_uint8 or field.dtype == np.uint8
         return meaning._replace(is_from_uint8=was_uint8 and self._dtype.kind != "b")
 

@@ -16,7 +16,7 @@ from ladle._errors import DataError
 from ladle._fields import Field, RaggedField
 from ladle._opening.padding import with_lengths
 from ladle._wrapping import items
-from ladle._wrapping.probing import Request
+from ladle._wrapping.probing import WrapArguments
 from ladle._wrapping.rows import WrappedRows
 
 
@@ -46,8 +46,8 @@ def wrap(
         raise TypeError(f"wrap takes a dataset with len() and [i], not {type(dataset).__name__}.")
     if not len(dataset):
         raise DataError(f"This {type(dataset).__name__} is empty: it has no rows to wrap.")
-    request = Request(wanted_fields(fields), isinstance(fields, Mapping), pad_value)
-    rows = WrappedRows(dataset, request)
+    arguments = WrapArguments(wanted_fields(fields), isinstance(fields, Mapping), pad_value)
+    rows = WrappedRows(dataset, arguments)
     classes = getattr(dataset, "classes", None)
     are_names = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
     by_name = with_lengths({name: WrappedColumn(rows, name) for name in rows.fields})

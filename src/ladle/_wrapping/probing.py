@@ -22,7 +22,7 @@ _CHILD_SECONDS = 30  # after which row 0 is taken to wait for a thread that a ch
 _RESTORING_NAMES = frozenset(["fork_rng", "set_rng_state", "set_state", "setstate"])
 
 
-class Request(NamedTuple):
+class WrapArguments(NamedTuple):
     """The arguments of `wrap`."""
 
     wanted: dict[str, str] | None
@@ -39,20 +39,22 @@ class Probe(NamedTuple):
     ran_in_child: bool = False
 
 
-def probe(dataset: Any, request: Request) -> Probe:
+def probe(dataset: Any, arguments: WrapArguments) -> Probe:
     """Leaves the dataset as it is: with no file opened, and no thread started."""
     if ranges.is_library_container(dataset):
-        return _probe(dataset, request)
+        return _probe(dataset, arguments)
     if not children.are_forked():
-        return _probe(_copy_of(dataset) if children.can_start() else dataset, request)
+        return _probe(_copy_of(dataset) if children.can_start() else dataset, arguments)
     # If the dataset fails only in a child, as with CUDA, it can still be read with workers=0. If
     # it fails here too, the error has a plain traceback.
     with contextlib.suppress(Exception):
-        found = children.call_in_child(functools.partial(_probe, dataset, request), _CHILD_SECONDS)
+        found = children.call_in_child(
+            functools.partial(_probe, dataset, arguments), _CHILD_SECONDS
+        )
         if found.has_torch:  # its generator is seeded only if it has been imported
             importlib.import_module("torch")
         return found._replace(ran_in_child=True)
-    return _probe(dataset, request)
+    return _probe(dataset, arguments)
 
 
 def _copy_of(dataset: Any) -> Any:
@@ -76,24 +78,24 @@ def _copy_of(dataset: Any) -> Any:
     return dataset
 
 
-def _probe(dataset: Any, request: Request) -> Probe:
+def _probe(dataset: Any, arguments: WrapArguments) -> Probe:
     seeder = seeding.Seeder(dataset)
     with seeder.exclusive():
         first, drew = _first_item(dataset, seeder, 0)
         seeder.own.have_changed()
         second, drew_later = _first_item(dataset, seeder, 1)
         drew |= drew_later
-        layout = ItemLayout(first, request.wanted, request.renames)
+        layout = ItemLayout(first, arguments.wanted, arguments.renames)
         # A dataset may restore a generator's state after drawing, so compare its results too.
         if drew:
             hides_draws = _depends_on_others(dataset, layout, seeder, drew)
         else:
             hides_draws = _differ(layout, first, second)
         seeded = seeding.ALL if hides_draws or references.find(dataset, _restores_state) else drew
-        is_array = layout.is_one_value and not seeded and request.pad_value is None
+        is_array = layout.is_one_value and not seeded and arguments.pad_value is None
         takes_slices = is_array and ranges.takes_slices(dataset, *layout.fields.values())
-        if request.pad_value is not None:
-            layout.pad(dataset, first, request.pad_value)
+        if arguments.pad_value is not None:
+            layout.pad(dataset, first, arguments.pad_value)
     return Probe(layout, bool(drew) or hides_draws, seeded, takes_slices, "torch" in sys.modules)
 
 

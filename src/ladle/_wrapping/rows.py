@@ -23,12 +23,12 @@ T = TypeVar("T")
 class WrappedRows:
     """Fills all the columns at once, since one call to the user's dataset gives a whole row."""
 
-    def __init__(self, dataset: Any, request: probing.Request) -> None:
+    def __init__(self, dataset: Any, arguments: probing.WrapArguments) -> None:
         self.dataset, self.length = dataset, len(dataset)
-        found = probing.probe(dataset, request)
+        found = probing.probe(dataset, arguments)
         self._layout, self.fields = found.layout, found.layout.fields
         self._calls, self._takes_slices = SeededCalls(dataset, found.seeded), found.takes_slices
-        self._is_ragged = request.pad_value is not None
+        self._is_ragged = arguments.pad_value is not None
         self._peeks = 0
         self.traits = Traits(
             is_slow=True,
@@ -65,8 +65,9 @@ class WrappedRows:
             self._layout.store(self.items(context), index, slice(None), batch)
         else:
             filled = self._outside_parent(context, lambda: self._filled(context, batch))
-            for name, out in outputs if filled is not batch else ():
-                out[...] = filled[name]
+            if filled is not batch:  # a child's copy
+                for name, out in outputs:
+                    out[...] = filled[name]
 
     def _filled(self, context: ReadContext, batch: Batch) -> Batch:
         def store(found: list[Any], part: slice) -> None:

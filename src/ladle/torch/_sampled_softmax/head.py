@@ -87,10 +87,8 @@ class SampledSoftmax(torch.nn.Module):
 
     def extra_repr(self) -> str:
         cosine = "" if self._scale is None else f", margin={self._margin}, scale={self._scale}"
-        return (
-            f"{self._dim}, negatives={self._negatives}, lr={self.lr}{cosine}"
-            + ", sharded=True" * self._is_sharded
-        )
+        sharded = ", sharded=True" if self._is_sharded else ""
+        return f"{self._dim}, negatives={self._negatives}, lr={self.lr}{cosine}{sharded}"
 
     def forward(self, features: torch.Tensor, ids: Any, reduction: str = "mean") -> torch.Tensor:
         """Return the cross-entropy loss. `reduction` is "mean", "sum" or "none" (one per row).
