@@ -137,7 +137,7 @@ def test_what_cannot_be_mixed_is_refused_at_once():
         ladle.mix([ds, ds.select([])], [1, 1])
     with pytest.raises(ValueError, match="length must be at least 1"):
         ladle.mix([ds], [1], length=0)
-    with pytest.raises(TypeError, match="not <ladle.mix"):
+    with pytest.raises(TypeError, match=r"not <ladle\.mix"):
         ladle.concat([ds, ladle.mix([ds], [1])])
     with pytest.raises(TypeError, match=r"ladle\.Loader"):
         ladle.mix([ds], [1])[0]

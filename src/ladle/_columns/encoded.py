@@ -107,4 +107,9 @@ def encode_column(columns: ColumnSet, field: str, vocab: Any, unknown: int | Non
         keys = keys if are_numbers else ClassNameColumn(keys, columns.classes)
     encoded = EncodedColumn(keys, vocab, unknown_id(unknown))
     classes = None if is_label(columns, field) else columns.classes  # they would now be wrong
-    return ColumnSet(columns.by_name | {field: encoded}, classes, columns.boundaries)
+    return ColumnSet(
+        columns.by_name | {field: encoded},
+        classes,
+        columns.boundaries,
+        stored_boundaries=columns.stored_boundaries,
+    )

@@ -1,5 +1,6 @@
 """The column for fixed-size rows at regular offsets: in files, in the cache or in memory."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -225,7 +226,7 @@ class StridedColumn(StoredColumn):
         segments = row_ranges(firsts, self.starts, self.segments, 0)[:, :3].copy()
         segments[:, 2] = self.segments[found, 2] * stride
         formats = [one._replace(shape=(length, *one.shape)) for one in self._formats]
-        field = Field(self.field.dtype, (length, *self.field.shape))
+        field = dataclasses.replace(self.field, shape=(length, *self.field.shape))
         return StridedColumn(field, self.files, starts, segments, formats, self._format_of[found])
 
 

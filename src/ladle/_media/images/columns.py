@@ -38,4 +38,6 @@ def decoded_images(
     by_name = with_masks(columns.by_name | {name: images}, first)
     if columns.by_name[name].lengths:
         by_name.pop(length_name(name), None)
-    return ColumnSet(by_name, columns.classes, columns.boundaries)
+    return ColumnSet(
+        by_name, columns.classes, columns.boundaries, stored_boundaries=columns.stored_boundaries
+    )
