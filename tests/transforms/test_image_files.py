@@ -70,3 +70,14 @@ def test_grey_files_of_a_given_size_are_not_taken_for_masks(pairs, tmp_path):
     ds = ladle.open({n: ladle.open_images(tmp_path / "image", 30, mode=modes[n]) for n in modes})
     batch = batch_of(ds, Resize(7, list(modes)))
     np.testing.assert_allclose(batch["y"], batch["x"][:, :1], atol=1)
+
+
+def test_windows_of_saved_masks_are_never_blended(tmp_path):
+    (tmp_path / "masks").mkdir()
+    for number in range(4):
+        classes = np.indices((20, 20)).sum(0) % 2 * 200
+        Image.fromarray(classes.astype(np.uint8)).save(tmp_path / "masks" / f"{number}.png")
+    ladle.open_images(tmp_path / "masks", mode="mask").save(tmp_path / "saved")
+    clips = ladle.open(tmp_path / "saved").windows(2)
+    resized = ladle.Loader(clips, 2, transform=Resize((13, 13)))[0]["image"]
+    assert set(np.unique(resized)) == {0, 200}
