@@ -140,7 +140,7 @@ def test_zeros_past_a_cut_are_never_served(tmp_path, cut):
     write_shards(tmp_path, [5000] * 300)
     ds = ladle.open(tmp_path)
     ds[::5000]
-    ds._check_unchanged()
+    ds._table.check_unchanged()
     os.truncate(tmp_path / "1.npy", 128 + 4 * 5000 - cut)
     with pytest.raises(ladle.DataError, match=r"1\.npy has shrunk"):
         ds[5000 - cut // 4]

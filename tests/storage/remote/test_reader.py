@@ -105,7 +105,7 @@ def test_forked_ranks_that_start_together_share_each_download(bucket, proxy):
 
     def rank(number):
         loader = ladle.Loader(dataset, 1000, shuffle=True, rank=number, world_size=2)
-        dataset._check_unchanged()
+        dataset._table.check_unchanged()
         both.wait(60)
         for batch in loader:
             np.testing.assert_array_equal(batch["data"], rows[batch["_index"]])
