@@ -209,3 +209,14 @@ def test_a_peek_at_slow_work_does_not_end_the_workers_of_the_pass_around_it(monk
         if len(seen) == 2:
             next(iter(loader))
     assert column(seen).tolist() == list(range(40))
+
+
+def test_workers_start_under_a_limit_on_address_space():
+    code = """
+        import ladle, numpy as np, resource
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, resource.RLIM_INFINITY))
+        loader = ladle.Loader(ladle.open(np.arange(9)), 3, transform=lambda b: b, workers=2)
+        print(sum(batch["data"].sum() for batch in loader))
+    """
+    assert run_python(code).stdout == "36\n"

@@ -26,6 +26,7 @@ read_at, write_at, write_parts = _system.read_at, _system.write_at, _system.writ
 register_at_fork, user_id = _system.register_at_fork, _system.user_id
 try_lock_range, unlock_range = _system.try_lock_range, _system.unlock_range
 file_offsets, reopen_files = _system.file_offsets, _system.reopen_files
+limits_untouched_memory = _system.limits_untouched_memory
 keep_freed_memory = _system.keep_freed_memory
 readiness, wait_for_parent_exit = _system.readiness, _system.wait_for_parent_exit
 

@@ -180,6 +180,14 @@ def reopen_files(offsets: dict[int, int]) -> None:
             os.close(own)
 
 
+def limits_untouched_memory() -> bool:
+    """Whether pages that are mapped but never used count against a limit, as under ulimit -v."""
+    with contextlib.suppress(OSError):
+        if Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2":
+            return True
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from returning each batch's temporary arrays, whose pages then fault again."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):

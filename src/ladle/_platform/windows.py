@@ -188,6 +188,11 @@ def reopen_files(offsets: dict[int, int]) -> None:
     """Windows cannot fork."""
 
 
+def limits_untouched_memory() -> bool:
+    """It reserves room in the page file for all shared memory."""
+    return True
+
+
 def keep_freed_memory() -> None:
     """Its allocator has no such setting."""
 

@@ -8,14 +8,16 @@ from multiprocessing.process import BaseProcess
 
 from ladle._fork import tasks_paused
 from ladle._loader.workers.process_main import CHANNELS, Channel, Work, serve
+from ladle._platform import limits_untouched_memory
 from ladle._user_code import children
 
 _SHARED_BYTES = 2**28  # only touched pages use memory
 
 
-def new_block() -> memoryview:
-    """Anonymous, so that a crash cannot leak it."""
-    return memoryview(mmap.mmap(-1, _SHARED_BYTES))
+def new_blocks(count: int, expected_bytes: int) -> list[memoryview]:
+    """Anonymous, so that a crash cannot leak them. A transform may need far more than expected."""
+    size = min(expected_bytes, _SHARED_BYTES) if limits_untouched_memory() else _SHARED_BYTES
+    return [memoryview(mmap.mmap(-1, size)) for _ in range(count)]
 
 
 def start(

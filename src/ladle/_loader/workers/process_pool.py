@@ -35,7 +35,8 @@ class ProcessPool:
             if self.is_forked:
                 delivered = tasks + SPARE_GROUPS + 2  # with the current and the previous group
                 blocks = previous._give_up_blocks() if previous else []
-                blocks += [forking.new_block() for _ in range(tasks + delivered - len(blocks))]
+                missing = tasks + delivered - len(blocks)
+                blocks += forking.new_blocks(missing, 2 * group_bytes)
                 self.blocks = Blocks(blocks, delivered)
                 channels = forking.start(work, workers, blocks, self._processes)
             else:
