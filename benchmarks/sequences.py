@@ -70,7 +70,7 @@ def _squad_by_row(folder: Path, scratch: Path, workers: int) -> Epoch:
 
 def _squad_with_ladle(folder: Path) -> Epoch:
     dataset = _example()["answerable"](folder / "train.npz")
-    return ladle_epochs(dataset, BATCH_SIZE, transform=_example()["PIPELINE"])
+    return ladle_epochs(dataset, BATCH_SIZE, transform=_example()["PIPELINE"], executor="thread")
 
 
 _squad_oracle = cache(SquadRows)

@@ -54,7 +54,10 @@ PIPELINE = [
 def main(folder: Path) -> None:
     train, dev = answerable(folder / "train.npz"), answerable(folder / "dev.npz")
     for name, dataset in {"train": train, "dev": dev}.items():
-        loader = ladle.torch.Loader(dataset, 64, shuffle=name == "train", transform=PIPELINE)
+        # shift_answers is thread-safe, and too quick to be worth a worker process.
+        loader = ladle.torch.Loader(
+            dataset, 64, shuffle=name == "train", transform=PIPELINE, executor="thread"
+        )
         widths, answers = [], 0
         for batch in loader:
             words = batch["context_idxs"]

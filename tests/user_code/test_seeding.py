@@ -1,6 +1,8 @@
 import functools
 import random
+import sys
 import time
+import types
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -171,3 +173,13 @@ def test_per_image_on_threads_leaves_the_training_loops_generators_alone():
 def test_one_rows_seeds_are_those_that_it_has_among_many():
     seeds = np.array([0, 1, -1, 2**63 - 1, -(2**63), 123456789])
     assert list(map(generators.seeds_of, seeds.tolist())) == generators.seeds_for(seeds)
+
+
+def test_a_generator_in_a_users_module_with_a_librarys_name_is_seeded(tmp_path, monkeypatch):
+    source = "import random\ngenerator = random.Random(0)\ndef draw(_): return generator.random()"
+    module = types.ModuleType("datasets")
+    module.__file__ = str(tmp_path / "datasets.py")
+    exec(compile(source, module.__file__, "exec"), vars(module))
+    monkeypatch.setitem(sys.modules, "datasets", module)
+    drawn = two_epochs("wrap", module.draw, workers=2)
+    assert len(np.unique(drawn)) == drawn.size

@@ -96,7 +96,7 @@ class Pipeline:
                 batch, counts = self._run_with_user_code(batch, allocate)
             else:
                 batch = self._run_built_in(batch, allocate)
-            batch = {name: _tidy(values) for name, values in batch.items()}
+            batch = {name: _tidy(values, allocate) for name, values in batch.items()}
             self._has_finished_a_batch = True
         if counts and isinstance(batch[SEED], np.ndarray):
             batch[SEED] = batch[SEED].copy()  # later calls identify the batch by this memory
@@ -131,7 +131,7 @@ class Pipeline:
         return batch, draws.counts()
 
 
-def _tidy(values: Any) -> Any:
+def _tidy(values: Any, allocate: Allocate) -> Any:
     """Copies arrays that cannot back a tensor, such as flipped or broadcast views."""
     if not isinstance(values, np.ndarray):
         return values
@@ -144,4 +144,6 @@ def _tidy(values: Any) -> Any:
         and min((0, *values.strides)) >= 0
     ):
         return values
-    return np.array(values, values.dtype.newbyteorder("="), order="C")
+    out = allocate(values.shape, values.dtype.newbyteorder("="))
+    out[...] = values
+    return out

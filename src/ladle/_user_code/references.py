@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,7 @@ _PLAIN = frozenset([int, float, complex, bool, str, bytes, range, type(None)])
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 _LIBRARY_FOLDERS = ("<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 # Their classes have many methods, and those use no generator but the global ones.
-_SKIPPED_PACKAGES = frozenset(["builtins", "datasets", "ladle", "numpy", "pandas", "torch"])
+_SKIPPED_PACKAGES = sys.stdlib_module_names | {"datasets", "numpy", "pandas", "torch"}
 
 
 def find(root: object, matches: Callable[[Any], bool]) -> list[Any]:
@@ -70,7 +71,7 @@ class _Search:
         if kind is types.FunctionType:
             return self._variables(value)
         if issubclass(kind, type):
-            classes = (one for one in value.__mro__ if _package(one) not in _SKIPPED_PACKAGES)
+            classes = itertools.filterfalse(_is_skipped, value.__mro__)
             return [member for one in classes for member in vars(one).values()]
         if issubclass(kind, types.ModuleType | types.FrameType):
             return ()
@@ -94,7 +95,7 @@ class _Search:
         for cell in function.__closure__ or ():
             yield from gc.get_referents(cell)
         yield from (function.__defaults__, function.__kwdefaults__, vars(function))
-        if _package(function) in _SKIPPED_PACKAGES:
+        if _is_skipped(function):
             return
         names, is_users = names_used(function.__code__), is_users_function(function)
         for value in map(function.__globals__.get, names):
@@ -106,6 +107,14 @@ class _Search:
 
 def _shares_module(value: object, function: types.FunctionType) -> bool:
     return type(value) is types.FunctionType and value.__globals__ is function.__globals__
+
+
+def _is_skipped(class_or_function: Any) -> bool:
+    if (package := _package(class_or_function)) not in _SKIPPED_PACKAGES:
+        return package == "ladle"
+    # Users call their own packages "datasets" too.
+    path = getattr(sys.modules.get(package), "__file__", None)
+    return path is None or path.startswith(_LIBRARY_FOLDERS)
 
 
 def _package(class_or_function: Any) -> str:

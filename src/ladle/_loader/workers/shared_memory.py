@@ -17,8 +17,11 @@ import numpy as np
 from ladle._arrays import Allocate, Array, Batch, DType, Shape
 from ladle._fork import fork_count
 from ladle._loader.buffers import MIN_BYTES
+from ladle._native import kernel, tuning
 
 _ALIGNMENT = 64
+# A new worker has none of a block's pages mapped. A write maps one, but a read maps this much.
+_FAULT_AROUND_BYTES = 2**16
 _BYTE = np.dtype(np.uint8)
 NO_BLOCK = -1  # the number of a block of no bytes, so that everything goes by pipe
 
@@ -48,6 +51,8 @@ class Loan:
         if start + max(size, 1) > len(self.memory):
             return None
         self.used = start + size
+        if size >= _FAULT_AROUND_BYTES:
+            self.memory[start : self.used : _FAULT_AROUND_BYTES].copy()
         return start
 
     def pack(self, batch: Batch) -> Packed:
@@ -66,7 +71,10 @@ class Loan:
         if start is None or not 0 <= start < self.used:
             if (start := self._reserve(values.nbytes)) is None:
                 return None
-            np.ndarray(values.shape, values.dtype, self.memory, start)[...] = values
+            if values.nbytes >= tuning.LARGE_OUTPUT and values.flags.c_contiguous:
+                _copy_large(values.reshape(-1).view(_BYTE), self.memory[start : self.used])
+            else:
+                np.ndarray(values.shape, values.dtype, self.memory, start)[...] = values
         return start, values.dtype.str, values.shape
 
     def _pickle(self, value: object) -> _Pickle:
@@ -103,6 +111,14 @@ class Loan:
         out = copy_into(shape, values.dtype)
         out[...] = values
         return out
+
+
+def _copy_large(source: Array, out: Array) -> None:
+    """As one row for the kernel, which has faster ways to write what this core will not read."""
+    files = kernel.open_files((source.data,), np.zeros((1, 4), np.int64), True, np.zeros(1, bool))
+    request = np.arange(2), np.array([[0, 0, len(source)]]), len(source), out
+    failure = tuning.gather(files, np.zeros(1, np.int64), [request], False)
+    assert failure is None
 
 
 class Blocks:
