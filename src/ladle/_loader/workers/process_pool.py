@@ -5,7 +5,7 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -58,10 +58,10 @@ class ProcessPool:
     def is_running(self) -> bool:
         return self._owner == os.getpid() and self.close.alive
 
-    def ask(self, request: Request) -> Any:
+    def ask(self, request: Request, on_sent: Callable[[], object]) -> Any:
         """Of any one worker."""
         with self._channel() as channel:
-            return self._ask(channel, request)
+            return self._ask(channel, request, on_sent)
 
     def ask_each(self, request: Request) -> None:
         with contextlib.ExitStack() as held:
@@ -81,11 +81,15 @@ class ProcessPool:
         finally:
             self._free.put(channel)
 
-    def _ask(self, channel: Channel, request: Request) -> Any:
+    def _ask(
+        self, channel: Channel, request: Request, on_sent: Callable[[], object] | None = None
+    ) -> Any:
         try:
             if not self.close.alive:
                 raise EOFError
             channel.pipe.send(request)
+            if on_sent is not None:
+                on_sent()
             answer = receive(channel.pipe, channel.process)
         except (EOFError, OSError):
             raise self._death(channel.process) from None

@@ -1,5 +1,6 @@
 """Worker processes. They do all the work, or only transform what this process's threads read."""
 
+import threading
 from collections.abc import Callable
 
 from ladle._loader.fetching import Fetcher
@@ -9,6 +10,7 @@ from ladle._loader.workers.process_main import CHANNELS, Fetch, Task, Transform
 from ladle._loader.workers.process_pool import ProcessPool
 from ladle._loader.workers.shared_memory import Loan
 from ladle._loader.workers.threads import ThreadWorkers
+from ladle._threads import Future
 
 
 class ProcessWorkers(ThreadWorkers):
@@ -26,15 +28,28 @@ class ProcessWorkers(ThreadWorkers):
     ) -> None:
         super().__init__(fetcher, converter, CHANNELS * workers)
         self._pool, self._release = pool, release
+        # Other tasks wait for this, so that the first batch is not queued behind one of them.
+        self._first_is_sent = threading.Event()
+        self._first_steps: range | None = None
+
+    def submit(self, steps: range) -> Future[BatchGroup]:
+        self._first_steps = self._first_steps or steps
+        return super().submit(steps)
 
     def fetch(self, steps: range) -> BatchGroup:
-        return self._prepared(self._fetched(steps, self._pool.blocks.take()))
+        try:
+            return self._prepared(self._fetched(steps, self._pool.blocks.take()))
+        finally:
+            if steps is self._first_steps:  # it may have failed before it was sent
+                self._first_is_sent.set()
 
     def _fetched(self, steps: range, loan: Loan) -> BatchGroup:
         return self._run(Fetch(steps, loan.number, self.fetcher.config), loan)
 
     def _run(self, task: Task, loan: Loan) -> BatchGroup:
-        group, keeps_block = self._pool.ask(task)
+        if self._first_steps not in (None, task.steps):
+            self._first_is_sent.wait()
+        group, keeps_block = self._pool.ask(task, self._first_is_sent.set)
         blocks = self._pool.blocks
         if keeps_block:
             blocks.withdraw(loan)
@@ -45,6 +60,7 @@ class ProcessWorkers(ThreadWorkers):
         self._pool.ask_each(None)
 
     def shutdown(self) -> None:
+        self._first_is_sent.set()  # that task may be cancelled
         # Workers that are still busy would hold up the next pass, perhaps for ever.
         if not self._threads.shutdown():
             self._pool.close()
