@@ -10,7 +10,7 @@ import numpy as np
 
 from ladle._arrays import Index
 from ladle._fork import ForkSafeLock
-from ladle._splitmix import GAMMA, splitmix64
+from ladle._splitmix import GAMMA, mix64, splitmix64
 
 # ruff: noqa: NPY002  (users' transforms draw from the global generator)
 
@@ -31,12 +31,7 @@ def seeds_for(row_seeds: Index) -> list[list[int]]:
 
 def seeds_of(row_seed: int) -> list[int]:
     """One row of `seeds_for`, in a tenth of the time."""
-    seeds = []
-    for number in range(1, 4):
-        bits = (row_seed + number * GAMMA) % 2**64
-        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
-        seeds.append(bits ^ bits >> 31)
+    seeds = [mix64(row_seed + number * GAMMA) for number in range(1, 4)]
     seeds[_NUMPY] >>= 32
     return seeds
 

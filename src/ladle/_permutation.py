@@ -7,7 +7,7 @@ import numpy as np
 
 from ladle._arrays import Index
 from ladle._native import kernel
-from ladle._splitmix import GAMMA, splitmix64
+from ladle._splitmix import GAMMA, mix64, splitmix64
 
 MAX_ROWS = 2**62
 
@@ -32,15 +32,8 @@ class Purpose(enum.IntEnum):
 def derive_key(purpose: Purpose, *numbers: int) -> int:
     key = int(purpose)
     for number in numbers:
-        key = _mix(_mix(key + GAMMA) + number)
+        key = mix64(mix64(key + GAMMA) + number)
     return key
-
-
-def _mix(x: int) -> int:
-    x %= 2**64
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-    return x ^ x >> 31
 
 
 def permute(positions: Index, length: int, key: int) -> Index:

@@ -7,6 +7,14 @@ from ladle._arrays import Array
 GAMMA = 0x9E3779B97F4A7C15
 
 
+def mix64(x: int) -> int:
+    """SplitMix64's output function, for one Python integer."""
+    x %= 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
 def splitmix64(key: int | Array, positions: Array) -> Array:
     """The outputs of SplitMix64, started from `key`, at these positions."""
     steps = positions.astype(np.uint64) + np.uint64(1)
