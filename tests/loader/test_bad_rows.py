@@ -240,6 +240,34 @@ def test_a_rank_does_not_bucket_without_a_length_that_others_may_have(leaving, w
         next(iter(loader))
 
 
+@pytest.fixture
+def on_one_machine(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+
+
+@pytest.mark.parametrize("job_size", ["", "4"])
+@pytest.mark.parametrize(
+    "order",
+    [{"bucket_by": "audio", "batch_size": 1}, {"batches": ladle.batches.Budget("audio", 400)}],
+)
+def test_a_rank_does_not_plan_around_damage_that_may_be_only_in_its_copy(
+    tmp_path, monkeypatch, order, job_size
+):
+    soundfile = pytest.importorskip("soundfile")
+    monkeypatch.setenv("WORLD_SIZE", job_size)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    for row in range(6):
+        soundfile.write(tmp_path / f"{row}.wav", np.zeros(200 - row), 8000)
+    (tmp_path / "2.wav").write_bytes(b"RIFF")
+    ds, options = ladle.open_audio(tmp_path, 8000), {"world_size": 2, **order}
+    with pytest.raises(ladle.DataError, match=r"of row 2 \(in .*2\.wav.*others may.*exclude="):
+        list(ladle.Loader(ds, rank=1, skip_errors=9, **options))
+    both = [one for rank in (0, 1) for one in ladle.Loader(ds, rank=rank, exclude=[2], **options)]
+    assert sorted(column(both)[column(both, "_weight") > 0]) == [0, 1, 3, 4, 5]
+
+
+@pytest.mark.usefixtures("on_one_machine")
 def test_ranks_bucket_around_a_damaged_file_but_not_around_a_missing_one(tmp_path):
     soundfile = pytest.importorskip("soundfile")
     for row in range(6):
@@ -460,6 +488,7 @@ def test_filler_never_exceeds_a_budget_and_unreadable_lengths_are_planned():
         ladle.Loader(ds, **options, exclude=[3])
 
 
+@pytest.mark.usefixtures("on_one_machine")
 def test_without_a_process_group_ranks_plan_around_damage_but_not_around_a_local_failure(tmp_path):
     soundfile = pytest.importorskip("soundfile")
     for row in range(6):
@@ -469,7 +498,7 @@ def test_without_a_process_group_ranks_plan_around_damage_but_not_around_a_local
     options = {"batches": ladle.batches.Budget("audio", 400), "skip_errors": 9, **ranks}
     assert list(ladle.Loader(sounds, **options))
     (tmp_path / "6.wav").symlink_to(tmp_path / "not mounted here")
-    with pytest.raises(ladle.DataError, match="of row 6, which this rank cannot read"):
+    with pytest.raises(ladle.DataError, match="of row 6 .*, which this rank cannot read"):
         list(ladle.Loader(ladle.open_audio(tmp_path, 8000), **options))
     options["batches"] = ladle.batches.Budget("tokens", 46)
     flaky = ladle.wrap(Rows([20]), ["tokens"], 0)

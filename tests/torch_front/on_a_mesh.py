@@ -90,8 +90,8 @@ def check_collectors(mesh, folder):
 
 
 class Numbers:
-    def __init__(self, bad):
-        self.bad = bad
+    def __init__(self, bad, period=2):
+        self.bad, self.period = bad, period
 
     def __len__(self):
         return 12
@@ -99,7 +99,7 @@ class Numbers:
     def __getitem__(self, row):
         if row == self.bad:
             raise OSError("not on this machine")
-        return {"n": 1 + row % 2}
+        return {"n": 1 + row % self.period}
 
 
 def check_plans_agree():
@@ -129,6 +129,21 @@ def check_plans_agree():
         first.batch(0)
     distributed.barrier()
     assert list(second)
+
+    # Nor for one over other data of the same shape, on which the ranks are still compared.
+    for batches in (ladle.batches.Grouped("n", 5), ladle.batches.Budget("n", 9)):
+        first, second, third = (
+            ladle.torch.Loader(ladle.wrap(rows), batches=batches, workers=0, skip_errors=1)
+            for rows in (Numbers(4), Numbers(None, 3), Numbers(1 + distributed.get_rank(), 4))
+        )
+        if distributed.get_rank() == 0:
+            first.batch(0)
+            third.batch(0)
+        distributed.barrier()
+        assert list(second)
+        if distributed.get_rank() > 0:
+            with pytest.raises(ladle.DataError, match="on this rank, but 1 on another"):
+                third.batch(0)
 
 
 class Module(lightning.LightningModule):

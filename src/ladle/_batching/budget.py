@@ -60,6 +60,8 @@ class Budget(Batches):
     def _planner(self, settings: Settings) -> Planner:
         settings.require_last_batch(("keep",), "a Budget's batches have no full size")
         costs = [_costs(settings, name) for name in self._fields]
+        for name, one in zip(self._fields, costs, strict=True):
+            settings.note_sample(name, one)
         fits = np.ones(len(costs[0]), bool)
         for part in parts(len(fits)):
             values = [one[part].astype(np.float64) for one in costs]

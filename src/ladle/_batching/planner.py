@@ -14,7 +14,7 @@ from ladle._dataset.table import Table
 from ladle._dataset.weighted import by_class, missing_labels
 from ladle._errors import is_row_error
 from ladle._permutation import Purpose, derive_key, permute
-from ladle._rowmaps import Listed, aranges
+from ladle._rowmaps import Listed, aranges, trial_rows
 
 _MAX_ROWS = 2**31
 
@@ -41,6 +41,7 @@ class Settings(NamedTuple):
     excluded: Index  # ascending
     skips_errors: bool
     unread: dict[int, str]  # planners add the rows that they do without, each with the field
+    samples: dict[str, dict[int, Any]]  # and a few of each field's values, by row
     sources: tuple[int, ...] | None = None  # their numbers in the run, if those do not ascend
 
     def is_excluded(self, row: int) -> bool:
@@ -51,6 +52,11 @@ class Settings(NamedTuple):
         """For a value that could not be read. Returns whether planning may go on."""
         self.unread[row] = name
         return self.skips_errors or self.is_excluded(row)
+
+    def note_sample(self, name: str, values: Array) -> None:
+        """With it, ranks tell this data from other data of the same shape."""
+        rows = trial_rows(len(values))
+        self.samples.setdefault(name, dict(zip(rows, values[rows].tolist(), strict=True)))
 
     def require_last_batch(self, allowed: tuple[str, ...], reason: str) -> None:
         if self.last_batch not in allowed:
@@ -88,6 +94,7 @@ class Settings(NamedTuple):
                 raise
             rows = table.rows(_with_neighbours(len(table), self._unreadable(name)))
             values = Table(table.columns, Listed(rows)).whole_field(name).reshape(-1)
+        self.note_sample(name, values)
         if not len(self.excluded):
             return values
         missing = np.intersect1d(missing_labels(values), self.excluded)

@@ -90,10 +90,11 @@ class Fetcher:
 
             # An excluded row is sorted too, or other rows would move. It may well be bad.
             def may_fail(row: int) -> bool:
-                if not (config.skips_errors or (excluded and excluded.mask(np.array([row]))[0])):
+                is_excluded = bool(excluded and excluded.mask(np.array([row]))[0])
+                if not (config.skips_errors or is_excluded):
                     return False
-                if schedule.world_size > 1:
-                    refuse_local_length_failure(table, name, row)
+                if (ranks := schedule.world_size) > 1:
+                    refuse_local_length_failure(table, name, row, ranks, is_excluded=is_excluded)
                 return True
 
             may_have_bad_rows = config.skips_errors or excluded

@@ -202,6 +202,7 @@ class Loader:
                 excluded,
                 skips_errors=self._skip_errors > 0,
                 unread={},
+                samples={},
             )
             self._plans = EpochPlans(batches, settings)
             self._size = self._plans.of(self._ordering.config, 0).size

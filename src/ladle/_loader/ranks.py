@@ -5,6 +5,8 @@ import sys
 import warnings
 from typing import Any
 
+from ladle._platform import local_ranks
+
 # The world size and rank variables of launchers that do not set RANK.
 _LAUNCHERS = {
     "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
@@ -19,10 +21,10 @@ _LAUNCHERS = {
 _LONE_RANKS = ("RANK", "LOCAL_RANK", "PMIX_RANK", "PALS_RANKID")  # may lack a world size
 
 
-Ranks = tuple[int, int]  # rank and world size
+RankAndSize = tuple[int, int]
 
 
-def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
+def find_ranks(rank: int | None, world_size: int | None) -> RankAndSize:
     """Fills in missing arguments from the process group, or else from the environment."""
     if world_size == 1 and rank is None:
         rank = 0
@@ -39,7 +41,7 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
     return rank, world_size
 
 
-def _from_process_group() -> Ranks | None:
+def _from_process_group() -> RankAndSize | None:
     distributed = sys.modules.get("torch.distributed")  # no group exists unless it is imported
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
         return None
@@ -57,7 +59,12 @@ def shared_store(world_size: int) -> Any:
     return distributed.distributed_c10d._get_default_store()
 
 
-def _from_environment() -> Ranks | None:
+def are_on_one_machine(world_size: int) -> bool:
+    """Whether the launcher says so. `world_size` may count only some of the job's ranks."""
+    return world_size <= local_ranks() and os.environ.get("WORLD_SIZE") == str(local_ranks())
+
+
+def _from_environment() -> RankAndSize | None:
     rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
     if not world_size:
         _warn_of_other_ranks()
