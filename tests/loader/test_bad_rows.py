@@ -498,7 +498,7 @@ def test_without_a_process_group_ranks_plan_around_damage_but_not_around_a_local
     options = {"batches": ladle.batches.Budget("audio", 400), "skip_errors": 9, **ranks}
     assert list(ladle.Loader(sounds, **options))
     (tmp_path / "6.wav").symlink_to(tmp_path / "not mounted here")
-    with pytest.raises(ladle.DataError, match="of row 6 .*, which this rank cannot read"):
+    with pytest.raises(ladle.DataError, match=r"of row 6 .*, which this rank cannot read"):
         list(ladle.Loader(ladle.open_audio(tmp_path, 8000), **options))
     options["batches"] = ladle.batches.Budget("tokens", 46)
     flaky = ladle.wrap(Rows([20]), ["tokens"], 0)

@@ -118,6 +118,30 @@ def test_tensors_anywhere_in_the_result_go_to_the_device():
     )
 
 
+@pytest.mark.parametrize("leaving", [{"skip_errors": 1}, {"exclude": [5]}])
+def test_rows_are_left_out_only_if_the_collated_batch_can_mark_their_filler(leaving):
+    ds, options = ladle.wrap(list(range(6))), {"workers": 0, **leaving}
+    with pytest.raises(TypeError, match=r"the tuple that collate_fn returned.*Return a dict"):
+        next(iter(ladle.Loader(ds, 4, collate_fn=tuple, **options)))
+    options |= {"collate_fn": lambda rows: {"x": rows}, "output": ("x", "_weight")}
+    rows, weights = ladle.Loader(ds, 4, **options)[1]
+    real = [row for row, weight in zip(rows, weights, strict=True) if weight]
+    assert real == ([4] if "exclude" in leaving else [4, 5])
+
+
+@pytest.mark.parametrize(
+    ("padding", "last"),
+    [({"last_batch": "pad"}, (4,) * 4), ({"rank": 1, "world_size": 2}, (4,))],
+)
+def test_padding_that_a_collated_tuple_cannot_mark_is_warned_of(padding, last):
+    ds = ladle.wrap(list(range(5)))
+    batches = iter(ladle.torch.Loader(ds, global_batch_size=4, collate_fn=tuple, **padding))
+    next(batches)
+    with pytest.warns(UserWarning, match="ends in filler") as caught:
+        assert next(batches) == last
+    assert caught[0].filename == __file__
+
+
 def test_mistakes_are_refused():
     with pytest.raises(ValueError, match="output names 'y'"):
         ladle.Loader(counting(3), 3, output=("data", "y"))

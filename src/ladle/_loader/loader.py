@@ -188,7 +188,8 @@ class Loader:
         collator = None if collate_fn is None else Collator(collate_fn, columns)
         self._pipeline = Pipeline(transform, dict(table.fields), collator)
         known_names = [*columns.fields] if self._pipeline.keeps_names else None
-        self._finisher = Finisher(output, known_names)
+        leaves_out_rows = self._skip_errors > 0 or self._excluded is not None
+        self._finisher = Finisher(output, known_names, leaves_out_rows=leaves_out_rows)
         decodes_chunks = bool(traits.chunked) and not self._ordering.unpacks
         self._worker_config = WorkerConfig(
             workers, executor, traits, self._pipeline, decodes_chunks=decodes_chunks
