@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -14,8 +14,8 @@ from ladle._native import kernel
 from ladle._order.chunks import ChunkSizes, ChunkSource
 from ladle._order.epoch import Shuffle
 from ladle._order.interleaving import interleave
-from ladle._order.order import Order, Windowed, WindowSpan
-from ladle._order.places import places_in_slots, places_of, shared_by_place
+from ladle._order.order import Windowed, WindowSpan
+from ladle._order.places import InterleavedOrder, places_of
 from ladle._permutation import MAX_ROWS, Purpose, derive_key
 from ladle._splitmix import splitmix64
 
@@ -43,7 +43,7 @@ def interleaving_key(shuffle: Shuffle, seed: int, epoch: int) -> int:
     return derive_key(Purpose.TURNS, seed, epoch) if shuffle else 0
 
 
-class MixtureOrder(Order):
+class MixtureOrder(InterleavedOrder):
     """Maps to rows of the concatenated sources. Source s gets counts[s] positions per epoch."""
 
     def __init__(
@@ -55,6 +55,8 @@ class MixtureOrder(Order):
         epoch: int,
         chunks: Sequence[ChunkSource] = (),
     ) -> None:
+        has_places = isinstance(shuffle, ChunkSizes) and shuffle.version > 1
+        super().__init__(sum(counts), has_places=has_places)
         self._shuffle, self._chunks = shuffle, chunks
         self._turns_key = interleaving_key(shuffle, seed, epoch)
         keys = splitmix64(derive_key(Purpose.CYCLES, seed), np.arange(len(lengths)))
@@ -65,24 +67,12 @@ class MixtureOrder(Order):
             table.append((count, first, length, drawn, cycle % 2**64, key))
         self._sources = np.array(table, np.uint64).view(np.int64)
         self._latest: dict[int, dict[int, Windowed]] = {}  # by source, its latest two laps
-        self._has_places = isinstance(shuffle, ChunkSizes) and shuffle.version > 1
 
     def rows_at(self, positions: Index) -> Index:
         if not isinstance(self._shuffle, bool):
             return self._by_blocks(positions, self._shuffle[:2])
         kernel.mixture_rows(positions, self._sources, self._turns_key, self._shuffle)
         return positions
-
-    def share_out(self, positions: Index, boundaries: Iterable[int], ends: Sequence[int]) -> Index:
-        """Over compressed chunks, each rank takes the same part of every source's windows."""
-        if not self._has_places:
-            return positions
-        return shared_by_place(positions, boundaries, ends, self._places_at)
-
-    def places_in(self, size: int, slots: range) -> range | None:
-        if not self._has_places:
-            return None
-        return places_in_slots(self._places_at, int(self._sources[:, 0].sum()), size, slots)
 
     def _places_at(self, positions: Index) -> Array:
         # With no shuffle, and every source starting at row 0, a row number is the draw.

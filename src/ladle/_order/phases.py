@@ -4,7 +4,7 @@ A phase is the part of a run between two changes. It interleaves the sources as 
 counts would, and each source's draws go on from where the phase before left them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -17,7 +17,7 @@ from ladle._order.epoch import Shuffle
 from ladle._order.interleaving import few_groups, interleave, turns_before
 from ladle._order.mixture import MAX_TRACKED_SOURCES, interleaving_key
 from ladle._order.order import Order, WindowSpan
-from ladle._order.places import places_in_slots, places_of, shared_by_place
+from ladle._order.places import InterleavedOrder, places_of
 
 
 class Growth(NamedTuple):
@@ -106,13 +106,13 @@ class Drawn(NamedTuple):
     cycles: Cycles
 
 
-class PhaseOrder(Order):
+class PhaseOrder(InterleavedOrder):
     """One epoch of a phase. A source that the loader lacks is given as the message to raise."""
 
     def __init__(self, phase: Phase, key: int, sources: Sequence[Drawn | str]) -> None:
+        super().__init__(sum(phase.counts), has_places=phase.has_places)
         self._phase, self._key, self._sources = phase, key, sources
         self._starts = starts_of(phase.counts)
-        self._has_places = phase.has_places
         table = np.zeros((len(sources), 6), np.uint64)
         self._is_in_table = np.ones(len(sources), bool)
         for number, (count, source) in enumerate(zip(phase.counts, sources, strict=True)):
@@ -143,16 +143,6 @@ class PhaseOrder(Order):
             for number, slots in few_groups(numbers)
             if is_left_out is None or not is_left_out[number]
         ]
-
-    def share_out(self, positions: Index, boundaries: Iterable[int], ends: Sequence[int]) -> Index:
-        if not self._has_places:
-            return positions
-        return shared_by_place(positions, boundaries, ends, self._places_at)
-
-    def places_in(self, size: int, slots: range) -> range | None:
-        if not self._has_places:
-            return None
-        return places_in_slots(self._places_at, int(self._starts[-1]), size, slots)
 
     def _places_at(self, positions: Index) -> Array:
         for source, slots, turns in self._turns(positions):

@@ -4,6 +4,7 @@ A row's place says in which of 1,024 equal parts of its shuffle window it is. If
 is sorted by place, a rank's rows are always in the same few chunks of a window.
 """
 
+import abc
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from ladle._arrays import Array, Index
+from ladle._order.order import Order
 from ladle._splitmix import splitmix64
 
 _BITS = 10
@@ -52,23 +54,6 @@ def shared_out(
     return shared
 
 
-def shared_by_place(
-    positions: Index, boundaries: Iterable[int], ends: Sequence[int], places_at: PlacesAt
-) -> Index:
-    """For an order that interleaves several others."""
-    boundaries = list(boundaries)
-    known, places = range(0), np.empty(0, np.uint16)
-
-    def by_place(first: int, end: int) -> Index:
-        nonlocal known, places
-        if end > known.stop:
-            known = range(first, min(max(first + _PLACED_ROWS, end), boundaries[-1]))
-            places = places_at(np.arange(known.start, known.stop))
-        return np.argsort(places[first - known.start : end - known.start], kind="stable")
-
-    return shared_out(positions, boundaries, ends, by_place)
-
-
 def places_in_slots(places_at: PlacesAt, length: int, size: int, slots: range) -> range:
     """Where these slots of the sorted global batches read, going by a sample of the batches."""
     if length < size:
@@ -81,3 +66,34 @@ def places_in_slots(places_at: PlacesAt, length: int, size: int, slots: range) -
     unusual = len(steps) // _UNUSUAL_STEPS
     low, high = int(np.sort(places[:, 0])[unusual]), int(np.sort(places[:, -1])[-1 - unusual])
     return range(max(low - _MARGIN, 0), min(high + 1 + _MARGIN, PLACES))
+
+
+class InterleavedOrder(Order):
+    """Of several sources. With places, each rank takes the same part of every source's windows."""
+
+    def __init__(self, length: int, *, has_places: bool) -> None:
+        self._length, self._has_places = length, has_places
+
+    @abc.abstractmethod
+    def _places_at(self, positions: Index) -> Array:
+        """May overwrite `positions`."""
+
+    def share_out(self, positions: Index, boundaries: Iterable[int], ends: Sequence[int]) -> Index:
+        if not self._has_places:
+            return positions
+        boundaries = list(boundaries)
+        known, places = range(0), np.empty(0, np.uint16)
+
+        def by_place(first: int, end: int) -> Index:
+            nonlocal known, places
+            if end > known.stop:
+                known = range(first, min(max(first + _PLACED_ROWS, end), boundaries[-1]))
+                places = self._places_at(np.arange(known.start, known.stop))
+            return np.argsort(places[first - known.start : end - known.start], kind="stable")
+
+        return shared_out(positions, boundaries, ends, by_place)
+
+    def places_in(self, size: int, slots: range) -> range | None:
+        if not self._has_places:
+            return None
+        return places_in_slots(self._places_at, self._length, size, slots)
