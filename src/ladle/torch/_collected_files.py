@@ -62,7 +62,7 @@ class CollectedFiles:
         fields = {name: Field(one.dtype, one.shape[1:]) for name, one in values.items()}
         if not len(rows):
             return
-        if not self._spool.extent.nbytes:
+        if not self._spool.bounds.nbytes:
             self._own.fields.update(fields)
             self._own.ragged.update(lengths)
         _check_alike(self._own, fields, set(lengths))
@@ -77,11 +77,11 @@ class CollectedFiles:
             stack.callback(self._spool.close)
             with _noting(errors):
                 os.makedirs(os.path.join(stage, "files"))
-            each, extents = zip(*ranks.all_gather((self._own, self._spool.extent)), strict=True)
+            each, bounds = zip(*ranks.all_gather((self._own, self._spool.bounds)), strict=True)
             seen = (os.path.isdir(os.path.join(self.folder, one.marker)) for one in each)
             writer = next((rank for rank, is_seen in enumerate(seen) if is_seen), ranks.rank)
-            common = _common([one for one, own in zip(each, extents, strict=True) if own.nbytes])
-            sorter = stack.enter_context(contextlib.closing(Sorter(self.folder, extents)))
+            common = _common([one for one, own in zip(each, bounds, strict=True) if own.nbytes])
+            sorter = stack.enter_context(contextlib.closing(Sorter(self.folder, bounds)))
             for record in ranks.exchange(self._spool.drain(), Record.nbytes):
                 if writer == ranks.rank and not errors:
                     with _noting(errors):

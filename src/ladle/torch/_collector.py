@@ -16,6 +16,7 @@ from ladle.torch._ranks import Group, RankGroup
 from ladle.torch._tensors import as_tensor, has_tensor_type
 
 _UNNAMED = ""  # the name of an output that was not given in a dict
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
 # Row numbers, and the outputs for those rows.
 Part = tuple[torch.Tensor, dict[str, torch.Tensor]]
@@ -104,7 +105,7 @@ class Collector:
         for rows, outputs in self._ranks.exchange(parts, _bytes_of):
             places = torch.searchsorted(index, rows)
             for name, values in outputs.items():
-                _as_bytes(ordered[name])[places] = _as_bytes(values.to(ordered[name].dtype))
+                _indexable(ordered[name])[places] = _indexable(values.to(ordered[name].dtype))
         return ordered.get(_UNNAMED, ordered)
 
 
@@ -116,15 +117,13 @@ def _made_folder(folder: str) -> str:
     return folder
 
 
-def _as_bytes(values: torch.Tensor) -> torch.Tensor:
-    """PyTorch cannot index some dtypes, such as uint16."""
-    return values.unsqueeze(-1).view(torch.uint8)
+def _indexable(values: torch.Tensor) -> torch.Tensor:
+    """As signed integers, since PyTorch cannot index some dtypes, such as uint16."""
+    return values.view(_INTEGERS.get(values.itemsize, values.dtype))
 
 
 def _chosen(values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    if values.dtype in (torch.uint16, torch.uint32, torch.uint64):
-        return torch.from_numpy(values.numpy()[rows.numpy()])
-    return values[rows]
+    return _indexable(values.resolve_conj().resolve_neg())[rows].view(values.dtype)
 
 
 def _bytes_of(part: Part) -> int:

@@ -53,23 +53,23 @@ def _joined(records: Sequence[Record]) -> Record:
     )
 
 
-class Extent(NamedTuple):
-    """Of some records."""
+class Bounds(NamedTuple):
+    """The lowest and highest row of some records, and their size."""
 
     lowest: int = 2**63
     highest: int = -1
     nbytes: int = 0
 
-    def union(self, other: "Extent") -> "Extent":
+    def union(self, other: "Bounds") -> "Bounds":
         lowest, highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
-        return Extent(lowest, highest, self.nbytes + other.nbytes)
+        return Bounds(lowest, highest, self.nbytes + other.nbytes)
 
 
 class Spool:
     """Records in a file that has no name, so a crash leaves nothing."""
 
     def __init__(self, folder: str) -> None:
-        self.extent, self._folder = Extent(), folder
+        self.bounds, self._folder = Bounds(), folder
         self._file: IO[bytes] | None = None
 
     def add(self, record: Record) -> None:
@@ -78,8 +78,8 @@ class Spool:
             self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
         pickle.dump(record, self._file, pickle.HIGHEST_PROTOCOL)
         self._file.flush()
-        added = Extent(int(record.rows.min()), int(record.rows.max()), record.nbytes())
-        self.extent = self.extent.union(added)
+        added = Bounds(int(record.rows.min()), int(record.rows.max()), record.nbytes())
+        self.bounds = self.bounds.union(added)
 
     def drain(self) -> Iterator[Record]:
         """Frees the disk space after the last one."""
@@ -97,10 +97,10 @@ class Spool:
 
 
 class Sorter:
-    def __init__(self, folder: str, extents: Sequence[Extent]) -> None:
-        """`extents` cover the records that will be added."""
-        whole = Extent()
-        for one in extents:
+    def __init__(self, folder: str, bounds: Sequence[Bounds]) -> None:
+        """`bounds` cover the records that will be added."""
+        whole = Bounds()
+        for one in bounds:
             whole = whole.union(one)
         count = min(2 * whole.nbytes // _SORTED_BYTES + 1, _MOST_PARTS)
         self._folder, self._lowest = folder, whole.lowest
@@ -129,9 +129,9 @@ class Sorter:
         if self._waiting:
             self._divide()
         for spool in self._parts:
-            lowest, highest, nbytes = spool.extent
+            lowest, highest, nbytes = spool.bounds
             if nbytes > _SORTED_BYTES and lowest < highest:
-                with contextlib.closing(Sorter(self._folder, [spool.extent])) as inner:
+                with contextlib.closing(Sorter(self._folder, [spool.bounds])) as inner:
                     for record in spool.drain():
                         inner.add(record)
                     yield from inner.drain()
