@@ -544,6 +544,16 @@ def test_exclude_stays_on_its_rows_when_their_index_moves():
             ladle.Loader(grown, 10, exclude=exclude)
 
 
+def test_worker_processes_of_an_earlier_pass_do_not_keep_the_old_index_of_excluded_rows():
+    state = stored(ladle.Loader(mixture({"web": 30, "code": 20}, [3, 2]), 10, exclude=[31]))
+    grown = mixture({"web": 40, "code": 20}, [2, 1])
+    every = real_values(ladle.Loader(grown, 10))
+    loader = ladle.Loader(grown, 10, exclude=[31], executor="process", workers=1)
+    assert every - real_values(loader) == {31}
+    loader.load_state_dict(state, allow_changes=True)
+    assert every - real_values(loader) == {SPACING + 1}
+
+
 @pytest.mark.parametrize("batches", [Budget("n", 3 * SPACING), Grouped(None, 4)])
 def test_planned_batches_change_between_epochs(batches):
     options = {"size": None, "batches": batches}

@@ -448,7 +448,9 @@ class Loader:
         else:
             place = ordering.load(state, options)
         numberings = ordering.saved_numbering, ordering.numbering
-        self._exclusion = self._exclusion.resumed(state, *numberings, self._data)
+        exclusion = self._exclusion.resumed(state, *numberings, self._data)
+        if exclusion is not self._exclusion:  # idle worker processes have the earlier rows
+            self._exclusion, self._worker_config = exclusion, copy.copy(self._worker_config)
         self._ordering, ordering.excluded = ordering, self._excluded
         self._cursor.load(*place)
         self._replay_check.cancel()
