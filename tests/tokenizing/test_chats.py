@@ -148,6 +148,17 @@ def test_tool_calls_get_labels_and_their_results_do_not(tmp_path, stored):
         assert labelled(tokenizer, found) == [f"{call}<|end|>\n", "hoot<|end|>\n"]
 
 
+@pytest.mark.parametrize("place", ["field", "options", "options as text"])
+def test_a_row_with_tools_gets_the_template_for_tools(tmp_path, place):
+    tokenizer = wrapped({"default": CHATML, "tool_use": "{{ tools | tojson }}" + CHATML})
+    chat, beside = said("a", "hoot"), {"tools": [{"name": "f"}]}
+    expected = tokenizer.apply_chat_template(chat, **beside)["input_ids"]
+    if place != "field":
+        beside = {"chat_template_kwargs": beside if place == "options" else json.dumps(beside)}
+    (row,) = tokenized(tmp_path, tokenizer, [{"messages": chat, **beside}])
+    assert row["input_ids"].tolist() == expected
+
+
 def test_nulls_in_json_are_kept_unless_it_was_exported_from_structs(tmp_path):
     tokenizer, tools = wrapped(FORGETFUL), [{"name": "f", "default": None}]
     exported = [one | {"tool_calls": None} for one in said("a", "b")]

@@ -18,8 +18,9 @@ from ladle._tokenizing.words import ID
 
 # Part of each cache entry's name. It must change with the entries' layout, and with any change to
 # the ids or labels that a row gets.
-VERSION = 4
+VERSION = 5
 _DATE_CALLS = re.compile(r"""strftime_now\s*\(\s*(?:(["'])(.*?)\1\s*\))?""")
+_TOOL_FIELDS = {"tools", "chat_template_kwargs", "chat_template_kwargs/tools"}
 _TRIAL_TOOLS = [
     {
         "type": "function",
@@ -126,7 +127,7 @@ class Conversations(Recipe):
         variables, added = dict(tokenizer.special_tokens_map), encoder.added_tokens
         _refuse_dates(sources[0])
         self._template = self._with_tools = Template(sources[0], variables, added)
-        if "tools" in others and sources[1] != sources[0]:
+        if not _TOOL_FIELDS.isdisjoint(others) and sources[1] != sources[0]:
             _refuse_dates(sources[1])
             self._with_tools = Template(sources[1], variables, added, _TRIAL_TOOLS)
         messages, text = self._template.trial_text()
