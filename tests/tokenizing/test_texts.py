@@ -1,3 +1,4 @@
+import concurrent.futures
 import pickle
 
 import numpy as np
@@ -73,6 +74,23 @@ def test_a_tokenizer_with_python_code_is_called():
 
     shouting = Shouting(tokenizer_object=bare(), eos_token="</s>")
     assert ids_of(["owl"], shouting) == ids_of(["OWL"], bare())
+
+
+class _PicklingExecutor(concurrent.futures.ThreadPoolExecutor):
+    def submit(self, function, *arguments):
+        function, arguments = pickle.loads(pickle.dumps((function, arguments)))
+        return super().submit(function, *arguments)
+
+
+@pytest.mark.parametrize("kind", ["T5Tokenizer", "MBartTokenizer"])
+def test_a_copy_of_a_unigram_tokenizer_breaks_ties_as_the_original_does(kind):
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "\u2581", *letters, *(2 * one for one in letters)]
+    scores = np.random.default_rng(2).uniform(-14, -2, len(pieces)).astype(np.float32).tolist()
+    tokenizer = getattr(transformers, kind)(vocab=list(zip(pieces, scores, strict=True)))
+    rows = [count * one for one in letters for count in (3, 5, 7, 9, 21)]
+    with _PicklingExecutor(1) as executor:
+        assert ids_of(rows, tokenizer, executor=executor) == tokenizer(rows)["input_ids"]
 
 
 def _split_as(pattern):
@@ -187,6 +205,13 @@ def test_what_cannot_be_tokenized_is_refused_with_the_reason():
     two_ends, random = bare(), bare()
     two_ends.add_special_tokens(["<|endoftext|>"])
     random.model.dropout = 0.1
+    sampling = tokenizers.Tokenizer(tokenizers.models.Unigram([("b", -1.0)], 0))
+    sampling.model.alpha = 0.5
+    slow_sampling = transformers.ByT5Tokenizer()
+    slow_sampling.sp_model_kwargs = {"enable_sampling": True}
+    renumbered = bare()
+    renumbered.add_tokens(["<t>"])
+    renumbered.model = tokenizers.models.WordLevel({"b": 0}, "b")
     for error, said, arguments in [
         (ValueError, "Any of 'title', 'body' .* field='title'", [bare()]),
         (ValueError, "'n' is int64", [bare(), "n"]),
@@ -194,6 +219,10 @@ def test_what_cannot_be_tokenized_is_refused_with_the_reason():
         (TypeError, "not str. Load it with", ["gpt2", "body"]),
         (ValueError, "could be this tokenizer's end token", [two_ends, "body"]),
         (ValueError, "dropout", [random, "body"]),
+        (ValueError, "Unigram sampling", [sampling, "body"]),
+        (ValueError, "SentencePiece sampling", [slow_sampling, "body"]),
+        (ValueError, "gets another id in any copy", [renumbered, "body"]),
+        (TypeError, "mistral_format=False", [transformers.PreTrainedTokenizerBase(), "body"]),
         (ValueError, "executor", [bare(), "body", "cluster"]),
     ]:
         with pytest.raises(error, match=said):

@@ -89,6 +89,12 @@ class Encoder(abc.ABC):
 def encoder_of(tokenizer: Any) -> Encoder:
     library, transformers = sys.modules.get("tokenizers"), sys.modules.get("transformers")
     if transformers and isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        if not hasattr(tokenizer, "is_fast"):  # nor has Mistral's added tokens or a chat template
+            raise TypeError(
+                f"tokenize cannot use a {type(tokenizer).__name__}. Load Mistral's tokenizers with "
+                "AutoTokenizer.from_pretrained(name, mistral_format=False). Or call it in ds.map, "
+                "with pad_value=, and save that."
+            )
         if tokenizer.is_fast and not _has_own_methods(tokenizer):
             return _RustEncoder(tokenizer.backend_tokenizer, tokenizer)
         return _CalledEncoder(tokenizer)
@@ -126,13 +132,19 @@ def _first(*ids: int | None) -> int:
     return next((one for one in ids if one is not None), 0)
 
 
+def _random_error(cause: str, fix: str) -> ValueError:
+    return ValueError(
+        f"This tokenizer has {cause}, so its ids are random and cannot be cached. {fix}, or call "
+        "it in ds.map."
+    )
+
+
 def _definition(rust: Any) -> str:
     """Its tokenizer.json, without the truncation and padding that its last call left behind."""
     if getattr(rust.model, "dropout", None):
-        raise ValueError(
-            "This tokenizer has BPE dropout, so its ids are random and cannot be cached. Set its "
-            "model's dropout to None, or call it in ds.map."
-        )
+        raise _random_error("BPE dropout", "Set its model's dropout to None")
+    if getattr(rust.model, "alpha", None):
+        raise _random_error("Unigram sampling", "Set its model's alpha to None")
     try:
         text: str = rust.to_str()
     except Exception as error:  # the library raises nothing more specific
@@ -141,6 +153,31 @@ def _definition(rust: Any) -> str:
             "save that."
         ) from None
     return '{"version":"1.0",' + text[text.index('"added_tokens":') :]
+
+
+def _without_model(definition: str) -> Any:
+    return json.loads(definition[: definition.index(',"model":{"type"')] + "}")
+
+
+def _made_exact(loaded: Any, definition: str) -> Any:
+    """For a tokenizer that the library has read from JSON, as it does to copy or unpickle one."""
+    from tokenizers import models
+
+    if isinstance(loaded.model, models.Unigram):
+        # The library reads the scores' last digits wrongly, and those decide between "g gg" and
+        # "gg g".
+        model = json.loads(definition)["model"]
+        scores = [(token, score) for token, score in model["vocab"]]
+        loaded.model = models.Unigram(scores, model["unk_id"], model["byte_fallback"])
+    own = {(token["id"], token["content"]) for token in _without_model(definition)["added_tokens"]}
+    for number, token in sorted(loaded.get_added_tokens_decoder().items()):
+        if (number, token.content) not in own:
+            raise ValueError(
+                f"This tokenizer's added token {token.content!r} gets another id in any copy, as "
+                "happens if it was added before the model was trained or replaced. Save the "
+                "tokenizer, and use the one that you load from there."
+            )
+    return loaded
 
 
 class _Spellings(NamedTuple):
@@ -154,7 +191,7 @@ class _RustEncoder(Encoder):
     def __init__(self, rust: Any, wrapper: Any) -> None:
         super().__init__()
         self._definition = text = _definition(rust)
-        settings = json.loads(text[: text.index(',"model":{"type"')] + "}")
+        settings = _without_model(text)
         self.added_tokens = [token["content"] for token in settings["added_tokens"]]
         self._around = before, after = _ids_around(rust)
         vocabulary = rust.get_vocab(with_added_tokens=False)
@@ -185,7 +222,7 @@ class _RustEncoder(Encoder):
             from tokenizers import Tokenizer
 
             rust = _with_same_model(self._borrowed[0]) if self._borrowed else None
-            rust = rust or Tokenizer.from_str(self._definition)
+            rust = rust or _made_exact(Tokenizer.from_str(self._definition), self._definition)
             rust.encode_special_tokens = self._splits_special
             rust.post_processor = None  # which would take the spaces out of the offsets
             self._rust = rust
@@ -307,6 +344,9 @@ class _CalledEncoder(Encoder):
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__()
+        if (getattr(tokenizer, "sp_model_kwargs", None) or {}).get("enable_sampling"):
+            raise _random_error("SentencePiece sampling", "Load it without enable_sampling")
+        self._definition = _definition(tokenizer.backend_tokenizer) if tokenizer.is_fast else None
         self._tokenizer = copy.deepcopy(tokenizer)
         vocabulary = sorted(tokenizer.get_vocab().items())
         self.largest_id = max(number for _, number in vocabulary)
@@ -316,7 +356,7 @@ class _CalledEncoder(Encoder):
         model = getattr(tokenizer, "sp_model", None)
         self.digest = _digest(
             type(tokenizer).__qualname__,
-            _definition(tokenizer.backend_tokenizer) if tokenizer.is_fast else vocabulary,
+            self._definition or vocabulary,
             sorted(map(repr, added.items())),
             list(getattr(tokenizer, "bpe_ranks", ())),
             model and model.serialized_model_proto(),
@@ -329,7 +369,10 @@ class _CalledEncoder(Encoder):
         if children.is_child:
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
         if not hasattr(self._local, "tokenizer"):  # a call changes its state
-            self._local.tokenizer = copy.deepcopy(self._tokenizer)
+            own = copy.deepcopy(self._tokenizer)
+            if self._definition:
+                _made_exact(own.backend_tokenizer, self._definition)
+            self._local.tokenizer = own
         return self._local.tokenizer(texts, verbose=False, **options)
 
     def prepare(self) -> None:
