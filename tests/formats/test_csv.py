@@ -1,9 +1,12 @@
 import csv
 import gzip
 import io
+import signal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -214,7 +217,7 @@ def test_a_header_that_looks_like_data_is_confirmed_by_skip_rows(tmp_path):
         lambda n: f"/m/{chr(96 + n)},{chr(96 + n)}",
         lambda n: f"10.0.0.{n},12:{n:02}:00",
         lambda n: f"Go{'o' * n}.\tVa{'a' * n} !",
-        lambda n: f"{n}::{n * n}::4.5",
+        lambda n: f"{n}:{n * n}:4.5",
         lambda n: f"{'x' * n},{'y' * (n % 11 + 1)}",
     ],
 )
@@ -331,6 +334,7 @@ def test_types_can_be_given(tmp_path, any_blocks):
         ('1,"a', {}, "opens a quote that is never closed"),
         ('1,"say \\"hi\\""', {}, "has a quoted value that goes on after its quotes"),
         ("x,y", {}, "repeats the header"),
+        ("\ufeffx,y", {}, "repeats the header"),
         ("1,caf\udce9", {}, "has the byte 0xe9"),
         ("1,\0", {}, "has a zero byte"),
         ("300,a", {"x": "uint8"}, "has '300' in column 'x', which cannot be read as uint8"),
@@ -384,3 +388,64 @@ def test_the_command_line_takes_the_options_that_its_messages_give(tmp_path, cap
     assert """--format-options '{"types": {"x": "float64"}}'""" in "".join(capsys.readouterr())
     more = ["--format-options", "delimiter=;,types={'x': 'float32'}"]
     assert main(["check", path, *options, *more]) == 0
+
+
+COUNTRIES = ["Albania", "Algeria", "Benin", "Chad", "Chile", "Egypt", "Fiji", "Ghana", "India"]
+COUNTRIES += ["Japan", "Kenya", "Peru"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "headers"),
+    [
+        (COUNTRIES, ["Country", "abbreviation", "Area", "ABBR"]),
+        ([f"{one},{one[::-1]}" for one in COUNTRIES], ["Country,Reversed", "area,key"]),
+        (["ann,bob", "bob,cy", "cy,ann", "di,ed"], ["source,target"]),
+    ],
+)
+def test_plain_words_that_are_sorted_or_linked_do_not_lose_their_first_row(tmp_path, rows, headers):
+    with pytest.raises(ladle.DataError, match="line 1, seems to be no header"):
+        ladle.open(write(tmp_path / "a.csv", "\n".join(rows)))
+    for number, header in enumerate(headers):
+        path = write(tmp_path / f"{number}.csv", "\n".join([header, *rows]))
+        assert len(ladle.open(path)) == len(rows)
+
+
+@pytest.mark.parametrize("header", ["item", "id", "item_"])
+def test_a_name_that_begins_as_all_its_sorted_values_do_is_a_header(tmp_path, header):
+    rows = [f"item_{one}" for one in COUNTRIES]
+    assert columns_of(write(tmp_path / "a.csv", "\n".join([header, *rows]))) == {header: rows}
+
+
+def test_double_colons_are_refused_as_a_delimiter_but_not_in_values(tmp_path):
+    rows = "1::Up (2009)::Family|Comedy\n2::Heat (1995)::Action|Crime\n"
+    for name, text, options in [
+        ("a.dat", rows, {}),
+        ("a.dat", rows, {"delimiter": "::"}),
+        ("a.csv", rows, {}),
+        ("a.csv", rows, {"names": ["id", "title", "genres"]}),
+        ("b.csv", "id::title::genres\n" + rows, {}),
+    ]:
+        with pytest.raises((ladle.DataError, ValueError), match="Replace each '::' by a tab"):
+            columns_of(write(tmp_path / name, text), **options)
+    rows, expected = "std::map,1\nstd::set,2\n", {"name": ["std::map", "std::set"], "n": [1, 2]}
+    assert columns_of(write(tmp_path / "c.csv", "name,n\n" + rows)) == expected
+    assert columns_of(write(tmp_path / "d.csv", rows), names=["name", "n"]) == expected
+
+
+def test_a_signal_that_the_program_handles_does_not_end_a_read(tmp_path, monkeypatch):
+    ds, noted = ladle.open(write(tmp_path / "a.csv", "x\n" + "1\n" * 9)), []
+    read_csv = pyarrow.csv.read_csv
+
+    def interrupted(*arguments):
+        with pa.lib.SignalStopHandler():  # as read_csv does while it parses
+            signal.raise_signal(signal.SIGTERM)
+            assert noted
+        return read_csv(*arguments)
+
+    monkeypatch.setattr(pyarrow.csv, "read_csv", interrupted)
+    before = signal.signal(signal.SIGTERM, lambda *_: noted.append(True))
+    try:
+        assert ds[:]["x"].sum() == 9
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert noted == [True]

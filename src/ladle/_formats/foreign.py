@@ -9,6 +9,7 @@ from typing import NoReturn
 from ladle._errors import DataError, argument, is_command_line
 from ladle._formats.folders import ListingRules, Rank
 from ladle._formats.format import DataFile
+from ladle._formats.text_options import TO_TABS, double_colons
 
 _CONVERT = "Load it with {}, and save the arrays with np.save."
 _AUDIO = "Open it, or its folder, with ladle.open_audio."
@@ -108,6 +109,8 @@ def refuse_by_guess(file: DataFile) -> None:
         refuse(file, *_ORC)
     dtype = file.given_dtype
     may_be_tokens = dtype is not None and dtype.itemsize == 1
+    if dtype is None and b"\0" not in file.head and double_colons(file.head):
+        refuse(file, "delimited by '::'", TO_TABS.format("::"))
     if not may_be_tokens and (delimiter := _csv_delimiter(file.head)):
         option = argument("format_options", {"delimiter": delimiter})
         if file.may_be_raw:

@@ -9,13 +9,26 @@ import numpy as np
 from ladle._arguments import checked_int
 
 _TIME_UNITS = ("D", "s", "ms", "us", "ns")
+TO_TABS = "Replace each {!r} by a tab, and save the file as .tsv."
 
 
 def _delimiter(given: Any) -> str:
     given = "\t" if given == r"\t" else given  # as a shell passes it
     if not isinstance(given, str) or len(given) != 1 or not given.isascii() or given in '"\r\n\0':
-        raise ValueError(rf"delimiter must be one ASCII character, such as '\t', not {given!r}.")
+        advice = f" {TO_TABS.format(given)}" if given in ("::", "||") else ""
+        raise ValueError(
+            rf"delimiter must be one ASCII character, such as '\t', not {given!r}.{advice}"
+        )
     return given
+
+
+def double_colons(head: bytes) -> int:
+    """How many each whole line has, as in MovieLens. 0 if they differ in that."""
+    if b"::" not in head:
+        return 0
+    lines = [line for line in head.splitlines(keepends=True) if line.endswith((b"\r", b"\n"))]
+    counts = [line.count(b"::") for line in lines if line.strip()]
+    return counts[0] if len(counts) > 1 and len(set(counts)) == 1 else 0
 
 
 def _names(given: Any) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """What a CSV file's first lines say: its delimiter, and whether the first of them is its header."""
 
+import codecs
 import re
 from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
@@ -15,11 +16,12 @@ from ladle._formats.text.blocks import BadText, Block, Text
 from ladle._formats.text.contents import with_compression
 from ladle._formats.text.csv_rows import Dialect, RowFinder
 from ladle._formats.text.csv_types import COMMAS
+from ladle._formats.text_options import TO_TABS, double_colons
 
 _TAB_SUFFIXES = with_compression(".tsv")
 _DELIMITERS = ",;\t|"
 _SAMPLE_BYTES, _SAMPLE_ROWS = 2**18, 100
-_ENOUGH_ROWS = 4
+_ENOUGH_ROWS, _ENOUGH_SORTED = 4, 10
 _VALUES = numbers.KINDS | COMMAS | {"zeros", "bool"}
 # What values look like, and names do not.
 _FORMS = (
@@ -47,6 +49,14 @@ def delimiter_of(text: Text, options: FormatOptions) -> str:
     fitting = [one for one in counts if widths[one] > 1 and (counts[one] == widths[one]).all()]
     if usual == "\t" and usual in fitting:
         return usual
+    if (colons := double_colons(data)) and (
+        not options.names or (len(options.names) == colons + 1 and not fitting)
+    ):
+        raise DataError(
+            f"{text.path} is delimited by '::', and ladle takes only one character. "
+            f"{TO_TABS.format('::')} If they are part of its values, pass "
+            f"{argument('format_options', {'delimiter': (fitting or [usual])[0]})}."
+        )
     if len(fitting) > 1:
         raise DataError(
             f"{text.path} could be delimited by {' or by '.join(map(repr, fitting))}. Say which, "
@@ -153,7 +163,10 @@ class Header(NamedTuple):
             return number
         if any(_is_outside_categories(self.names[n], columns[n]) for n in texts):
             return None
-        return next((n for n in texts if _recurs(self.names[n], columns[n])), None)
+        if len(texts) == len(columns) > 1 and _are_all_cells(self.names, columns):
+            return 0
+        tests = _recurs, _begins_sorted
+        return next((n for n in texts for test in tests if test(self.names[n], columns[n])), None)
 
     def _column_in_one_form(self, columns: Sequence[Any], texts: Sequence[int]) -> int | None:
         """Unless a name lacks a form that the values below it have, as in a survey's questions."""
@@ -174,8 +187,11 @@ class Header(NamedTuple):
         header = self.row.data[self.row.begins[0] : self.row.ends[0]]
         if len(self.names) < 2:
             return
-        for begin in block.begins[block.ends - block.begins == len(header)].tolist():
-            if block.data.startswith(header, begin):
+        marked = codecs.BOM_UTF8 + header  # as Excel begins each file
+        sizes = block.ends - block.begins
+        rows = (sizes == len(header)) | (sizes == len(marked))
+        for begin, end in zip(block.begins[rows].tolist(), block.ends[rows].tolist(), strict=True):
+            if block.data[begin:end] in (header, marked):
                 raise block.error(
                     begin,
                     f"repeats the header ({list_text(self.names, 3)}), as if files had been "
@@ -235,6 +251,29 @@ def _recurs(name: str, cells: Any) -> bool:
         return _count(name, cells) > 1
     parts = re.split("[0-9]+", name)
     return _share(cells, "^" + r"\d+".join(map(_literal, parts)) + "$") > 0.5
+
+
+def _are_all_cells(names: Sequence[str], columns: Sequence[Any]) -> bool:
+    """Whether each is also a value in some column, as in a list of edges or of triples."""
+    return not set(names).difference(*(cells.to_pylist() for cells in columns))
+
+
+def _begins_sorted(name: str, cells: Any) -> bool:
+    """Whether they are in order, and the name comes just before the first and is written alike."""
+    first = cells[0].as_py()
+    if not name[0].isalpha() or first[:1] != name[0] or first.isupper() != name.isupper():
+        return False
+    words = [one.casefold() for one in (name, *cells.to_pylist())]
+    if len(set(words)) <= _ENOUGH_SORTED or words != sorted(words) or first.startswith(name):
+        return False
+    # What all the values begin with may well be in their name too.
+    return _shared_letters(words[0], words[1]) > _shared_letters(words[1], words[-1])
+
+
+def _shared_letters(one: str, other: str) -> int:
+    """At their start."""
+    size = min(len(one), len(other))
+    return next((at for at in range(size) if one[at] != other[at]), size)
 
 
 def _literal(text: str) -> str:

@@ -1,7 +1,8 @@
 """Parses CSV rows with pyarrow, and tells and converts the kinds of cells."""
 
 import contextlib
-from collections.abc import Mapping, Sequence, Set
+import threading
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -68,12 +69,29 @@ class Reader:
         options = pyarrow.csv.ReadOptions(
             use_threads=False, block_size=size, column_names=self._names
         )
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(text), options, self._parsing, self._converting
-        )
+        with _own_signal_handlers():
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(text), options, self._parsing, self._converting
+            )
         if table.num_rows != len(sizes):
             raise pa.ArrowInvalid("its rows are not where they seem to be")
         return list(table.combine_chunks().to_batches()[0].columns)
+
+
+@contextlib.contextmanager
+def _own_signal_handlers() -> Iterator[None]:
+    """On the main thread, read_csv replaces the program's handlers of SIGINT and SIGTERM.
+
+    It then fails on such a signal, even if the program only takes note of it, or loses the signal.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    pa.enable_signal_handlers(False)
+    try:
+        yield
+    finally:
+        pa.enable_signal_handlers(True)
 
 
 def strings(words: Sequence[str]) -> Any:

@@ -21,7 +21,7 @@ from ladle._platform import default_workers
 from ladle._progress import Advance, no_progress, progress
 from ladle._threads import Future, ThreadPool
 
-_VERSION = 3
+_VERSION = 4
 _WORD = np.dtype("<u4")
 _ROW_WORDS = 3  # the low and high halves of its offset, and its size
 _PROGRESS_BYTES = 2**26
