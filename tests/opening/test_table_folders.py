@@ -144,3 +144,16 @@ def test_the_data_of_an_img2dataset_folder_is_its_tars(tmp_path, place):
 def test_tables_with_no_suffix_are_all_read_however_their_names_differ(tmp_path):
     fill(tmp_path, *(first + second for first in "ghijklmno" for second in "rstuvwxy"))
     assert len(ladle.open(tmp_path)) == pds.dataset(tmp_path).count_rows() == 72
+
+
+@pytest.mark.parametrize("place", [as_path, as_url])
+@pytest.mark.parametrize(("suffix", "text"), [("json", '{"x": 1}'), ("csv", "x\n1"), ("txt", "a")])
+def test_a_spark_stream_of_text_is_refused_too(tmp_path, place, suffix, text):
+    for name in (f"t/day=1/part-0.{suffix}", "t/_spark_metadata/0"):
+        (path := tmp_path / name).parent.mkdir(parents=True)
+        path.write_text(text)
+    root = place(tmp_path)
+    for source in ("", "/t", f"/t/**/*.{suffix}", "/t/day=1"):
+        with pytest.raises(ladle.DataError, match="t is a Spark streaming table"):
+            ladle.open(root + source)
+    assert len(ladle.open(f"{root}/t/day=1/part-0.{suffix}")) == 1

@@ -16,6 +16,7 @@ LINE_SUFFIXES = with_compression(".txt")
 _BY_FORMAT = (json_table.SUFFIXES, csv_table.SUFFIXES, LINE_SUFFIXES)
 SUFFIXES = tuple(suffix for suffixes in _BY_FORMAT for suffix in suffixes)
 TABLE_SUFFIXES = json_table.SUFFIXES + csv_table.SUFFIXES
+SPARK_LOG = "_spark_metadata"
 _FEW_FILES = 16
 
 # The names of files that are about the data.
@@ -61,6 +62,8 @@ def _select_in_folder(found: Candidates) -> None:
     """Text beside files of an unknown kind, such as videos, is probably their labels or notes."""
     texts = _texts(found.paths)
     unknown = [path for path in found.paths - texts if not _is(_NOTE, path)] if texts else []
+    # A stream is refused later, for what it is.
+    unknown = [one for one in unknown if os.path.basename(os.path.dirname(one)) != SPARK_LOG]
     if texts and (declared := dataset_cards.declared_paths(found.system, found.root, texts)):
         unknown, texts = [], declared
     else:
