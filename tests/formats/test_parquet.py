@@ -1,5 +1,6 @@
 """Parquet and compressed Arrow, against the same table as uncompressed Arrow, and pyarrow."""
 
+import contextlib
 import datetime
 import decimal
 import functools
@@ -8,6 +9,7 @@ import pickle
 
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -471,3 +473,43 @@ def test_the_fill_of_a_null_list_of_structs_is_served_as_given(tmp_path, fill):
     pq.write_table(pa.table({"x": [None]}), tmp_path / "1.parquet")
     ds = ladle.open(tmp_path, pad_value={"x": fill})
     assert ds[:]["x"].tolist() == [rows[0], fill, fill]
+
+
+@pytest.mark.parametrize("how", ["parquet", "zstd file", "in place"])
+@pytest.mark.parametrize("rows", [["a", b"b"], [b"a", None, "b"], [["a"], [b"b"]]])
+def test_text_and_bytes_are_not_served_as_one_field(tmp_path, how, rows):
+    paths = [EVERYWHERE[how](tmp_path / str(n), {"x": [row]}) for n, row in enumerate(rows)]
+    with pytest.raises(ladle.DataError, match=r"has \w+ in field 'x', but .*0 has (text|bytes)"):
+        ladle.open(paths)
+
+
+@pytest.mark.parametrize("how", EVERYWHERE)
+def test_pandas_periods_are_not_served_as_ordinals(tmp_path, how):
+    frame = pd.DataFrame({"x": [1, 2], "month": pd.period_range("2024-01", periods=2, freq="M")})
+    source = EVERYWHERE[how](tmp_path / "a", frame)
+    with pytest.raises(ladle.DataError, match=r"'month', has pandas periods.*to_timestamp"):
+        ladle.open(source, fields=["month"])
+    assert ladle.open(source, fields=["x"])["x"].tolist() == [1, 2]
+
+
+def test_periods_are_known_before_pandas_has_registered_their_type(tmp_path):
+    pd.DataFrame({"month": pd.period_range("2024-01", periods=2)}).to_parquet(tmp_path / "a")
+    run_python(f"""
+import ladle
+try:
+    ladle.open({str(tmp_path / "a")!r})
+except ladle.DataError as error:
+    assert "pandas periods" in str(error)
+else:
+    raise AssertionError("it was opened")
+""")
+
+
+def test_a_chunk_with_a_damaged_type_does_not_end_the_process(tmp_path):
+    data = write_parquet(tmp_path / "a", {"x": [1, 2, 3]}).read_bytes()
+    before, int64, after = data.rpartition(b"\x1c\x15\x04\x19")  # the start of its metadata
+    assert int64
+    (path := tmp_path / "b").write_bytes(before + b"\x1c\x15\x00\x19" + after)
+    assert pq.read_metadata(path).row_group(0).column(0).physical_type == "BOOLEAN"
+    with contextlib.suppress(ladle.DataError):  # not every version of pyarrow refuses it
+        assert ladle.open(path)["x"].tolist() == [1, 2, 3]

@@ -27,6 +27,7 @@ class RowType(NamedTuple):
     is_volume: bool = False
     is_untyped: bool = False  # it has only nulls, and its shape only the axes of their lists
     is_bytes: bool = False  # its objects are bytes, as opposed to text
+    is_text: bool = False  # neither is set for other objects, or if it is unknown
     is_packed: bool = False  # it has a fixed shape, which padding has filled up
 
     @property
@@ -116,6 +117,12 @@ class Reconciler:
             return
         if ours is None:
             self._type, self._first = theirs, shard
+        elif _are_text_and_bytes(ours, theirs):
+            one, other = ("text", "bytes") if theirs.is_text else ("bytes", "text")
+            raise DataError(
+                f"{shard} has {one} in field {self._name!r}, but {self._first} has {other}. Cast "
+                "one to the other's type, or leave it out."
+            )
         elif common := _common_type(ours, theirs, promotes=not self._has_images):
             self._type = common
             if theirs.has_values and (not ours.has_values or ours.dtype != common.dtype):
@@ -242,6 +249,11 @@ def common_classes(parts: Iterable[tuple[str, Classes | None]]) -> Classes | Non
     return list(names.values()) if all(isinstance(one, list) for _, one in known) else names
 
 
+def _are_text_and_bytes(one: RowType, other: RowType) -> bool:
+    differ = (one.is_text and other.is_bytes) or (one.is_bytes and other.is_text)
+    return differ and one.has_values and other.has_values
+
+
 def _common_type(one: RowType, other: RowType, *, promotes: bool) -> RowType | None:
     if other.is_untyped and len(other.shape) <= len(one.shape):
         other = _with_type_of(other, one)
@@ -267,6 +279,7 @@ def _common_type(one: RowType, other: RowType, *, promotes: bool) -> RowType | N
         is_volume=is_volume,
         is_untyped=one.is_untyped and other.is_untyped,
         is_bytes=one.is_bytes and other.is_bytes,
+        is_text=one.is_text and other.is_text,
     )
     return None if common.is_ragged and not common.is_list else common
 
@@ -280,7 +293,7 @@ def _with_type_of(nulls: RowType, other: RowType) -> RowType:
     if not nulls.shape:
         return other
     shape = (*nulls.shape, *other.shape[len(nulls.shape) :])
-    return nulls._replace(dtype=other.dtype, shape=shape, is_bytes=other.is_bytes)
+    return _with_values(nulls, other)._replace(shape=shape)
 
 
 def _with_values_of(empty: RowType, other: RowType) -> RowType:
@@ -288,7 +301,11 @@ def _with_values_of(empty: RowType, other: RowType) -> RowType:
     if not other.shape:
         return empty
     shape = (empty.shape[0], *other.shape[1:])
-    return empty._replace(dtype=other.dtype, shape=shape, is_bytes=other.is_bytes)
+    return _with_values(empty, other)._replace(shape=shape)
+
+
+def _with_values(one: RowType, other: RowType) -> RowType:
+    return one._replace(dtype=other.dtype, is_bytes=other.is_bytes, is_text=other.is_text)
 
 
 def _common_dtype(one: DType, other: DType) -> DType | None:

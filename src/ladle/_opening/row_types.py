@@ -39,7 +39,7 @@ def _bits(layout: layouts.BitLayout) -> RowType:
 
 
 def _strings(layout: layouts.StringLayout) -> RowType:
-    return RowType(np.dtype(object), (), is_bytes=not layout.is_text)
+    return RowType(np.dtype(object), (), is_bytes=not layout.is_text, is_text=layout.is_text)
 
 
 def _lists(layout: layouts.ListLayout) -> RowType:
@@ -98,6 +98,7 @@ def _chunks(layout: layouts.ChunkedLayout) -> RowType:
         is_empty=layout.may_vary and layout.row_shape[0] in (0, layouts.ANY_LENGTH),
         is_untyped=layout.is_untyped,
         is_bytes=layout.is_bytes,
+        is_text=layout.dtype.hasobject and not layout.is_bytes,
     )
 
 

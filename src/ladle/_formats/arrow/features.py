@@ -8,13 +8,13 @@ import pyarrow as pa
 
 from ladle._errors import DataError
 from ladle._formats.arrow.kinds import is_list, is_records, storage_of
-from ladle._formats.format import PARSE_ERRORS, Members
+from ladle._formats.format import PARSE_ERRORS, Members, Unsupported
 
 _ARRAYS = ("Array2D", "Array3D", "Array4D", "Array5D")  # which are stored as lists of lists
 _LISTS = ("List", "LargeList", "Sequence")
 
 
-def with_meanings(members: Members, schema: Any) -> Members:
+def with_meanings(file: str, members: Members, schema: Any) -> Members:
     whole = pa.struct(list(schema))
     found: list[tuple[str, dict[str, Any]]] = list(_by_feature("", _features(schema), whole))
     found += [(path, {"decoding": text}) for path, text in _decodings("", whole)]
@@ -22,7 +22,28 @@ def with_meanings(members: Members, schema: Any) -> Members:
         member = members.get(name := path.removeprefix("/"))
         if member is not None and not isinstance(member, DataError):
             members[name] = member._replace(meaning=member.meaning._replace(**changes))
+    for path in _periods("", whole):
+        if (name := path.removeprefix("/")) in members:
+            members[name] = Unsupported(
+                f"{file}, member {name!r}, has pandas periods, which ladle cannot serve. Convert "
+                "them with to_timestamp(), or to their ordinals with astype('int64')."
+            )
     return members
+
+
+def _periods(path: str, kind: Any) -> Iterator[str]:
+    """Their type has a name of its own only once pandas has registered it."""
+    kind = storage_of(kind)
+    for child in map(kind.field, range(kind.num_fields)):
+        inner = f"{path}/{child.name}" if pa.types.is_struct(kind) else path
+        stored = (child.metadata or {}).get(b"ARROW:extension:name")
+        if (
+            stored == b"pandas.period"
+            or getattr(child.type, "extension_name", "") == "pandas.period"
+        ):
+            yield inner
+        elif storage_of(child.type).num_fields:
+            yield from _periods(inner, child.type)
 
 
 def _decodings(path: str, kind: Any) -> Iterator[tuple[str, str]]:

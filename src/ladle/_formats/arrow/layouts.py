@@ -115,7 +115,7 @@ def members_of(path: str, batches: Iterable[Any], memory: Memory) -> Members:
             what = "made of inner lists that differ in length"
             errors[name] = Unsupported.member(path, name, what)
     members: Members = {name: errors.get(name, Member(parts)) for name, parts in columns.items()}
-    return with_meanings(members, schema) if columns else members
+    return with_meanings(path, members, schema) if columns else members
 
 
 def named_twice(path: str, name: str) -> DataError:

@@ -1,5 +1,6 @@
 """One leaf of a Parquet file's schema: a column of plain values, with a chunk in each row group."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ class ParquetLeaf(NamedTuple):
     def may_have_nulls(self) -> bool:
         if not self.schema.max_definition_level:
             return False
-        each = (one.statistics for one in self.chunks)
+        each = statistics_of(self.chunks, self.schema)
         return not all(
             one is not None and one.has_null_count and not one.null_count for one in each
         )
@@ -55,6 +56,12 @@ class ParquetLeaf(NamedTuple):
         if physical == "INT32" and (is_narrow or pa.types.is_date32(kind)):
             return stored
         return served if served.itemsize == stored.itemsize else None
+
+
+def statistics_of(chunks: list[Any], schema: Any) -> Iterator[Any]:
+    """None for a chunk whose type is damaged, since asking for them would end the process."""
+    physical_type = schema.physical_type
+    return (one.statistics if one.physical_type == physical_type else None for one in chunks)
 
 
 def _first_page(chunk: Any) -> int:

@@ -15,7 +15,7 @@ from ladle._formats.arrow.ipc import PythonStream
 from ladle._formats.arrow.kinds import is_string, leaves_of, storage_of
 from ladle._formats.arrow.page_headers import DICTIONARY, read_page_header
 from ladle._formats.arrow.page_tables import PageFinder
-from ladle._formats.arrow.parquet_leaves import ParquetLeaf
+from ladle._formats.arrow.parquet_leaves import ParquetLeaf, statistics_of
 from ladle._formats.arrow.parquet_readers import ParquetReaders, open_parquet
 from ladle._formats.format import DataFile, Members
 from ladle._formats.layouts import ChunkedLayout, Decoded, Decoder, StoredFiles, Target
@@ -80,8 +80,9 @@ class _Column(tables.TableColumn):
         """`numbers` are those of its leaves in the file."""
         self._shared, self.field, self._numbers = shared, field, numbers
         self._chunks = [[one.column(leaf) for one in shared.groups.values()] for leaf in numbers]
-        self.leaves = list(map(_statistics, self._chunks))
-        self._paths = [shared.reader.metadata.schema.column(leaf).path for leaf in numbers]
+        schemas = [shared.reader.metadata.schema.column(leaf) for leaf in numbers]
+        self.leaves = list(map(_statistics, self._chunks, schemas))
+        self._paths = [one.path for one in schemas]
         count = sum(int(one.values.sum()) for one in self.leaves)
         self._batch_rows = batch_rows(int(shared.starts[-1]), count)
 
@@ -154,10 +155,10 @@ class _Column(tables.TableColumn):
         )
 
 
-def _statistics(chunks: list[Any]) -> tables.Leaf:
+def _statistics(chunks: list[Any], schema: Any) -> tables.Leaf:
     found = [
-        (one.num_values, getattr(one.statistics, "null_count", 0) or 0, one.total_uncompressed_size)
-        for one in chunks
+        (one.num_values, getattr(statistics, "null_count", 0) or 0, one.total_uncompressed_size)
+        for one, statistics in zip(chunks, statistics_of(chunks, schema), strict=True)
     ]
     return tables.Leaf(*np.array(found, np.int64).reshape(-1, 3).T)
 

@@ -85,7 +85,7 @@ def table_members(
     for column in columns:
         for name, found in _column_members(table, column):
             members[name] = named_twice(path, name) if name in members else found
-    return with_meanings(_with_minor_columns(table, members), schema)
+    return with_meanings(path, _with_minor_columns(table, members), schema)
 
 
 def _with_minor_columns(table: "_Table", members: Members) -> Members:
