@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
-from recordings import encoded, put, sound
+from recordings import encoded, from_soundfile, put, sound
 
 import ladle
 
@@ -24,6 +24,16 @@ def test_a_folder_of_recordings_is_inspected_timed_and_saved(cli, tmp_path):
     assert "as mono at 8,000 Hz" in cli("bench", "clips", "--rate", 8000, "--seconds", 0.01)
     cli("save", "clips", "-o", "saved", "--rate", 8000)
     assert ladle.open("saved")["audio_length"].tolist() == [1633, 4500, 800]
+
+
+def test_save_resamples_only_if_asked(cli, tmp_path):
+    put(tmp_path / "clips", FILES)
+    assert "pass --rate 16000" in cli("save", "clips", "-o", "saved", code=1)
+    put(tmp_path / "alike", {"a.flac": (data := encoded(sound(9000), 44100))})
+    cli("save", "alike", "-o", "saved")
+    saved = ladle.open("saved")
+    assert saved.fields["audio"].rate == 44100
+    np.testing.assert_array_equal(saved[0]["audio"], from_soundfile(data, mono=True))
 
 
 def test_check_lists_each_damaged_recording(cli, tmp_path):

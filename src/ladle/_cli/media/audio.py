@@ -29,12 +29,17 @@ class AudioHandler(Handler):
 
     def __init__(self, flags: argparse.Namespace, name: str) -> None:
         super().__init__(flags, name)
-        self._rate: int = _USUAL_RATE if flags.rate is None else flags.rate
+        self._rate: int | None = flags.rate
+        if flags.rate is None and flags.command != "save":  # which must lose nothing unasked
+            self._rate = _USUAL_RATE
 
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
-            "--rate", type=int, metavar="HZ", help=f"to resample audio to ({_USUAL_RATE})"
+            "--rate",
+            type=int,
+            metavar="HZ",
+            help=f"to resample audio to ({_USUAL_RATE}, but save keeps the files' own)",
         )
 
     def is_asked_for(self) -> bool:
