@@ -1,4 +1,5 @@
 import io
+import runpy
 import struct
 from operator import methodcaller
 
@@ -8,7 +9,8 @@ import soundfile
 from recordings import by_ffmpeg, encoded, from_ffmpeg, from_soundfile, put, sound
 
 import ladle
-from ladle._media.audio import ffmpeg
+from ladle._cli import main
+from ladle._media.audio import ffmpeg, sndfile
 from ladle._media.audio import wav as wav_format
 from ladle._media.audio.codec import with_recording
 from ladle._media.audio.tracks import AudioFile
@@ -208,6 +210,31 @@ def test_a_bad_file_is_named(tmp_path, name):
     with pytest.raises(ladle.DataError, match=rf"bad\.wav .*{cause}"):
         ds[:]
     assert ds[1]["audio_length"] == len(STEREO)
+
+
+def test_a_webm_with_a_bad_cluster_is_refused_and_a_short_one_is_listed(tmp_path, capsys):
+    data = by_ffmpeg(STEREO, 48000, "webm", "libopus", cluster_time_limit="100")
+    at = data.index(b"\x1fC\xb6u", len(data) // 2)
+    bad, short = put(tmp_path, {"a.weba": data[:at] + b"\0" + data[at + 1 :], "b.weba": data[:at]})
+    with pytest.raises(ladle.DataError, match=r"a\.weba is damaged"):
+        ladle.open_audio([bad])
+    assert_gives(tmp_path, data[:at], from_ffmpeg(data[:at]))
+    assert main(["check", str(short), "--rate", "48000"]) == 1
+    assert "b.weba is cut short" in capsys.readouterr().out
+
+
+def test_resampling_needs_no_private_name_of_soxr(tmp_path, monkeypatch):
+    monkeypatch.setattr("ladle._media.audio.codec._SOXR_CORE", None)
+    paths = put(tmp_path, {"a.flac": (data := encoded(STEREO, 44100))})
+    for mono in False, True:
+        values = ladle.open_audio(paths, 16000, mono=mono)[0]["audio"]
+        np.testing.assert_allclose(values, from_soundfile(data, 16000, mono), rtol=0, atol=1e-6)
+
+
+def test_a_soundfile_without_its_private_names_is_refused(monkeypatch):
+    monkeypatch.delattr(soundfile, "_snd")
+    with pytest.raises(ImportError, match='pip install "soundfile<'):
+        runpy.run_path(sndfile.__file__)
 
 
 def test_a_suffix_does_not_make_other_bytes_audio(tmp_path):

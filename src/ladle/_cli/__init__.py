@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `ladle inspect ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (DataError, OSError, ModuleNotFoundError, ValueError) as error:
+    except (DataError, OSError, ImportError, ValueError) as error:
         if getattr(arguments, "json", False):
             print(json.dumps({"ok": False, "error": str(error)}, indent=1))
         echo(f"ladle: {error}", sys.stderr)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from soxr import soxr_ext
+import soxr
 
 from ladle._arrays import Array
 from ladle._errors import RowError, argument, count_text
@@ -19,6 +19,9 @@ from ladle._media.contents import unreadable
 BAD_ROW = Unreadable, RowError, OSError
 _FILTER_REACH = 128  # of soxr's filter to each side, in samples at the lower rate
 _MAX_RATIO = 4096  # between the two rates
+# What soxr.resample calls, after spending a twentieth of a short crop's time on its dtype. It is
+# private, so a release may lack it.
+_SOXR_CORE = getattr(getattr(soxr, "soxr_ext", None), "csoxr_divide_proc_float32", None)
 
 T = TypeVar("T")
 
@@ -53,6 +56,12 @@ def with_recording(row: EncodedRow, use: Callable[[Recording], T]) -> T:
 
 def header_of(row: EncodedRow) -> Header:
     return with_recording(row, lambda recording: recording.header)
+
+
+def _resample(values: Array, stored_rate: int, rate: int) -> Array:
+    if _SOXR_CORE is None:
+        return np.ascontiguousarray(soxr.resample(values, stored_rate, rate))
+    return np.asarray(_SOXR_CORE(stored_rate, rate, values, soxr.HQ))
 
 
 class AudioCodec(NamedTuple):
@@ -103,11 +112,7 @@ class AudioCodec(NamedTuple):
         steps = max(first * stored_step // step - reach, 0) // stored_step
         stored_end = min(end * stored_step // step + reach, header.length)
         stored = self._mixed(recording.read(steps * stored_step, stored_end))
-        # What soxr.resample calls, after spending a twentieth of a short crop's time on its dtype.
-        whole: Array = soxr_ext.csoxr_divide_proc_float32(
-            header.rate, self.rate, stored, soxr_ext.HQ
-        )
-        values = whole[first - steps * step :]
+        values = _resample(stored, header.rate, self.rate)[first - steps * step :]
         if (missing := end - first - len(values)) > 0:  # a half sample may be rounded either way
             values = np.pad(values, [(0, missing), (0, 0)])
         return values[: end - first]

@@ -11,12 +11,15 @@ import numpy as np
 from ladle._arrays import Array
 from ladle._errors import needs_extra
 from ladle._media.audio.tracks import AudioFile, Header, Track, Unreadable, damaged
+from ladle._media.videos import containers
 
 _EDGE_PACKETS = 4  # at each end of an AAC stream, of which the container may drop some samples
 
 
 def tracks(file: AudioFile, container_format: str) -> list[Track]:
     """The container's own duration is rounded, or a guess, and may count the encoder's padding."""
+    if container_format == containers.MATROSKA:
+        _check_matroska(file)
     length, frames_seen, last = 0, 0, None
     with _opened(file, container_format) as (container, stream):
         has_equal_packets = stream.codec_context.name == "aac"
@@ -31,6 +34,16 @@ def tracks(file: AudioFile, container_format: str) -> list[Track]:
         raise damaged("its audio has no samples")
     header = Header(length, last.sample_rate, len(last.layout.channels))
     return [_AvTrack(file, container_format, header)]
+
+
+def _check_matroska(file: AudioFile) -> None:
+    """FFmpeg would leave out what it cannot parse, and raise no error."""
+    try:
+        containers.checked_structure(file.stream, containers.MATROSKA)
+    except containers.CutShort:
+        file.is_cut_short = True
+    except containers.BadVideo as error:
+        raise Unreadable(str(error)) from None
 
 
 def _with_lookahead(packets: Iterator[Any]) -> Iterator[tuple[Any, bool]]:

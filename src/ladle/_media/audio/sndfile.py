@@ -8,11 +8,18 @@ import os
 from typing import Any, NamedTuple
 
 import numpy as np
-from soundfile import _ffi as ffi
-from soundfile import _snd as library
+import soundfile
 
 from ladle._arrays import Array
 from ladle._media.audio.tracks import AudioFile, Header, Unreadable, damaged
+
+try:  # these names are private
+    ffi, library = soundfile._ffi, soundfile._snd
+except AttributeError:
+    raise ImportError(
+        f"ladle cannot read audio with soundfile {soundfile.__version__}. Upgrade ladle, or run "
+        'pip install "soundfile<0.15".'
+    ) from None
 
 # From sndfile.h.
 _READ, _CONTAINER_MASK, _ENCODING_MASK = 0x10, 0x0FFF0000, 0xFFFF

@@ -15,14 +15,14 @@ from typing import IO, NamedTuple
 SUFFIXES: tuple[str, ...] = (".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".ts", ".mts")
 SUFFIXES += (".m2ts", ".flv", ".wmv", ".ogv", ".mpg", ".mpeg")
 HEAD_BYTES = 1024
-MP4, MATROSKA, AVI, MPEG_PS, MPEG_TS = "mov", "matroska", "avi", "mpeg", "mpegts"
+MP4, MATROSKA, AVI, FLV, MPEG_PS, MPEG_TS = "mov", "matroska", "avi", "flv", "mpeg", "mpegts"
 
 # By FFmpeg's name: the usual one, and how a file starts.
 _FORMATS = {
     MP4: ("MP4", rb"....(ftyp(?!avif|heic|heix|mif1|M4[AB] )|moov|mdat|free|skip|wide|pnot)"),
     MATROSKA: ("Matroska", rb"\x1aE\xdf\xa3"),
     AVI: ("AVI", rb"RIFF....AVI "),
-    "flv": ("FLV", rb"FLV\x01"),
+    FLV: ("FLV", rb"FLV\x01"),
     "asf": ("WMV", rb"0&\xb2u\x8ef\xcf\x11"),
     "ogg": ("Ogg", rb"OggS.{0,400}\x80theora"),
     MPEG_PS: ("MPEG", rb"\0\0\x01\xba"),
@@ -48,8 +48,12 @@ class BadVideo(Exception):
     """Its text follows the file's name, and has the cause and the fix."""
 
 
-def damaged(cause: str) -> BadVideo:
-    return BadVideo(f"is damaged: {cause}. Replace it, or leave it out.")
+class CutShort(BadVideo):
+    """The file ends before its headers say that it does."""
+
+
+def damaged(cause: str, kind: type[BadVideo] = BadVideo) -> BadVideo:
+    return kind(f"is damaged: {cause}. Replace it, or leave it out.")
 
 
 def format_of(head: bytes) -> str | None:
@@ -98,7 +102,7 @@ def checked_structure(stream: IO[bytes], format_name: str) -> Structure:
 
 
 def cut_short(size: int, needed: int) -> BadVideo:
-    return damaged(f"it is cut short, with {size:,} of at least {needed:,} bytes")
+    return damaged(f"it is cut short, with {size:,} of at least {needed:,} bytes", CutShort)
 
 
 def _box_types(stream: IO[bytes], size: int) -> set[bytes]:
