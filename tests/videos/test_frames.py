@@ -243,6 +243,41 @@ def test_other_pixel_formats_and_odd_sizes(tmp_path, name, pixels, suffix):
     assert_exact(path)
 
 
+@pytest.mark.parametrize(("suffix", "changes"), [("avi", False), ("mov", False), ("avi", True)])
+def test_a_palette_holds_until_the_next(tmp_path, suffix, changes):
+    rng = np.random.default_rng(0)
+    palettes = rng.integers(0, 256, (2, 256, 4), np.uint8)
+    with av.open(path := tmp_path / f"a.{suffix}", "w") as file:
+        stream = file.add_stream("rawvideo", RATE, width=16, height=8, pix_fmt="pal8")
+        for at in range(10):
+            picture = rng.integers(0, 256, (8, 16), np.uint8), palettes[int(changes and at > 2)]
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "pal8")))
+    assert_exact(path)
+
+
+def with_chroma_offset(path, encoder, offset):
+    """A decoder that misses this setting gives wrong colours, and no error."""
+
+    def setup(stream):
+        stream.codec_context.options["chromaoffset"] = str(offset)
+
+    return write_video(path, encoder, 20, times=np.arange(20) + (20 if offset else 0), setup=setup)
+
+
+def test_an_flv_stream_whose_encoder_was_restarted_with_other_settings(tmp_path):
+    old, new = (with_chroma_offset(tmp_path / f"{n}.flv", "h264 plain", n) for n in (0, 8))
+    (path := tmp_path / "a.flv").write_bytes(old.read_bytes() + new.read_bytes()[13:])
+    assert_exact(path)
+
+
+def test_open_gops_that_are_joined_with_other_settings(tmp_path):
+    parts = [with_chroma_offset(tmp_path / f"{n}.mp4", "h264 open", n) for n in (0, 8)]
+    data = b"".join(remux(one, one.with_suffix(".ts")).read_bytes() for one in parts)
+    (path := tmp_path / "a.ts").write_bytes(data)
+    assert_exact(path)
+    assert_exact(remux(path, tmp_path / "a.mp4", lambda each: each[:20] + shifted(each[20:], 5)))
+
+
 def test_frames_after_a_change_of_size_get_that_of_the_clips_first(tmp_path):
     parts = [write_video(tmp_path / f"{n}.ts", count=4, size=(32 * n, 48 * n)) for n in (1, 2)]
     (path := tmp_path / "a.ts").write_bytes(b"".join(one.read_bytes() for one in parts))

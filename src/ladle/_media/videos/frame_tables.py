@@ -14,7 +14,7 @@ import numpy as np
 
 from ladle._arrays import Array, Index, starts_of
 from ladle._media.videos import containers
-from ladle._media.videos.containers import AVI, MATROSKA, MP4, MPEG_TS, BadVideo, damaged
+from ladle._media.videos.containers import AVI, FLV, MATROSKA, MP4, MPEG_TS, BadVideo, damaged
 from ladle._media.videos.reading import Keyframe, Packet, Video, is_keyframe
 
 # No frame is stored after more than this many that are shown later.
@@ -22,7 +22,7 @@ MAX_REORDERING = 16
 
 # Those for which it is known when a packet is not exactly one frame.
 _REGULAR_CODECS = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mpeg2video")
-_REGULAR_FORMATS = (MP4, MATROSKA, AVI, MPEG_TS, "flv")
+_REGULAR_FORMATS = (MP4, MATROSKA, AVI, MPEG_TS, FLV)
 _MAX_PLACEHOLDER = 19  # bytes of an MPEG-4 packet that may stand for another frame, or for none
 _AVI_CHUNK_HEADER = 8
 _ENTRY = operator.attrgetter("pos", "size", "timestamp", "is_keyframe", "is_discard")

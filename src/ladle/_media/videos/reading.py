@@ -5,7 +5,7 @@ import errno
 import itertools
 import operator
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 import av
@@ -14,7 +14,7 @@ from av.video.frame import PictureType
 
 from ladle._media.contents import Contents
 from ladle._media.videos import containers
-from ladle._media.videos.containers import MP4, MPEG_PS, MPEG_TS, BadVideo, damaged
+from ladle._media.videos.containers import FLV, MP4, MPEG_PS, MPEG_TS, BadVideo, damaged
 
 MAX_PIXELS = 2**26  # of a frame: twice as many as 8K has
 
@@ -25,6 +25,10 @@ Packet = Any  # av.Packet, which is generic only in some releases
 _MARKING_CODECS = ("h264", "mpeg4", "mpeg1video", "mpeg2video")
 # Their first packet may name the encoder, whose known bugs the decoder then imitates.
 _PRIMED_CODECS = ("h264", "mpeg4")
+# Side data that holds for all later packets too.
+_LASTING_SIDE_DATA = ("palette", "new_extradata")
+_IDR_SLICE, _PICTURE_PARAMETERS = 5, 8  # types of H.264's units
+_UNIT_START = re.compile(rb"\0\0\x01(.)", re.DOTALL)
 # The type and size of the SEI message for the display's orientation, after a header or a text.
 _ORIENTATION_MESSAGE, _MESSAGE_BYTES = re.compile(rb"[\0\x01\x06]\x2f[\x03\x04]"), 4096
 _has_buffer, _has_data = operator.attrgetter("buffer_ptr"), operator.attrgetter("size")
@@ -154,27 +158,56 @@ class Video:
         """With the decoder ready for them."""
         if not key.packet:
             return self.packets()
-        self._prime(self.packets())
-        with contextlib.suppress(av.PermissionError):  # FFmpeg's -1, for a seek that it cannot do
-            is_by_bytes = self.format == MPEG_TS
-            target = key.position if is_by_bytes else key.time
-            self._container.seek(target, stream=self.stream, unsupported_byte_offset=is_by_bytes)
-            packets = self._demuxed()
-            first = next((one for one in packets if (one.pos or -1) >= key.position), None)
-            if first is not None and first.pos == key.position:
-                return itertools.chain([first], packets)
-        # A seek may overshoot. Reading up to the keyframe still costs less than decoding.
-        self._prime(packets := self.packets())
-        self.decoder.flush_buffers()
-        return itertools.islice(packets, key.packet - 1, None)
+        if (first := next(self.packets(), None)) is None:
+            return iter(())
+        # A seek would miss any new palette on the way, and any new header in FLV.
+        if self.format != FLV and not first.has_sidedata("palette"):
+            self._prime(first)
+            found = next(packets := self._sought(key), None)
+            if found and found.pos == key.position and not self._may_lack_parameters(found, first):
+                return itertools.chain([found], packets)
+        # A seek may also overshoot. Reading up to the keyframe still costs less than decoding.
+        return self._from_first(self.packets(), lambda one: one.pos == key.position)
 
-    def _prime(self, packets: Iterator[Packet]) -> None:
-        """It takes the first packet."""
-        first = next(packets, None)
+    def _sought(self, key: Keyframe) -> Iterator[Packet]:
+        is_by_bytes = self.format == MPEG_TS
+        target = key.position if is_by_bytes else key.time
+        try:
+            self._container.seek(target, stream=self.stream, unsupported_byte_offset=is_by_bytes)
+            return self._from_first(self._demuxed(), lambda one: (one.pos or -1) >= key.position)
+        except av.PermissionError:  # FFmpeg's -1, for a seek that it cannot do
+            return iter(())
+
+    def _may_lack_parameters(self, key: Packet, first: Packet) -> bool:
+        """Where H.264 streams were joined, each IDR frame has its own. An open GOP need not."""
+        if self.codec != "h264":
+            return False
+        if {_IDR_SLICE, _PICTURE_PARAMETERS} & _unit_types(key, self._has_plain_h264):
+            return False
+        return _PICTURE_PARAMETERS in _unit_types(first, self._has_plain_h264)
+
+    def _from_first(
+        self, packets: Iterator[Packet], is_first: Callable[[Packet], bool]
+    ) -> Iterator[Packet]:
+        """The decoder still learns the settings in those that are passed over."""
+        lasting: dict[str, Any] = {}
+        for number, packet in enumerate(packets):
+            for kind in filter(packet.has_sidedata, _LASTING_SIDE_DATA):
+                lasting[kind] = packet.get_sidedata(kind)
+            if is_first(packet):
+                for side_data in lasting.values():
+                    packet.set_sidedata(side_data)
+                self.decoder.flush_buffers()
+                return itertools.chain([packet], packets)
+            if packet.is_keyframe or not number:
+                self._prime(packet)
+        return iter(())
+
+    def _prime(self, packet: Packet) -> None:
         if self.codec in _PRIMED_CODECS:
             self.decoder.skip_frame = "ALL"
             with contextlib.suppress(av.InvalidDataError):  # a recording may start anywhere
-                self.decoder.decode(first)
+                self.decoder.decode(packet)
             self.decoder.skip_frame = "DEFAULT"
 
     def frames(
@@ -247,8 +280,22 @@ def _is_disposable(packet: Packet) -> bool:
     return len(data := memoryview(packet)) > 4 and data[4] == 1
 
 
+def _unit_types(packet: Packet, is_plain: bool) -> set[int]:
+    """Those of H.264. Unless it is plain, only of those near its start."""
+    data = memoryview(packet)
+    if not is_plain:
+        return {head[0] & 0x1F for head in _UNIT_START.findall(data, 0, _MESSAGE_BYTES)}
+    found, at = set(), 0
+    while at + 4 < len(data):
+        found.add(data[at + 4] & 0x1F)
+        at += 4 + int.from_bytes(data[at : at + 4], "big")
+    return found
+
+
 def _without_flags(packet: Packet) -> Packet:
-    copy: Packet = av.Packet(bytes(packet))
+    # One that is made from bytes lacks the padding that decoders read past its end.
+    copy: Packet = av.Packet(packet.size)
+    copy.update(packet)
     for side_data in packet.iter_sidedata():
         copy.set_sidedata(side_data)
     return copy
