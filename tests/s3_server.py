@@ -37,6 +37,11 @@ def environment(endpoint):
     }
 
 
+def set_environment(monkeypatch, endpoint):
+    for name, value in environment(endpoint).items():
+        monkeypatch.setenv(name, value)
+
+
 class Server(NamedTuple):
     port: int
 

@@ -1,15 +1,14 @@
-import io
 import json
 import os
 import pickle
 import sys
-import tarfile
 import threading
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from making import write_tar
 from recordings import by_ffmpeg, encoded, from_soundfile, put, sound
 
 import ladle
@@ -33,14 +32,6 @@ LENGTHS = list(map(len, EXPECTED))
 def folder(tmp_path):
     put(tmp_path / "clips", FILES)
     return tmp_path / "clips"
-
-
-def write_tar(path, members):
-    with tarfile.open(path, "w") as archive:
-        for name, data in members.items():
-            (info := tarfile.TarInfo(name)).size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return path
 
 
 def as_arrays(rows):

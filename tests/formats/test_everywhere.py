@@ -14,7 +14,7 @@ import scipy.sparse
 import torch
 import zarr
 from making import column, free_port, idx_bytes, numbered, write_arrow, write_megatron, write_tar
-from s3_server import Proxy, environment, s3_server
+from s3_server import Proxy, s3_server, set_environment
 
 import ladle
 from ladle._cli import main
@@ -167,8 +167,7 @@ def test_urls(folder, server, monkeypatch, capsys):
         server.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
     last = max(folder.iterdir())
     with Proxy(server) as proxy:
-        for name, value in environment(proxy.endpoint).items():
-            monkeypatch.setenv(name, value)
+        set_environment(monkeypatch, proxy.endpoint)
         ds = ladle.open(f"s3://{prefix}")
         if last.suffix not in (
             ".tar",
@@ -194,8 +193,7 @@ def test_a_map_is_prefetched_from_a_url_as_its_inputs_are(server, monkeypatch, t
     pq.write_table(pa.table({"data": list(rows)}), tmp_path / "a.parquet", row_group_size=128)
     requests = []
     with Proxy(server) as proxy:
-        for variable, value in environment(proxy.endpoint).items():
-            monkeypatch.setenv(variable, value)
+        set_environment(monkeypatch, proxy.endpoint)
         for view in (lambda ds: ds, lambda ds: ds.map(lambda row: row | {"more": 1})):
             server.put(key := f"bucket/mapped{len(requests)}/{name}", path.read_bytes())
             loader = ladle.Loader(view(ladle.open(f"s3://{key}")), 64, shuffle="block", workers=1)
@@ -214,8 +212,7 @@ def test_text_at_urls(text_folder, server, monkeypatch):
     for path in text_folder.iterdir():
         server.put(f"{prefix}/{path.name}", path.read_bytes())
     with Proxy(server) as proxy:
-        for name, value in environment(proxy.endpoint).items():
-            monkeypatch.setenv(name, value)
+        set_environment(monkeypatch, proxy.endpoint)
         assert ladle.open(f"s3://{prefix}")["text"].tolist() == LINES
         last = max(text_folder.iterdir())
         assert ladle.open(f"s3://{prefix}/{last.name}")["text"].tolist() == LINES[300:]

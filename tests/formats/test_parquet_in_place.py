@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from making import ROOT, assert_same, column, free_port, numbered, write_arrow
-from s3_server import Proxy, environment, s3_server
+from s3_server import Proxy, s3_server, set_environment
 
 import ladle
 from ladle._cli import main
@@ -217,8 +217,7 @@ def test_a_url_is_opened_and_read_without_downloading_the_rest(hub, tmp_path, mo
     path, images = hub
     pl.DataFrame({"x": images}).write_ipc(tmp_path / "polars.arrow")
     with s3_server(free_port()) as server, Proxy(server) as proxy:
-        for name, value in environment(proxy.endpoint).items():
-            monkeypatch.setenv(name, value)
+        set_environment(monkeypatch, proxy.endpoint)
         server.put("bucket")
         for file, name in {path: "image/bytes", tmp_path / "polars.arrow": "x"}.items():
             server.put(f"bucket/{file.name}", file.read_bytes())

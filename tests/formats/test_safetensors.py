@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 from making import assert_same, free_port, numbered
-from s3_server import environment, s3_server
+from s3_server import s3_server, set_environment
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
@@ -47,8 +47,7 @@ def test_urls_and_commands_need_nothing_else(tmp_path, monkeypatch, capsys):
     tensors["x"][7, 1] = np.nan
     save_file(tensors, path := tmp_path / "a.safetensors")
     with s3_server(free_port()) as server:
-        for name, value in environment(server.endpoint).items():
-            monkeypatch.setenv(name, value)
+        set_environment(monkeypatch, server.endpoint)
         server.put("bucket")
         server.put("bucket/rows/a.safetensors", path.read_bytes())
         for source in (str(tmp_path), "s3://bucket/rows/"):

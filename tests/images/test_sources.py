@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from making import assert_same, column, free_port, write_arrow, write_tar
 from PIL import Image
-from s3_server import environment, s3_server
+from s3_server import s3_server, set_environment
 
 import ladle
 from ladle.transforms import RandomResizedCrop
@@ -58,8 +58,7 @@ def test_flat_folders_and_globs_are_sorted_and_lists_are_not(tmp_path):
 def test_images_at_a_url_are_those_on_disk(tmp_path, monkeypatch):
     paths = put(tmp_path, "cat/1.png", "cat/12.png", "dog/3.png")
     with s3_server(free_port()) as server:
-        for name, value in environment(server.endpoint).items():
-            monkeypatch.setenv(name, value)
+        set_environment(monkeypatch, server.endpoint)
         server.put("pets")
         for path in paths:
             server.put(f"pets/train/{path.relative_to(tmp_path)}", path.read_bytes())

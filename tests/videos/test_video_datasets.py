@@ -13,7 +13,7 @@ import pytest
 from making import assert_same, free_port, write_tar
 from making_videos import all_frames, clip_at, middle_clip, write_video
 from PIL import Image
-from s3_server import environment, s3_server
+from s3_server import s3_server, set_environment
 
 import ladle
 from ladle._cli import main
@@ -187,8 +187,7 @@ def test_a_manifest(tmp_path, paths, videos):
 
 def test_videos_at_a_url_are_those_on_disk(folder, paths, monkeypatch):
     with s3_server(free_port()) as server:
-        for name, value in environment(server.endpoint).items():
-            monkeypatch.setenv(name, value)
+        set_environment(monkeypatch, server.endpoint)
         server.put("clips")
         for path in paths:
             server.put(f"clips/all/{path.relative_to(folder).as_posix()}", path.read_bytes())

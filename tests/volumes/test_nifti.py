@@ -9,7 +9,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 from making import assert_same, free_port
-from s3_server import Proxy, environment, s3_server
+from s3_server import Proxy, s3_server, set_environment
 
 import ladle
 from ladle._cli import main
@@ -300,8 +300,7 @@ def test_a_patch_at_a_url_downloads_only_the_pieces_that_it_needs(task, monkeypa
     large = write(task / "large.nii", numbered((128, 128, 256)))
     crop = RandomCrop((8, 8, 8), field=BOTH)
     with s3_server(free_port()) as server, Proxy(server) as proxy:
-        for name, value in environment(proxy.endpoint).items():
-            monkeypatch.setenv(name, value)
+        set_environment(monkeypatch, proxy.endpoint)
         server.put("scans")
         for path in task.rglob("*.nii*"):
             server.put(f"scans/{path.relative_to(task).as_posix()}", path.read_bytes())

@@ -11,7 +11,7 @@ import rasterio.shutil
 import tifffile
 from making import assert_same, free_port
 from rasterio.windows import Window
-from s3_server import Proxy, environment, s3_server
+from s3_server import Proxy, s3_server, set_environment
 
 import ladle
 from ladle._cli import main
@@ -334,8 +334,7 @@ def test_a_replaced_scene_is_read_as_it_is_now(tmp_path, is_same_size):
 def test_a_patch_at_a_url_downloads_only_the_pieces_that_it_needs(tmp_path, monkeypatch):
     path = write(tmp_path / "a.tif", pixels(4, "u2", (1536, 1536)), tiled=True)
     with s3_server(free_port()) as server, Proxy(server) as proxy:
-        for name, value in environment(proxy.endpoint).items():
-            monkeypatch.setenv(name, value)
+        set_environment(monkeypatch, proxy.endpoint)
         server.put("scenes")
         server.put("scenes/a.tif", path.read_bytes())
         each = [ladle.open_images(one, mode="unchanged") for one in ("s3://scenes", path)]

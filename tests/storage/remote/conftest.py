@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 from making import free_port, npy_bytes, numbered
-from s3_server import Proxy, environment, s3_server
+from s3_server import Proxy, s3_server, set_environment
 
 from ladle._storage.remote import retrying
 
@@ -19,8 +19,7 @@ def server():
 def proxy(server, monkeypatch):
     monkeypatch.setattr(retrying, "FIRST_PAUSE", 0.001)
     with Proxy(server) as running:
-        for name, value in environment(running.endpoint).items():
-            monkeypatch.setenv(name, value)
+        set_environment(monkeypatch, running.endpoint)
         yield running
 
 
