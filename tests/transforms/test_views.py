@@ -220,6 +220,17 @@ def test_another_field_may_keep_its_sizes_until_after_the_views(photos):
     np.testing.assert_array_equal(batch["view"], batch["b"])
 
 
+@pytest.mark.parametrize("kind", [RandomCrop, RandomResizedCrop])
+def test_a_crop_moves_boxes_before_views_and_is_refused_within_them(photos, kind):
+    ds = ladle.open({"image": photos[["image"]], "boxes": np.tile([9.0, 9, 30, 30], (12, 1, 1))})
+    crop = kind(24, boxes="boxes")
+    alone, batch = first_batch(ds, crop), first_batch(ds, [crop, Views({"a": [], "b": []})])
+    np.testing.assert_array_equal(batch["boxes"], alone["boxes"])
+    np.testing.assert_array_equal(batch["b"], alone["image"])
+    with pytest.raises(ValueError, match="also changes 'boxes'"):
+        first_batch(ds, Views({"a": crop}, field="image"))
+
+
 def test_boxes_cannot_follow_a_view_that_has_moved_without_them(arrays):
     ds = ladle.open({"image": arrays, "boxes": np.tile([2.0, 2, 9, 9], (12, 1, 1))})
     with pytest.raises(ValueError, match="Views cannot move boxes"):
