@@ -269,6 +269,12 @@ def test_a_template_with_todays_date_is_refused_with_a_fix_that_works(tmp_path):
     assert tokenized(tmp_path, tokenizer, rows)[0]["input_ids"].tolist() == expected
 
 
+def test_a_template_that_renames_the_date_function_is_refused_too(tmp_path):
+    tokenizer = wrapped('{% set now = strftime_now %}{{ now("%Y") }}' + CHATML)
+    with pytest.raises(ValueError, match="today's date"):
+        tokenized(tmp_path, tokenizer, [{"messages": said("a", "b")}])
+
+
 @pytest.mark.parametrize(
     ("template", "reason"),
     [

@@ -20,6 +20,7 @@ from ladle._tokenizing.words import ID
 # the ids or labels that a row gets.
 VERSION = 5
 _DATE_CALLS = re.compile(r"""strftime_now\s*\(\s*(?:(["'])(.*?)\1\s*\))?""")
+_DATE_ALIAS = re.compile(r"=\s*strftime_now\b(?!\s*(\(|is\b))")
 _TOOL_FIELDS = {"tools", "chat_template_kwargs", "chat_template_kwargs/tools"}
 _TRIAL_TOOLS = [
     {
@@ -177,10 +178,11 @@ def _text(value: Any, name: str) -> str:
 
 def _refuse_dates(source: str) -> None:
     calls = {one[0]: one[2] for one in _DATE_CALLS.finditer(source)}
-    if not calls:
+    has_alias = _DATE_ALIAS.search(source) is not None
+    if not calls and not has_alias:
         return
     fix = "Put a fixed date in the place of each call of strftime_now in tokenizer.chat_template."
-    if all(calls.values()):
+    if all(calls.values()) and not has_alias:
         dates = {call: repr(datetime.now().strftime(form)) for call, form in calls.items()}
         replacing = "".join(f".replace({call!r}, {date!r})" for call, date in dates.items())
         fix = (
