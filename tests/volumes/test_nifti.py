@@ -320,3 +320,24 @@ def test_the_commands_take_volumes(task, capsys):
     assert main(["preview", *fields, "-o", str(task / "slices.png")]) == 0
     assert main(["bench", *fields, "--seconds", "0.01"]) == 0
     assert "RandomCrop((17, 17, 17))" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("suffix", [".nii", ".nii.gz"])
+@pytest.mark.parametrize("given", [lambda source: source, ladle.open], ids=["paths", "datasets"])
+def test_volumes_are_not_joined_with_a_table_in_another_order(tmp_path, suffix, given):
+    for folder in BOTH:
+        for n in range(3):
+            write(tmp_path / folder / f"case_{n}{suffix}", np.full((2, 2, 2), n, "i2"))
+
+    def joined(images, order, **options):
+        table = tmp_path / f"{order[0]}.csv"
+        table.write_text("id,y\n" + "".join(f"case_{n},{n}\n" for n in order))
+        sources = {"image": given(images), "mask": given(tmp_path / "mask"), "y": table}
+        return ladle.open(sources, **options)[:]
+
+    with pytest.raises(ladle.DataError, match="Row 0 of the manifest is about 'case_2'"):
+        joined(tmp_path / "image", [2, 0, 1], fields={"x": "image", "y": "y"})
+    listed = [tmp_path / "image" / f"case_{n}{suffix}" for n in (1, 2, 0)]
+    for images, order in (tmp_path / "image", [0, 1, 2]), (listed, [1, 2, 0]):
+        rows = joined(images, order)
+        assert [rows[name].reshape(3, -1)[:, 0].tolist() for name in rows] == [order] * 3

@@ -23,7 +23,7 @@ from ladle._opening.earlier_splits import names_of_earlier_splits
 from ladle._opening.field_builder import OpenedField
 from ladle._opening.image_pairs import paired
 from ladle._opening.joining import joined_set
-from ladle._opening.manifests import refuse_mismatched
+from ladle._opening.manifests import refuse_mismatched, refuse_mismatched_volumes
 from ladle._opening.offsets import fields_with_offsets
 from ladle._opening.pairing import common_sorting, warn_of_unclear_order
 from ladle._opening.shards import Wanted
@@ -110,9 +110,12 @@ def describe(
     padding, source = Padding(pad_value), flattened(source)
     source = [source] if is_dataset_dict(source) else source  # its keys are splits, and no fields
 
+    def manifest(path: str) -> Dataset:
+        return _manifest(path, open_options, storage_options)
+
     if isinstance(source, Mapping):
         source = paired(source)
-        refuse_mismatched(source, lambda path: _manifest(path, open_options, storage_options))
+        refuse_mismatched(source, manifest)
     named = {*(source if isinstance(source, Mapping) else (wanted or {}).values())}
     filled: list[str] = list(pad_value) if isinstance(pad_value, Mapping) else []
     open_options = open_options._replace(
@@ -138,6 +141,9 @@ def describe(
     ):
         builder, fields = build(split, padding, leading)
     refuse_unused_split(open_options.split, builder.splits)
+    if isinstance(source, Mapping) and offsets is None:
+        by_key = {(wanted or {}).get(name, name): one.column for name, one in fields.items()}
+        refuse_mismatched_volumes(source, by_key, manifest)
     for error in builder.left_out.values():
         message = f"{error} It is left out, which {argument('fields')} does without this warning."
         warnings.warn(message, stacklevel=3)

@@ -44,11 +44,36 @@ def refuse_mismatched(specs: Mapping[str, Any], opened: Callable[[Any], Dataset]
     datasets = {id(one): one for one in specs.values() if isinstance(one, Dataset)}.values()
     if not (each := [files for one in datasets for files in _files_of(one)]):
         return
-    manifests = list(datasets)
+    _refuse_any(each, _manifests(specs, opened))
+
+
+def refuse_mismatched_volumes(
+    specs: Mapping[str, Any], columns: Mapping[str, Column], opened: Callable[[Any], Dataset]
+) -> None:
+    """These may be given as paths, so they are checked once they are open and paired up.
+
+    `columns` are by the names in `specs`.
+    """
+    each = []
+    for name, column in columns.items():
+        if column.field.is_volume and pairing_of(column) not in (None, "in order"):
+            spec = specs[name]
+            if is_path(spec) or (isinstance(spec, Dataset) and spec._columns.sorting is not None):
+                each.append(_Files(column, np.arange(column.length), are_listed=False))
+    if each:
+        _refuse_any(each, _manifests(specs, opened))
+
+
+def _manifests(specs: Mapping[str, Any], opened: Callable[[Any], Dataset]) -> list[Dataset]:
+    found = list({id(one): one for one in specs.values() if isinstance(one, Dataset)}.values())
     for path in dict.fromkeys(os.fspath(one) for one in specs.values() if is_path(one)):
         if path.lower().endswith(text.SUFFIXES) or has_table_suffix(path):
             with contextlib.suppress(DataError):  # the join has the user's options, and will say
-                manifests.append(opened(path))
+                found.append(opened(path))
+    return found
+
+
+def _refuse_any(each: list[_Files], manifests: list[Dataset]) -> None:
     for manifest in manifests:
         for files in each:
             is_joined = any(files.column is one for one in manifest._columns.by_name.values())
@@ -64,7 +89,7 @@ def refuse_mismatched(specs: Mapping[str, Any], opened: Callable[[Any], Dataset]
 def _files_of(dataset: Dataset) -> list[_Files]:
     found = []
     for column in dataset._columns.by_name.values():
-        if (pairing := pairing_of(column)) and column.field.shape:
+        if (pairing := pairing_of(column)) and column.field.shape and not column.field.is_volume:
             are_listed = pairing == "in order" or not dataset._rows.is_identity(column.length)
             found.append(_Files(column, dataset._rows(np.arange(len(dataset))), are_listed))
     return found
@@ -108,7 +133,7 @@ def _refuse_other_order(files: _Files, manifest: Dataset) -> None:
 def _stem(path: object) -> str:
     if not isinstance(path, str):
         return ""
-    return os.path.splitext(with_slashes(path).rpartition("/")[2])[0]
+    return os.path.splitext(with_slashes(path).rpartition("/")[2].removesuffix(".gz"))[0]
 
 
 def _first_word(line: object) -> str:
