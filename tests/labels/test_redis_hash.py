@@ -79,6 +79,22 @@ def test_a_hash_that_lost_or_changed_entries_is_an_error(client, existing, fault
         existing.decode([0])
 
 
+@pytest.mark.parametrize("change", ["renumbered", "replaced"])
+def test_a_key_never_gets_a_second_id(client, existing, change):
+    client.hset("uuid_to_index", "owl", 1)  # so it is not among those sampled on opening
+    assert existing.encode(["owl", "fox"], unknown=-1).tolist() == [1, -1]
+    client.hset("uuid_to_index", "fox", 2)
+    assert existing.encode(["fox", "owl"]).tolist() == [2, 1]
+    if change == "renumbered":
+        client.hset("uuid_to_index", "owl", 3)
+        with pytest.raises(ladle.DataError, match="'owl' had the id 1, and now has 3"):
+            existing.decode([3])
+    else:
+        client.pipeline().hdel("uuid_to_index", "owl").hset("uuid_to_index", "eel", 1).execute()
+    with pytest.raises(ladle.DataError, match=r"'owl' had the id 1, and now has (3|none)"):
+        existing.encode(["fox", "owl"], unknown=-1)
+
+
 def test_a_missing_hash_or_another_type_is_refused(url, client):
     client.rpush("list", "a")
     for name, cause in (("missing", "does not exist"), ("list", "not a hash")):

@@ -13,15 +13,17 @@ from ladle._labels.redis_server import Server
 
 _CALL_KEYS = 4096
 _SAMPLES = 8
+_REMEMBERED = 2**17  # entries, which take about 20 MB if the keys are UUIDs
 
 
 class RedisHash:
     _samples: dict[bytes, int]  # entries that every call rereads, to detect a replaced hash
+    _given: dict[bytes, int]  # the first entries that it answered with; a pickle leaves them out
     _count = 0
     _limit = (0, 0)  # the hash's length at the last full scan, and the id limit that it found
 
     def __init__(self, url: str, name: str, seen: tuple[Any, ...] | None = None) -> None:
-        self._server, self._name = Server(url), name
+        self._server, self._name, self._given = Server(url), name, {}
         self.where = f"the hash {name!r} at {self._server.where}"
         self._subject = f"The key {name!r} at {self._server.where}"
         if seen:
@@ -34,7 +36,7 @@ class RedisHash:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only version 1 pickles of a Vocab call this."""
-        vars(self).update(state, _samples=state["_witnesses"])
+        vars(self).update(state, _samples=state["_witnesses"], _given={})
 
     def pickle_data(self) -> tuple[str, tuple[Any, ...]]:
         seen = self._count, self._samples, self._limit
@@ -58,6 +60,7 @@ class RedisHash:
         entries = self._entries(_CALL_KEYS) if wanted else ()
         for field, id_ in entries:
             if id_ in wanted:
+                self._check_same([field], [id_])
                 found[id_] = _key(field)
                 if len(found) == len(wanted):
                     break
@@ -86,7 +89,26 @@ class RedisHash:
                 "restore it. If you changed it on purpose, open a new Vocab."
             )
         self._count = max(self._count, count)
-        return list(map(self._id, keys, values[len(sampled) :]))
+        ids = list(map(self._id, keys, values[len(sampled) :]))
+        self._check_same(keys, ids)
+        return ids
+
+    def _check_same(self, keys: list[bytes], ids: list[int]) -> None:
+        """Raise if a key had another id earlier. One that was unknown may have been added."""
+        given = self._given
+        earlier = list(map(given.get, keys, ids))
+        if earlier == ids and len(given) < _REMEMBERED:
+            # Another thread may have recorded one just now.
+            pairs = zip(keys, ids, strict=True)
+            earlier = [given.setdefault(key, id_) if id_ >= 0 else id_ for key, id_ in pairs]
+        if earlier != ids:
+            at = next(at for at, id_ in enumerate(ids) if id_ != earlier[at])
+            raise DataError(
+                f"{self._subject} has lost or changed entries since it was opened: "
+                f"{key_text(_key(keys[at]))} had the id {earlier[at]}, and now has "
+                f"{ids[at] if ids[at] >= 0 else 'none'}. Restore it or, if you changed it on "
+                "purpose, open a new Vocab."
+            )
 
     def _entries(self, page_size: int) -> Iterator[tuple[bytes, int]]:
         cursor = 0
