@@ -9,7 +9,7 @@ import pytest
 from labels.stores import uuids
 
 import ladle
-from ladle._labels import embedded, hash_index, keys
+from ladle._labels import hash_index, keys
 from ladle._platform import lock_file, unlock_file
 
 
@@ -135,14 +135,13 @@ def test_a_waiting_writer_keeps_new_readers_out(path):
     [uuids(5000), list(range(5000)), [f"a/long/prefix/that/all/share/{n}" for n in range(5000)]],
     ids=["uuids", "integers", "paths"],
 )
-def test_the_index_answers_for_most_keys_after_many_rebuilds(path, index, batch, monkeypatch):
+def test_the_index_answers_for_all_keys_after_many_rebuilds(path, index, batch):
     vocab = ladle.Vocab(path)
     for start in range(0, 5000, 500):
         vocab.add(batch[start : start + 500])
-    asked, stored_ids = [], embedded._stored_ids
-    monkeypatch.setattr(embedded, "_stored_ids", lambda *a: asked.extend(a[1]) or stored_ids(*a))
     assert vocab.encode(batch).tolist() == list(range(5000))
-    assert len(asked) < 250
+    found = hash_index.HashIndex.load(index).find(keys.serialize(batch))
+    assert found.tolist() == list(range(5000))
     assert sum(map(len, hash_index.HashIndex.load(index).entries())) == 5000
 
 

@@ -93,7 +93,7 @@ def test_a_copy_over_the_file_during_a_read_is_an_error(path, monkeypatch, is_fi
     vocab, original = pickle.loads(pickle.dumps(ladle.Vocab(path))), path.read_bytes()
 
     def read_at(*arguments):
-        if calls.append(0) or len(calls) == 100:
+        if calls.append(0) or len(calls) == 20:
             shutil.copyfile(other, path) if is_finished else os.truncate(path, 0)
         return os.pread(*arguments)
 

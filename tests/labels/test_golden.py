@@ -58,6 +58,17 @@ def test_a_version_1_file_opens(tmp_path, with_index):
     assert_holds_the_keys_and_grows(ladle.Vocab(unzipped("v1.db", tmp_path)))
 
 
+def test_a_version_1_index_is_replaced_only_by_a_writer(tmp_path, early_index):
+    index, vocab = unzipped("v1.db-index", tmp_path), ladle.Vocab(unzipped("v1.db", tmp_path))
+    before = index.read_bytes()
+    assert vocab.add(KEYS).tolist() == list(range(76))
+    assert index.read_bytes() == before
+    vocab.add(["new"])
+    table = hash_index.HashIndex.load(index)
+    assert table.is_checked
+    assert table.find(keys.serialize([*KEYS, "new"])).tolist() == list(range(77))
+
+
 def test_a_version_1_hash_opens(url, client):
     client.hset(REDIS_KEY, mapping=redis_fields())
     assert_holds_the_keys_and_grows(ladle.Vocab(url))

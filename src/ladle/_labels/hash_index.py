@@ -3,6 +3,8 @@
 An LMDB look-up waits for several CPU cache misses in a row, whereas NumPy gathers all of a batch's
 slots together. The index is only a cache: keys that it lacks are looked up in LMDB, and an index
 that is missing or belongs to another vocabulary is ignored. It is replaced, never modified.
+
+A damaged slot matches no key, since a slot's first word is a hash of both its key and its id.
 """
 
 import functools
@@ -32,23 +34,28 @@ from ladle._storage.reader import row_ranges
 
 _MAGIC = b"ladle-vocab-index "
 _HEADER = struct.Struct("<18sH16sQQQQ")  # magic, version, identity, labels, tail, slots, overflow
-_VERSION = 1
+_VERSION = 2
 _HEADER_BYTES = 2**14  # includes the key log's last segment
 
 # A slot holds a zero-padded key, its length (0 in an empty slot) and its id, as 3 uint64 words.
+# From version 2, the key's first word is replaced by a hash, which is one-to-one in that word.
 _KEY_BYTES = 19
 _SLOT = np.dtype([("key", f"S{_KEY_BYTES}"), ("length", "u1"), ("id", "<i4")])
 _WORDS = _SLOT.itemsize // 8
-_PROBES = 4  # keys with no free slot in this many overflow, and are kept only for the next rebuild
+_NEAR_PROBES = 4  # all but a few percent of keys are within this many slots of their first
+# By version. Keys with no free slot in this many overflow, and are kept only for the next rebuild.
+_PROBES = {1: _NEAR_PROBES, 2: 64}
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _SLOTS_PER_KEY = 2
 _BATCH_ENTRIES, _SORTED_ENTRIES = 2**16, 2**23
 
 
 class HashIndex:
-    """Finds the keys up to `state`, except for the few percent that overflowed."""
+    """Finds the keys up to `state`, except for any that overflowed or are damaged."""
 
-    def __init__(self, state: LogState, slots: int, file: LocalFile) -> None:
-        self.state, self._slots = state, slots
+    def __init__(self, state: LogState, slots: int, file: LocalFile, version: int) -> None:
+        self.state, self._slots, self._probes = state, slots, _PROBES[version]
+        self.is_checked = version > 1
         self._length = (file.size - _HEADER_BYTES) // _SLOT.itemsize
         # Unlike a plain mapping, a reader survives the file being cut short.
         self._files = FileSet(mmap=not MAPPING_LOCKS_FILE)  # a writer must be able to replace it
@@ -63,11 +70,12 @@ class HashIndex:
             magic, version, identity, labels, tail, slots, overflow = _HEADER.unpack_from(data)
         except (OSError, struct.error):
             return None
-        size = _HEADER_BYTES + (slots + _PROBES + overflow) * _SLOT.itemsize
-        if (magic, version, size) != (_MAGIC, _VERSION, file.size):
+        if magic != _MAGIC or version not in _PROBES:
+            return None
+        if file.size != _HEADER_BYTES + (slots + _PROBES[version] + overflow) * _SLOT.itemsize:
             return None
         state = LogState(identity, labels, data[_HEADER.size : _HEADER.size + tail])
-        return cls(state, slots, file)
+        return cls(state, slots, file, version)
 
     def _read(self, firsts: Index, count: int) -> Array:
         """`count` slots from each of `firsts` on."""
@@ -81,18 +89,35 @@ class HashIndex:
 
     def find(self, keys: list[bytes]) -> Index:
         """Return the ids, with -1 for a key that is not in the index."""
-        wanted, ids = to_entries(keys, 0), np.full(len(keys), -1, np.int64)
+        wanted, ids = _words(keys, 0), np.full(len(keys), -1, np.int64)
+        hashes = _hashes(wanted)
+        firsts = _first_slots(hashes, self._slots)
+        if self.is_checked:
+            wanted[:, 0] = hashes
         try:
-            probed = self._read(_first_slots(wanted, self._slots), _PROBES)
+            near = self._read(firsts, _NEAR_PROBES)
+            found, found_ids = self._matches(near, wanted, _NEAR_PROBES)
+            ids[found] = found_ids
+            # A key is never beyond an empty slot.
+            far = np.flatnonzero(ids < 0)
+            far = far[near.reshape(-1, _NEAR_PROBES, _WORDS)[far, :, 2].all(1)]
+            if len(far) and (count := self._probes - _NEAR_PROBES):
+                probed = self._read(firsts[far] + _NEAR_PROBES, count)
+                found, found_ids = self._matches(probed, wanted[far], count)
+                ids[far[found]] = found_ids
             self._files.reader().check_unchanged()
         except DataError:  # it has been replaced or overwritten
-            return ids
-        # The wanted entries have id 0, so where the keys match, the XOR leaves just the stored id.
-        xor = probed ^ wanted.repeat(_PROBES, 0)
-        key_differences = xor[:, 0] | xor[:, 1] | (xor[:, 2] << np.uint64(32))
-        hits = np.flatnonzero(key_differences == 0)
-        ids[hits // _PROBES] = xor[hits, 2] >> np.uint64(32)
+            ids[:] = -1
         return ids
+
+    def _matches(self, probed: Array, wanted: Array, count: int) -> tuple[Index, Array]:
+        """Which of the wanted keys are among their `count` probed slots, and their ids."""
+        first_words = _stored_hashes(probed) if self.is_checked else probed[:, 0]
+        hits = np.flatnonzero(first_words == wanted[:, 0].repeat(count))
+        # The wanted entries have id 0, so where the keys match, the XOR leaves just the stored id.
+        xor = probed.take(hits, 0) ^ wanted.take(hits // count, 0)
+        is_same = (xor[:, 1] | (xor[:, 2] << np.uint64(32))) == 0
+        return hits[is_same] // count, xor[:, 2][is_same] >> np.uint64(32)
 
     def entries(self) -> Iterator[Array]:
         """Yield all entries in batches, including those that overflowed."""
@@ -103,8 +128,10 @@ class HashIndex:
 
 def _insert(table: Array, slots: int, words: Array) -> Array:
     """Insert entries by linear probing, and return those that overflow."""
-    probes = _first_slots(words, slots)
-    for _ in range(_PROBES):
+    probes = _first_slots(_stored_hashes(words), slots)
+    for _ in range(_PROBES[_VERSION]):
+        if not len(words):
+            break
         free = np.flatnonzero(table[probes, 2] == 0)
         taken, firsts = np.unique(probes[free], return_index=True)
         placed = free[firsts]
@@ -124,14 +151,21 @@ def _in_slot_order(batches: Iterable[Array], slots: int) -> Iterator[Array]:
             count += len(batch)
         if not some:
             return
-        order = np.argsort(np.concatenate([_first_slots(one, slots) for one in some]))
+        firsts = (_first_slots(_stored_hashes(one), slots) for one in some)
+        order = np.argsort(np.concatenate(list(firsts)))
         words, some = np.concatenate(some), []
         for at in range(0, count, _BATCH_ENTRIES):
             yield words[order[at : at + _BATCH_ENTRIES]]
 
 
-def to_entries(keys: list[bytes], ids: Index | int) -> Array:
+def to_entries(keys: list[bytes], ids: Index) -> Array:
     """Return one slot per key, as a row of words."""
+    words = _words(keys, ids)
+    words[:, 0] = _hashes(words) ^ _id_hashes(words)
+    return words
+
+
+def _words(keys: list[bytes], ids: Index | int) -> Array:
     lengths = np.fromiter(map(len, keys), np.int64, len(keys))
     if (lengths > _KEY_BYTES).any():
         digest = functools.partial(hashlib.blake2b, digest_size=_KEY_BYTES)
@@ -144,7 +178,7 @@ def to_entries(keys: list[bytes], ids: Index | int) -> Array:
 
 def write(file: BinaryIO, state: LogState, batches: Iterable[Array]) -> None:
     slots = state.labels * _SLOTS_PER_KEY
-    size = _HEADER_BYTES + (slots + _PROBES) * _SLOT.itemsize
+    size = _HEADER_BYTES + (slots + _PROBES[_VERSION]) * _SLOT.itemsize
     # Not a sparse file, since writing to its mapping on a full disk would kill the process.
     for start in range(0, size, 2**20):
         file.write(bytes(min(2**20, size - start)))
@@ -194,11 +228,27 @@ def _is_at(file: BinaryIO, path: str) -> bool:
         return False
 
 
-def _first_slots(words: Array, slots: int) -> Index:
-    """The hash is scaled, not taken modulo `slots`, so that a rebuild writes slots in order."""
-    mixed = words[:, 2] & np.uint64(2**32 - 1)
+def _hashes(words: Array) -> Array:
+    mixed: Array = words[:, 2] & np.uint64(2**32 - 1)
     for word in (words[:, 0], words[:, 1], np.uint64(0)):
-        mixed = (mixed ^ word) * np.uint64(0x9E3779B97F4A7C15)
+        mixed = (mixed ^ word) * _MULTIPLIER
         mixed ^= mixed >> np.uint64(32)
-    first: Index = ((mixed >> np.uint64(32)) * np.uint64(slots) >> np.uint64(32)).astype(np.int64)
+    return mixed
+
+
+def _id_hashes(words: Array) -> Array:
+    hashes: Array = (words[:, 2] >> np.uint64(32)) * _MULTIPLIER
+    return hashes
+
+
+def _stored_hashes(entries: Array) -> Array:
+    """Those of the entries' keys."""
+    hashes: Array = entries[:, 0] ^ _id_hashes(entries)
+    return hashes
+
+
+def _first_slots(hashes: Array, slots: int) -> Index:
+    """The hash is scaled, not taken modulo `slots`, so that a rebuild writes slots in order."""
+    high = hashes >> np.uint64(32)
+    first: Index = (high * np.uint64(slots) >> np.uint64(32)).astype(np.int64)
     return first

@@ -7,6 +7,7 @@ client saw therefore verifies all earlier ids, even if the store was rolled back
 import hashlib
 import re
 import secrets
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ladle._errors import DataError
@@ -76,14 +77,30 @@ def append(state: LogState, serialized: list[bytes]) -> tuple[list[bytes], LogSt
         segments[-1] += len(key).to_bytes(2, "little") + key
         labels += 1
         if labels % SEGMENT_KEYS == 0:
-            digest = hashlib.sha1(segments[-1], usedforsecurity=False).hexdigest()
-            segments.append(digest[:HASH_BYTES].encode())
+            segments.append(segment_hash(segments[-1]))
     return segments, LogState(state.identity, labels, segments[-1])
 
 
-def parse_records(data: bytes, at: int = 0) -> list[bytes]:
-    """Split `data[at:]` into keys, each of which is prefixed by its uint16 length."""
-    found = []
+def segment_hash(segment: bytes) -> bytes:
+    return hashlib.sha1(segment, usedforsecurity=False).hexdigest()[:HASH_BYTES].encode()
+
+
+def records_at(segment: bytes, places: Iterable[int]) -> list[bytes]:
+    """The keys at these ascending, distinct places in a segment."""
+    found, at, reached = [], HASH_BYTES, 0
+    for place in places:
+        while reached < place:
+            at += 2 + segment[at] + 256 * segment[at + 1]
+            reached += 1
+        end = at + 2 + segment[at] + 256 * segment[at + 1]
+        found.append(segment[at + 2 : end])
+        at, reached = end, place + 1
+    return found
+
+
+def parse_records(data: bytes) -> list[bytes]:
+    """Split `data` into keys, each of which is prefixed by its uint16 length."""
+    found, at = [], 0
     while at < len(data):
         end = at + 2 + data[at] + 256 * data[at + 1]
         found.append(data[at + 2 : end])

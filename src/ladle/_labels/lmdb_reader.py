@@ -18,6 +18,7 @@ _NODE = struct.Struct("<IHH")  # the value's size or the child's number; flags; 
 _BRANCH, _LEAF, _IS_OVERFLOW = 1, 2, 1
 _MAX_DEPTH = 32
 _KEPT_BRANCHES = 1024
+_FEW_SEARCHES = 128  # as between two writes, for which parsing whole branches does not pay
 
 
 class Foreign(Exception):
@@ -35,13 +36,17 @@ class LmdbReader:
         """`earlier` read the same version of the same file, if it is given."""
         self._descriptor = descriptor
         first = self._meta(0)
-        latest = max(first, self._meta(first[0]), key=lambda meta: meta[-1])
+        latest, previous = sorted([first, self._meta(first[0])], key=lambda meta: -meta[-1])
+        self._previous_entries = previous[1]
         self._page_size, self._entries, self._root, last_page, self._number = latest
         self.size = (last_page + 1) * self._page_size
         # By page number: the least key below each child, and the children.
         self._branches: dict[int, tuple[list[bytes], list[int]]] = {}
+        self._searches = 0  # of branches that were not kept
+        # The latest key but for its last byte, and its leaf, which often has others that begin so.
+        self._leaf: tuple[bytes, bytes, memoryview] | None = None
         if earlier is not None and earlier._number == self._number:
-            self._branches = earlier._branches
+            self._branches, self._searches = earlier._branches, earlier._searches
 
     def _meta(self, offset: int) -> tuple[int, ...]:
         data = read_at(self._descriptor, _META.size, offset)
@@ -51,13 +56,16 @@ class LmdbReader:
         return tuple(rest)
 
     def stat(self) -> dict[str, int]:
-        return {"entries": self._entries}
+        return {"entries": self._entries, "previous_entries": self._previous_entries}
 
     def get(self, key: bytes, default: bytes | None = None) -> bytes | None:
         number, branches = self._root, self._branches
         if not self._entries:
             return default
         try:
+            leaf = self._leaf
+            if leaf and key[:-1] == leaf[0] and (value := self._value(*leaf[1:], key, None)):
+                return value
             for _ in range(_MAX_DEPTH):
                 if branch := branches.get(number):
                     keys, children = branch
@@ -69,11 +77,13 @@ class LmdbReader:
                     break
                 offsets = memoryview(page)[_PAGE.size : end].cast("H")
                 if flags == _LEAF:
+                    self._leaf = key[:-1], page, offsets
                     return self._value(page, offsets, key, default)
-                if len(branches) < _KEPT_BRANCHES:
+                if self._searches >= _FEW_SEARCHES and len(branches) < _KEPT_BRANCHES:
                     keys = [_key(page, at) for at in offsets]
                     branches[number] = keys, [_child(page, at) for at in offsets]
                 else:
+                    self._searches += 1
                     at = bisect.bisect_right(offsets, key, 1, key=functools.partial(_key, page))
                     number = _child(page, offsets[at - 1])
         except (struct.error, IndexError, TypeError):
