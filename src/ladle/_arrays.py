@@ -35,6 +35,13 @@ def joined_ranges(firsts: Index, sizes: Index) -> Index:
     return numbers
 
 
+def is_masked(value: Any) -> bool:
+    """Like np.ma.is_masked, which fails on structured dtypes and is slow to import."""
+    if type(value) is np.ndarray or not isinstance(value, np.ndarray):
+        return False
+    return bool(np.ascontiguousarray(np.ma.getmask(value)).view(bool).any())
+
+
 def groups(labels: Index) -> Iterator[tuple[int, Index]]:
     """Yield each distinct label with its indices, so that callers loop per group, not per row."""
     if len(labels):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ladle._arrays import Array
+from ladle._arrays import Array, is_masked
 from ladle._columns.column import ReadContext
 from ladle._dtypes import kind_of, tensor_as_array
 from ladle._errors import RowError
@@ -22,6 +22,8 @@ _PYTHON_TYPES = {Field(np.dtype(np.int64), ()): int, Field(np.dtype(np.float64),
 Key = Any  # into an item: a dict's key or a tuple's position. None is the whole item.
 # The error for a value that does not fit its field, from its slot and a description of it.
 Misfit = Callable[[int, str], RowError]
+MASKED = "masked values"  # such a description
+MASKED_FIX = "A batch has no mask, so give them values with the array's filled()."
 
 
 def find_keys(item: Any, wanted: dict[str, str] | None, renames: bool) -> dict[str, Key]:
@@ -57,6 +59,15 @@ def _as_array(value: Any) -> Array:
     return np.asarray(value)
 
 
+def hides_values(value: Any) -> bool:
+    """Whether dropping a NumPy mask would show numbers. A NaN still says that it is missing."""
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], np.ndarray) and any(map(hides_values, value))
+    if not is_masked(value):
+        return False
+    return value.dtype.kind != "f" or not np.isnan(value.data[value.mask]).all()
+
+
 def field_of(value: Any) -> Field:
     """Text and other values without a fixed size are kept as Python objects."""
     try:
@@ -81,6 +92,7 @@ def stack(field: Field, values: list[Any], out: Array, misfit: Misfit) -> None:
         return
     if _stack_at_once(field, values, out):
         return
+    _refuse_masks(values, misfit)
     for slot, value in enumerate(values):
         try:
             array = _as_array(value)
@@ -93,6 +105,7 @@ def stack(field: Field, values: list[Any], out: Array, misfit: Misfit) -> None:
 
 def as_sequences(field: Field, values: list[Any], misfit: Misfit) -> list[Array]:
     """Arrays of the field's dtype, none of which keeps a larger array in memory."""
+    _refuse_masks(values, misfit)
     sequences = []
     for slot, value in enumerate(values):
         try:
@@ -109,6 +122,14 @@ def as_sequences(field: Field, values: list[Any], misfit: Misfit) -> list[Array]
             raise misfit(slot, f"{array.dtype} {array.shape}")
         sequences.append(array.astype(field.dtype, copy=array.base is not None))
     return sequences
+
+
+def _refuse_masks(values: list[Any], misfit: Misfit) -> None:
+    kinds = set(map(type, values)) - {np.ndarray}
+    if any(issubclass(kind, np.ndarray | list | tuple) for kind in kinds):
+        for slot, value in enumerate(values):
+            if hides_values(value):
+                raise misfit(slot, MASKED)
 
 
 def padded(context: ReadContext, field: RaggedField, sequences: list[Array]) -> Array:

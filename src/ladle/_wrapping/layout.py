@@ -101,6 +101,8 @@ class ItemLayout:
 
     def _misfit(self, name: str, rows: Index, slot: int, kind: str) -> RowError:
         start, field = f"Row {rows[slot]:,} of the wrapped dataset has {kind}", self.fields[name]
+        if kind == items.MASKED:
+            return RowError(f"{start} in field {name!r}. {items.MASKED_FIX}")
         if field.is_ragged:
             return RowError(
                 f"{start} in the padded field {name!r}, which is {field}. Make it an array or a "

@@ -166,6 +166,11 @@ class _ResultColumn(StoredColumn):
                 values.arrays[name][slots] = stacked
 
     def _misfit(self, name: str, numbers: Index, at: int, kind: str) -> RowError:
+        if kind == items.MASKED:
+            place = self._function.place_of(numbers[at])
+            return RowError(
+                f"map's function gave {kind} in {name!r} for {place}. {items.MASKED_FIX}"
+            )
         field = self.fields[name]
         advice = "Return the same type and shape for every row."
         if field.is_ragged:

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from ladle._arrays import Array, Index
+from ladle._errors import RowError
 from ladle._fields import Field, field_bytes
+from ladle._wrapping.items import MASKED, MASKED_FIX, hides_values
 
 _GAP_BYTES = 2**16  # reading this much more is cheaper than another call
 _RANGE_BYTES = 2**24
@@ -27,8 +29,6 @@ def takes_slices(dataset: Any, field: Field) -> bool:
     No trial can show that of the user's own `__getitem__`, which may scale what it is asked for.
     """
     if field.dtype.hasobject or not (is_library_container(dataset) and hasattr(dataset, "shape")):
-        return False
-    if np.ma.isMaskedArray(dataset):  # a slice of it would lose its mask
         return False
     try:
         rows = np.array([np.asarray(dataset[row]) for row in range(min(len(dataset), 3))])
@@ -52,4 +52,9 @@ def read_ranges(dataset: Any, field: Field, index: Index, out: Array) -> None:
     starts = [0, *(np.flatnonzero(is_new) + 1).tolist()] if len(rows) else []
     for start, end in zip(starts, [*starts[1:], len(rows)], strict=False):
         first, last = int(rows[start]), int(rows[end - 1])
-        out[order[start:end]] = np.asarray(dataset[first : last + 1])[rows[start:end] - first]
+        values = np.asanyarray(dataset[first : last + 1])[rows[start:end] - first]
+        if hides_values(values):  # as netCDF4's variables give
+            slot = next(at for at in range(len(values)) if hides_values(values[at : at + 1]))
+            row = rows[start + slot]
+            raise RowError(f"Row {row:,} of the wrapped dataset has {MASKED}. {MASKED_FIX}")
+        out[order[start:end]] = values

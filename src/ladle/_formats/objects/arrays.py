@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ladle._arrays import Array
+from ladle._arrays import Array, is_masked
 from ladle._errors import DataError
 from ladle._formats import hdf5
 from ladle._formats.format import Unsupported
@@ -26,7 +26,7 @@ SourceOf = Callable[[str, os.stat_result], Any]
 def numpy_layout(array: Array, source_of: SourceOf) -> Layout:
     if array.dtype.kind in "OT" and array.ndim and are_strings(objects := array.astype(object)):
         return lazy_layout(objects, _OBJECT)
-    if array.dtype.hasobject or not array.ndim or np.ma.is_masked(array):
+    if array.dtype.hasobject or not array.ndim or is_masked(array):
         raise DataError(
             f"An array passed to ladle.open is {array.dtype} {array.shape}, and has no rows of "
             "plain values: it is 0-d, masked or made of objects. Convert it, with np.stack, "
