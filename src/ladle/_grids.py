@@ -13,12 +13,25 @@ LEVELS = ("level", "lev", "plev", "pressure_level", "model_level", "isobaricinhp
 LONGITUDES = ("lon", "longitude")
 
 
+class Times(NamedTuple):
+    """Those of one file's rows."""
+
+    first: np.datetime64
+    last: np.datetime64
+    step: np.timedelta64  # the usual one, or 0 for a single row
+
+    @property
+    def is_ascending(self) -> bool:
+        """False if a time is missing, too."""
+        return bool(self.first <= self.last and self.step >= np.timedelta64(0, "ns"))
+
+
 class Grid(NamedTuple):
     dimensions: tuple[str, ...]
     coordinates: dict[str, Array]  # of the dimensions within a row that have any
     units: str | None
     is_one_row: bool  # so the coordinates are its own, and can be served beside it
-    first_time: np.datetime64 | None  # if its rows are times
+    times: Times | None  # if its rows are times
 
 
 class GridCheck:
@@ -78,8 +91,7 @@ class GridCheck:
 
 def warn_of_other_times(grids: Mapping[str, Grid | None]) -> None:
     """For fields side by side. It may be meant, if one is what the other should predict."""
-    times = {name: one.first_time for name, one in grids.items() if one}
-    names = {time: name for name, time in times.items() if time is not None}
+    names = {one.times.first: name for name, one in grids.items() if one and one.times}
     if len(names) > 1:
         (ours, first), (theirs, other), *_ = names.items()
         warnings.warn(

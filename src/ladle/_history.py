@@ -13,6 +13,8 @@ from ladle._rowmaps import RowMap, Runs
 # Given a view, its positions whose rows do not follow on from the row that is stored before them.
 # They come in any order.
 FindBreaks = Callable[[Runs], Index]
+# Reads some rows, and says which files hold the same times with the same values, if any do.
+FindRepeats = Callable[[], str | None]
 
 
 class History(NamedTuple):
@@ -21,6 +23,7 @@ class History(NamedTuple):
     breaks: FindBreaks | None = None
     has_overlaps: bool = False  # different rows share values, as overlapping windows do
     has_copies: bool = False  # some row is there several times
+    repeats: tuple[FindRepeats, ...] = ()
 
     @classmethod
     def concat(cls, each: Sequence["History"], lengths: Sequence[int]) -> "History":
@@ -30,7 +33,11 @@ class History(NamedTuple):
             breaks if any(finders) else None,
             has_overlaps=any(one.has_overlaps for one in each),
             has_copies=any(one.has_copies for one in each),
+            repeats=tuple(dict.fromkeys(find for one in each for find in one.repeats)),
         )
+
+    def repeated_times(self) -> str | None:
+        return next(filter(None, (find() for find in self.repeats)), None)
 
     def of_view(self, rows: RowMap) -> "History":
         if not (self.breaks or rows.has_joins):

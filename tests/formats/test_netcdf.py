@@ -307,6 +307,39 @@ def test_windows_end_at_gaps_in_time(tmp_path, name, calendar):
             assert view.windows(4, stride=1)["step"].tolist() == unbroken
 
 
+def write_days(folder, spans, values):
+    """A file for each span of days. `values` takes the file's number and its days."""
+    paths = []
+    for number, days in enumerate(np.arange(*span) for span in spans):
+        data = {"t": (("time", "lat"), values(number, days)[:, None] * [1.0, 2.0])}
+        times = np.datetime64("2020-01-01", "ns") + days * np.timedelta64(1, "D")
+        paths.append(write(folder / f"{number}.nc", xr.Dataset(data, {"time": times})))
+    return paths
+
+
+@pytest.mark.parametrize("shared", [1, 5])
+def test_files_that_repeat_some_times_are_not_split(tmp_path, shared):
+    spans = [(40, 60), (0, 20), (20, 40 + shared)]
+    paths = write_days(tmp_path, spans, lambda _, days: days)
+    ds = pickle.loads(pickle.dumps(ladle.open(paths)))
+    for view in (ds, ds.windows(4), ladle.concat([ds[["t"]], ladle.open(paths[1], fields="t")])):
+        for by in ("row", "file"):
+            with pytest.raises(ValueError, match=r"2\.nc and .*0\.nc both have .* 2020-02-10"):
+                view.split([0.5, 0.5], by=by)
+    ds.save(tmp_path / "saved")
+    with pytest.raises(ValueError, match="some rows repeated"):
+        ladle.open(tmp_path / "saved").split([0.5, 0.5])
+    assert sum(map(len, ds.split([0.5, 0.5], key="time"))) == 60 + shared
+    once = ladle.concat([ladle.open(path).select(slice(20)) for path in paths])
+    assert list(map(len, once.split([0.5, 0.5]))) == [30, 30]
+
+
+@pytest.mark.parametrize("values", [lambda n, days: n + days, lambda _, days: 0 * days])
+def test_stations_whose_times_overlap_are_split(tmp_path, values):
+    ds = ladle.open(write_days(tmp_path, [(0, 20), (10, 30)], values))
+    assert list(map(len, ds.split([0.5, 0.5], by="file"))) == [20, 20]
+
+
 def test_times_with_no_regular_step_and_months_have_no_gaps(tmp_path):
     for times in (np.arange(9) ** 2, np.arange(9).astype("M8[M]").astype("M8[ns]")):
         data = xr.Dataset({"x": ("time", np.arange(9))}, {"time": times})

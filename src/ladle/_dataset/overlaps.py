@@ -40,6 +40,12 @@ def refuse_overlaps(
     has_key_all_along = key is not None and math.prod(table.fields[key].shape[:1]) > 1
     table = table.without_maps()
     columns, rows, names = table.columns, table.rows, _checked(table)
+    if len(parts) > 1 and key is None and (repeat := table.history().repeated_times()):
+        raise ValueError(
+            f"{repeat}, with the same values, so the parts of this split could share them. Open "
+            "each file on its own, drop the repeated rows with select, and join the results with "
+            "ladle.concat."
+        )
     if len(parts) < 2 or not names:
         return
     if by != "file" and not has_key_all_along and table.history().has_overlaps:

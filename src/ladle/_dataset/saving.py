@@ -87,7 +87,7 @@ def _past(table: Table) -> manifest.Past:
     return manifest.Past(
         encode_runs(saved_run_starts(table.columns, table.rows), len(table)),
         overlaps=history.has_overlaps or has_overlaps(table),
-        copies=history.has_copies or has_copies(table),
+        copies=history.has_copies or has_copies(table) or bool(history.repeated_times()),
     )
 
 

@@ -79,6 +79,7 @@ class Table:
         return History(
             has_overlaps=any(one.has_overlaps for one in each),
             has_copies=any(one.has_copies for one in each),
+            repeats=tuple(dict.fromkeys(find for one in each for find in one.repeats)),
         )
 
     def unpacked(self, leaves_gaps: bool = False) -> "Table":

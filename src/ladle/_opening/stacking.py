@@ -10,12 +10,14 @@ from ladle._columns.strided import RowFormat
 from ladle._errors import DataError, argument, other_fields_text
 from ladle._fields import Classes, Field
 from ladle._formats.layouts import BYTE
+from ladle._grids import Times
 from ladle._history import History
 from ladle._opening.context import FileNumbers
 from ladle._opening.field_builder import FieldBuilder, OpenedField
 from ladle._opening.history import with_history
 from ladle._opening.pairing import ShardRows
 from ladle._opening.parts import IN_MEMORY, Part, boundaries_of_shards
+from ladle._opening.repeated_times import repeat_finder
 from ladle._opening.segments import Segment, SegmentTable
 from ladle._opening.shards import Shard, ShardField
 from ladle._permutation import MAX_ROWS
@@ -52,6 +54,7 @@ class Stack:
         self._unseen: dict[str, DataError] = {}  # for the wanted fields that no shard has had
         self.shard_rows = ShardRows()
         self._histories: dict[int, History] = {}  # by the shard's number
+        self._times: dict[int, Times] = {}  # likewise, of those whose times ascend
         self._unassigned: list[tuple[str, Classes]] = []
         self._of_labels: dict[tuple[str, ...], tuple[str, Classes]] = {}  # each once
 
@@ -69,6 +72,8 @@ class Stack:
                 self._of_labels.setdefault(tuple(names), (shard.name, names))
         if history := first.meaning.history:
             self._histories[len(self.shard_rows)] = history
+        if (grid := first.meaning.grid) and grid.times and grid.times.is_ascending:
+            self._times[len(self.shard_rows)] = grid.times
         rows = first.rows
         self._count(shard.name, rows)
         self.shard_rows.append(shard.name, rows)
@@ -174,4 +179,6 @@ class Stack:
             raise next(iter(self._unseen.values()))
         boundaries = functools.cache(lambda: boundaries_of_shards(self.shard_rows))
         fields = {name: builder.build(boundaries) for name, builder in self._builders.items()}
-        return with_history(fields, self._histories, self.shard_rows.rows)
+        columns = {name: one.column for name, one in fields.items()}
+        repeats = repeat_finder(columns, self._times, self.shard_rows) if self._times else None
+        return with_history(fields, self._histories, self.shard_rows.rows, repeats)

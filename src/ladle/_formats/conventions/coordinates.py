@@ -12,13 +12,14 @@ from ladle._formats.conventions.tree import Tree, inside, parent_of, texts
 from ladle._formats.conventions.values import dtype_of, read_array, shape_of
 from ladle._formats.format import Unsupported
 from ladle._formats.layouts import Layout, MappedLayout, Member
-from ladle._grids import LEVELS, LONGITUDES, Grid
+from ladle._grids import LEVELS, LONGITUDES, Grid, Times
 from ladle._history import History
 from ladle._promotion import BadValue
 
 _Layouts = Mapping[str, Layout | None]
 _SPACE = (*LEVELS, *LONGITUDES, "lat", "latitude", "x", "y")
 _MAX_PLACES, _MAX_TIMES = 2**17, 2**24  # that are read on opening
+_LAST_TIMES = 16  # that give the usual step
 
 
 def choose_rows(tree: Tree) -> None:
@@ -81,8 +82,8 @@ def add_meanings(tree: Tree, stored: _Layouts) -> None:
         # Decoding has given all times one unit.
         is_time = tree.shape_of(name) is None or dtype_of(member.layouts[0]).kind in "mM"
         units = None if is_time else str(tree.attributes_of(name).get("units", ""))
-        first_time, history = times(None if is_one_row else rows)
-        grid = Grid(dimensions, coordinates, units, is_one_row, first_time)
+        span, history = times(None if is_one_row else rows)
+        grid = Grid(dimensions, coordinates, units, is_one_row, span)
         meaning = member.meaning._replace(grid=grid, history=history)
         tree.members[name] = member._replace(meaning=meaning)
 
@@ -117,10 +118,8 @@ def _places(tree: Tree, name: str | None) -> Array | None:
     return values.copy() if values.dtype.kind in "iuf" else None
 
 
-def _times(
-    tree: Tree, stored: _Layouts, name: str | None
-) -> tuple[np.datetime64 | None, History | None]:
-    """The first, and the gaps. The stored numbers show those in any calendar."""
+def _times(tree: Tree, stored: _Layouts, name: str | None) -> tuple[Times | None, History | None]:
+    """Their span, and their gaps. The stored numbers show the gaps in any calendar."""
     if name is None or not _is_time(tree, name):
         return None, None
     layout, decoded = stored[name], tree.layout_of(name)
@@ -128,12 +127,16 @@ def _times(
         return None, None
     try:
         numbers = read_array(tree.file, name, layout)
-        first = decoded.function(numbers[:1]) if isinstance(decoded, MappedLayout) else numbers[:0]
+        ends = np.concatenate([numbers[:1], numbers[-_LAST_TIMES:]])
+        ends = decoded.function(ends) if isinstance(decoded, MappedLayout) else ends[:0]
     except (DataError, BadValue):
         return None, None
     history = history_of_times(numbers) if numbers.dtype.kind in "iuf" else None
-    is_date = len(first) > 0 and first.dtype.kind == "M"
-    return (first[0] if is_date else None), history
+    if not len(ends) or ends.dtype.kind != "M":
+        return None, history
+    steps = np.sort(np.diff(ends[1:]))
+    step = steps[len(steps) // 2] if len(steps) else np.timedelta64(0, "ns")
+    return Times(ends[0], ends[-1], step), history
 
 
 def _coordinates(tree: Tree) -> set[str]:
