@@ -221,8 +221,8 @@ def test_a_scan_of_large_rows_holds_only_a_few_of_them(tmp_path, monkeypatch, is
     monkeypatch.setattr("ladle._dataset.table._SCAN_BYTES", 2**18)
     dtype = h5py.string_dtype() if is_text else h5py.vlen_dtype("u1")
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
-        rows = file.create_dataset("x", (48,), dtype, chunks=chunks)
-        for row in range(48):
+        rows = file.create_dataset("x", (128,), dtype, chunks=chunks)
+        for row in range(128):
             rows[row] = "a" * 2**17 if is_text else np.ones(2**17, "u1")
     ds = ladle.open(path)
     tracemalloc.start()
