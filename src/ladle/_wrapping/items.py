@@ -125,7 +125,11 @@ def as_sequences(field: Field, values: list[Any], misfit: Misfit) -> list[Array]
 
 
 def _refuse_masks(values: list[Any], misfit: Misfit) -> None:
-    kinds = set(map(type, values)) - {np.ndarray}
+    kinds = set(map(type, values))
+    if kinds == {list}:  # such as tokens, which are not worth a call each
+        kinds = {type(one[0]) for one in values if one}
+    elif kinds == {np.ndarray}:
+        return
     if any(issubclass(kind, np.ndarray | list | tuple) for kind in kinds):
         for slot, value in enumerate(values):
             if hides_values(value):
