@@ -59,7 +59,8 @@ def test_a_flipped_bit_in_the_file_gives_the_right_answer_or_an_error(tmp_path, 
 
 def test_a_flipped_bit_in_the_index_changes_no_answer(tmp_path, early_index):
     path, index = written(tmp_path / "labels.db"), tmp_path / "labels.db-index"
-    assert outcomes(path, index, random_flips(index, 150)) == {"right": 300}
+    flips = [(at, 1) for at in range(68)] + random_flips(index, 100)  # the header, then anywhere
+    assert outcomes(path, index, flips) == {"right": 2 * len(flips)}
 
 
 def test_a_flipped_commit_number_does_not_bring_back_an_earlier_state(tmp_path):

@@ -70,7 +70,7 @@ class HashIndex:
             magic, version, identity, labels, tail, slots, overflow = _HEADER.unpack_from(data)
         except (OSError, struct.error):
             return None
-        if magic != _MAGIC or version not in _PROBES:
+        if magic != _MAGIC or version not in _PROBES or slots != labels * _SLOTS_PER_KEY:
             return None
         if file.size != _HEADER_BYTES + (slots + _PROBES[version] + overflow) * _SLOT.itemsize:
             return None

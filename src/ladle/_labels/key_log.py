@@ -87,6 +87,9 @@ def segment_hash(segment: bytes) -> bytes:
 
 def records_at(segment: bytes, places: Iterable[int]) -> list[bytes]:
     """The keys at these ascending, distinct places in a segment."""
+    if size := _common_record_size(segment):
+        first, end = HASH_BYTES + 2, HASH_BYTES + size
+        return [segment[first + place * size : end + place * size] for place in places]
     found, at, reached = [], HASH_BYTES, 0
     for place in places:
         while reached < place:
@@ -96,6 +99,15 @@ def records_at(segment: bytes, places: Iterable[int]) -> list[bytes]:
         found.append(segment[at + 2 : end])
         at, reached = end, place + 1
     return found
+
+
+def _common_record_size(segment: bytes) -> int:
+    """0 unless the segment is full and its keys have one length, as UUIDs do."""
+    size, rest = divmod(len(segment) - HASH_BYTES, SEGMENT_KEYS)
+    if rest or not 2 < size < 256:
+        return 0
+    low, high = segment[HASH_BYTES::size], segment[HASH_BYTES + 1 :: size]
+    return size if low.count(size - 2) == high.count(0) == SEGMENT_KEYS else 0
 
 
 def parse_records(data: bytes) -> list[bytes]:
