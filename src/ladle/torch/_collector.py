@@ -91,7 +91,11 @@ class Collector:
         """
         if (files := self._files) is not None:
             self._files = CollectedFiles(files.folder)
-            return files.gather(self._ranks)
+        result = self._gather_parts() if files is None else files.gather(self._ranks)
+        self._ranks.wait_for_threads()
+        return result
+
+    def _gather_parts(self) -> Any:
         parts, self._parts = self._parts, []
         # With no values, these are enough to check the outputs, and to find each row's place.
         empty = [(rows, {n: one[:0] for n, one in outputs.items()}) for rows, outputs in parts]

@@ -1,5 +1,6 @@
 """The ranks of a user's `group=`, which may be a process group, a mesh, or None for all."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -9,6 +10,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _MESSAGE_BYTES = 2**22
+_GLOO_SECONDS = 0.05
 
 T = TypeVar("T")
 Group: TypeAlias = "distributed.ProcessGroup | DeviceMesh | None"
@@ -40,6 +42,15 @@ class RankGroup:
             messages = _messages(own if source == self.rank else (), nbytes)
             while values := self._broadcast(next(messages, []), source):
                 yield from values
+
+    def wait_for_threads(self) -> None:
+        """A gloo thread frees a collective's tensors after it has returned, and that needs the GIL.
+
+        If the job ends first, destroying the group deadlocks, or Python's shutdown aborts. PyTorch
+        has no way to wait for those threads, so this only gives them time.
+        """
+        if self.size > 1 and distributed.get_backend(self._group) != "nccl":
+            time.sleep(_GLOO_SECONDS)
 
     def _broadcast(self, value: Any, source: int) -> Any:
         """`source` is a rank within the group."""
