@@ -322,6 +322,18 @@ def test_the_commands_take_volumes(task, capsys):
     assert "RandomCrop((17, 17, 17))" in capsys.readouterr().out
 
 
+def test_the_commands_count_the_rows_of_arrays_beside_volumes(tmp_path, capsys):
+    write(tmp_path / "a.nii", np.ones((3, 3, 3), "i2"))
+    rows = np.ones((50, 3, 3, 3), "i2")
+    rows[40] = 500
+    np.save(tmp_path / "b.npy", rows)
+    paths = [str(tmp_path / "a.nii"), str(tmp_path / "b.npy")]
+    assert main(["check", "--json", *paths]) == 0
+    assert json.loads(capsys.readouterr().out)["ranges"]["data"]["max"]["row"] == 41
+    assert main(["inspect", "--json", *paths]) == 0
+    assert json.loads(capsys.readouterr().out)["fields"]["data"]["bytes"] == 51 * 27 * 2
+
+
 @pytest.mark.parametrize("suffix", [".nii", ".nii.gz"])
 @pytest.mark.parametrize("given", [lambda source: source, ladle.open], ids=["paths", "datasets"])
 def test_volumes_are_not_joined_with_a_table_in_another_order(tmp_path, suffix, given):

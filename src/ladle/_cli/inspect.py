@@ -105,7 +105,7 @@ def _report(described: Described) -> dict[str, Any]:
         fields[name] |= chunks
         if name in opened and opened[name].decodings:
             fields[name]["decoded"] = list(opened[name].decodings)
-        if column.field.is_volume:
+        if column.field.is_volume and len(volumes_of(column)) == column.length:
             shapes = [
                 one.layout.shape for one in volumes_of(column).values() if not one.layout.damage
             ]

@@ -11,6 +11,7 @@ from ladle._cli.check.files import Checked
 from ladle._cli.check.report import Ends, Extreme, Fault, Report
 from ladle._columns.chunked import chunked_columns, with_row_groups
 from ladle._columns.column import Boundaries
+from ladle._columns.volumes import volumes_of
 from ladle._columns.walking import chunking_of, traits_of
 from ladle._dataset.dataset import Dataset
 from ladle._dataset.table import Table
@@ -91,7 +92,8 @@ def check_rows(described: Described, names: list[str], files: Checked, report: R
         # A label is cheap to read, and its extremes should be those that are served.
         is_label = field.dtype.kind in "iu" and not field.shape and len(names) > 1
         is_converted = bool(described.fields[reader.name].decodings)
-        if field.is_volume:  # each file is a row, and has been read as it is served
+        if field.is_volume and len(volumes_of(reader.column)) == len(table):
+            # Each file is a row, and has been read as it is served.
             ends = _in_whole_files(reader, report.ranges.get(reader.name))
         elif is_label or is_converted or _has_faults_of_rows(reader, files.has_saved):
             ends = _scan(reader, [range(len(table))], stops_at=None)
