@@ -188,6 +188,14 @@ def test_a_url_prints_without_its_login_and_query(text, name):
     assert repr(Url(text)) == name
 
 
+@pytest.mark.parametrize("password", ["p@ss?word", "p@ss#word", "2024#word"])
+def test_a_password_that_hides_the_host_is_refused_and_not_shown(password):
+    with pytest.raises(ValueError, match="%3F") as refusal:
+        Url(f"https://me:{password}@host/a.npy")
+    assert "2024" not in str(refusal.value)
+    assert "//" not in str(refusal.value)
+
+
 def test_fsspec_is_imported_for_urls_alone_and_its_absence_names_the_extra():
     code = """
         import sys, ladle

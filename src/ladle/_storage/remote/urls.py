@@ -50,6 +50,11 @@ class Url:
         login = _LOGIN.match(rest)
         self.login = login[0] if login else ""
         self.place = rest.removeprefix(self.login)
+        if "/" not in self.place and re.search("@.*/", self.query):  # the real host comes later
+            raise ValueError(
+                "This URL seems to have '?' or '#' in its password, so its host is unknown. Write "
+                "those as %3F and %23, and any '@' before the host's as %40."
+            )
         self.name = f"{self.protocol}://{self.place}"
 
     def __repr__(self) -> str:
