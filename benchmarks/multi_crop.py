@@ -56,14 +56,19 @@ def with_torchvision(folder: Path, style: str, workers: int) -> Epoch:
 
 
 def check(batch: dict) -> np.ndarray:
-    numbers, is_grey = np.asarray(batch["label"]), True
+    numbers, is_all_grey = np.asarray(batch["label"]), True
+    is_grey_photo = numbers % GREY == 0
     for key, (side, _) in CROPS.items():
         images = np.asarray(batch[key])
         if images.shape[1:] != (3, side, side):
             raise AssertionError(f"{key} has the shape {images.shape}")
         pixels = images[..., ::8, ::8] * np.reshape(STD, (3, 1, 1)) + np.reshape(MEAN, (3, 1, 1))
-        is_grey &= np.ptp(pixels, axis=1).max(axis=(1, 2)) < 1e-3
-    if (is_grey != (numbers % GREY == 0)).any() or (batch["local0"] == batch["local1"]).all():
+        is_grey = np.ptp(pixels, axis=1).max(axis=(1, 2)) < 1e-3
+        if (is_grey != is_grey_photo).mean() > 0.25:  # a small crop may be grey by chance
+            raise AssertionError(f"{key} is not from these photos")
+        is_all_grey &= is_grey
+    distinct = {np.asarray(batch[key])[..., ::8, ::8].tobytes() for key in CROPS}
+    if (is_all_grey != is_grey_photo).any() or len(distinct) < len(CROPS):
         raise AssertionError("a crop or a label is wrong")
     return numbers
 
