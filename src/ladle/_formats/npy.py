@@ -78,6 +78,7 @@ def read_header(stream: IO[bytes], start: int, size: int, name: str) -> ArrayLay
 
 def header(dtype: DType, shape: Shape, min_bytes: int = 0) -> bytes:
     """The header for values in C order. NumPy's public writers cannot write version 3."""
+    dtype = np.lib.format.drop_metadata(dtype)  # NumPy 2.0 warns even of an unpickled time's
     descr = f"|V{dtype.itemsize}" if is_ml_float(dtype) else np.lib.format.dtype_to_descr(dtype)
     text = repr({"descr": descr, "fortran_order": False, "shape": shape})
     encoded = text.encode()
