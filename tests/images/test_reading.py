@@ -24,11 +24,18 @@ def put(path, shade, side=SIDE):
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
+def bitmaps(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cold")
     for number in range(COUNT):
         put(folder / f"{number}.bmp", number)
     return folder
+
+
+@pytest.fixture
+def written(bitmaps):
+    """Read once, since code or a listing that has left the page cache would be counted too."""
+    list(ladle.Loader(ladle.open_images(bitmaps), 32, shuffle="block"))
+    return bitmaps
 
 
 @pytest.fixture
